@@ -1,0 +1,3 @@
+from parcheck.cli import main
+
+raise SystemExit(main())

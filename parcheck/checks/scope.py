@@ -1,0 +1,47 @@
+"""What the checks know of the test that calls them, and where they leave their records."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from parcheck.results import Comparison
+
+
+@dataclass
+class Scope:
+    """One test on one rank. Outside pytest the defaults apply and nothing is kept."""
+
+    nodeid: str = ""
+    test: str = ""  # as in Cell
+    rerun: str = ""  # the command that runs this cell again
+    seed: int = 0
+    dtype: str = ""
+    worlds: tuple[int, ...] = ()  # every world at which this run has the test
+    mesh: Callable[[], Any] = lambda: None  # a function: a mesh is built only when asked for
+    golden_dir: Path = Path("golden")
+    update_golden: bool = False
+    dump_dir: Path | None = None
+
+    # A check's first rank records it, so a test's records are those of all its ranks, joined.
+    comparisons: list[Comparison] = field(default_factory=list)
+    checks: int = 0
+
+
+_active: list[Scope] = []
+
+
+def current() -> Scope:
+    return _active[-1] if _active else Scope()
+
+
+@contextmanager
+def entered(scope: Scope) -> Iterator[Scope]:
+    _active.append(scope)
+    try:
+        yield scope
+    finally:
+        _active.pop()

@@ -1,0 +1,54 @@
+"""The command line. Each command is a module with `add_arguments(parser)` and `main(args)`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from parcheck import __version__
+from parcheck.errors import UsageError
+
+USAGE_ERROR = 4  # pytest's exit code for one
+
+COMMANDS = {
+    "run": "run tests on several ranks and write the reports",
+    "init": "copy the bundled suites and their goldens into this folder",
+    "audit": "inject faults into passing tests and list those that survive",
+    "selftest": "run the bug catalogue: what does parcheck catch on this machine?",
+    "golden": "list golden files, or remove the unused ones",
+    "report": "render stored results again, merging several runs",
+    "compare": "list the new failures, fixes and grown errors between two runs",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    cut = words.index("--") if "--" in words else len(words)
+    parser = _Parser(
+        prog="parcheck",
+        description="Verify parallel PyTorch code against its single-device oracle.",
+        epilog="Start with: parcheck init && parcheck run suites/attention --world 4,8",
+    )
+    parser.add_argument("--version", action="version", version=f"parcheck {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if words[:1] == [name]:  # the others' imports would only slow this one down
+            command = import_module(f"parcheck.cli.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(command=command.main, pytest_args=words[cut + 1 :])
+    try:
+        args = parser.parse_args(words[:cut])
+        if "command" not in args:
+            parser.print_help()
+            return USAGE_ERROR
+        return int(args.command(args))
+    except UsageError as error:
+        print(f"parcheck: error: {error}", file=sys.stderr)
+        return USAGE_ERROR

@@ -1,0 +1,25 @@
+"""What parcheck raises. A wrong result and a wrong call are different errors."""
+
+
+class Mismatch(AssertionError):
+    """The parallel code is wrong. `cause` is a stable name, such as "missing-reduction"."""
+
+    __module__ = "parcheck"
+
+    def __init__(self, message: str, cause: str = "unexplained", tensors: tuple[str, ...] = ()):
+        super().__init__(message)
+        self.cause = cause
+        self.tensors = tensors
+        """The names of the comparisons that failed, in the order in which they were made."""
+
+
+class UsageError(Exception):
+    """parcheck was called wrongly, or given a file that it cannot use. The message has the fix."""
+
+    __module__ = "parcheck"
+
+
+class HiddenBugWarning(UserWarning):
+    """The test is built in a way that a common bug would survive."""
+
+    __module__ = "parcheck"

@@ -1,0 +1,134 @@
+"""The records that the layers pass around. They hold only what JSON can carry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["pass", "weak", "fail", "error", "skip", "xfail"]
+Verdict = Literal["pass", "blind", "fail", "ignored"]
+
+
+@dataclass
+class HeatMap:
+    """A tensor's error folded to two dimensions. A cell is its worst error over the limit."""
+
+    cells: list[list[float]]
+    row_label: str
+    column_label: str
+    # Shard boundaries, as fractions of the height and of the width.
+    row_edges: list[float] = field(default_factory=list)
+    column_edges: list[float] = field(default_factory=list)
+
+
+@dataclass
+class Evidence:
+    """Where a failed comparison went wrong, and why."""
+
+    explanation: str = ""
+    index: list[int] = field(default_factory=list)  # of the worst element, in the full tensor
+    rank: int | None = None
+    value: float | None = None
+    expected: float | None = None
+    # Each rank's RMS error over the limit, by rank; None where it holds no piece of its own.
+    by_rank: list[float | None] = field(default_factory=list)
+    heat_map: HeatMap | None = None
+    first_module: str = ""
+    dump: str = ""  # the safetensors file that --dump wrote
+
+
+@dataclass
+class Comparison:
+    """One tensor, judged. Errors and limits are absolute, in the tensor's own units."""
+
+    name: str
+    kind: str  # weight, output, gradient, loss, norm, update, golden, tensor, replicas, distinct
+    verdict: Verdict
+    check: int = 0  # which check of the test made it
+    step: int | None = None  # of check_training, from 1
+    shape: list[int] = field(default_factory=list)
+    dtype: str = ""
+    layout: str = ""
+    error: float = 0.0  # RMS distance from the truth
+    noise: float = 0.0  # the oracle's own, in the test's dtype
+    limit: float = 0.0  # the RMS error allowed
+    used: float = 0.0  # the share of its allowance, by the worst statistic; above 1 fails
+    detects: float = 0.0  # the smallest relative error that would fail; 1 or more is blind
+    rtol: float = 0.0  # with atol, what torch.testing.assert_close would need to match the limit
+    atol: float = 0.0
+    tolerance: str = ""  # the user's override, if any
+    cause: str = ""
+    evidence: Evidence | None = None
+
+
+@dataclass
+class RankState:
+    """What one rank was doing when its test failed."""
+
+    rank: int
+    ending: str = ""  # "raised ValueError", "killed by SIGSEGV", "waiting", "finished"
+    stack: str = ""
+    collectives: list[str] = field(default_factory=list)  # its last few, oldest first
+
+
+@dataclass
+class Fault:
+    """One fault that an audit injected into one collective of a passing test."""
+
+    kind: str  # dropped, scaled, swapped, zeroed
+    collective: str
+    line: str  # file:line of the call
+    phase: str  # forward or backward
+    outcome: Literal["caught", "survived", "harmless"]  # harmless: it changed no value
+
+
+@dataclass
+class Audit:
+    faults: list[Fault] = field(default_factory=list)
+    possible: int = 0  # how many faults there were to sample from
+
+
+@dataclass
+class Cell:
+    """One test at one world and dtype: a row of matrix.csv."""
+
+    nodeid: str
+    test: str  # the node id without our world, mesh and dtype parameters
+    status: Status
+    world: int | None = None  # None for an ordinary test or a collection error
+    mesh: str = ""  # "dp=2,tp=2"; empty for the default mesh
+    dtype: str = ""
+    device: str = ""
+    backend: str = ""
+    seed: int = 0
+    cause: str = ""
+    seconds: float = 0.0
+    message: str = ""  # the failure as printed, or the reason for a skip
+    rerun: str = ""
+    warnings: list[str] = field(default_factory=list)
+    comparisons: list[Comparison] = field(default_factory=list)
+    ranks: list[RankState] = field(default_factory=list)
+    audit: Audit | None = None
+
+
+@dataclass
+class RunInfo:
+    """Where and how a run was made."""
+
+    started: str = ""  # ISO 8601, UTC
+    seconds: float = 0.0
+    state: Literal["running", "finished", "interrupted"] = "running"
+    command: str = ""
+    machine: str = ""  # "Linux x86_64, 2 cores, 24 GiB"
+    placement: str = ""  # "gloo on CPU", "NCCL, ranks share 1 NVIDIA H100"
+    versions: dict[str, str] = field(default_factory=dict)
+    seed: int = 0
+    commit: str = ""
+
+
+@dataclass
+class Results:
+    """What results.json holds. Merged results have several runs."""
+
+    runs: list[RunInfo] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
