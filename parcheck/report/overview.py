@@ -1,0 +1,159 @@
+"""What a run comes to: its verdict, what broke and why, and what came closest to a limit."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from parcheck.report.text import one_line, plural, printable
+from parcheck.results import Cell, Comparison, Fault, Results
+
+# Worst first, each with the word that follows its count.
+STATUSES = {
+    "fail": "failed",
+    "error": "errored",
+    "weak": "weak",
+    "pass": "passed",
+    "xfail": "xfailed",
+    "skip": "skipped",
+}
+BROKEN = ("fail", "error")
+PASSING = ("pass", "weak")
+WEAK_MEANS = "passed, but with a comparison that would also accept zeros"
+
+_ERROR_LINE = re.compile(r"^E +(\S.*)", re.MULTILINE)
+
+
+@dataclass
+class Verdict:
+    tone: Literal["good", "doubtful", "bad"]
+    title: str
+    counts: str
+    caveat: str = ""
+
+
+@dataclass
+class Survivor:
+    """A fault that an audit injected unnoticed, and the tests that let it through."""
+
+    fault: Fault
+    cells: list[Cell]
+
+
+def verdict(results: Results) -> Verdict:
+    counts = Counter[str](cell.status for cell in results.cells)
+    states = {run.state for run in results.runs}
+    caveat = ""
+    if "running" in states:
+        caveat = "The run was killed, or is still going: only the tests that finished are here."
+    elif "interrupted" in states:
+        caveat = "The run was interrupted: only the tests that finished are here."
+    words = tally(counts)
+    if counts["fail"] or counts["error"]:
+        return Verdict("bad", "Failed", words, caveat)
+    if survivors(results.cells):
+        return Verdict("bad", "Faults survived", words, caveat)
+    if caveat:
+        return Verdict("doubtful", "Incomplete", words, caveat)
+    if counts["skip"] == len(results.cells):
+        return Verdict("doubtful", "Nothing ran", words)
+    if counts["weak"]:
+        return Verdict("doubtful", "Passed, with weak checks", words)
+    return Verdict("good", "Passed", words)
+
+
+def tally(counts: Counter[str]) -> str:
+    parts = [f"{counts[status]:,} {word}" for status, word in STATUSES.items() if counts[status]]
+    return ", ".join(parts) or "no tests"
+
+
+def worst_status(cells: Iterable[Cell]) -> str:
+    present = {cell.status for cell in cells}
+    return next(status for status in STATUSES if status in present)
+
+
+def by_cause(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
+    """The failures and errors, the commonest cause first."""
+    groups = defaultdict(list)
+    for cell in cells:
+        if cell.status in BROKEN:
+            groups[cell.cause or cell.status].append(cell)
+    return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
+
+
+def severity(used: float) -> float:
+    """`used` as a sort key, in which NaN is as bad as can be."""
+    return math.inf if math.isnan(used) else used
+
+
+def tightest(cell: Cell) -> Comparison | None:
+    """The comparison that used most of its allowance."""
+    judged = (comparison for comparison in cell.comparisons if comparison.verdict != "ignored")
+    return max(judged, key=lambda comparison: severity(comparison.used), default=None)
+
+
+def most_used(cells: Iterable[Cell]) -> float | None:
+    shares = (comparison.used for comparison in map(tightest, cells) if comparison)
+    return max(shares, key=severity, default=None)
+
+
+def closest_to_limit(cells: Iterable[Cell], count: int) -> list[tuple[Cell, Comparison]]:
+    """The passing tests with the least room left."""
+    pairs = ((cell, tightest(cell)) for cell in cells if cell.status in PASSING)
+    judged = [(cell, worst) for cell, worst in pairs if worst and worst.used > 0]
+    return sorted(judged, key=lambda pair: -pair[1].used)[:count]
+
+
+def headline(cell: Cell) -> str:
+    """The line of a failure's message that says most."""
+    message = printable(cell.message).strip()
+    raised = _ERROR_LINE.search(message)  # pytest's mark on the exception in a traceback
+    line = raised[1] if raised else message.partition("\n")[0]
+    line = re.sub(r"^(parcheck\.)?Mismatch: |\s+\[world .*\]$", "", line)
+    return one_line(line if len(line) <= 200 else line[:197] + "...")
+
+
+def blind_names(cell: Cell) -> str:
+    names = list(dict.fromkeys(c.name for c in cell.comparisons if c.verdict == "blind"))
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return ", ".join(names[:3]) + more
+
+
+def by_warning(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
+    groups = defaultdict(list)
+    for cell in cells:
+        for warning in dict.fromkeys(cell.warnings):
+            groups[warning].append(cell)
+    return dict(groups)
+
+
+def survivors(cells: Iterable[Cell]) -> list[Survivor]:
+    found: dict[tuple[str, ...], Survivor] = {}
+    for cell in cells:
+        for fault in cell.audit.faults if cell.audit else ():
+            if fault.outcome == "survived":
+                key = (fault.line, fault.collective, fault.phase, fault.kind)
+                survivor = found.setdefault(key, Survivor(fault, []))
+                if not survivor.cells or survivor.cells[-1] is not cell:
+                    survivor.cells.append(cell)
+    return [found[key] for key in sorted(found)]
+
+
+def audit_sample(cells: Iterable[Cell]) -> str:
+    """What an audit tried and what came of it; empty if there was none."""
+    audits = [cell.audit for cell in cells if cell.audit]
+    if not audits:
+        return ""
+    outcomes = Counter(fault.outcome for audit in audits for fault in audit.faults)
+    possible = plural(sum(audit.possible for audit in audits), "possible fault")
+    return (
+        f"Injected {outcomes.total():,} of {possible} into {plural(len(audits), 'test')}: "
+        f"{outcomes['caught']:,} caught, {outcomes['survived']:,} survived, "
+        f"{outcomes['harmless']:,} changed no value."
+    )
+
+
+def describe_fault(fault: Fault) -> str:
+    return f"{fault.collective} {fault.kind}, in {fault.phase}"

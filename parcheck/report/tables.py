@@ -1,0 +1,106 @@
+"""Results as flat tables, and those as CSV."""
+
+import csv
+import io
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from operator import attrgetter
+from typing import Any
+
+from parcheck.report.text import printable
+from parcheck.results import Cell
+
+_TEST_COLUMNS: dict[str, type] = {
+    "nodeid": str,
+    "test": str,
+    "world": int,
+    "mesh": str,
+    "dtype": str,
+    "device": str,
+    "backend": str,
+    "seed": int,
+}
+_test_values = attrgetter(*_TEST_COLUMNS)
+_measures = attrgetter("error", "noise", "limit", "used", "detects", "rtol", "atol")
+
+
+@dataclass
+class Table:
+    """Each row starts with the columns that name its test, and goes on with the table's own."""
+
+    own_columns: dict[str, type]
+    own_values: Callable[[Cell], Iterator[tuple[Any, ...]]]
+
+    @property
+    def columns(self) -> dict[str, type]:
+        return _TEST_COLUMNS | self.own_columns
+
+    def rows(self, cells: Sequence[Cell]) -> Iterator[tuple[Any, ...]]:
+        for cell in cells:
+            test = _test_values(cell)
+            for values in self.own_values(cell):
+                yield test + values
+
+    def as_csv(self, cells: Sequence[Cell]) -> str:
+        text = io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        writer.writerow(self.columns)
+        inert = cache(_inert)
+        text_columns = [index for index, kind in enumerate(self.columns.values()) if kind is str]
+        for row in map(list, self.rows(cells)):
+            for index in text_columns:
+                row[index] = inert(row[index])
+            writer.writerow(row)
+        content = text.getvalue()
+        # Excel needs the mark to read UTF-8; without cause for it, it only trips other readers.
+        return content if content.isascii() else "\ufeff" + content
+
+
+def _inert(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    text = printable(text)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def _outcome(cell: Cell) -> Iterator[tuple[Any, ...]]:
+    yield cell.status, cell.cause, round(cell.seconds, 4)
+
+
+def _comparisons(cell: Cell) -> Iterator[tuple[Any, ...]]:
+    for comparison in cell.comparisons:
+        yield (
+            comparison.check,
+            comparison.step,
+            comparison.name,
+            comparison.kind,
+            str(comparison.shape),
+            comparison.dtype,
+            comparison.layout,
+            comparison.verdict,
+            *_measures(comparison),
+            comparison.tolerance,
+            comparison.cause,
+        )
+
+
+def _faults(cell: Cell) -> Iterator[tuple[Any, ...]]:
+    if cell.audit:
+        sampled = len(cell.audit.faults), cell.audit.possible
+        for fault in cell.audit.faults:
+            yield fault.kind, fault.collective, fault.phase, fault.line, fault.outcome, *sampled
+
+
+MATRIX = Table({"status": str, "cause": str, "seconds": float}, _outcome)
+COMPARISONS = Table(
+    {"check": int, "step": int}
+    | dict.fromkeys(["name", "kind", "shape", "tensor_dtype", "layout", "verdict"], str)
+    | dict.fromkeys(["error", "noise", "limit", "used", "detects", "rtol", "atol"], float)
+    | {"tolerance": str, "cause": str},
+    _comparisons,
+)
+AUDIT = Table(
+    dict.fromkeys(["fault", "collective", "phase", "line", "outcome"], str)
+    | {"sampled": int, "possible": int},
+    _faults,
+)

@@ -1,0 +1,260 @@
+"""A run in the terminal: progress while it goes, and the matrix when it ends."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import TypeVar
+
+from rich import progress
+from rich.cells import cell_len, chop_cells
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from parcheck.report import overview
+from parcheck.report.matrix import Column, Matrix, Row, fold, lay_out
+from parcheck.report.text import duration, one_line, plural, share, short_dtype
+from parcheck.results import Cell, Results
+
+Item = TypeVar("Item")
+
+# A word where there is room, else a sign. Neither needs its colour.
+_LOOKS = {
+    "pass": ("pass", "✓", "green"),
+    "weak": ("weak", "w", "bold yellow"),
+    "fail": ("FAIL", "F", "bold red"),
+    "error": ("ERR", "E", "bold red"),
+    "xfail": ("xfl", "x", "dim"),
+    "skip": ("skip", "s", "dim"),
+}
+_TONES = {"good": "bold green", "doubtful": "bold yellow", "bad": "bold red"}
+_MOST_ROWS = 60
+_LEAST_NAME_WIDTH = 34
+_LOG_EVERY = 10.0  # seconds between lines of progress where there is no terminal to redraw
+
+
+class Progress:
+    """A bar on a terminal, and a line now and then in a log. Failures show as they happen."""
+
+    def __init__(self, console: Console, total: int):
+        self._console = console
+        self._total = total
+        self._counts = Counter[str]()
+        self._logged = time.monotonic()
+        self._live = console.is_terminal and not console.is_dumb_terminal
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=24),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}", markup=False),
+            console=console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("", total=total or None)
+
+    def start(self) -> None:
+        if self._live:
+            self._bar.start()
+
+    def advance(self, cell: Cell) -> None:
+        self._counts[cell.status] += 1
+        if cell.status in overview.BROKEN:
+            word, _, style = _LOOKS[cell.status]
+            cause = f"  {one_line(cell.cause)}" if cell.cause else ""
+            line = Text.assemble((word, style), f" {one_line(cell.nodeid)}", (cause, "red"))
+            self._console.print(line, soft_wrap=True)
+        tally = overview.tally(self._counts)
+        self._bar.update(self._task, advance=1, description=tally)
+        if not self._live and time.monotonic() - self._logged >= _LOG_EVERY:
+            self._logged = time.monotonic()
+            self._console.print(Text(f"[{self._counts.total()}/{self._total}] {tally}"))
+
+    def stop(self) -> None:
+        if self._live:
+            self._bar.stop()
+
+
+def print_summary(console: Console, results: Results) -> None:
+    """The matrix, then what needs attention, and last, where the eye rests, the verdict."""
+    cells = results.cells
+    matrix = fold(lay_out([cell for cell in cells if cell.world is not None]), _MOST_ROWS)
+    if matrix.rows:
+        console.print()
+        for line in _Grid(matrix, console).lines():
+            line.rstrip()
+            console.print(line, soft_wrap=True)
+    _print_failures(console, cells)
+    _print_weak(console, cells)
+    _print_warnings(console, cells)
+    _print_audit(console, cells)
+    verdict = overview.verdict(results)
+    seconds = sum(run.seconds for run in results.runs)
+    took = f" in {duration(seconds)}" if seconds else ""
+    console.print()
+    if verdict.caveat:
+        console.print(Text(verdict.caveat, "yellow"))
+    console.print(Text.assemble((verdict.title, _TONES[verdict.tone]), f": {verdict.counts}{took}"))
+
+
+def print_heading(console: Console, title: str, style: str = "bold") -> None:
+    console.print()
+    console.print(Text(title, style))
+
+
+def print_name(console: Console, name: str, note: str = "", indent: int = 4) -> None:
+    """A node id or a path, unbroken so that it can be copied."""
+    line = Text.assemble(" " * indent + one_line(name), (note and f"  {one_line(note)}", "dim"))
+    console.print(line, soft_wrap=True)
+
+
+def first_few(console: Console, items: Sequence[Item], most: int, indent: int) -> Iterator[Item]:
+    """The first items, after which the rest are counted."""
+    yield from items[:most]
+    if len(items) > most:
+        console.print(Text(f"{' ' * indent}and {len(items) - most:,} more", "dim"))
+
+
+def _print_prose(console: Console, text: str, indent: int, style: str = "") -> None:
+    for line in Text(text, style).wrap(console, max(20, console.width - indent)):
+        line.rstrip()
+        console.print(Padding.indent(line, indent))
+
+
+def _print_failures(console: Console, cells: list[Cell]) -> None:
+    if causes := overview.by_cause(cells):
+        print_heading(console, "Failures by cause")
+    for cause, failed in causes.items():
+        count = f"  {plural(len(failed), 'test')}"
+        console.print(Text.assemble((f"  {one_line(cause)}", "bold red"), count))
+        said = ""
+        for cell in first_few(console, failed, 5, indent=4):
+            print_name(console, cell.nodeid)
+            if (headline := overview.headline(cell)) != said:
+                _print_prose(console, said := headline, 6, "dim")
+
+
+def _print_weak(console: Console, cells: list[Cell]) -> None:
+    if weak := [cell for cell in cells if cell.status == "weak"]:
+        print_heading(console, f"Weak: {overview.WEAK_MEANS}")
+    for cell in first_few(console, weak, 10, indent=2):
+        print_name(console, cell.nodeid, overview.blind_names(cell), indent=2)
+
+
+def _print_warnings(console: Console, cells: list[Cell]) -> None:
+    if warnings := list(overview.by_warning(cells).items()):
+        print_heading(console, "Warnings")
+    for warning, warned in first_few(console, warnings, 5, indent=2):
+        _print_prose(console, one_line(warning), 2, "yellow")
+        print_name(console, warned[0].nodeid, _and_others(warned))
+
+
+def _print_audit(console: Console, cells: list[Cell]) -> None:
+    if sample := overview.audit_sample(cells):
+        print_heading(console, "Audit")
+        _print_prose(console, sample, 2)
+    by_line = groupby(overview.survivors(cells), key=lambda survivor: survivor.fault.line)
+    sites = [(line, list(survivors)) for line, survivors in by_line]
+    for line, survivors in first_few(console, sites, 40, indent=2):
+        print_name(console, line, indent=2)
+        for survivor in survivors:
+            what = one_line(overview.describe_fault(survivor.fault))
+            console.print(Text.assemble(("    survived", "bold red"), f"  {what}"))
+            print_name(console, survivor.cells[0].nodeid, _and_others(survivor.cells), indent=6)
+
+
+def _and_others(cells: list[Cell]) -> str:
+    return f"and {len(cells) - 1:,} more" if len(cells) > 1 else ""
+
+
+class _Grid:
+    """The matrix as lines. Drawn by hand, since a rich table can't span a file's name over it."""
+
+    def __init__(self, matrix: Matrix, console: Console):
+        self._matrix = matrix
+        self._worlds = matrix.worlds()
+        self._plain = console.options.ascii_only
+        longest = max(cell_len(one_line(row.label)) for row in matrix.rows) + 2
+        for self._words in (True, False):
+            room = console.width - len(self._header()[0])
+            if room >= min(longest, _LEAST_NAME_WIDTH):
+                break
+        self._name_width = max(min(longest, room), 16)
+
+    def lines(self) -> Iterator[Text]:
+        for line in self._header():
+            yield Text(" " * self._name_width + line, "bold")
+        for file, rows in groupby(self._matrix.rows, key=lambda row: row.file):
+            yield Text(one_line(file), "cyan")
+            for row in rows:
+                yield from self._row(row)
+        yield from (Text(line, "dim") for line in self._legend())
+
+    def _header(self) -> list[str]:
+        if not self._words:
+            worlds = [self._group(world, f"w{world}") for world in self._worlds]
+            return ["".join(worlds) + "    used"]
+        worlds = [self._group(world, f"world {world}") for world in self._worlds]
+        dtypes = [
+            self._group(world, " ".join(self._pad(short_dtype(c.dtype), c) for c in columns))
+            for world, columns in self._worlds.items()
+        ]
+        return ["".join(worlds) + " " * 8, "".join(dtypes) + "    used"]
+
+    def _row(self, row: Row) -> Iterator[Text]:
+        *above, name = _break_name(one_line(row.label), self._name_width - 2)
+        yield from (Text(f"  {part}") for part in above)
+        line = Text(f"  {name}")
+        line.align("left", self._name_width)
+        for world, columns in self._worlds.items():
+            marks = Text(" ").join(self._mark(row, column) for column in columns)
+            marks.align("left", self._width(world))
+            line += Text("  ") + marks
+        yield line.append(f"{share(overview.most_used(row.all_cells())):>8}")
+
+    def _mark(self, row: Row, column: Column) -> Text:
+        if column not in row.cells:
+            return Text(self._pad("-", column), "dim")
+        status = overview.worst_status(row.cells[column])
+        word, _, style = _LOOKS[status]
+        return Text(self._pad(word if self._words else self._sign(status), column), style)
+
+    def _sign(self, status: str) -> str:
+        return "." if status == "pass" and self._plain else _LOOKS[status][1]
+
+    def _pad(self, text: str, column: Column) -> str:
+        return one_line(text).ljust(max(4, len(short_dtype(column.dtype))) if self._words else 1)
+
+    def _width(self, world: int | None) -> int:
+        marks = " ".join(self._pad("", column) for column in self._worlds[world])
+        return max(len(marks), len(f"world {world}" if self._words else f"w{world}"))
+
+    def _group(self, world: int | None, text: str) -> str:
+        return "  " + text.ljust(self._width(world))
+
+    def _legend(self) -> Iterator[str]:
+        cells = [cell for row in self._matrix.rows for cell in row.all_cells()]
+        present = {cell.status for cell in cells}
+        if not self._words:
+            orders: dict[str, list[str]] = {}
+            for world, columns in self._worlds.items():
+                dtypes = one_line(" ".join(short_dtype(column.dtype) for column in columns))
+                orders.setdefault(dtypes, []).append(f"w{world}")
+            for dtypes, worlds in orders.items():
+                yield f"under {'each world' if len(orders) == 1 else ', '.join(worlds)}: {dtypes}"
+            yield "  ".join(f"{self._sign(name)} {name}" for name in _LOOKS if name in present)
+        elif "xfail" in present:
+            yield "xfl: an expected failure"
+        if any(cell.comparisons for cell in cells):
+            yield "used: the largest error in the row, as a share of its limit"
+
+
+def _break_name(name: str, width: int) -> list[str]:
+    """A test's name in lines, broken before its parameters if that is enough."""
+    function, bracket, parameters = name.partition("[")
+    if cell_len(name) > width >= max(cell_len(function), cell_len(parameters) + 3):
+        return [function, f"  {bracket}{parameters}"]
+    return chop_cells(name, width) or [""]

@@ -1,0 +1,48 @@
+"""The words and numbers that every report spells the same way."""
+
+import math
+import re
+
+_SHORT_DTYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def short_dtype(dtype: str) -> str:
+    return _SHORT_DTYPES.get(dtype, dtype)
+
+
+def dtype_order(dtype: str) -> tuple[int, str]:
+    """Most precise first."""
+    known = list(_SHORT_DTYPES)
+    return (known.index(dtype) if dtype in known else len(known), dtype)
+
+
+def printable(text: str) -> str:
+    """Without colour codes, and with other control characters spelt out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _COLOUR_CODE.sub("", text))
+
+
+def one_line(text: str) -> str:
+    return printable(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def share(used: float | None) -> str:
+    """A share of an allowance: a percentage up to the limit, a multiple beyond it."""
+    if used is None:
+        return ""
+    if not math.isfinite(used):
+        return "NaN" if math.isnan(used) else "inf"
+    if used <= 1:
+        return f"{used:.0%}"
+    return f"{used:.3g}x" if used < 999.5 else f"{used:.0e}x".replace("e+0", "e").replace("+", "")
+
+
+def duration(seconds: float) -> str:
+    if not 60 <= seconds < math.inf:
+        return f"{seconds:.1f} s"
+    return "{} min {} s".format(*divmod(round(seconds), 60))

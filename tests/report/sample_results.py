@@ -1,0 +1,157 @@
+"""Made-up results for the reports' tests."""
+
+import math
+
+from parcheck.results import (
+    Audit,
+    Cell,
+    Comparison,
+    Evidence,
+    Fault,
+    HeatMap,
+    RankState,
+    Results,
+    RunInfo,
+)
+
+DTYPES = ("float32", "float16", "bfloat16")
+HOSTILE = "=cmd|'</script><img src=x onerror=alert(1)>[bold]`*_\"&amp;<!--"
+
+
+def run_info(**changes):
+    fields = {
+        "started": "2026-01-05T10:00:00+00:00",
+        "seconds": 41.5,
+        "state": "finished",
+        "command": "parcheck run suites --world 2,4",
+        "machine": "Linux x86_64, 2 cores, 24 GiB",
+        "placement": "gloo on CPU",
+        "versions": {"parcheck": "0.1.0", "torch": "2.13.0"},
+        "commit": "0123abc",
+    }
+    return RunInfo(**fields | changes)
+
+
+def comparison(name="output", used=0.25, **changes):
+    fields = {
+        "kind": name.split()[0],
+        "verdict": "pass" if used <= 1 else "fail",
+        "shape": [4, 8],
+        "dtype": "float32",
+        "layout": "Shard(0)",
+        "error": used * 4e-7,
+        "noise": 1e-7,
+        "limit": 4e-7,
+        "detects": 2e-6,
+        "rtol": 1e-6,
+        "atol": 3e-6,
+    }
+    return Comparison(name=name, used=used, **fields | changes)
+
+
+def cell(name="test_mlp", status="pass", world=2, dtype="float32", file="test_tp.py", **changes):
+    function, _, parameters = name.removesuffix("]").partition("[")
+    ids = "-".join(filter(None, [f"world{world}", dtype, parameters]))
+    fields = {
+        "nodeid": f"{file}::{function}[{ids}]",
+        "device": "cpu",
+        "backend": "gloo",
+        "seconds": 0.25,
+        "comparisons": [comparison()],
+    }
+    return Cell(test=f"{file}::{name}", status=status, world=world, dtype=dtype, **fields | changes)
+
+
+def mismatch(name="test_norm", **changes):
+    evidence = Evidence(
+        explanation="each rank holds a partial sum",
+        index=[3, 1],
+        rank=1,
+        value=0.0113,
+        expected=0.0431,
+        by_rank=[0.2, 53.0],
+        heat_map=HeatMap(
+            [[0.1, 0.3, 0.2], [0.2, 0.0, 0.4], [9.0, 2.0, math.inf], [30.0, 53.0, math.nan]],
+            "dim 0",
+            "dim 1",
+            row_edges=[0.5],
+        ),
+        first_module="blocks.0.norm",
+        dump="reports/dumps/norm.safetensors",
+    )
+    wrong = comparison("gradient of norm.weight", 53, cause="missing-reduction", evidence=evidence)
+    fields = {
+        "cause": "missing-reduction",
+        "message": "Mismatch: the gradient of norm.weight is wrong   [world 2, float32, seed 0]",
+        "rerun": f"pytest 'test_tp.py::{name}[world2-float32]'",
+        "comparisons": [comparison(tolerance="8x the noise"), wrong],
+    }
+    return cell(name, "fail", **fields | changes)
+
+
+def hang():
+    ranks = [
+        RankState(0, "waiting", "File a.py, line 7, in step", ["broadcast a.py:3", "recv a.py:7"]),
+        RankState(1, "finished", "File a.py, line 9, in done", ["broadcast a.py:3"]),
+    ]
+    message = "rank 0 waits for rank 1, which has finished"
+    return cell("test_pipe", "fail", cause="deadlock", message=message, ranks=ranks, comparisons=[])
+
+
+def training(world):
+    steps = [
+        comparison(name, 0.1 * step, step=step)
+        for step in (1, 2, 3)
+        for name in ("loss", "gradient of w", "update of w")
+    ]
+    return cell("test_training", world=world, comparisons=steps)
+
+
+def audited():
+    faults = [
+        Fault("dropped", "all_reduce", "ring.py:40", "forward", "caught"),
+        Fault("zeroed", "send", "ring.py:88", "backward", "survived"),
+        Fault("swapped", "all_reduce", "ring.py:40", "forward", "harmless"),
+    ]
+    return cell("test_loose", audit=Audit(faults, possible=12))
+
+
+def everything():
+    """One of each thing that a report can show."""
+    blind = comparison("update of bias", 0.1, verdict="blind", detects=math.inf)
+    cells = [
+        *(
+            cell(world=world, dtype=dtype, comparisons=[comparison(used=world / 10)])
+            for world in (2, 4)
+            for dtype in DTYPES
+        ),
+        mismatch(),
+        hang(),
+        training(2),
+        training(4),
+        audited(),
+        cell("test_bias", "weak", comparisons=[blind], warnings=["the bias is all zeros"]),
+        cell("test_flash", "skip", file="test_gpu.py", message="needs a GPU", comparisons=[]),
+        cell("test_known", "xfail", file="test_gpu.py", message="a known fault", comparisons=[]),
+        Cell("test_plain.py::test_shapes", "test_plain.py::test_shapes", "pass"),
+        Cell(
+            "test_bad.py", "test_bad.py", "error", cause="exception", message="E   ImportError: x"
+        ),
+    ]
+    return Results([run_info()], cells)
+
+
+def hostile():
+    """The same text, which no format may obey, in every field that a user controls."""
+    failed = mismatch(f"test_x[{HOSTILE}]", file=HOSTILE, cause=HOSTILE, mesh=HOSTILE)
+    failed.message = failed.rerun = HOSTILE
+    failed.warnings = [HOSTILE]
+    failed.ranks = [RankState(0, HOSTILE, HOSTILE, [HOSTILE])]
+    failed.audit = Audit([Fault(HOSTILE, HOSTILE, HOSTILE, HOSTILE, "survived")], 1)
+    wrong = failed.comparisons[1]
+    wrong.name = wrong.layout = wrong.tolerance = wrong.cause = wrong.kind = HOSTILE
+    evidence = wrong.evidence
+    evidence.explanation = evidence.first_module = evidence.dump = HOSTILE
+    evidence.heat_map.row_label = HOSTILE
+    info = run_info(command=HOSTILE, machine=HOSTILE, commit=HOSTILE, versions={HOSTILE: HOSTILE})
+    return Results([info], [failed])
