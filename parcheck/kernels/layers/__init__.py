@@ -1,0 +1,1 @@
+"""Layers with their weights split over ranks."""
