@@ -57,6 +57,7 @@ class Comparison:
     rtol: float = 0.0  # with atol, what torch.testing.assert_close would need to match the limit
     atol: float = 0.0
     tolerance: str = ""  # the user's override, if any
+    golden: str = ""  # the file that it was held to, relative to the golden folder
     cause: str = ""
     evidence: Evidence | None = None
 

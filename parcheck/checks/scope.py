@@ -25,6 +25,7 @@ class Scope:
     golden_dir: Path = Path("golden")
     update_golden: bool = False
     dump_dir: Path | None = None
+    run_dir: Path | None = None  # temporary, and shared by every rank and worker of this run
 
     # A check's first rank records it, so a test's records are those of all its ranks, joined.
     comparisons: list[Comparison] = field(default_factory=list)

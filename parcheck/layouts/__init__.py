@@ -1,0 +1,35 @@
+"""Full tensor to local piece, and back. Nothing here communicates."""
+
+from parcheck.layouts.grid import Grid
+from parcheck.layouts.kinds import (
+    Flat,
+    Layout,
+    OnRank,
+    Packed,
+    Partial,
+    PerRank,
+    Replicate,
+    Select,
+    Shard,
+    Striped,
+    Zigzag,
+    as_layout,
+)
+from parcheck.layouts.seat import Seat
+
+__all__ = [
+    "Flat",
+    "Grid",
+    "Layout",
+    "OnRank",
+    "Packed",
+    "Partial",
+    "PerRank",
+    "Replicate",
+    "Seat",
+    "Select",
+    "Shard",
+    "Striped",
+    "Zigzag",
+    "as_layout",
+]

@@ -1,0 +1,90 @@
+"""A DTensor as a plain tensor and a seat."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from parcheck.layouts.grid import Grid
+from parcheck.layouts.kinds import Chain, Layout, Packed, Replicate, Shard, Step, as_layout
+from parcheck.layouts.seat import Seat
+
+
+def is_dtensor(value: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and then there is none
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def local(tensor: Any) -> Tensor:
+    """The plain, dense tensor that this rank holds, still attached to its graph."""
+    if is_dtensor(tensor):
+        tensor = tensor.redistribute(placements=kept) if (kept := _summable(tensor)) else tensor
+        tensor = tensor.to_local(grad_placements=_placements(tensor, lambda p: p.is_partial()))
+    if type(tensor).__name__ == "AsyncCollectiveTensor":
+        tensor = tensor.clone() if tensor.requires_grad else tensor.wait()
+    return tensor.to_dense() if tensor.is_sparse else tensor
+
+
+def place(
+    tensor: Any, layout: Layout, shape: Sequence[int], grid: Grid, member: int, upstream: bool = False
+) -> tuple[Seat, str]:
+    """A tensor's seat, or that of its `upstream` gradient, and the layout's name for reports.
+
+    A DTensor's placements follow the steps declared for the axes that its mesh does not span.
+    """
+    if not is_dtensor(tensor):
+        return layout.seat(shape, grid, member), repr(layout)
+    mesh = tensor.device_mesh
+    spanned = set(mesh.mesh.flatten().tolist())
+
+    def outside(step: Step) -> bool:
+        if step.axis is None and spanned.issuperset(grid.ranks):
+            return False
+        peers = {grid.ranks[peer] for peer in grid.peers(member, step.axes(grid))}
+        return not spanned.issuperset(peers)
+
+    steps = list(filter(outside, layout.steps))
+    seat = Chain(tuple(steps)).seat(shape, grid, member)
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return replace(seat, held=False), repr(layout)
+    placements = _summable(tensor) or tensor.placements
+    for mesh_dim, step in _steps(placements):
+        if upstream and placements[mesh_dim].is_partial():
+            continue
+        seat = step.apply(seat, coordinate[mesh_dim], mesh.size(mesh_dim))
+        steps.append(replace(step, axis=mesh.mesh_dim_names and mesh.mesh_dim_names[mesh_dim]))
+    return seat, f"DTensor {Chain(tuple(step for step in steps if type(step) is not Replicate))}"
+
+
+def _steps(placements: Sequence[Any]) -> list[tuple[int, Step]]:
+    """A strided shard (FSDP over tensor parallelism) cuts after the mesh dims that follow it."""
+    first: list[tuple[int, Step]] = []
+    last: list[tuple[int, Step]] = []
+    for at, placement in enumerate(placements):
+        if not hasattr(placement, "split_factor"):
+            first.append((at, as_layout(placement).steps[0]))
+        elif any(getattr(later, "dim", None) == placement.dim for later in placements[at + 1 :]):
+            last.insert(0, (at, Shard(placement.dim)))
+        else:
+            first.append((at, Packed(placement.dim, int(placement.split_factor))))
+    return first + last
+
+
+def _summable(tensor: Any) -> list[Any] | None:
+    """Placements with the partial norms, maxima and masks reduced; None if it has none."""
+
+    def exotic(placement: Any) -> bool:
+        plain = type(placement).__name__ == "Partial" and placement.reduce_op in ("sum", "avg")
+        return bool(placement.is_partial()) and not plain
+
+    return _placements(tensor, exotic) if any(map(exotic, tensor.placements)) else None
+
+
+def _placements(tensor: Any, replicate_if: Any) -> list[Any]:
+    whole = sys.modules["torch.distributed.tensor"].Replicate()
+    return [whole if replicate_if(placement) else placement for placement in tensor.placements]

@@ -1,0 +1,113 @@
+"""Deal a full tensor out to a seat, and put the ranks' pieces together again."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from parcheck.layouts.seat import Seat
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In the widest dtype of its kind. It may be the same tensor."""
+    if tensor.is_complex():
+        return tensor.to(torch.complex128)
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+@dataclass
+class Dealt:
+    """A full tensor as random terms. They are rounded, so they stand for a slightly other value."""
+
+    terms: list[Tensor]
+    weight: float
+
+    def piece(self, seat: Seat) -> Tensor | None:
+        if not seat.held:
+            return None
+        return seat.take(self.terms[seat.term]).clone(memory_format=torch.contiguous_format)
+
+    def exact(self) -> Tensor:
+        """What the terms add up to, without rounding."""
+        return self._total([widened(term) for term in self.terms])
+
+    def rounded(self) -> Tensor:
+        """What they add up to in their own dtype."""
+        return self._total(self.terms)
+
+    def _total(self, terms: list[Tensor]) -> Tensor:
+        total = reduce(torch.add, terms)
+        return total if self.weight == 1 else (total * self.weight).to(total.dtype)
+
+
+def deal(full: Tensor, seat: Seat, seed: int) -> Dealt:
+    """The same on every rank. Unequal terms keep a wrong reduction from looking right."""
+    full, count = full.detach(), seat.terms
+    if count == 1 and seat.weight == 1:
+        return Dealt([full], 1.0)
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.randn(count, *full.shape, generator=generator, device="cpu", dtype=torch.float32)
+    draws = draws.to(full.device)
+    if not is_inexact(full):
+        others = (4 * draws[1:]).to(full.dtype)
+        first = (full * round(1 / seat.weight) - others.sum(0)).to(full.dtype)
+        return Dealt([first, *others], seat.weight)
+    total = widened(full) / seat.weight
+    size = total.abs().nan_to_num(0, 0, 0).square().mean().sqrt()
+    terms = total / count + (draws - draws.mean(0)) * size / max(count, 2)
+    return Dealt(list(terms.to(full.dtype)), seat.weight)
+
+
+def versions(seats: Sequence[Seat], pieces: Sequence[Tensor | None]) -> Iterator[list[int]]:
+    """Sets of members that each make up the full tensor, and among them show every element held.
+
+    Replicas that are one object count once, so there is one version unless some differ.
+    """
+    holders = defaultdict(list)
+    for member, seat in enumerate(seats):
+        if seat.held and pieces[member] is not None:
+            holders[seat].append(member)
+    seen = set()
+    for copy in range(max(map(len, holders.values()), default=0)):
+        members = [twins[copy % len(twins)] for twins in holders.values()]
+        if (key := tuple(id(pieces[member]) for member in members)) not in seen:
+            seen.add(key)
+            yield members
+            if _overlap([seats[member] for member in members]):  # the last piece put wins
+                yield from (members[at:] + members[:at] for at in range(1, len(members)))
+
+
+def _overlap(seats: Sequence[Seat]) -> bool:
+    if not any(seat.irregular for seat in seats):
+        return False
+    positions = torch.cat([seat.positions().flatten() for seat in seats if seat.term == 0])
+    positions = positions[positions >= 0]
+    return len(positions.unique()) < len(positions)
+
+
+def assemble(seats: Sequence[Seat], pieces: Sequence[Tensor | None], members: list[int]) -> Tensor:
+    """The full tensor that these members hold. Terms are added in float64; gaps are zero."""
+    held = [(seats[m], piece) for m in members if (piece := pieces[m]) is not None]
+    first, like = held[0]
+    if len(held) == 1 and not first.cuts and first.weight == 1:
+        return like
+    dtype = reduce(torch.promote_types, {piece.dtype for _, piece in held})
+    total: Tensor | None = None
+    for term in sorted({seat.term for seat, _ in held}):
+        full = like.new_zeros(first.full_shape, dtype=dtype)
+        for seat, piece in held:
+            if seat.term == term:
+                seat.put(full, piece)
+        total = full if total is None else widened(total) + full
+    assert total is not None
+    return total if math.isclose(first.weight, 1) else widened(total) * first.weight

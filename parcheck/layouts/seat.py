@@ -1,0 +1,77 @@
+"""What one rank holds of one tensor: a layout, worked out for a shape and a place in the mesh."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parcheck.layouts import cuts
+from parcheck.layouts.cuts import Cut, Shape
+
+
+@dataclass(frozen=True)
+class Seat:
+    """The full tensor is `weight` times the sum of `terms` terms; this rank has a cut of one."""
+
+    full_shape: Shape
+    cuts: tuple[Cut, ...] = ()
+    term: int = 0
+    terms: int = 1
+    weight: float = 1.0
+    held: bool = True
+    irregular: bool = False  # its cut may overlap another rank's
+
+    @property
+    def shape(self) -> Shape:
+        shape = self.full_shape
+        for cut in self.cuts:
+            shape = cut.shape(shape)
+        return shape
+
+    def cut(self, cut: Cut) -> Seat:
+        return replace(self, cuts=(*self.cuts, cut))
+
+    def scaled(self, factor: float) -> Seat:
+        return replace(self, weight=self.weight * factor)
+
+    def take(self, full: Tensor) -> Tensor:
+        """This rank's elements of a tensor of the full shape. It may be a view."""
+        for cut in self.cuts:
+            full = cut.take(full)
+        return full
+
+    def put(self, full: Tensor, piece: Tensor) -> None:
+        _put(full, piece, self.cuts)
+
+    def positions(self) -> Tensor:
+        """The flat position in the full tensor of each element held; -1 for padding."""
+        return self.take(numbered(self.full_shape)) - 1
+
+    def encode(self) -> list[Any]:
+        own = [cuts.encode(cut) for cut in self.cuts]
+        return [self.full_shape, own, self.term, self.terms, self.weight, self.held, self.irregular]
+
+    @classmethod
+    def decode(cls, data: list[Any]) -> Seat:
+        return cls(tuple(data[0]), tuple(map(cuts.decode, data[1])), *data[2:])
+
+
+def numbered(shape: Shape) -> Tensor:
+    """Elements numbered from 1, so that zero padding stands out."""
+    return torch.arange(1, math.prod(shape) + 1, device="cpu").view(shape)
+
+
+def _put(full: Tensor, piece: Tensor, path: Sequence[Cut]) -> None:
+    if not path:
+        full.copy_(piece)
+    elif len(path) == 1:
+        path[0].put(full, piece)
+    else:
+        inner = path[0].take(full).clone()
+        _put(inner, piece, path[1:])
+        path[0].put(full, inner)
