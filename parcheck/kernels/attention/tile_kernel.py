@@ -28,7 +28,8 @@ def _dense(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
 def _grouped_backward(
     backward: Backward, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
 ) -> Sequence[Tensor]:
-    dq, dk, dv = backward(grad.contiguous(), *_dense(q, k, v), out.contiguous(), lse.contiguous())
+    lse = lse.clone(memory_format=torch.contiguous_format)  # a slice of it may be misaligned
+    dq, dk, dv = backward(grad.contiguous(), *_dense(q, k, v), out.contiguous(), lse)
     if k.size(1) != q.size(1):
         dk, dv = (shared.unflatten(1, (k.size(1), -1)).sum(2) for shared in (dk, dv))
     return dq, dk, dv

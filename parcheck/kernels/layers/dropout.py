@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -26,6 +28,23 @@ class ParallelDropout(nn.Module):
         if not self.training or not self.p:
             return x
         seed = int(torch.randint(2**62, (), device="cpu")) + self.stream
-        generator = torch.Generator(x.device).manual_seed(seed)
-        kept = x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - self.p, generator=generator)
-        return x * kept / (1 - self.p)
+        return _Drop.apply(x, self.p, seed)
+
+
+class _Drop(torch.autograd.Function):
+    """Backward draws the mask again from its seed, so no mask is kept."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, p: float, seed: int) -> Tensor:
+        ctx.p, ctx.seed = p, seed
+        return _masked(x, p, seed)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _masked(grad, ctx.p, ctx.seed), None, None
+
+
+def _masked(x: Tensor, p: float, seed: int) -> Tensor:
+    generator = torch.Generator(x.device).manual_seed(seed)
+    kept = x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - p, generator=generator)
+    return x * kept / (1 - p)
