@@ -110,7 +110,9 @@ class ZeroOptimizer(Optimizer):
         if self.stage == 1 and not sync:
             loss.backward()
             return
-        for parameter, mean in self._reducer.reduce(loss, self.overlap).items():
+        means = self._reducer.reduce(loss, self.overlap)
+        while means:
+            parameter, mean = means.popitem()  # frees each bucket once it has been copied
             shard = self.shards[parameter]
             if self.stage == 1:
                 parameter.grad = mean  # the next backward adds to it, and a mean's mean is itself
