@@ -1,1 +1,77 @@
-"""The pytest plugin."""
+"""The pytest plugin's entry point. It loads little, and no torch, until there is a dist test.
+
+In pytest's own process `controller` runs each dist test through `runner`, words the outcome with
+`verdict` and `reporting`, and `recording` keeps the cells. On each rank `worker` runs the test.
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from parcheck.errors import UsageError
+from parcheck.plugin import marker, options, stash
+
+if TYPE_CHECKING:
+    from parcheck.plugin.context import Context
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("parcheck", "parallel tests (parcheck)")
+    for option in options.OPTIONS:
+        group.addoption(f"--parcheck-{option.flag}", **option.argparse_keywords())
+    # How `parcheck run` and `parcheck audit` make themselves known.
+    group.addoption("--parcheck-command", default="", help=argparse.SUPPRESS)
+    group.addoption("--parcheck-audit", action="store_true", help=argparse.SUPPRESS)
+    group.addoption("--parcheck-audit-faults", type=int, default=12, help=argparse.SUPPRESS)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", f"{marker.SIGNATURE}: run the test on several ranks")
+    with _as_pytests_error():
+        settings = options.read_settings(
+            config.option, config.rootpath, config.invocation_params.dir
+        )
+        config.stash[stash.SETTINGS] = settings
+        if stash.ON_RANK not in config.stash:
+            from parcheck.plugin import assembly
+
+            assembly.assemble(config, settings)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    try:
+        return marker.parametrize(metafunc, metafunc.config.stash[stash.SETTINGS])
+    except UsageError as error:
+        message = str(error)
+    raise pytest.Collector.CollectError(message)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_finish() -> Generator[None, Any, Any]:
+    with _as_pytests_error():
+        return (yield)
+
+
+@pytest.fixture
+def ctx(request: pytest.FixtureRequest) -> Context:
+    """In a dist test: rank, world, device, dtype, mesh, group(), randn() and randint()."""
+    if stash.CONTEXT not in request.node.stash:
+        pytest.fail("the ctx fixture needs ranks: mark the test with @dist_test", pytrace=False)
+    context: Context = request.node.stash[stash.CONTEXT]
+    return context
+
+
+@contextmanager
+def _as_pytests_error() -> Iterator[None]:
+    """pytest prints its own kind as one line, and exits with 4."""
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(str(error)) from None

@@ -1,0 +1,42 @@
+"""`parcheck run`: pytest with the plugin, live progress and the reports."""
+
+import argparse
+import shlex
+import sys
+
+from parcheck.plugin.options import OPTIONS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="*", metavar="PATH", help="test files, folders or node ids")
+    for option in OPTIONS:
+        parser.add_argument(f"--{option.flag}", **option.argparse_keywords())
+    parser.add_argument("-n", metavar="N", help="run N tests at a time, each on its own ranks")
+    parser.add_argument("-k", metavar="EXPR", help="only the tests whose names match, as in pytest")
+    parser.add_argument("-x", action="store_true", help="stop at the first failure")
+    parser.add_argument("-s", action="store_true", help="show what the ranks print, as they do")
+    parser.add_argument("-v", action="count", default=0, help="a line for each test")
+    parser.add_argument("--pdb", action="store_true", help="debug a rank where it fails")
+    parser.epilog = (
+        "Arguments after -- go to pytest. Each long option is also --parcheck-NAME in pytest, "
+        "and a key of [tool.parcheck] in pyproject.toml. "
+        "Example: parcheck run suites/attention --world 4,8 --dtype bf16,fp32 -- --lf"
+    )
+
+
+def main(args: argparse.Namespace) -> int:
+    import pytest
+
+    # Values are joined to their flags, or pytest would take a folder for a path to test.
+    words = ["-p", "parcheck", f"--parcheck-command=parcheck {shlex.join(sys.argv[1:])}"]
+    for option in OPTIONS:
+        value = getattr(args, f"parcheck_{option.field}")
+        if value is not None:
+            option.read(value, f"--{option.flag}")
+            words.append(f"--parcheck-{option.flag}" + (f"={value}" if option.metavar else ""))
+    words += ["-v"] * args.v or ["-q", "-o", "console_output_style=classic"]
+    words += [flag for flag in ("-x", "-s", "--pdb") if getattr(args, flag.lstrip("-"))]
+    for flag in ("-n", "-k"):
+        if (value := getattr(args, flag[1:])) is not None:
+            words += [flag, value]
+    return int(pytest.main([*words, *args.paths, *args.pytest_args]))

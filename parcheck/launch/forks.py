@@ -1,0 +1,139 @@
+"""The controller's handle on the fork server."""
+
+from __future__ import annotations
+
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from parcheck.errors import UsageError
+from parcheck.launch import link, server
+from parcheck.launch.link import Link, Message
+
+STARTUP_SECONDS = 600.0  # a cold import of torch from a network disk takes minutes
+
+# torch._dynamo, because the first optimizer or functional collective would import it on each rank.
+_ALWAYS = ("torch", "torch.distributed.tensor", "torch._dynamo", "parcheck.launch.rank")
+_FORK_SAFE = {
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # is_available() then leaves CUDA uninitialised
+    "OPENBLAS_NUM_THREADS": "1",
+}
+
+
+class ServerLost(Exception):
+    """The fork server died or stopped answering."""
+
+
+class ForkServer:
+    """Starts at once and imports in the background. `folder` is private, and goes with it."""
+
+    def __init__(self) -> None:
+        self.folder = Path(tempfile.mkdtemp(prefix="parcheck-"))
+        self.exit_codes: dict[int, int] = {}
+        self._started: list[int] = []
+        self._refusal = ""
+        self._ready = False
+        self._has_forked = False
+        ours, theirs = link.pair()
+        with theirs:
+            self._process = subprocess.Popen(
+                server.command("server", str(theirs.fileno()), str(self.folder)),
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _FORK_SAFE,
+                start_new_session=True,  # Ctrl-C is for the controller alone
+            )
+        self.link = Link(ours)
+        self.preload(_ALWAYS, required=True)
+
+    def preload(self, modules: Iterable[str], *, required: bool = False) -> None:
+        self.link.send(
+            {
+                "kind": "import",
+                "modules": list(modules),
+                "required": required,
+                "path": sys.path,
+                "environment": os.environ | _FORK_SAFE,
+            }
+        )
+
+    def wait_until_ready(self) -> None:
+        """Raises UsageError if a required module could not be imported."""
+        self.link.send({"kind": "ping"})
+        self._wait_for(lambda: self._ready)
+        self._ready = False
+        if self._refusal:
+            raise UsageError(self._refusal)
+
+    def start(self, specs: list[Message], spawn: bool) -> tuple[list[int], list[Link]]:
+        """Fork a rank for each spec. Returns their process ids and the links to them."""
+        links = []
+        self._has_forked = True
+        self._started = []
+        for spec in specs:
+            ours, theirs = link.pair()
+            with theirs:
+                self.link.send({"kind": "start", "spec": spec, "spawn": spawn}, [theirs.fileno()])
+            links.append(Link(ours))
+        self._wait_for(lambda: len(self._started) == len(specs))
+        return self._started, links
+
+    def signal(self, pids: Iterable[int], number: int) -> None:
+        """Through the server, which knows whether an id is still one of its children."""
+        self.link.send({"kind": "signal", "pids": list(pids), "signal": number})
+
+    def poll(self) -> None:
+        for message in self.link.drain():
+            if message["kind"] == "started":
+                self._started.append(message["pid"])
+                self.exit_codes.pop(message["pid"], None)
+            elif message["kind"] == "ended":
+                self.exit_codes[message["pid"]] = message["code"]
+            elif message["kind"] == "refused":
+                self._refusal = self._refusal or message["why"]
+            else:
+                self._ready = True
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self.link.socket.shutdown(socket.SHUT_RDWR)
+        self.link.close()
+        if self._has_forked:  # else it may still be importing, and has nothing to clear up
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(10)
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _wait_for(self, condition: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + STARTUP_SECONDS
+        watched = select.poll()
+        watched.register(self.link, select.POLLIN)
+        self.poll()
+        while not condition():
+            if not self.link.open:
+                raise ServerLost(f"the fork server {ending(self._process.wait())}")
+            if time.monotonic() > deadline:
+                raise ServerLost(f"the fork server did not answer in {STARTUP_SECONDS:.0f} s")
+            watched.poll(1000)
+            self.poll()
+
+
+def ending(code: int) -> str:
+    """How a process ended, from its exit code."""
+    if code >= 0:
+        return f"exited with code {code}"
+    name = {number.value: number.name for number in signal.Signals}.get(-code, f"signal {-code}")
+    return f"was killed by {name}"

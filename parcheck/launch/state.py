@@ -1,0 +1,161 @@
+"""Keeps what one test does to its process from reaching the next test on it."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial, reduce
+from typing import Any
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from parcheck.launch import private
+
+Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
+
+_BACKEND_FLAGS = (
+    "cudnn.allow_tf32",
+    "fp32_precision",
+    "cudnn.fp32_precision",
+    "cudnn.conv.fp32_precision",
+    "cudnn.rnn.fp32_precision",
+    "cuda.matmul.fp32_precision",
+    "mkldnn.matmul.fp32_precision",
+    "cuda.matmul.allow_bf16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_reduced_precision_reduction",
+    "cuda.matmul.allow_fp16_accumulation",
+    "cudnn.benchmark",
+    "cudnn.deterministic",
+    "cudnn.enabled",
+    "mkldnn.deterministic",
+    "mkldnn.enabled",
+)
+
+
+def _attribute(owner: Any, name: str) -> Switch:
+    return partial(getattr, owner, name), partial(setattr, owner, name)
+
+
+def _variable(name: str) -> Switch:
+    def put(value: str | None) -> None:
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+    return partial(os.environ.get, name), put
+
+
+def _readable(get: Callable[[], Any]) -> Any:
+    try:
+        return get()
+    except RuntimeError:  # torch refuses an old TF32 getter once the new settings disagree with it
+        return None
+
+
+def _switches(device: torch.device) -> dict[str, Switch]:
+    backends: Any = torch.backends
+    switches: dict[str, Switch] = {
+        "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+        "device": (private.default_device, torch.set_default_device),
+        "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
+        "threads": (torch.get_num_threads, torch.set_num_threads),
+        "anomaly": (
+            lambda: (torch.is_anomaly_enabled(), torch.is_anomaly_check_nan_enabled()),
+            lambda value: torch.set_anomaly_enabled(*value),
+        ),
+        "deterministic": (
+            lambda: (
+                torch.are_deterministic_algorithms_enabled(),
+                torch.is_deterministic_algorithms_warn_only_enabled(),
+            ),
+            lambda value: torch.use_deterministic_algorithms(value[0], warn_only=value[1]),
+        ),
+        # The old TF32 settings write to the new ones, so they are restored first.
+        "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    }
+    for path in _BACKEND_FLAGS:
+        *owners, name = path.split(".")
+        switches[path] = _attribute(reduce(getattr, owners, backends), name)
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        switches[kernel] = (
+            getattr(backends.cuda, f"{kernel}_sdp_enabled"),
+            getattr(backends.cuda, f"enable_{kernel}_sdp"),
+        )
+    for kind in {"cpu", device.type}:
+        switches[f"autocast {kind}"] = (
+            partial(torch.is_autocast_enabled, kind),
+            partial(torch.set_autocast_enabled, kind),
+        )
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        switches[name] = _variable(name)
+    if device.type == "cuda":
+        switches["gpu"] = (torch.cuda.current_device, torch.cuda.set_device)
+        switches["stream"] = (torch.cuda.current_stream, torch.cuda.set_stream)
+    return switches
+
+
+@dataclass(eq=False)
+class Layer:
+    """What something that outlives a test (a module, a wide fixture) did to the process."""
+
+    flags: dict[str, Any] = field(default_factory=dict)
+    groups: list[Any] = field(default_factory=list)
+
+
+class ProcessState:
+    def __init__(self, device: torch.device):
+        self._device = device
+        self._switches = _switches(device)
+        self._base = Layer(self._read(), list(private.groups()))
+
+    @contextmanager
+    def recording(self) -> Iterator[Layer]:
+        layer, flags, groups = Layer(), self._read(), private.groups()
+        try:
+            yield layer
+        finally:
+            layer.flags = {name: now for name, now in self._read().items() if now != flags[name]}
+            layer.groups = [group for group in private.groups() if group not in groups]
+
+    def adopt(self, layer: Layer) -> None:
+        """Make a layer last as long as the process."""
+        self._base.flags |= layer.flags
+        self._base.groups += layer.groups
+
+    def set_flags(self, layers: Iterable[Layer]) -> None:
+        wanted = dict(self._base.flags)
+        for layer in layers:
+            wanted |= layer.flags
+        for name, (get, put) in self._switches.items():
+            if _readable(get) != wanted[name] and (wanted[name] is not None or name == "device"):
+                put(wanted[name])
+
+    def seed(self, seed: int) -> None:
+        # Not torch.manual_seed, which takes a traceback for each kind of device that is absent.
+        torch.default_generator.manual_seed(seed)
+        if self._device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+        random.seed(seed)
+        numpy.random.seed(seed % 2**32)
+
+    def sweep(self, layers: Iterable[Layer]) -> bool:
+        """Destroy the groups that no layer owns. False if the process is not fit for more tests."""
+        live = private.groups()
+        if not all(group in live for group in self._base.groups):
+            return False
+        owned = {group for layer in (self._base, *layers) for group in layer.groups}
+        strays = [group for group in live if group not in owned]
+        # A name made from a hash would come up again, and meet its old keys in the store.
+        if not all(live[group].isdigit() for group in strays):
+            return False
+        private.clear_dtensor_caches()
+        private.forget_compiled_code()
+        for group in reversed(strays):
+            dist.destroy_process_group(group)
+        return True
+
+    def _read(self) -> dict[str, Any]:
+        return {name: _readable(get) for name, (get, _) in self._switches.items()}

@@ -1,0 +1,144 @@
+"""pytest's own process: it sends each dist test to the ranks and reports for them."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from parcheck import codec
+from parcheck.errors import UsageError
+from parcheck.launch.forks import ServerLost
+from parcheck.launch.link import Message
+from parcheck.launch.supervisor import Attempt
+from parcheck.plugin import marker, pytest_private, reporting, stash, verdict
+from parcheck.plugin.launcher import Launcher
+from parcheck.plugin.marker import Case
+from parcheck.plugin.recording import CELL
+from parcheck.plugin.runner import Runner
+from parcheck.plugin.verdict import Verdict
+from parcheck.results import Audit, Cell
+
+
+class Controller:
+    def __init__(self, config: pytest.Config, launcher: Launcher):
+        self._config = config
+        self._settings = config.stash[stash.SETTINGS]
+        self._launcher = launcher
+        self._cases: dict[pytest.Item, Case] = {}  # the tests that need ranks
+        self._following: dict[pytest.Item, pytest.Item] = {}  # the next test at the same world
+        self._last: pytest.Item | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        for item in session.items:
+            case = marker.case_of(item, self._settings)
+            if case and not pytest_private.is_settled_by_marks(item):
+                self._cases[item] = case
+        if not self._cases or self._config.getoption("collectonly"):
+            return
+        worlds = {case.world for case in self._cases.values()}
+        files = list(dict.fromkeys(str(item.path) for item in self._cases))
+        self._pools = self._launcher.pools(files, worlds)
+        self._runner = Runner(self._config, self._pools)
+        if sum(worlds) > self._pools.room():
+            self._group_by_world(session.items)
+        latest: dict[int, pytest.Item] = {}
+        for item in session.items:
+            if case := self._cases.get(item):
+                self._last = item
+                if not case.fresh:
+                    if case.world in latest:
+                        self._following[latest[case.world]] = item
+                    latest[case.world] = item
+
+    def _group_by_world(self, items: list[pytest.Item]) -> None:
+        """The pools do not all fit at once: finish with one before starting the next."""
+        worlds = [0, *dict.fromkeys(case.world for case in self._cases.values())]
+        items.sort(key=lambda item: worlds.index(getattr(self._cases.get(item), "world", 0)))
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtestloop(self) -> Generator[None, Any, Any]:
+        """Ranks leave before pytest-cov gathers their data, also when -x ends the run."""
+        try:
+            return (yield)
+        finally:
+            if self._last and not isinstance(sys.exception(), KeyboardInterrupt):
+                self._pools.retire_all()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Any:
+        if (case := self._cases.get(item)) is None:
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        cell = self._launcher.cell(item, case)
+        start = time.time()
+        attempt, outcome = self._judge(item, case, cell)
+        reporting.fill(cell, item, outcome, attempt)
+        if self._config.getoption("parcheck_audit") and cell.status in ("pass", "weak"):
+            cell.audit = self._audit(item, case, cell)
+        local = pytest.CallInfo.from_call(
+            lambda: pytest_private.tear_down_towards(item.session, nextitem), "teardown"
+        )
+        for report in reporting.reports(item, cell, outcome, attempt, start, local):
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        if item is self._last or nextitem is None:
+            self._pools.retire_all()
+        elif not case.fresh and item not in self._following:
+            self._pools.retire(case.world)
+        if stop := self._pools.broken:
+            pytest.exit(stop, pytest.ExitCode.INTERNAL_ERROR)
+        return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        """Reached by a dist test only when a marker skips it."""
+        report = yield
+        if report.when == "teardown" and (case := marker.case_of(item, self._settings)):
+            setattr(report, CELL, codec.encode(self._launcher.cell(item, case)))
+        return report
+
+    def _judge(self, item: pytest.Item, case: Case, cell: Cell) -> tuple[Attempt, Verdict]:
+        try:
+            attempt = self._attempt(item, case, cell)
+        except UsageError as error:
+            return Attempt(case.world), Verdict("failed", "setup", "usage", str(error), str(error))
+        except ServerLost as error:
+            return Attempt(case.world), Verdict("failed", "setup", "crash", str(error), str(error))
+        except pytest.fail.Exception as error:  # pytest-timeout, from its signal handler
+            return Attempt(case.world), Verdict("failed", "call", "timeout", str(error), str(error))
+        for rank, answer in sorted(attempt.done.items()):
+            if "exit" in answer:
+                pytest.exit(*answer["exit"])
+            if answer.get("missing"):
+                why = "\n".join(answer["collection_errors"]) or (
+                    "Its name must be the same in every process: give its parameters ids=."
+                )
+                headline = f"rank {rank} could not collect this test"
+                return attempt, Verdict("failed", "setup", "usage", headline, f"{headline}\n{why}")
+        return attempt, verdict.decide(attempt)
+
+    def _attempt(
+        self, item: pytest.Item, case: Case, cell: Cell, order: Message | None = None
+    ) -> Attempt:
+        out = self._settings.out or self._config.invocation_params.dir / "reports"
+        dumps = str(out / "dumps") if self._settings.dump else None
+        job = {"test": cell.test, "rerun": cell.rerun, "dumps": dumps, "audit": order}
+        again = self._config.getoption("parcheck_audit")
+        return self._runner.run(item, case, item if again else self._following.get(item), job)
+
+    def _audit(self, item: pytest.Item, case: Case, cell: Cell) -> Audit:
+        from parcheck.plugin.audit import audit
+
+        def rerun(order: Message) -> tuple[bool, list[Message]]:
+            attempt = self._attempt(item, case, cell, order)
+            answers = verdict.accounts_of(attempt)
+            traces = [answers.get(rank, {}).get("trace") or {} for rank in range(case.world)]
+            return verdict.decide(attempt).outcome == "passed", traces
+
+        limit = self._config.getoption("parcheck_audit_faults")
+        return audit(rerun, nodeid=item.nodeid, seed=self._settings.seed, limit=limit)

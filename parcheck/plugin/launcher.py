@@ -1,0 +1,157 @@
+"""Turns pytest's configuration into ranks: the fork server, the pools, and what a rank is told."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from parcheck.launch import machine
+from parcheck.launch.forks import ForkServer
+from parcheck.launch.link import Message
+from parcheck.launch.pools import LocalPools, Pools
+from parcheck.plugin import marker, options, stash
+from parcheck.plugin.marker import Case
+from parcheck.results import Cell
+
+_ENTRY = "parcheck.plugin.worker"
+# Safe to import before a fork, so the server takes on what collection has imported of them.
+_FORKABLE = ("torch", "parcheck", "numpy", "transformers", "safetensors", "hypothesis", "scipy")
+
+
+class Launcher:
+    def __init__(self, config: pytest.Config):
+        self._config = config
+        self._settings = config.stash[stash.SETTINGS]
+        self._worker: dict[str, Any] = getattr(config, "workerinput", {})  # under -n
+        self._server: ForkServer | None = None
+        self._pools: Pools | None = None
+        self._shared_folder: str | None = None
+
+    @cached_property
+    def placement(self) -> machine.Placement:
+        return machine.place(self._settings.device)
+
+    def server(self) -> ForkServer:
+        """The sooner this is first called, the more of its imports overlap with collection's."""
+        if self._server is not None and not self._server.is_alive():
+            self._server.close()
+            self._server = None
+        if self._server is None:
+            self._server = ForkServer()
+            self._server.preload([_ENTRY, *self._settings.preload], required=True)
+        return self._server
+
+    def pools(self, files: list[str], worlds: Iterable[int]) -> Pools:
+        config = self._config
+        program: Message = {
+            "entry": f"{_ENTRY}:main",
+            "cwd": str(config.invocation_params.dir),
+            "path": list(sys.path),
+            "capture": config.getoption("capture") != "no",
+            "args": list(map(str, config.invocation_params.args)),
+            "plugins": [p for p in config.invocation_params.plugins or () if isinstance(p, str)],
+            "files": files,
+            "post_mortem": config.getoption("usepdb", False),
+            "coverage": self._coverage(),
+        }
+        if not self._worker:  # pytest-xdist cannot stop on a worker's usage error
+            self.placement.require_room(max(worlds))
+        self.server().preload(name for name in list(sys.modules) if name.split(".")[0] in _FORKABLE)
+        if self._settings.preload and not self._worker:
+            self.server().wait_until_ready()
+        shared = self._worker.get("parcheck_folder")
+        program["run_folder"] = shared or str(self.server().folder)
+        self._pools = LocalPools(
+            self.placement,
+            program,
+            self._warn,
+            self.server,
+            controllers=self._worker.get("workercount", 1),
+            shared_folder=shared and Path(shared),
+        )
+        return self._pools
+
+    def cell(self, item: pytest.Item, case: Case) -> Cell:
+        """The cell of a test that is yet to run."""
+        return Cell(
+            nodeid=item.nodeid,
+            test=marker.name_without_case(item, case),
+            status="skip",
+            world=case.world,
+            mesh=case.mesh_label,
+            dtype=case.dtype,
+            device=self.placement.device,
+            backend=self.placement.backend,
+            seed=self._settings.seed,
+            rerun=self._rerun(item, case),
+        )
+
+    def _rerun(self, item: pytest.Item, case: Case) -> str:
+        config = self._config
+        _, separator, names = item.nodeid.partition("::")
+        path = os.path.relpath(item.path, config.invocation_params.dir)
+        words = ["pytest", path + separator + names]
+        own = {"world": case.world, "dtype": case.dtype}
+        for option in options.OPTIONS:
+            given = config.getoption(f"parcheck_{option.field}")
+            if given is not None and option.name not in ("out", "dump", "update-golden"):
+                value = f"={own.get(option.name, given)}" if option.metavar else ""
+                words.append(f"--parcheck-{option.flag}{value}")
+        return shlex.join(words)
+
+    def _coverage(self) -> Message | None:
+        """pytest-cov's settings. It gathers the files that the ranks leave beside its own."""
+        plugin: Any = self._config.pluginmanager.getplugin("_cov")
+        engine = getattr(plugin, "cov_controller", None)
+        if engine is None:
+            return None
+        return {
+            "source": engine.cov_source,
+            "branch": engine.cov_branch,
+            "config_file": engine.cov_config,
+            "data_file": os.path.abspath(engine.cov.config.data_file),
+        }
+
+    def _warn(self, error: str) -> None:
+        message = f"a fixture failed as its ranks were stopped: {error}"
+        warnings.warn(pytest.PytestWarning(message), stacklevel=1)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Under -n, workers take turns at GPUs and golden files through a common folder."""
+        if (
+            self._settings.update_golden
+            or (self._settings.device != "cpu"
+            and machine.torch_has_cuda())
+        ):
+            self._shared_folder = self._shared_folder or tempfile.mkdtemp(prefix="parcheck-")
+            node.workerinput["parcheck_folder"] = self._shared_folder
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makemodule(self, module_path: Path) -> None:
+        idle = self._server is None and not self._config.getoption("collectonly")
+        if idle and b"dist_test" in module_path.read_bytes():
+            self.server()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._pools is not None:
+            self._pools.close()
+        if self._server is not None:
+            self._server.close()
+        if self._shared_folder:
+            shutil.rmtree(self._shared_folder, ignore_errors=True)
+        self._pools = self._server = None

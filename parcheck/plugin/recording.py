@@ -1,0 +1,148 @@
+"""Gathers the cells of a run, from this process or from pytest-xdist's, into the reports."""
+
+from __future__ import annotations
+
+import platform
+import shlex
+import subprocess
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+import parcheck
+from parcheck import codec
+from parcheck.launch import machine
+from parcheck.plugin import marker, stash
+from parcheck.plugin.launcher import Launcher
+from parcheck.results import Cell, Results, RunInfo
+
+if TYPE_CHECKING:
+    from parcheck.report.writer import RunWriter
+
+CELL = "parcheck_cell"  # the attribute of a teardown report that carries its test's cell
+
+
+class Recording:
+    def __init__(self, config: pytest.Config, launcher: Launcher):
+        self._config = config
+        self._settings = config.stash[stash.SETTINGS]
+        self._launcher = launcher
+        self._cells: list[Cell] = []
+        self._phases: dict[str, list[pytest.TestReport]] = {}
+        self._has_begun = False
+        self.writer: RunWriter | None = None
+        self.results: Results | None = None
+        self.on_cell: Callable[[Cell], None] = lambda cell: None
+
+    def begin(self, worlds: Sequence[int] = ()) -> None:
+        """Once it is known that there are dist tests: say where ranks run, and open the reports."""
+        if self._has_begun:
+            return
+        self._has_begun = True
+        placement = self._launcher.placement.describe(worlds or self._settings.world)
+        if self._settings.out is not None:
+            from parcheck.report.writer import RunWriter
+
+            self.writer = RunWriter(self._settings.out, self._run_info(placement))
+            for cell in self._cells:
+                self.writer.add(cell)
+        if terminal := self._config.pluginmanager.getplugin("terminalreporter"):
+            watching = "" if self._settings.watch else "; collectives not watched"
+            line = f"parcheck {parcheck.__version__}: {placement}; seed {self._settings.seed}"
+            terminal.write_line(line + watching)
+
+    def _run_info(self, placement: str) -> RunInfo:
+        versions = {"parcheck": parcheck.__version__, "python": platform.python_version()}
+        for name in ("torch", "pytest"):
+            with suppress(PackageNotFoundError):
+                versions[name] = version(name)
+        commit = ""
+        with suppress(OSError, subprocess.SubprocessError):
+            commit = subprocess.run(
+                ["git", "-C", str(self._config.rootpath), "rev-parse", "--short=12", "HEAD"],
+                capture_output=True,
+                text=True,
+                timeout=5,
+            ).stdout.strip()
+        arguments = shlex.join(map(str, self._config.invocation_params.args))
+        return RunInfo(
+            command=self._config.getoption("parcheck_command") or f"pytest {arguments}",
+            machine=machine.describe(),
+            placement=placement,
+            versions=versions,
+            seed=self._settings.seed,
+            commit=commit,
+        )
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        cases = [marker.case_of(item, self._settings) for item in session.items]
+        if worlds := [case.world for case in cases if case]:
+            self.begin(worlds)
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if not report.passed:
+            self._add(_plain_cell(report.nodeid, [report]))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        phases = self._phases.setdefault(report.nodeid, [])
+        phases.append(report)
+        if report.when == "teardown":
+            del self._phases[report.nodeid]
+            if data := getattr(report, CELL, None):
+                self.begin()
+                cell = codec.decode(Cell, data)
+                if cell.status == "skip":  # also those that pytest's markers ended, with no ranks
+                    _settle(cell, phases)
+                self._add(cell)
+            else:
+                self._add(_plain_cell(report.nodeid, phases))
+        elif report.when not in ("setup", "call"):  # pytest-xdist's word on a worker that died
+            self._add(_plain_cell(report.nodeid, self._phases.pop(report.nodeid)))
+
+    def _add(self, cell: Cell) -> None:
+        self._cells.append(cell)
+        if self.writer is not None:
+            self.writer.add(cell)
+        self.on_cell(cell)
+
+    def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
+        codes = pytest.ExitCode
+        from_command = self._config.getoption("parcheck_command")
+        if from_command:
+            self.begin()  # so that no earlier report looks current
+        if self.writer is not None:
+            whole = exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
+            self.results = self.writer.finish("finished" if whole else "interrupted")
+        if exitstatus == codes.OK:
+            faults = (fault for cell in self._cells if cell.audit for fault in cell.audit.faults)
+            if any(fault.outcome == "survived" for fault in faults):
+                session.exitstatus = codes.TESTS_FAILED
+            elif from_command and all(cell.status == "skip" for cell in self._cells):
+                session.exitstatus = codes.NO_TESTS_COLLECTED
+
+
+def _plain_cell(nodeid: str, reports: Sequence[Any]) -> Cell:
+    cell = Cell(nodeid, nodeid, "pass", rerun=shlex.join(["pytest", nodeid]))
+    _settle(cell, reports)
+    return cell
+
+
+def _settle(cell: Cell, reports: Sequence[Any]) -> None:
+    """Give a cell the outcome that pytest's own reports have."""
+    cell.seconds = sum(getattr(report, "duration", 0.0) for report in reports)
+    if failed := next((report for report in reports if report.failed), None):
+        cell.status = "fail" if failed.when == "call" else "error"
+        cell.message = failed.longreprtext
+        crash = getattr(getattr(failed.longrepr, "reprcrash", None), "message", "")
+        asserted = crash.startswith(("assert", "AssertionError", "Failed"))
+        cell.cause = "assertion" if asserted else "exception"
+    elif skipped := next((report for report in reports if report.skipped), None):
+        if hasattr(skipped, "wasxfail"):
+            cell.status, cell.message = "xfail", skipped.wasxfail
+        else:
+            reason = skipped.longrepr[2] if isinstance(skipped.longrepr, tuple) else ""
+            cell.status, cell.message = "skip", reason.removeprefix("Skipped: ")
