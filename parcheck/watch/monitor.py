@@ -1,0 +1,155 @@
+"""Reads the ranks' logs while a test runs, and says when their collectives cannot be right."""
+
+from __future__ import annotations
+
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from parcheck.watch import deadlocks, log, mismatches
+from parcheck.watch.exchanges import Exchange, Exchanges
+from parcheck.watch.log import Call, Stillness, Tail
+from parcheck.watch.mismatches import Finding
+
+__all__ = ["Finding", "Monitor"]
+
+_RECENT = 8
+# Pulses that every rank of a deadlock must send, with nothing else happening, before it is called
+# one: a wait may have ended just as it was reported. More where the wait is only inferred.
+_PULSES = 4
+_PULSES_IF_INFERRED = 9
+
+
+class _Rank:
+    def __init__(self) -> None:
+        self.unfinished_line = b""
+        self.calls = 0
+        self.recent: deque[Call] = deque(maxlen=_RECENT)
+        self.still: Stillness | None = None
+        self.pulses = 0
+        self.changes = 0
+        self.hint: Finding | None = None
+        self.late = False
+        self.ending = ""  # then "finished" or "failed"
+
+
+class Monitor:
+    """Follows the logs in `folder`; with None, whatever `feed` brings from other machines."""
+
+    def __init__(self, folder: Path | None, world: int):
+        self._world = world
+        self._tails = [Tail(folder, rank) for rank in range(world)] if folder else []
+        self._forget()
+
+    def begin(self) -> None:
+        """A new test is about to start, and no rank is in one."""
+        for tail in self._tails:
+            tail.clear()
+        self._forget()
+
+    def close(self) -> None:
+        while self._tails:
+            self._tails.pop().close()
+
+    def feed(self, rank: int, data: bytes) -> None:
+        state = self._ranks[rank]
+        *lines, state.unfinished_line = (state.unfinished_line + data).split(b"\n")
+        for line in lines:
+            self._on(rank, state, *log.decode(line))
+
+    def finding(self) -> Finding | None:
+        """What is wrong, if anything. The first answer stands for the rest of the test."""
+        self._read()
+        self._finding = self._finding or self._mismatch() or self._found or self._deadlock()
+        return self._finding
+
+    def in_step(self) -> bool:
+        """After a failed test: whether every call found its partners, so the ranks can go on."""
+        self._read()
+        self._exchanges.run_streams()
+        ended = all(state.ending and not state.late for state in self._ranks)
+        return ended and self._exchanges.all_complete
+
+    def recent(self, rank: int) -> list[str]:
+        """The rank's last calls, oldest first."""
+        self._read()
+        return [f"{call} on {call.group_text} {call.where}" for call in self._ranks[rank].recent]
+
+    def _forget(self) -> None:
+        self._ranks = [_Rank() for _ in range(self._world)]
+        self._exchanges = Exchanges()
+        self._disputed: list[tuple[Exchange, str]] = []
+        self._found: Finding | None = None  # by a rank itself
+        self._finding: Finding | None = None
+        self._suspicion: Any = None
+        self._pulses_then: dict[int, int] = {}
+
+    def _read(self) -> None:
+        for rank, tail in enumerate(self._tails):
+            if data := tail.read():
+                self.feed(rank, data)
+
+    def _on(self, rank: int, state: _Rank, kind: str, *values: Any) -> None:
+        if kind == "still" and values[0] == state.still:
+            state.pulses += 1
+            return
+        state.changes += 1
+        state.still = values[0] if kind == "still" else None
+        if kind == "call":
+            exchange = self._exchanges.add(rank, state.calls, values[0])
+            state.calls += 1
+            state.recent.append(values[0])
+            if exchange and (what := mismatches.disagreement(exchange, rank)):
+                self._disputed.append((exchange, what))
+        elif kind == "wait":
+            self._exchanges.wait_on_stream(rank, *values)
+        elif kind == "unseen" and (exchange := self._exchanges.of_call.get((rank, values[0]))):
+            exchange.unseen.add(rank)
+        elif kind == "refused":
+            self._exchanges.refused(rank, *values)
+        elif kind in ("found", "hint"):
+            cause, message = values
+            finding = Finding(cause, message.replace("\n", f", on rank {rank}\n", 1))
+            if kind == "hint":
+                state.hint = finding
+            else:
+                self._found = self._found or finding
+        elif kind == "late":
+            state.late = bool(state.ending)
+        elif kind == "end":
+            state.ending = "failed" if values[0] else "finished"
+            if values[0]:
+                self._found = self._found or state.hint
+
+    def _mismatch(self) -> Finding | None:
+        disputed, self._disputed = self._disputed, []
+        for exchange, what in disputed:
+            if self._exchanges.can_follow(exchange.key):
+                return mismatches.explain(exchange, what)
+        return None
+
+    def _deadlock(self) -> Finding | None:
+        exchanges = self._exchanges
+        exchanges.run_streams()
+        finished = {r for r, state in enumerate(self._ranks) if state.ending == "finished"}
+        if any(state.ending == "failed" for state in self._ranks):
+            return None  # whatever waits now is a consequence
+        if certain := deadlocks.abandoned(exchanges, finished) or deadlocks.find(
+            exchanges, {}, finished
+        ):
+            return certain.finding()
+        still = {rank: state.still for rank, state in enumerate(self._ranks) if state.still}
+        deadlock = deadlocks.find(exchanges, still, finished) if still else None
+        if deadlock is None:
+            self._suspicion = None
+            return None
+        ranks = [node for node in deadlock.needs if isinstance(node, int)]
+        suspicion = (deadlock.needs, [self._ranks[rank].changes for rank in ranks])
+        if suspicion != self._suspicion:
+            self._suspicion = suspicion
+            self._pulses_then = {rank: self._ranks[rank].pulses for rank in ranks}
+        inferred = any(need.inferred for need in deadlock.needs.values())
+        enough = _PULSES_IF_INFERRED if inferred else _PULSES
+        if all(self._ranks[rank].pulses - self._pulses_then[rank] >= enough for rank in ranks):
+            return deadlock.finding()
+        return None

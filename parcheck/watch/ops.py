@@ -1,0 +1,210 @@
+"""torch's c10d ops in one form: what goes in, what comes out, and what the ranks must agree on."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+
+from parcheck.watch import private, strides
+from parcheck.watch.log import Call, Waiting
+from parcheck.watch.sites import Origin
+
+# The op: the name that users know, its family, and the side whose shapes all ranks share.
+_OPS = {
+    "allreduce_": ("all_reduce", "all_reduce", "inputs"),
+    "allreduce_coalesced_": ("all_reduce_coalesced", "all_reduce", "inputs"),
+    "reduce_": ("reduce", "reduce", "inputs"),
+    "broadcast_": ("broadcast", "broadcast", "inputs"),
+    "allgather_": ("all_gather", "all_gather", "outputs"),
+    "allgather_coalesced_": ("all_gather_coalesced", "all_gather", "inputs"),
+    "_allgather_base_": ("all_gather_into_tensor", "all_gather", "inputs"),
+    "allgather_into_tensor_coalesced_": ("all_gather_tensors", "all_gather", "inputs"),
+    "gather_": ("gather", "gather", "inputs"),
+    "scatter_": ("scatter", "scatter", "outputs"),
+    "reduce_scatter_": ("reduce_scatter", "reduce_scatter", "inputs"),
+    "_reduce_scatter_base_": ("reduce_scatter_tensor", "reduce_scatter", "outputs"),
+    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensors", "reduce_scatter", "outputs"),
+    "alltoall_": ("all_to_all", "all_to_all", ""),
+    "alltoall_base_": ("all_to_all_single", "all_to_all", "inputs"),
+    "send": ("send", "send", "inputs"),
+    "recv_": ("recv", "recv", "outputs"),
+    "recv_any_source_": ("recv", "recv", "outputs"),
+    "barrier": ("barrier", "barrier", ""),
+    "monitored_barrier_": ("monitored_barrier", "barrier", ""),
+}
+_REDUCTIONS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+
+
+class Op:
+    """One op of this torch. Positions come from its schema, which changes between releases."""
+
+    def __init__(self, name: str, arguments: list[Any], backend: Callable[..., Any]):
+        self.name, self.family, self.agreed = _OPS[name]
+        self.backend = backend
+        self.defaults = tuple(argument.default_value for argument in arguments)
+        self.at = {argument.name: i for i, argument in enumerate(arguments)}
+        held = [i for i, argument in enumerate(arguments) if "Tensor" in str(argument.type)]
+        self.outputs = held[0]
+        self.inputs = next((i for i in held if arguments[i].name.startswith("input")), held[0])
+        self.peer = next((self.at[n] for n in ("root_rank", "dst", "src") if n in self.at), None)
+        # Whether each member's piece is a tensor of its own, not a part of one.
+        nested = any(str(arguments[i].type).count("List") == 2 for i in held)
+        self.listed = nested or self.name == "all_to_all"
+
+
+def every_op() -> Iterator[tuple[str, Op]]:
+    for name, arguments, backend in private.c10d_ops(_OPS):
+        yield name, Op(name, arguments, backend)
+
+
+class Group(NamedTuple):
+    name: str
+    ranks: tuple[int, ...]
+    label: str
+    me: int  # this rank's place in it
+    backends: dict[str, str]  # by device type
+
+
+_groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
+
+
+def _group(boxed: Any, rank: int, world: int) -> Group | None:
+    group = private.unbox_group(boxed)
+    known = _groups.get(group)
+    if known is None:
+        ranks = private.global_ranks(group)
+        # A test may start a world of its own, whose ranks are not the ones that the monitor knows.
+        if ranks is None or (dist.get_rank(), dist.get_world_size()) != (rank, world):
+            return None
+        pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
+        label = "world" if group is dist.group.WORLD else group.group_desc.removeprefix("mesh_")
+        label = "" if label == "undefined" else label
+        known = Group(group.group_name, ranks, label, ranks.index(rank), dict(pairs))
+        _groups[group] = known
+    return known
+
+
+def flatten(tensors: Any) -> list[torch.Tensor]:
+    if not isinstance(tensors, list):
+        return [tensors]
+    if tensors and isinstance(tensors[0], list):
+        return [tensor for inner in tensors for tensor in inner]
+    return tensors
+
+
+def _replaced(tensors: Any, others: Iterator[torch.Tensor]) -> Any:
+    return [_replaced(t, others) for t in tensors] if isinstance(tensors, list) else next(others)
+
+
+@dataclass(slots=True)
+class Collective:
+    """A call on its way to the backend. A tensor that is reduced in place is on both sides."""
+
+    op: Op
+    keys: Any
+    args: tuple[Any, ...]
+    group: Group
+    origin: Origin
+    call: Call
+    device: torch.device
+    inputs: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+
+    @property
+    def in_place(self) -> bool:
+        return self.op.inputs == self.op.outputs
+
+    def run(self) -> Any:
+        return self.op.backend(self.keys, *self.args)
+
+    def run_on(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
+        """The same call on other tensors. In place, the outputs stand for both sides."""
+        args = list(self.args)
+        for place, tensors in ((self.op.inputs, inputs), (self.op.outputs, outputs)):
+            if tensors:
+                args[place] = _replaced(self.args[place], iter(tensors))
+        return self.op.backend(self.keys, *args)
+
+
+def work_of(result: Any) -> dist.Work | None:
+    boxed = result[-1] if isinstance(result, tuple) else result
+    return None if boxed is None else private.unbox_work(boxed)
+
+
+def read(
+    op: Op, keys: Any, args: tuple[Any, ...], origin: Origin, rank: int, world: int
+) -> Collective | None:
+    """None for a call that is not ours to watch, or that the backend is about to refuse."""
+    args += op.defaults[len(args) :]
+    inputs, outputs = flatten(args[op.inputs]), flatten(args[op.outputs])
+    group = _group(args[op.at["process_group"]], rank, world)
+    if group is None or not (inputs or outputs):
+        return None
+    first = (inputs or outputs)[0]
+    device = first.device
+    backend = group.backends.get(device.type)
+    if backend not in ("gloo", "nccl"):
+        return None
+    stream = private.current_stream(device) if backend == "nccl" else None
+
+    peer = None
+    if op.peer is not None:
+        if not 0 <= args[op.peer] < len(group.ranks):
+            return None
+        peer = group.ranks[args[op.peer]]
+    agreed = inputs if op.agreed == "inputs" else outputs if op.agreed else []
+    gives, takes = (), ()
+    if op.family == "all_to_all":
+        gives = _counts(op, args, inputs, "input_split_sizes", len(group.ranks))
+        takes = _counts(op, args, outputs, "output_split_sizes", len(group.ranks))
+        if op.listed or args[op.at["input_split_sizes"]] or args[op.at["output_split_sizes"]]:
+            agreed = []
+
+    if not origin.function:
+        waiting: Waiting = "unseen"
+    elif "async_op" in op.at:
+        waiting = "async" if args[op.at["async_op"]] else "blocking"
+    else:
+        waiting = "async" if origin.function.startswith(("i", "batch")) else "blocking"
+
+    handling = sys.exception()
+    call = Call(
+        op.name,
+        group.name,
+        group.ranks,
+        group.label,
+        stream,
+        waiting,
+        origin.site,
+        private.in_backward(),
+        type(handling).__name__ if handling else "",
+        "" if op.family == "barrier" else str(first.dtype).removeprefix("torch."),
+        tuple([tensor.shape for tensor in agreed]),
+        _REDUCTIONS[args[op.at["reduce_op"]].op()] if "reduce_op" in op.at else "",
+        peer,
+        args[op.at["tag"]] if "tag" in op.at and stream is None else 0,  # NCCL ignores tags
+        gives,
+        takes,
+        strides.memory_order(op.name, inputs, outputs, queued=stream is not None),
+    )
+    is_root = peer == rank
+    if op.family in ("send", "barrier") or op.family == ("broadcast" if is_root else "reduce"):
+        outputs = []
+    if op.family in ("recv", "barrier") or (op.family == "broadcast" and not is_root):
+        inputs = []
+    return Collective(op, keys, args, group, origin, call, device, inputs, outputs)
+
+
+def _counts(op: Op, args: Any, tensors: list[torch.Tensor], splits: str, size: int) -> Any:
+    if op.listed:
+        return tuple(tensor.numel() for tensor in tensors)
+    rows = args[op.at[splits]]
+    if not rows:
+        return (tensors[0].numel() // size,) * size
+    return tuple(count * tensors[0].shape[1:].numel() for count in rows)

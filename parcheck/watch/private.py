@@ -1,0 +1,112 @@
+"""Every use that the watcher makes of torch's private names."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+_C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
+
+C10D_FILE = c10d.__file__
+ENGINE_FRAME = "_engine_run_backward"
+no_torch_function = _C.DisableTorchFunction
+no_subclass_function = _C.DisableTorchFunctionSubclass
+unbox_group = dist.ProcessGroup.unbox
+unbox_work = dist.Work.unbox
+waits_may_be_in_graph = _C._distributed_c10d._allow_inflight_collective_as_graph_input
+
+
+def uncompiled(function: F) -> F:
+    """As torch.compiler.disable, which would spend seconds importing dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def c10d_ops(names: Iterable[str]) -> Iterator[tuple[str, list[Any], Callable[..., Any]]]:
+    """Of those that this torch has: the name, the schema's arguments and the backend's kernel."""
+    for name in names:
+        if hasattr(torch.ops.c10d, name):
+            op = getattr(torch.ops.c10d, name).default
+            yield name, op._schema.arguments, op._handle.redispatch_boxed
+
+
+def intercept(kernels: dict[str, Callable[..., Any]]) -> Callable[[], None]:
+    """Put a kernel `(keys, *args)` just above each op's backend. Returns what removes them."""
+    library = torch.library.Library("c10d", "IMPL")
+    for name, kernel in kernels.items():
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    return library._destroy
+
+
+def below_interception(keys: Any) -> Any:
+    return keys.remove(_C.DispatchKey.BackendSelect)
+
+
+def global_ranks(group: dist.ProcessGroup) -> tuple[int, ...] | None:
+    ranks = c10d._world.pg_group_ranks.get(group)
+    return None if ranks is None else tuple(sorted(ranks, key=ranks.__getitem__))
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def current_stream(device: torch.device) -> int:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return int(_C._cuda_getCurrentRawStream(index))
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """Rises with every write through the tensor or a view of its base."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Send calls of `owner.name` through `around(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+
+    @uncompiled
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, wrapper)
+
+
+def wrap_coalescing(start: Callable[..., Any], end: Callable[..., Any]) -> None:
+    wrap(dist.ProcessGroup, "_start_coalescing", start)
+    wrap(dist.ProcessGroup, "_end_coalescing", end)
+
+
+def wrap_new_group(around: Callable[..., Any]) -> None:
+    """`around(create, ranks, name)`; the default group's ranks are empty."""
+
+    def spell_out(original: Any, *args: Any, **kwargs: Any) -> Any:
+        ranks = args[2] if len(args) > 2 else kwargs.get("global_ranks_in_group")
+        name = args[5] if len(args) > 5 else kwargs.get("group_name")
+        return around(lambda: original(*args, **kwargs), tuple(ranks or ()), str(name))
+
+    wrap(c10d, "_new_process_group_helper", spell_out)
+
+
+def wrap_device_synchronize(around: Callable[..., Any]) -> None:
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        if torch.version.cuda and hasattr(_C, name):
+            wrap(_C, name, around)
+
+
+def wrap_register_work(around: Callable[..., Any]) -> None:
+    wrap(_C._distributed_c10d, "_register_work", around)

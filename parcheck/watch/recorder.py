@@ -1,0 +1,245 @@
+"""Sees every collective of this rank, from any library and any thread.
+
+It sits in torch's dispatcher just above the backend, so the process groups stay what they are and
+torch.compile stays on. It never communicates: ranks are compared by the monitor, from their logs.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from parcheck import channel
+from parcheck.errors import UsageError
+from parcheck.watch import faults, log, ops, private, pulse, sites, strides
+from parcheck.watch.faults import paused
+from parcheck.watch.handles import Handle, Handles
+from parcheck.watch.journal import Journal
+from parcheck.watch.log import Call
+from parcheck.watch.ops import Collective, Op
+
+__all__ = ["begin", "end", "forbidden", "install", "paused"]
+
+
+class _Test:
+    """The watch over one test."""
+
+    def __init__(self, journal: Journal):
+        self.journal = journal
+        self.handles = Handles(journal)
+        # By thread, between the start and the end of coalescing: the calls so far, if any.
+        self.batches: dict[int, Handle | None] = {}
+
+    def issue(self, collective: Collective) -> Any:
+        __tracebackhide__ = True
+        call, journal, thread = collective.call, self.journal, threading.get_ident()
+        tensors = collective.inputs or collective.outputs
+        if len(call.ranks) > 1 and (
+            message := strides.mangled(call, collective.inputs, collective.outputs)
+        ):
+            journal.fail("strided-collective", message)
+        self.handles.refuse_unfinished(collective)
+
+        batched = thread in self.batches
+        if batched and call.waiting == "blocking":
+            call = call._replace(waiting="async")
+        number = journal.add(call)
+        handle = self.batches.get(thread) or Handle(call, collective.device)
+        handle.numbers.append(number)
+        # NCCL connects inside a group's first call. For an isend that does not mean that the
+        # matching irecv is due, since the peer may be connecting inside an isend of its own.
+        if call.op != "monitored_barrier" and (call.waiting == "blocking" or not call.is_p2p):
+            journal.blocked[thread] = (number,)
+        try:
+            result = self._run(collective, handle, batched)
+        except Exception as error:
+            journal.note("refused", number)
+            if message := strides.refused(call, [*tensors, *collective.outputs], error):
+                journal.note("hint", "strided-collective", message)
+            raise
+        finally:
+            journal.blocked.pop(thread, None)
+
+        if batched:
+            self.batches[thread] = handle
+        elif call.waiting == "blocking" and call.stream is not None:
+            self.handles.land_earlier(call, number)
+        elif call.waiting != "unseen":
+            self.handles.follow(handle, ops.work_of(result))
+        return result
+
+    def _run(self, collective: Collective, handle: Handle, batched: bool) -> Any:
+        if faulty := faults.planned_for(collective, batched):
+            return faulty()
+        # torch's own async calls are trusted: it frees and reuses buffers in ways of its own.
+        if (
+            collective.call.waiting == "async"
+            and collective.origin.owner is not sites.Owner.TORCH
+            and not private.waits_may_be_in_graph()
+        ):
+            return self.handles.take_off(collective, handle)
+        return collective.run()
+
+
+class _Process:
+    """What outlasts a test."""
+
+    def __init__(self) -> None:
+        self.log: tuple[int, int, int] | None = None  # the file, this rank, the world
+        self.test: _Test | None = None
+        self.forbidding: list[int] = []  # threads
+        self.remove_kernels: Callable[[], None] | None = None
+
+
+_process = _Process()
+
+
+def install(folder: Path) -> None:
+    """Log to this folder, which the ranks share with their monitor. Needs the default group."""
+    if _process.log is None:
+        _intercept()
+        _wrap_waits()
+        pulse.start(lambda: test.journal if (test := _process.test) else None)
+    else:
+        os.close(_process.log[0])
+    rank = dist.get_rank()
+    _process.log = (log.open_log(folder, rank), rank, dist.get_world_size())
+
+
+def begin() -> None:
+    if _process.log is not None:
+        _process.test = _Test(Journal(*_process.log))
+
+
+def end(failed: bool = False) -> None:
+    """Only the first call after `begin` counts."""
+    if test := _process.test:
+        try:
+            with private.no_torch_function():
+                test.handles.close(failed)
+        finally:
+            _process.test = None
+            test.journal.close(failed)
+
+
+@contextmanager
+def forbidden() -> Iterator[None]:
+    """A collective on this thread, or in a backward pass, raises UsageError."""
+    watching = _process.remove_kernels is not None
+    _intercept()
+    _process.forbidding.append(threading.get_ident())
+    try:
+        yield
+    finally:
+        _process.forbidding.remove(threading.get_ident())
+        if not watching and _process.remove_kernels is not None:
+            _process.remove_kernels()
+            _process.remove_kernels = None
+
+
+def _intercept() -> None:
+    if _process.remove_kernels is None:
+        kernels = {name: _kernel(op) for name, op in ops.every_op()}
+        _process.remove_kernels = private.intercept(kernels)
+
+
+def _kernel(op: Op) -> Callable[..., Any]:
+    @private.uncompiled
+    def kernel(keys: Any, *args: Any) -> Any:
+        __tracebackhide__ = True
+        keys = private.below_interception(keys)
+        test = _process.test
+        if test is None and _process.log is not None:
+            os.write(_process.log[0], log.encode("late"))
+        if test is None and not _process.forbidding:
+            return op.backend(keys, *args)
+        origin = sites.origin(sys._getframe().f_back)
+        if _process.forbidding and (
+            threading.get_ident() in _process.forbidding or private.in_backward()
+        ):
+            raise UsageError(
+                f"the oracle communicates: it calls {op.name} at {origin.site}. An oracle is the "
+                "single-device computation: give it the full tensors and no process group"
+            )
+        with private.no_torch_function():
+            if test and (
+                collective := ops.read(
+                    op, keys, args, origin, test.journal.rank, test.journal.world
+                )
+            ):
+                return test.issue(collective)
+        return op.backend(keys, *args)
+
+    return kernel
+
+
+def _wrap_waits() -> None:
+    """Everything but the collectives themselves by which a rank waits for another."""
+    for name in ("wait", "is_completed", "get_future", "result"):
+        private.wrap(dist.Work, name, _through_handles(name))
+    private.wrap_register_work(_through_handles("register"))
+    private.wrap_coalescing(_start_batch, _end_batch)
+    private.wrap_new_group(_new_group)
+    private.wrap_device_synchronize(_synchronize)
+    channel.waiting_for = _waiting_for
+
+
+def _through_handles(name: str) -> Callable[..., Any]:
+    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if test := _process.test:
+            return getattr(test.handles, name)(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return around
+
+
+def _start_batch(start: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    start(*args, **kwargs)
+    if test := _process.test:
+        test.batches[threading.get_ident()] = None
+
+
+def _end_batch(finish: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    test = _process.test
+    handle = test.batches.pop(threading.get_ident(), None) if test else None
+    work = finish(*args, **kwargs)
+    if test and handle:
+        test.handles.follow(handle, work)
+    return work
+
+
+def _new_group(create: Callable[[], Any], ranks: tuple[int, ...], name: str) -> Any:
+    test = _process.test
+    if (
+        test is None
+        or test.journal.rank not in ranks
+        or dist.get_world_size() != test.journal.world
+    ):
+        return create()
+    site = sites.origin(sys._getframe()).site
+    number = test.journal.add(Call("new_group", name, ranks, site=site))
+    test.journal.blocked[threading.get_ident()] = (number,)
+    try:
+        return create()
+    finally:
+        test.journal.blocked.pop(threading.get_ident(), None)
+
+
+def _synchronize(synchronize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    result = synchronize(*args, **kwargs)
+    if test := _process.test:
+        test.handles.land_queued()
+    return result
+
+
+def _waiting_for(ranks: Sequence[int]) -> AbstractContextManager[Any]:
+    test = _process.test
+    return test.journal.waiting_for(ranks) if test else nullcontext()

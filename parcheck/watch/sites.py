@@ -1,0 +1,93 @@
+"""Who made a call: the line to show, and whose code it is."""
+
+from __future__ import annotations
+
+import os
+import sysconfig
+from enum import Enum, auto
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+import torch
+
+from parcheck.watch import private
+
+_TORCH = str(Path(torch.__file__).parent) + os.sep
+_PARCHECK = str(Path(__file__).parents[1]) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_STARTED_IN = os.getcwd() + os.sep
+
+
+class Owner(Enum):
+    PLUMBING = auto()  # only passes the call on
+    TORCH = auto()
+    HARNESS = auto()
+    LIBRARY = auto()
+    USER = auto()
+
+
+class Origin(NamedTuple):
+    site: str
+    owner: Owner  # of the code that called torch.distributed
+    function: str  # the outermost of its functions; empty if the call came by way of C++
+
+
+@cache
+def owner_of(file: str) -> Owner:
+    if file.startswith(_TORCH):
+        passes_on = file == private.C10D_FILE or file.endswith(("c10d_logger.py", "overrides.py"))
+        return Owner.PLUMBING if passes_on else Owner.TORCH
+    if file.startswith(_PARCHECK):
+        part = file.removeprefix(_PARCHECK).split(os.sep)[0]
+        if part == "watch":
+            return Owner.PLUMBING
+        return Owner.USER if part in ("kernels", "catalogue", "bundled") else Owner.HARNESS
+    if file.endswith("typing_extensions.py") or file.startswith("<frozen"):
+        return Owner.PLUMBING
+    if f"{os.sep}_pytest{os.sep}" in file or f"{os.sep}pluggy{os.sep}" in file:
+        return Owner.HARNESS
+    if f"-packages{os.sep}" in file:
+        return Owner.LIBRARY
+    return Owner.PLUMBING if file.startswith(_STANDARD) else Owner.USER
+
+
+@cache
+def _short(file: str) -> str:
+    return file.rpartition(f"-packages{os.sep}")[2].removeprefix(_STARTED_IN)
+
+
+def _line(frame: FrameType) -> str:
+    return f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}"
+
+
+def origin(frame: FrameType | None) -> Origin:
+    """The innermost line of the user's, with the line of the library that acted for it, if any."""
+    from_python = frame is not None and frame.f_code.co_filename == private.C10D_FILE
+    function, inner, caller = "", "", None
+    while frame is not None:
+        code = frame.f_code
+        owner = owner_of(code.co_filename)
+        if owner is Owner.PLUMBING or code.co_name == "__torch_function__":
+            if from_python and caller is None and code.co_filename == private.C10D_FILE:
+                function = code.co_name
+        elif owner is Owner.USER:
+            site = f"{inner} from {_line(frame)}" if inner else _line(frame)
+            return Origin(site, caller or owner, function)
+        else:
+            caller = caller or owner
+            if not inner and owner is not Owner.HARNESS and not _is_wrapper(code.co_filename):
+                inner = _line(frame)
+        frame = frame.f_back
+    return Origin(inner or "torch's own code", caller or Owner.TORCH, function)
+
+
+@cache
+def _is_wrapper(file: str) -> bool:
+    """Whether every call passes through this file, so that its line would say nothing."""
+    name = _short(file).replace(os.sep, "/")
+    if name.startswith("torch/"):
+        telling = ("torch/distributed/", "torch/nn/parallel/")
+        return not name.startswith(telling) or "_functional_collectives" in name
+    return name.startswith(("deepspeed/comm/", "deepspeed/utils/"))
