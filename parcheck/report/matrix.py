@@ -88,6 +88,7 @@ def _telling_traits(cells: list[Cell], name_device: bool) -> list[Callable[[Cell
         lambda cell: cell.mesh,
         lambda cell: cell.backend,
         lambda cell: f"seed {cell.seed}",
+        lambda cell: f"run {cell.run + 1}",
     ]
 
     def places(chosen: list[Callable[[Cell], str]]) -> int:

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from parcheck.report.text import one_line, plural, printable
-from parcheck.results import Cell, Comparison, Fault, Results
+from parcheck.report.text import duration, moment, one_line, plural, printable, short_dtype
+from parcheck.results import Cell, Comparison, Fault, Results, RunInfo
 
 # Worst first, each with the word that follows its count.
 STATUSES = {
@@ -83,6 +83,36 @@ def by_cause(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
     return dict(sorted(groups.items(), key=lambda group: -len(group[1])))
 
 
+def by_test(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
+    groups = defaultdict(list)
+    for cell in cells:
+        groups[cell.test].append(cell)
+    return dict(groups)
+
+
+def setting(cell: Cell, results: Results) -> str:
+    """What tells a cell from its test's others: "w4 bf16"."""
+    if cell.world is None:
+        return ""
+    device = cell.device if len(results.runs) > 1 else ""
+    return " ".join(filter(None, [f"w{cell.world}", cell.mesh, short_dtype(cell.dtype), device]))
+
+
+def run_facts(run: RunInfo) -> dict[str, str]:
+    when = [moment(run.started), duration(run.seconds) if run.state != "running" else ""]
+    when.append({"running": "did not finish", "interrupted": "interrupted"}.get(run.state, ""))
+    facts = {
+        "Run": ", ".join(filter(None, when)),
+        "Machine": run.machine,
+        "Ranks": run.placement,
+        "Versions": ", ".join(f"{name} {version}" for name, version in run.versions.items()),
+        "Seed": str(run.seed),
+        "Commit": run.commit,
+        "Command": run.command,
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
 def severity(used: float) -> float:
     """`used` as a sort key, in which NaN is as bad as can be."""
     return math.inf if math.isnan(used) else used
@@ -119,6 +149,16 @@ def blind_names(cell: Cell) -> str:
     names = list(dict.fromkeys(c.name for c in cell.comparisons if c.verdict == "blind"))
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + more
+
+
+def loosened(cells: Iterable[Cell]) -> list[Cell]:
+    """The passing tests that set their own tolerance or left a tensor out."""
+    return [
+        cell
+        for cell in cells
+        if cell.status in PASSING
+        and any(c.tolerance or c.verdict == "ignored" for c in cell.comparisons)
+    ]
 
 
 def by_warning(cells: Iterable[Cell]) -> dict[str, list[Cell]]:

@@ -15,6 +15,7 @@ from parcheck.errors import UsageError
 from parcheck.results import Cell, Results, RunInfo
 
 FILE_NAME = "results.json"
+PREVIOUS = "previous"  # the folder, beside it, of the run before
 FORMAT = "parcheck-results"
 VERSION = 1
 MOST_BYTES = 2 * 2**30  # about five million comparisons
@@ -89,9 +90,12 @@ def load(path: Path) -> Results:
     if not data.get("runs") or "cells" not in data:
         raise UsageError(f'{file} is damaged: it needs both "runs" and "cells"')
     try:
-        return decode(Results, data)
+        results = decode(Results, data)
     except DecodeError as error:
         raise UsageError(f"{file} is damaged: {error}") from None
+    if any(not 0 <= cell.run < len(results.runs) for cell in results.cells):
+        raise UsageError(f'{file} is damaged: a cell names a run that is not in "runs"')
+    return results
 
 
 def _draft_of(path: Path) -> Path:

@@ -80,6 +80,7 @@ def _comparisons(cell: Cell) -> Iterator[tuple[Any, ...]]:
             comparison.verdict,
             *_measures(comparison),
             comparison.tolerance,
+            comparison.golden,
             comparison.cause,
         )
 
@@ -96,7 +97,7 @@ COMPARISONS = Table(
     {"check": int, "step": int}
     | dict.fromkeys(["name", "kind", "shape", "tensor_dtype", "layout", "verdict"], str)
     | dict.fromkeys(["error", "noise", "limit", "used", "detects", "rtol", "atol"], float)
-    | {"tolerance": str, "cause": str},
+    | dict.fromkeys(["tolerance", "golden", "cause"], str),
     _comparisons,
 )
 AUDIT = Table(

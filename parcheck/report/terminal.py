@@ -9,7 +9,6 @@ from typing import TypeVar
 from rich import progress
 from rich.cells import cell_len, chop_cells
 from rich.console import Console
-from rich.padding import Padding
 from rich.text import Text
 
 from parcheck.report import overview
@@ -66,7 +65,7 @@ class Progress:
             word, _, style = _LOOKS[cell.status]
             cause = f"  {one_line(cell.cause)}" if cell.cause else ""
             line = Text.assemble((word, style), f" {one_line(cell.nodeid)}", (cause, "red"))
-            self._console.print(line, soft_wrap=True)
+            _print(self._console, line)
         tally = overview.tally(self._counts)
         self._bar.update(self._task, advance=1, description=tally)
         if not self._live and time.monotonic() - self._logged >= _LOG_EVERY:
@@ -86,7 +85,7 @@ def print_summary(console: Console, results: Results) -> None:
         console.print()
         for line in _Grid(matrix, console).lines():
             line.rstrip()
-            console.print(line, soft_wrap=True)
+            _print(console, line)
     _print_failures(console, cells)
     _print_weak(console, cells)
     _print_warnings(console, cells)
@@ -96,32 +95,40 @@ def print_summary(console: Console, results: Results) -> None:
     took = f" in {duration(seconds)}" if seconds else ""
     console.print()
     if verdict.caveat:
-        console.print(Text(verdict.caveat, "yellow"))
-    console.print(Text.assemble((verdict.title, _TONES[verdict.tone]), f": {verdict.counts}{took}"))
+        _print(console, Text(verdict.caveat, "yellow"))
+    _print(
+        console, Text.assemble((verdict.title, _TONES[verdict.tone]), f": {verdict.counts}{took}")
+    )
 
 
 def print_heading(console: Console, title: str, style: str = "bold") -> None:
     console.print()
-    console.print(Text(title, style))
+    _print(console, Text(title, style))
 
 
 def print_name(console: Console, name: str, note: str = "", indent: int = 4) -> None:
     """A node id or a path, unbroken so that it can be copied."""
     line = Text.assemble(" " * indent + one_line(name), (note and f"  {one_line(note)}", "dim"))
-    console.print(line, soft_wrap=True)
+    _print(console, line)
 
 
 def first_few(console: Console, items: Sequence[Item], most: int, indent: int) -> Iterator[Item]:
     """The first items, after which the rest are counted."""
     yield from items[:most]
     if len(items) > most:
-        console.print(Text(f"{' ' * indent}and {len(items) - most:,} more", "dim"))
+        _print(console, Text(f"{' ' * indent}and {len(items) - most:,} more", "dim"))
 
 
-def _print_prose(console: Console, text: str, indent: int, style: str = "") -> None:
+def print_prose(console: Console, text: str, indent: int, style: str = "") -> None:
     for line in Text(text, style).wrap(console, max(20, console.width - indent)):
         line.rstrip()
-        console.print(Padding.indent(line, indent))
+        _print(console, Text(" " * indent) + line)
+
+
+def _print(console: Console, line: Text) -> None:
+    """One line, whole, in characters that the terminal has."""
+    line.plain = line.plain.encode(console.encoding, "backslashreplace").decode(console.encoding)
+    console.print(line, soft_wrap=True)
 
 
 def _print_failures(console: Console, cells: list[Cell]) -> None:
@@ -129,12 +136,13 @@ def _print_failures(console: Console, cells: list[Cell]) -> None:
         print_heading(console, "Failures by cause")
     for cause, failed in causes.items():
         count = f"  {plural(len(failed), 'test')}"
-        console.print(Text.assemble((f"  {one_line(cause)}", "bold red"), count))
+        _print(console, Text.assemble((f"  {one_line(cause)}", "bold red"), count))
         said = ""
         for cell in first_few(console, failed, 5, indent=4):
             print_name(console, cell.nodeid)
             if (headline := overview.headline(cell)) != said:
-                _print_prose(console, said := headline, 6, "dim")
+                print_prose(console, headline, 6, "dim")
+                said = headline
 
 
 def _print_weak(console: Console, cells: list[Cell]) -> None:
@@ -148,21 +156,21 @@ def _print_warnings(console: Console, cells: list[Cell]) -> None:
     if warnings := list(overview.by_warning(cells).items()):
         print_heading(console, "Warnings")
     for warning, warned in first_few(console, warnings, 5, indent=2):
-        _print_prose(console, one_line(warning), 2, "yellow")
+        print_prose(console, one_line(warning), 2, "yellow")
         print_name(console, warned[0].nodeid, _and_others(warned))
 
 
 def _print_audit(console: Console, cells: list[Cell]) -> None:
     if sample := overview.audit_sample(cells):
         print_heading(console, "Audit")
-        _print_prose(console, sample, 2)
+        print_prose(console, sample, 2)
     by_line = groupby(overview.survivors(cells), key=lambda survivor: survivor.fault.line)
     sites = [(line, list(survivors)) for line, survivors in by_line]
     for line, survivors in first_few(console, sites, 40, indent=2):
         print_name(console, line, indent=2)
         for survivor in survivors:
             what = one_line(overview.describe_fault(survivor.fault))
-            console.print(Text.assemble(("    survived", "bold red"), f"  {what}"))
+            _print(console, Text.assemble(("    survived", "bold red"), f"  {what}"))
             print_name(console, survivor.cells[0].nodeid, _and_others(survivor.cells), indent=6)
 
 
@@ -178,11 +186,10 @@ class _Grid:
         self._worlds = matrix.worlds()
         self._plain = console.options.ascii_only
         longest = max(cell_len(one_line(row.label)) for row in matrix.rows) + 2
-        for self._words in (True, False):
-            room = console.width - len(self._header()[0])
-            if room >= min(longest, _LEAST_NAME_WIDTH):
-                break
-        self._name_width = max(min(longest, room), 16)
+        self._words = True
+        if console.width - len(self._header()[0]) < min(longest, _LEAST_NAME_WIDTH):
+            self._words = False
+        self._name_width = max(min(longest, console.width - len(self._header()[0])), 16)
 
     def lines(self) -> Iterator[Text]:
         for line in self._header():

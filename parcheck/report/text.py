@@ -46,3 +46,17 @@ def duration(seconds: float) -> str:
     if not 60 <= seconds < math.inf:
         return f"{seconds:.1f} s"
     return "{} min {} s".format(*divmod(round(seconds), 60))
+
+
+def moment(timestamp: str) -> str:
+    """An ISO 8601 time in UTC, as people write it."""
+    match = re.fullmatch(r"(.{10})T(\d\d:\d\d)[\d:.]*(Z|\+00:00)?", timestamp)
+    return f"{match[1]} {match[2]} UTC" if match else timestamp
+
+
+def lines_that_load(dump: str) -> str:
+    return (
+        "from safetensors.torch import load_file\n"
+        f"tensors = load_file({dump!r})\n"
+        "print({name: tuple(tensor.shape) for name, tensor in tensors.items()})"
+    )

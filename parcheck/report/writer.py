@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Literal
 
 from parcheck.errors import UsageError
-from parcheck.report import store, tables
+from parcheck.report import html, markdown, store, tables
 from parcheck.results import Cell, Results, RunInfo
 
 REPORTS = ("index.html", "summary.md", "matrix.csv", "comparisons.csv", "audit.csv", "results.json")
-PREVIOUS = "previous"
 
 
 class RunWriter:
@@ -31,6 +30,7 @@ class RunWriter:
         with _writing_to(out):
             retire(out)
             self._journal = store.Journal(out / store.FILE_NAME, self._info)
+            store.replace_file(out / "index.html", html.as_html(Results([self._info])))
 
     def add(self, cell: Cell) -> None:
         self._cells.append(cell)
@@ -43,17 +43,27 @@ class RunWriter:
             [dataclasses.replace(self._info, state=state, seconds=seconds)], self._cells
         )
         self._journal.close()
+        write_results(self.out, results)
         write_reports(self.out, results)
         return results
 
 
-def write_reports(out: Path, results: Results) -> None:
+def write_results(out: Path, results: Results) -> None:
     with _writing_to(out):
         store.replace_file(out / store.FILE_NAME, store.as_json(results))
+
+
+def write_reports(out: Path, results: Results) -> None:
+    """Write everything that is drawn from results.json."""
+    summary = markdown.as_markdown(results)
+    with _writing_to(out):
+        store.replace_file(out / "index.html", html.as_html(results))
+        store.replace_file(out / "summary.md", [summary])
         store.replace_file(out / "matrix.csv", [tables.MATRIX.as_csv(results.cells)])
         store.replace_file(out / "comparisons.csv", [tables.COMPARISONS.as_csv(results.cells)])
         if any(cell.audit for cell in results.cells):
             store.replace_file(out / "audit.csv", [tables.AUDIT.as_csv(results.cells)])
+    markdown.add_to_job_summary(summary)
 
 
 def retire(out: Path) -> None:
@@ -62,12 +72,12 @@ def retire(out: Path) -> None:
         stale = [name for name in REPORTS if (out / name).is_file()]
         if not stale:
             return
-        (out / PREVIOUS).mkdir(exist_ok=True)
+        (out / store.PREVIOUS).mkdir(exist_ok=True)
         for name in REPORTS:
             try:
-                (out / name).replace(out / PREVIOUS / name)
+                (out / name).replace(out / store.PREVIOUS / name)
             except FileNotFoundError:
-                (out / PREVIOUS / name).unlink(missing_ok=True)
+                (out / store.PREVIOUS / name).unlink(missing_ok=True)
 
 
 @contextmanager

@@ -79,7 +79,9 @@ def mismatch(name="test_norm", **changes):
         first_module="blocks.0.norm",
         dump="reports/dumps/norm.safetensors",
     )
-    wrong = comparison("gradient of norm.weight", 53, cause="missing-reduction", evidence=evidence)
+    wrong = comparison(
+        "gradient of norm.weight", 53.0, cause="missing-reduction", evidence=evidence
+    )
     fields = {
         "cause": "missing-reduction",
         "message": "Mismatch: the gradient of norm.weight is wrong   [world 2, float32, seed 0]",

@@ -1,0 +1,170 @@
+"""index.html: one file that needs no network. Its sources are in page/.
+
+The summary and the matrix are plain HTML. Each cell's details are a line of JSON, which the page
+parses only when that cell is opened: a large report opens as fast as the browser can read it.
+"""
+
+import json
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from importlib import resources
+from operator import attrgetter
+from typing import Any
+from urllib.parse import quote
+
+import jinja2
+from markupsafe import Markup
+
+from parcheck import __version__
+from parcheck.codec import encode
+from parcheck.report import overview, text
+from parcheck.report.matrix import lay_out
+from parcheck.results import Cell, Comparison, Evidence, Results
+
+_SCRIPTS = ("draw.js", "charts.js", "details.js", "matrix.js")
+_ROWS_AT_FIRST = 400  # laying out rows is what takes a browser time; the others start hidden
+_description = attrgetter(
+    "name", "kind", "dtype", "layout", "verdict", "tolerance", "golden", "cause"
+)
+_MEASURES = " ".join(["%.3g"] * 7)
+_to_json = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
+
+
+def as_html(results: Results) -> Iterator[str]:
+    cells = results.cells
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: text.printable(value) if type(value) is str else value,
+    )
+    page = environment.from_string(_source("page.html")).render(
+        results=results,
+        verdict=overview.verdict(results),
+        counts=Counter(cell.status for cell in cells),
+        matrix=lay_out(cells),
+        marks=_Marks(cells),
+        trends=_trends(cells),
+        rows_at_first=_ROWS_AT_FIRST,
+        overview=overview,
+        text=text,
+        version=__version__,
+        style=Markup(_source("page.css")),
+        script=Markup("\n".join(map(_source, _SCRIPTS))),
+        records=Markup("<!--records-->"),
+    )
+    before, _, after = page.partition("<!--records-->")  # users' text has no "<" left in it
+    yield before
+    yield from (_to_json(record).replace("<", "\\u003c") + "\n" for record in _records(cells))
+    yield after
+
+
+def _source(name: str) -> str:
+    return (resources.files("parcheck.report") / "page" / name).read_text(encoding="utf-8")
+
+
+class _Marks:
+    """How the page refers to a cell: its line among the records, its address, and its figure."""
+
+    def __init__(self, cells: list[Cell]):
+        self._lines = {id(cell): line for line, cell in enumerate(cells)}
+        self._links = []
+        seen = Counter[str]()
+        for cell in cells:
+            seen[cell.nodeid] += 1
+            address = quote(cell.nodeid, safe="/:[]=", errors="backslashreplace")
+            repeat = f"@{seen[cell.nodeid]}" if seen[cell.nodeid] > 1 else ""
+            self._links.append(f"#{address}{repeat}")
+
+    def line(self, cell: Cell) -> int:
+        return self._lines[id(cell)]
+
+    def link(self, cell: Cell) -> str:
+        return self._links[self.line(cell)]
+
+    def figure(self, cell: Cell) -> tuple[str, int]:
+        """The words in a cell, and the length of its bar in percent."""
+        used = overview.most_used([cell])
+        if used is not None and cell.status == "pass":
+            return text.share(used), round(100 * min(1, overview.severity(used)))
+        if used is not None and cell.status == "fail" and overview.severity(used) > 1:
+            return text.share(used), 0
+        return cell.status, 0
+
+
+def _records(cells: list[Cell]) -> Iterator[Any]:
+    """A record a cell, and last the descriptions of tensors, which many comparisons share."""
+    tensors: dict[tuple[str, ...], int] = {}
+
+    def compact(c: Comparison) -> list[Any]:
+        tensor = (str(c.shape), *_description(c))
+        measures = _MEASURES % (c.error, c.noise, c.limit, c.used, c.detects, c.rtol, c.atol)
+        record = [tensors.setdefault(tensor, len(tensors)), c.check, c.step, measures]
+        return [*record, _evidence(c.evidence)] if c.evidence else record
+
+    for cell in cells:
+        yield {
+            "nodeid": cell.nodeid,
+            "status": cell.status,
+            "cause": cell.cause,
+            "world": cell.world,
+            "dtype": text.short_dtype(cell.dtype),
+            "run": cell.run,
+            "facts": _facts(cell),
+            "message": text.printable(cell.message),
+            "rerun": cell.rerun,
+            "warnings": cell.warnings,
+            "ranks": [encode(rank) for rank in cell.ranks],
+            "audit": cell.audit and encode(cell.audit),
+            "comparisons": [compact(comparison) for comparison in cell.comparisons],
+        }
+    yield list(tensors)
+
+
+def _facts(cell: Cell) -> list[str]:
+    took = f"{cell.seconds:.2f} s"
+    if cell.world is None:
+        return [took]
+    where = " on ".join(filter(None, [cell.backend, cell.device]))
+    facts = [f"world {cell.world}", cell.mesh, cell.dtype, where, f"seed {cell.seed}", took]
+    return list(filter(None, facts))
+
+
+def _evidence(evidence: Evidence) -> dict[str, Any]:
+    record = encode(evidence)
+    if evidence.heat_map:
+        rows = evidence.heat_map.cells
+        record["heat_map"]["cells"] = [" ".join(f"{value:.2g}" for value in row) for row in rows]
+    if evidence.dump:
+        record["dump"] = text.lines_that_load(evidence.dump)
+    return record
+
+
+def _trends(cells: list[Cell]) -> dict[str, Any]:
+    """For each dtype, the passing tests' use of their limits by world and by training step."""
+    by_world: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    by_step: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for cell in cells:
+        if cell.status not in overview.PASSING or cell.world is None:
+            continue
+        judged = [c for c in cell.comparisons if c.verdict != "ignored" and c.used <= 1]
+        for comparison in judged:
+            by_world[cell.dtype][cell.world].append(comparison.used)
+            if comparison.step is not None:
+                by_step[cell.dtype][comparison.step].append(comparison.used)
+
+    def series(by_dtype: dict[str, dict[int, list[float]]]) -> list[dict[str, Any]]:
+        return [
+            {
+                "name": text.short_dtype(dtype),
+                "points": [
+                    [x, round(max(shares), 4), f"median {text.share(statistics.median(shares))}"]
+                    for x, shares in sorted(by_dtype[dtype].items())
+                ],
+            }
+            for dtype in sorted(by_dtype, key=text.dtype_order)
+        ]
+
+    return {"world": series(by_world), "step": series(by_step)}

@@ -1,0 +1,243 @@
+// What opens when a cell is chosen.
+
+const SIGNS = { pass: "✓", weak: "!", blind: "!", fail: "✕", error: "✕", xfail: "~", skip: "–", ignored: "–" };
+const MEASURES = {
+  error: "RMS distance from the float64 truth",
+  noise: "The oracle's own error in this dtype",
+  limit: "The RMS error allowed",
+  used: "The share of the allowance used, by the worst statistic",
+  detects: "The smallest relative error that would have been caught",
+  rtol: "With atol, what torch.testing.assert_close would need to match the limit",
+  atol: "With rtol, what torch.testing.assert_close would need to match the limit",
+};
+const MISMATCHES_AT_FIRST = 2;
+const COMPARISONS_AT_FIRST = 200;
+
+let recordLines, tensors;
+
+function readCell(lineNumber) {
+  if (!recordLines) {
+    recordLines = byId("records").textContent.trim().split("\n");
+    tensors = JSON.parse(recordLines.pop());
+  }
+  const cell = JSON.parse(recordLines[lineNumber]);
+  cell.comparisons = cell.comparisons.map(([tensor, check, step, measures, evidence]) => {
+    const [shape, name, kind, dtype, layout, verdict, tolerance, golden, cause] = tensors[tensor];
+    const [error, noise, limit, used, detects, rtol, atol] = measures.split(" ").map(toNumber);
+    const about = { name, kind, shape, dtype, layout, verdict, tolerance, golden, cause };
+    return { ...about, check, step, error, noise, limit, used, detects, rtol, atol, evidence };
+  });
+  return cell;
+}
+
+// `siblings` are the same test's cells at every world and dtype.
+function describeCell(cell, siblings, close) {
+  const failed = cell.comparisons.filter((comparison) => comparison.verdict === "fail");
+  const explained = failed.filter((comparison) => comparison.evidence);
+  const plots = [errorByWorld(siblings), errorByStep(cell)].filter(Boolean);
+  const message = cell.message && html("pre", { tabindex: 0 }, cell.message);
+  const run = document.querySelectorAll("main .facts").length > 1 ? [`run ${cell.run + 1}`] : [];
+  return [
+    html(
+      "header",
+      {},
+      html(
+        "div",
+        {},
+        html("span", { class: `badge ${cell.status}` }, `${SIGNS[cell.status]} ${cell.status}`),
+        cell.cause && html("span", { class: "cause" }, cell.cause),
+        copyButton("Copy link", () => location.href),
+        html("button", { type: "button", click: close, title: "Escape" }, "Close"),
+      ),
+      html("h2", { id: "details-title" }, cell.nodeid),
+      html("p", { class: "quiet" }, [...cell.facts, ...run].join(" · ")),
+    ),
+    explained.length ? mismatches(explained) : section("Message", message),
+    cell.ranks.length && !explained.length && rankStates(cell.ranks),
+    section("Rerun", cell.rerun && copyable(cell.rerun)),
+    explained.length && section("Message", message),
+    section("Warnings", cell.warnings.length && cell.warnings.map((words) => html("p", {}, words))),
+    section("Audit", cell.audit && auditTable(cell.audit)),
+    section("Comparisons", cell.comparisons.length && comparisonTable(cell.comparisons)),
+    section("Trends", plots.length && html("div", { class: "charts" }, plots)),
+  ];
+}
+
+const section = (title, body) => body && [html("h3", {}, title), body];
+
+// The first items at once, the others behind a button.
+function firstFew(items, count, draw, holder, wrap = (button) => button) {
+  fill(holder, {}, items.slice(0, count).map(draw));
+  if (items.length <= count) return holder;
+  const showRest = () => {
+    more.remove();
+    fill(holder, {}, items.slice(count).map(draw));
+  };
+  const words = `Show ${items.length - count} more`;
+  const more = wrap(html("button", { type: "button", click: showRest }, words));
+  return fill(holder, {}, [more]);
+}
+
+function copyButton(words, read) {
+  const copy = async ({ target }) => {
+    try {
+      await navigator.clipboard.writeText(read());
+      target.textContent = "Copied";
+    } catch {
+      target.textContent = "Not allowed here";
+    }
+    setTimeout(() => (target.textContent = words), 1500);
+  };
+  return html("button", { type: "button", click: copy }, words);
+}
+
+const copyable = (code) =>
+  html("div", { class: "copyable" }, html("pre", {}, code), copyButton("Copy", () => code));
+
+function sheet(headings, body, kind = "") {
+  const table = html("table", {}, html("thead", {}, html("tr", {}, headings)), body);
+  return html("div", { class: `sheet ${kind}`, tabindex: 0 }, table);
+}
+
+const heading = (words, attributes = {}) => html("th", { scope: "col", ...attributes }, words);
+const titleOf = ({ name, step }) => (step === null ? name : `${name}, step ${step}`);
+
+function mismatches(comparisons) {
+  const wrap = (button) => html("p", {}, button);
+  return firstFew(comparisons, MISMATCHES_AT_FIRST, mismatch, html("div"), wrap);
+}
+
+function mismatch(comparison) {
+  const { explanation, index, rank, value, expected, first_module, heat_map, by_rank, dump } =
+    comparison.evidence;
+  const spell = (element) => number(toNumber(element), 6);
+  const worst = [
+    index.length && `[${index.join(", ")}]`,
+    rank !== null && `on rank ${rank}`,
+    value !== null && `is ${spell(value)}${expected === null ? "" : `, expected ${spell(expected)}`}`,
+  ];
+  const { used, error, noise, limit } = comparison;
+  const facts = [
+    ["Cause", comparison.cause],
+    ["First wrong module", first_module && html("code", {}, first_module)],
+    ["Error", `${share(used)} the allowance (RMS ${number(error)}, noise ${number(noise)}, limit ${number(limit)})`],
+    ["Worst element", worst.filter(Boolean).join(" ")],
+  ].filter(([, fact]) => fact);
+  const term = ([name, fact]) => html("div", {}, html("dt", {}, name), html("dd", {}, fact));
+  return [
+    html("h3", {}, `Mismatch: ${titleOf(comparison)}`),
+    explanation && html("p", {}, explanation),
+    html("dl", { class: "facts" }, facts.map(term)),
+    html("div", { class: "charts" }, heat_map && heatMap(heat_map), rankChart(by_rank)),
+    dump && [html("p", { class: "quiet" }, "Load the tensors"), copyable(dump)],
+  ];
+}
+
+// Ranks that did the same share a column, and ranks that stand at the same place share a stack.
+function rankStates(ranks) {
+  const nameOf = (group) => `rank${group.length > 1 ? "s" : ""} ${group.map((one) => one.rank).join(", ")}`;
+  const groups = [...groupBy(ranks, (one) => JSON.stringify([one.ending, one.collectives])).values()];
+  const depth = largest(ranks.map((one) => one.collectives.length));
+  const headings = groups.map((group) =>
+    heading([nameOf(group), html("small", {}, group[0].ending)], { class: "wraps" }),
+  );
+  const rows = Array.from({ length: depth }, (_, row) => {
+    const calls = groups.map(([first]) => first.collectives[row]);
+    const cells = groups.map(([first], column) => {
+      const last = row === first.collectives.length - 1;
+      const differs = last && calls.some((call) => call !== calls[column]);
+      return html("td", { class: differs ? "wraps differs" : "wraps" }, calls[column]);
+    });
+    return html("tr", {}, cells);
+  });
+  const stacks = [...groupBy(ranks.filter((one) => one.stack), (one) => one.stack)];
+  const stack = ([frames, group], index) => {
+    const summary = html("summary", {}, `Stack of ${nameOf(group)}`);
+    return html("details", { open: index < 4 && "" }, summary, html("pre", { tabindex: 0 }, frames));
+  };
+  const title = depth ? "Each rank's last collectives, oldest first" : "Ranks";
+  return section(title, [sheet(headings, html("tbody", {}, rows), "calls"), stacks.map(stack)]);
+}
+
+function auditTable({ faults, possible }) {
+  const order = ["survived", "caught", "harmless"];
+  const sorted = [...faults].sort((a, b) => order.indexOf(a.outcome) - order.indexOf(b.outcome));
+  const rows = sorted.map(({ outcome, kind, collective, phase, line }) =>
+    html(
+      "tr",
+      { class: outcome },
+      html("td", {}, outcome === "survived" ? html("b", {}, "✕ survived") : outcome),
+      [kind, collective, phase].map((words) => html("td", {}, words)),
+      html("td", { class: "wraps" }, line),
+    ),
+  );
+  const headings = ["outcome", "fault", "collective", "phase", "line"].map((words) => heading(words));
+  const sample = `Injected ${faults.length} of ${possible} possible faults. A harmless one changed no value.`;
+  return [html("p", { class: "quiet" }, sample), sheet(headings, html("tbody", {}, rows))];
+}
+
+function comparisonTable(comparisons) {
+  const manyChecks = comparisons.some(({ check }) => check !== comparisons[0].check);
+  const urgency = ({ verdict }) => ({ fail: 0, blind: 1 })[verdict] ?? 2;
+  const row = (comparison) => {
+    const { verdict, shape, dtype, layout, tolerance, golden, check } = comparison;
+    const about = [manyChecks && `check ${check}`, shape, dtype, layout].filter(Boolean).join(" · ");
+    const spell = (name) => (name === "used" ? share : number)(comparison[name]);
+    return html(
+      "tr",
+      { class: verdict },
+      html("td", {}, html("b", {}, `${SIGNS[verdict]} ${verdict}`)),
+      html(
+        "td",
+        { class: "wraps" },
+        titleOf(comparison),
+        html("small", {}, about),
+        golden && html("small", {}, `golden ${golden}`),
+        tolerance && html("small", { class: "override" }, `tolerance override: ${tolerance}`),
+      ),
+      Object.keys(MEASURES).map((name) =>
+        html("td", { class: "number" }, verdict === "ignored" ? "" : spell(name)),
+      ),
+    );
+  };
+  const measures = Object.entries(MEASURES).map(([name, title]) => heading(name, { class: "number", title }));
+  const sorted = [...comparisons].sort((a, b) => urgency(a) - urgency(b));
+  const wrap = (button) => html("tr", {}, html("td", { colspan: 9 }, button));
+  const body = firstFew(sorted, COMPARISONS_AT_FIRST, row, html("tbody"), wrap);
+  const key =
+    "error: RMS distance from the truth. noise: the oracle's own. detects: the smallest relative " +
+    "error that would have been caught. rtol, atol: the equivalent for torch.testing.assert_close.";
+  return [
+    sheet([heading("verdict"), heading("tensor"), measures], body),
+    html("p", { class: "quiet" }, html("small", {}, key)),
+  ];
+}
+
+// One series a name, each point the largest share at its x.
+function worstSeries(entries) {
+  const judged = entries.filter(({ comparison }) => comparison.verdict !== "ignored");
+  return [...groupBy(judged, ({ name }) => name)].map(([name, own]) => {
+    const points = [...groupBy(own, ({ x }) => x)].map(([x, here]) => [
+      x,
+      largest(here.map(({ comparison }) => severity(comparison.used))),
+    ]);
+    return { name, points: points.sort(([a], [b]) => a - b) };
+  });
+}
+
+function errorByWorld(siblings) {
+  const entries = siblings
+    .filter(({ world }) => world !== null)
+    .flatMap(({ dtype, world, comparisons }) =>
+      comparisons.map((comparison) => ({ name: dtype, x: world, comparison })),
+    );
+  if (entries.every(({ x }) => x === entries[0].x)) return null;
+  return lineChart("This test's error against world size", "world", worstSeries(entries));
+}
+
+function errorByStep({ comparisons }) {
+  const entries = comparisons
+    .filter(({ step }) => step !== null)
+    .map((comparison) => ({ name: comparison.kind, x: comparison.step, comparison }));
+  return lineChart("Error against training step", "step", worstSeries(entries));
+}
