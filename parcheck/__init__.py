@@ -1,6 +1,7 @@
 """Verify parallel PyTorch code against its single-device oracle.
 
 Names load on first use, so importing parcheck (as pytest does for every project) loads no torch.
+PYTEST_DONT_REWRITE: the command line imports this before pytest starts.
 """
 
 from importlib import import_module

@@ -53,13 +53,12 @@ class Channel:
 
     def send_tensor(self, tensor: torch.Tensor, to: int) -> None:
         if tensor.numel():
-            data = _bytes_of(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
-            self._wait(self._gloo.send([data], to, 0), to)
+            self._wait(self._gloo.send([bytes_of(tensor).cpu()], to, 0), to)
 
     def receive_tensor(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> torch.Tensor:
         tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
         if tensor.numel():
-            self._wait(self._gloo.recv([_bytes_of(tensor)], source, 0), source)
+            self._wait(self._gloo.recv([bytes_of(tensor)], source, 0), source)
         return tensor
 
     def send(self, message: Any, to: int) -> None:
@@ -100,22 +99,26 @@ class Channel:
             work.wait(TIMEOUT)
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    # gloo knows few dtypes, and a one-element view may keep any stride.
-    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A view if the tensor is contiguous. gloo knows few dtypes, but it knows this one."""
+    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8)  # one element keeps any stride
 
 
 _open: dict[tuple[int, ...], Channel] = {}
 _opened_under: list[Any] = [None]
 
 
-def among(ranks: Sequence[int]) -> Channel:
-    """The channel of these global ranks. All of them, and only they, must ask for it."""
+def require_process_group() -> None:
     if not dist.is_initialized():
         raise UsageError(
             "there is no process group: mark the test with @dist_test, "
             "or call torch.distributed.init_process_group first"
         )
+
+
+def among(ranks: Sequence[int]) -> Channel:
+    """The channel of these global ranks. All of them, and only they, must ask for it."""
     if _opened_under[0] is not dist.group.WORLD:
         _open.clear()
         _opened_under[0] = dist.group.WORLD

@@ -102,6 +102,7 @@ class Cell:
     device: str = ""
     backend: str = ""
     seed: int = 0
+    run: int = 0  # which of Results.runs made it
     cause: str = ""
     seconds: float = 0.0
     message: str = ""  # the failure as printed, or the reason for a skip

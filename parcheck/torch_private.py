@@ -15,7 +15,9 @@ def gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, **where: s
     """A bare gloo backend that listens on the `hostname` or `interface` given."""
     backend: Any = dist.ProcessGroupGloo
     options = backend._Options()
-    options._devices = [backend.create_device(**where) if where else backend.create_default_device()]
+    options._devices = [
+        backend.create_device(**where) if where else backend.create_default_device()
+    ]
     options._timeout = timeout
     options._threads = 1
     return backend(store, rank, size, options)

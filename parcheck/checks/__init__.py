@@ -1,0 +1,1 @@
+"""What runs on the ranks: check, check_training, the single-tensor assertions and goldens."""

@@ -52,6 +52,12 @@ def few_elements(count: int) -> float:
     return 1 + 3 / math.sqrt(count)
 
 
+def without_jumps(samples: Sequence[Profile]) -> list[Profile]:
+    """Drops the runs in which jitter tipped a discrete choice: that is not rounding."""
+    sizes = sorted(sample.rms for sample in samples)
+    return [sample for sample in samples if sample.rms <= 8 * sizes[len(sizes) * 2 // 3]]
+
+
 def expected(truth: Profile, samples: Sequence[Profile], rounding: float, tiny: float) -> Limits:
     """What rounding alone does to each statistic, at least one `rounding` of the truth."""
     size = truth.rms
@@ -84,7 +90,9 @@ def _levels(
     size = min(_NEIGHBOURS, len(truth))
 
     def blocks(values: Vector) -> Vector:
-        return np.concatenate([values[: len(values) // size * size], values[-size:]]).reshape(-1, size)
+        return np.concatenate([values[: len(values) // size * size], values[-size:]]).reshape(
+            -1, size
+        )
 
     # A median, so that rare large errors (a flipped ReLU) show up in the tail and count everywhere.
     typical = np.sort(blocks(noise), axis=1)[:, size // 2]

@@ -29,7 +29,9 @@ class Fixed:
     atol: float = 0.0
 
     def __post_init__(self) -> None:
-        if not all(isinstance(x, int | float) and 0 <= x < math.inf for x in (self.rtol, self.atol)):
+        if not all(
+            isinstance(x, int | float) and 0 <= x < math.inf for x in (self.rtol, self.atol)
+        ):
             raise UsageError(f"{self}: rtol and atol must be finite numbers, 0 or more")
 
 
@@ -162,7 +164,7 @@ class Standard:
         allowed = self._expected(self.samples).scaled(limits.MULTIPLE)
         if self.jittered:
             multiple = limits.JITTERED_MULTIPLE * limits.few_elements(count)
-            wider = self._expected(self.jittered).scaled(multiple)
+            wider = self._expected(limits.without_jumps(self.jittered)).scaled(multiple)
             if count >= limits.SMALL:
                 wider = wider.combined(allowed.scaled(limits.JITTERED_CAP), np.minimum)
             allowed = allowed.combined(wider, np.maximum)

@@ -67,7 +67,9 @@ class Elements:
         before, after = flat[:-1], flat[1:]
         continues = torch.where(before < 0, after < 0, after == before + 1)
         firsts = [0, *((~continues).nonzero().flatten() + 1).tolist()] if len(flat) else []
-        lengths = [end - first for first, end in zip(firsts, [*firsts[1:], len(flat)], strict=False)]
+        lengths = [
+            end - first for first, end in zip(firsts, [*firsts[1:], len(flat)], strict=False)
+        ]
         return cls(tuple(zip(flat[firsts].tolist(), lengths, strict=True)), tuple(index.shape))
 
     def shape(self, full: Shape) -> Shape:

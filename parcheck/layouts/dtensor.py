@@ -30,7 +30,12 @@ def local(tensor: Any) -> Tensor:
 
 
 def place(
-    tensor: Any, layout: Layout, shape: Sequence[int], grid: Grid, member: int, upstream: bool = False
+    tensor: Any,
+    layout: Layout,
+    shape: Sequence[int],
+    grid: Grid,
+    member: int,
+    upstream: bool = False,
 ) -> tuple[Seat, str]:
     """A tensor's seat, or that of its `upstream` gradient, and the layout's name for reports.
 
@@ -39,15 +44,7 @@ def place(
     if not is_dtensor(tensor):
         return layout.seat(shape, grid, member), repr(layout)
     mesh = tensor.device_mesh
-    spanned = set(mesh.mesh.flatten().tolist())
-
-    def outside(step: Step) -> bool:
-        if step.axis is None and spanned.issuperset(grid.ranks):
-            return False
-        peers = {grid.ranks[peer] for peer in grid.peers(member, step.axes(grid))}
-        return not spanned.issuperset(peers)
-
-    steps = list(filter(outside, layout.steps))
+    steps = list(declared_outside(tensor, layout, grid, member).steps)
     seat = Chain(tuple(steps)).seat(shape, grid, member)
     coordinate = mesh.get_coordinate()
     if coordinate is None:
@@ -59,6 +56,19 @@ def place(
         seat = step.apply(seat, coordinate[mesh_dim], mesh.size(mesh_dim))
         steps.append(replace(step, axis=mesh.mesh_dim_names and mesh.mesh_dim_names[mesh_dim]))
     return seat, f"DTensor {Chain(tuple(step for step in steps if type(step) is not Replicate))}"
+
+
+def declared_outside(tensor: Any, layout: Layout, grid: Grid, member: int) -> Layout:
+    """The steps along the axes that a DTensor's own mesh does not span."""
+    spanned = set(tensor.device_mesh.mesh.flatten().tolist())
+
+    def outside(step: Step) -> bool:
+        if step.axis is None and spanned.issuperset(grid.ranks):
+            return False
+        peers = {grid.ranks[peer] for peer in grid.peers(member, step.axes(grid))}
+        return not spanned.issuperset(peers)
+
+    return Chain(tuple(filter(outside, layout.steps)))
 
 
 def _steps(placements: Sequence[Any]) -> list[tuple[int, Step]]:

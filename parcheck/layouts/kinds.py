@@ -8,6 +8,7 @@ from dataclasses import KW_ONLY, dataclass, fields, replace
 from itertools import accumulate
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from parcheck.errors import UsageError
@@ -140,7 +141,9 @@ class _AlongDim(Step):
 
     def __post_init__(self) -> None:
         if not isinstance(self.dim, int):
-            raise UsageError(f"{self}: dim is a tensor dimension, an int; a mesh axis goes in axis=")
+            raise UsageError(
+                f"{self}: dim is a tensor dimension, an int; a mesh axis goes in axis="
+            )
 
     def apply(self, seat: Seat, position: int, count: int) -> Seat:
         shape = seat.shape
@@ -271,7 +274,13 @@ class Select(Step):
 
     def apply(self, seat: Seat, position: int, count: int) -> Seat:
         numbers = numbered(seat.shape)
-        picked = self.fn(numbers.clone())
+        try:
+            picked = self.fn(numbers.clone())
+        except RuntimeError:  # it may index with tensors on the GPU
+            if not torch.cuda.is_initialized():
+                raise
+            numbers = numbers.cuda()
+            picked = self.fn(numbers.clone())
         # Picking commutes with any renumbering; arithmetic does not.
         if not (
             isinstance(picked, Tensor)

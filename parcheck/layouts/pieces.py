@@ -32,10 +32,14 @@ class Dealt:
     terms: list[Tensor]
     weight: float
 
+    @property
+    def is_split(self) -> bool:
+        return len(self.terms) > 1 or self.weight != 1
+
     def piece(self, seat: Seat) -> Tensor | None:
         if not seat.held:
             return None
-        return seat.take(self.terms[seat.term]).clone(memory_format=torch.contiguous_format)
+        return seat.take(self.terms[seat.term]).clone()
 
     def exact(self) -> Tensor:
         """What the terms add up to, without rounding."""

@@ -1,0 +1,36 @@
+"""--dump: a failing comparison's tensors, as safetensors."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+import torch
+import xxhash
+from safetensors.torch import save_file
+from torch import Tensor
+
+from parcheck.judge.case import Case
+from parcheck.results import Comparison
+
+
+def save(folder: Path, nodeid: str, record: Comparison, case: Case | None) -> None:
+    """The keys are `truth`, `parallel` (put together, if the pieces fit) and `rank0`, `rank1`..."""
+    if case is None or record.evidence is None:
+        return
+    pieces = zip(case.spread.grid.ranks, case.spread.pieces, strict=True)
+    tensors = {"truth": case.standard.truth, "parallel": case.actual}
+    tensors |= {f"rank{rank}": piece for rank, piece in pieces}
+    words = re.sub(r"[^A-Za-z0-9]+", "-", f"{nodeid.rpartition('::')[2]} {record.name}").strip("-")
+    key = repr((nodeid, case.spread.grid.ranks, record.check, record.step, record.name))
+    path = folder / f"{words[:120]}-{xxhash.xxh32_hexdigest(key.encode())}.safetensors"
+    folder.mkdir(parents=True, exist_ok=True)
+    stored = {name: storable(tensor) for name, tensor in tensors.items() if tensor is not None}
+    save_file(stored, path, {"test": nodeid, "comparison": record.name, "layout": record.layout})
+    record.evidence.dump = str(path)
+
+
+def storable(tensor: Tensor) -> Tensor:
+    """safetensors takes neither views nor complex128."""
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -1,0 +1,133 @@
+"""On the root: hold new values to a golden file, or record them under --update-golden."""
+
+from __future__ import annotations
+
+import fcntl
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from parcheck.checks import golden_file
+from parcheck.checks.dump import storable
+from parcheck.checks.exam import Exam
+from parcheck.checks.golden_file import Golden, Provenance
+from parcheck.judge.case import Subject, dtype_name
+from parcheck.results import Comparison
+
+_PROJECTIONS = (0.618, 1.414, 2.236, 2.718)
+
+
+def sketch(tensor: Tensor) -> list[Any]:
+    """A few projections. Unlike a hash, they survive a last bit that differs between machines."""
+    values = storable(tensor).double().flatten().nan_to_num(0, 0, 0)
+    angles = torch.arange(1, len(values) + 1, dtype=torch.float64, device="cpu")
+    eps = torch.finfo(tensor.dtype).eps if tensor.is_floating_point() else 0.0
+    allowed = max(min(8 * eps, max(eps / 4, 1e-6)), 1e-9) * float(values.norm())
+    sums = [float(values @ (angles * step).sin()) for step in _PROJECTIONS]
+    return [list(tensor.shape), allowed, sums]
+
+
+def _alike(old: Any, new: Any) -> bool:
+    if not (isinstance(old, list) and isinstance(new, list)):
+        return bool(old == new)
+    sums = zip(old[2], new[2], strict=True)
+    return old[0] == new[0] and all(math.isclose(a, b, abs_tol=old[1]) for a, b in sums)
+
+
+@dataclass
+class GoldenStore:
+    exam: Exam
+    name: str
+    dtype: torch.dtype | None  # of the data, which a test may choose apart from its own
+
+    def __post_init__(self) -> None:
+        scope = self.exam.scope
+        self.path = golden_file.path_for(
+            scope.golden_dir, self.name, [scope.dtype, dtype_name(self.dtype)]
+        )
+        self.subject = Subject("golden", f"golden {self.name}")
+
+    def provenance(self, device: torch.device, oracle: bool) -> Provenance:
+        scope = self.exam.scope
+        where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+        dtype = scope.dtype or dtype_name(self.dtype)
+        return Provenance(scope.test, dtype, scope.seed, str(torch.__version__), where, oracle)
+
+    def hold(self, new: Golden, compare: Callable[[Golden], None]) -> None:
+        """`compare` judges the new values against a stored golden that has the same inputs."""
+        exam, first = self.exam, len(self.exam.comparisons)
+        with self._turn() as may_write:
+            if self.path.exists():
+                self._compare(golden_file.read(self.path), new, compare)
+            else:
+                self._fail("missing-golden", f"there is no {self.path}.", "Make it")
+            if exam.failures and may_write:
+                exam.retract(first)
+                golden_file.write(self.path, new)
+                exam.add(Comparison(f"{self.subject.name} (recorded)", "golden", "pass"))
+        for record in exam.comparisons[first:]:
+            record.golden = self.path.relative_to(exam.scope.golden_dir).as_posix()
+
+    def _compare(self, old: Golden, new: Golden, compare: Callable[[Golden], None]) -> None:
+        changed = [
+            n for n in {**old.given, **new.given} if not _alike(old.given.get(n), new.given.get(n))
+        ]
+        seeds = f" It was made with seed {old.provenance.seed}, not {new.provenance.seed}."
+        seeds *= old.provenance.seed != new.provenance.seed
+        if changed:
+            words = f"these are not what {self.path.name} was made from: {', '.join(changed[:4])}."
+            return self._fail("inputs-changed", words + seeds, "If that is meant, record it again")
+        shapes = [{name: list(t.shape) for name, t in each.tensors.items()} for each in (old, new)]
+        if odd := [
+            name
+            for name in {**shapes[0], **shapes[1]}
+            if shapes[0].get(name) != shapes[1].get(name)
+        ]:
+            was, now = (each.get(odd[0], "absent") for each in shapes)
+            words = f"the {odd[0]} was {was} in {self.path.name}, and is now {now}."
+            return self._fail("golden-differs", words, "If that is meant, record it again")
+        compare(old)
+        for failure in self.exam.failures:
+            if new.provenance.oracle:
+                words = "the kernel matches its oracle, but the oracle no longer gives what it did."
+            elif seeds:
+                failure.blame("inputs-changed", f"{self.path.name} does not match.{seeds}")
+                continue
+            else:
+                words = f"it no longer has the values in {self.path.name}."
+            failure.blame(
+                "golden-differs", f"{words} {self._advice('If that is meant, record it again')}"
+            )
+
+    def _fail(self, cause: str, words: str, advice: str) -> None:
+        self.exam.fail(self.subject, cause, f"{words} {self._advice(advice)}")
+
+    def _advice(self, action: str) -> str:
+        scope = self.exam.scope
+        if scope.update_golden:
+            return "This run has already settled that file, at another world or in another test."
+        if not scope.rerun:
+            return f"{action} from a @dist_test, with `parcheck run --update-golden`."
+        command = scope.rerun.replace("pytest", "parcheck run", 1).replace(" --parcheck-", " --")
+        return f"{action} with:\n$ {command} --update-golden"
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """Whether this check may write. Only a run's first to use a file may: the rest must agree."""
+        scope = self.exam.scope
+        if not scope.update_golden or scope.run_dir is None:
+            yield scope.update_golden
+            return
+        key = xxhash.xxh3_64_hexdigest(str(self.path.resolve()).encode())
+        with Path(scope.run_dir, f"golden-{key}").open("a+") as claim:
+            fcntl.flock(claim, fcntl.LOCK_EX)
+            claim.seek(0)
+            yield not claim.read()
+            claim.write("settled")

@@ -1,0 +1,61 @@
+"""`tolerance=` and `ignore=`: which tensors they mean."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from parcheck.errors import UsageError
+from parcheck.judge import Fixed, Tolerance
+from parcheck.judge.case import Subject
+
+
+def matches(name: str, glob: str) -> bool:
+    return name == glob or fnmatchcase(name, glob)
+
+
+def refuse_unmatched(option: str, globs: Iterable[str], names: Iterable[str]) -> None:
+    known = list(dict.fromkeys(names))
+    for glob in globs:
+        if not isinstance(glob, str):
+            raise UsageError(f"{option} takes names or globs, not {glob!r}")
+        if not any(matches(name, glob) for name in known):
+            nearest = get_close_matches(glob, known, 8, cutoff=0)
+            choices = (
+                f"The nearest are: {', '.join(nearest)}" if known else "There is nothing to match"
+            )
+            raise UsageError(f"{option}: {glob!r} matches nothing. {choices}")
+
+
+class Overrides:
+    """A glob is tried on a comparison's name and on its parameter's, input's or output's."""
+
+    def __init__(self, tolerance: Any = None, ignore: str | Iterable[str] | None = None):
+        self._by_name = isinstance(tolerance, Mapping)
+        self._tolerances: Mapping[str, Any] = tolerance if self._by_name else {"*": tolerance}
+        self._ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
+        for value in self._tolerances.values():
+            is_multiple = type(value) in (int, float) and 0 < value < math.inf
+            if not (value is None or is_multiple or isinstance(value, Fixed)):
+                raise UsageError(
+                    "tolerance= takes a multiple of the noise above 0, Fixed(rtol, atol), "
+                    f"or a dict of those by name; not {value!r}"
+                )
+
+    def require_matches(self, subjects: Iterable[Subject]) -> None:
+        names = [name for subject in subjects for name in (subject.of, subject.name)]
+        refuse_unmatched("tolerance", self._tolerances if self._by_name else (), names)
+        refuse_unmatched("ignore", self._ignored, names)
+
+    def tolerance(self, subject: Subject) -> Tolerance:
+        return next((t for glob, t in self._tolerances.items() if _means(glob, subject)), None)
+
+    def ignores(self, subject: Subject) -> bool:
+        return any(_means(glob, subject) for glob in self._ignored)
+
+
+def _means(glob: Any, subject: Subject) -> bool:
+    return isinstance(glob, str) and (matches(subject.of, glob) or matches(subject.name, glob))

@@ -1,0 +1,102 @@
+"""Where a failed tensor is wrong: the worst element, the error by rank, and a map of it."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from parcheck.judge.case import Case
+from parcheck.layouts.pieces import assemble
+from parcheck.results import Evidence, HeatMap
+
+_MAP_SIZE = (48, 64)
+_MOST_EDGES = 32
+_CEILING = 1e30  # stands for an infinite error
+
+
+def locate(case: Case, with_map: bool = True) -> Evidence:
+    if case.actual is None or not case.actual.numel():
+        return Evidence()
+    excess = case.standard.excess(case.actual).clamp(max=_CEILING)
+    if case.standard.exact:  # every difference fails, but the largest is the one to show
+        excess = excess * (1 + _distance(case.actual, case.standard.truth))
+    index = [int(i) for i in torch.unravel_index(excess.argmax(), excess.shape or (1,))]
+    index = index[: excess.dim()]
+    owners = _owners(case)
+    owner = int(owners[tuple(index)])
+    is_sum = any(seat.terms > 1 for seat in case.spread.seats)
+    return Evidence(
+        index=index,
+        rank=None if is_sum or owner < 0 else case.spread.grid.ranks[owner],
+        value=_number(case.actual[tuple(index)]),
+        expected=_number(case.standard.truth[tuple(index)]),
+        by_rank=_by_rank(case),
+        heat_map=_heat_map(excess, owners) if with_map else None,
+    )
+
+
+def _distance(actual: Tensor, truth: Tensor) -> Tensor:
+    distance = (actual.to(torch.complex128) - truth).abs().nan_to_num(_CEILING, _CEILING)
+    return distance / distance.max().clamp(min=1e-300)
+
+
+def _number(element: Tensor) -> float:
+    return float(element.abs() if element.is_complex() else element)
+
+
+def _owners(case: Case) -> Tensor:
+    """The member that each element comes from; -1 for none."""
+    assert case.actual is not None
+    owners = torch.full(case.actual.shape, -1, dtype=torch.int16, device=case.actual.device)
+    for member in case.members:
+        seat = case.spread.seats[member]
+        seat.put(owners, owners.new_full(seat.shape, member))
+    return owners
+
+
+def _by_rank(case: Case) -> list[float | None]:
+    spread = case.spread
+    found: list[float | None] = [None] * (max(spread.grid.ranks) + 1)
+    excess: dict[int, Tensor] = {}
+    for members in spread.versions():
+        whole = case.standard.excess(assemble(spread.seats, spread.pieces, members))
+        excess |= {id(spread.pieces[m]): whole.clamp(max=_CEILING) for m in members}
+    for rank, seat, piece in zip(spread.grid.ranks, spread.seats, spread.pieces, strict=True):
+        if piece is not None and piece.numel() and seat.terms == 1:
+            found[rank] = float(seat.take(excess[id(piece)]).square().mean().sqrt())
+    return found
+
+
+def _heat_map(excess: Tensor, owners: Tensor) -> HeatMap:
+    """Keeps two dimensions, the sharded ones first, and shows the worst over the others."""
+    vector = excess.dim() < 2
+    excess, owners = torch.atleast_2d(excess), torch.atleast_2d(owners)
+    edges = [_edges(owners, dim) for dim in range(owners.dim())]
+    ranked = sorted(range(excess.dim()), key=lambda d: (bool(edges[d]), excess.size(d) > 1, d))
+    down, across = sorted(ranked[-2:])
+    plane = excess.amax(ranked[:-2]) if excess.dim() > 2 else excess
+    size = (min(plane.size(0), _MAP_SIZE[0]), min(plane.size(1), _MAP_SIZE[1]))
+    cells = F.adaptive_max_pool2d(plane[None], size)[0].tolist()
+
+    def label(dim: int) -> str:
+        return "" if vector and dim == 0 else f"dim {dim - vector} ({excess.size(dim)})"
+
+    def fractions(dim: int) -> list[float]:
+        return [edge / excess.size(dim) for edge in edges[dim]] * (len(edges[dim]) <= _MOST_EDGES)
+
+    return HeatMap(
+        cells=[[math.inf if c >= _CEILING else float(f"{c:.3g}") for c in row] for row in cells],
+        row_label=label(down),
+        column_label=label(across),
+        row_edges=fractions(down),
+        column_edges=fractions(across),
+    )
+
+
+def _edges(owners: Tensor, dim: int) -> list[int]:
+    """Where along `dim` the owner changes, for every index of the other dimensions."""
+    lines = owners.movedim(dim, 0).reshape(owners.size(dim), -1)
+    return list(((lines[1:] != lines[:-1]).all(1).nonzero().flatten() + 1).tolist())

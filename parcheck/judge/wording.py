@@ -1,0 +1,102 @@
+"""A failure in words: the cause first, then where, how much, and how to run it again."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Sequence
+
+from parcheck.judge.case import Case
+from parcheck.results import Comparison
+
+_WIDTH = 110
+_LISTED = 4
+
+
+def message(
+    case: Case | None,
+    first: Comparison,
+    comparisons: Sequence[Comparison],
+    setting: str,
+    rerun: str,
+) -> str:
+    """`first` is the failure to explain, and `comparisons` all that the check made."""
+    evidence = first.evidence
+    same_step = [c for c in comparisons if c is not first and c.step == first.step]
+    lines = {
+        "cause": f"{first.cause}: {evidence.explanation}" if evidence else first.cause,
+        "error": _error(case, first) if case and case.actual is not None else "",
+        "module": evidence.first_module if evidence else "",
+        "also": _listed([c for c in same_step if c.verdict == "fail"], "wrong: "),
+        "matching": _listed([c for c in same_step if c.verdict == "pass" and c.kind != "weight"]),
+    }
+    text = [f"{_headline(first, same_step)}   [{setting}]"]
+    for label, words in lines.items():
+        for number, paragraph in enumerate(words.splitlines()):
+            start = f"  {label if number == 0 else '':<10}"
+            if paragraph.startswith("$ "):  # a command, which must stay on one line
+                text.append(start + paragraph[2:])
+                continue
+            text += textwrap.wrap(
+                paragraph,
+                _WIDTH,
+                initial_indent=start,
+                subsequent_indent=" " * 12,
+                break_on_hyphens=False,
+            )
+    unwrapped = {"dump": evidence.dump if evidence else "", "rerun": rerun}  # these get pasted
+    return "\n".join(
+        text + [f"  {label:<10}{words}" for label, words in unwrapped.items() if words]
+    )
+
+
+def _headline(first: Comparison, others: Sequence[Comparison]) -> str:
+    step = "" if first.step is None else f"step {first.step}: "
+    if first.kind in ("replicas", "distinct"):
+        verb = "differs between" if first.kind == "replicas" else "is the same on different"
+        return f"{step}the {first.name} {verb} ranks"
+    forward = [c.verdict for c in others if c.kind in ("output", "loss")]
+    fine = first.kind == "gradient" and "pass" in forward and "fail" not in forward
+    wrong = "cannot be verified" if first.cause == "blind" else "is wrong"
+    article = (
+        "" if first.kind in ("weight", "golden") or first.name.startswith("output ") else "the "
+    )
+    return f"{step}{'forward matches; ' * fine}{article}{first.name} {wrong}"
+
+
+def _error(case: Case, record: Comparison) -> str:
+    standard, measure, evidence = case.standard, case.measure, record.evidence
+    if standard.exact:
+        wrong = int((case.actual != standard.truth).sum())  # type: ignore[union-attr]
+        amount = f"{wrong} of {standard.truth.numel()} elements differ, and none may"
+    elif not math.isfinite(measure.error):
+        amount = "not finite"
+    elif record.tolerance.startswith("Fixed"):
+        amount = f"{_times(measure.used)} the tolerance {record.tolerance}"
+    else:
+        unit = "the oracle's own rounding" if standard.samples else f"one {record.dtype} rounding"
+        amount = f"{_times(record.error / record.noise)} {unit} (limit {_times(record.limit / record.noise)})"
+        if record.error <= record.limit and not measure.passes:
+            amount += f", but the worst {measure.statistic} is {_times(measure.used)} its limit"
+    if evidence is None or evidence.value is None or evidence.expected is None:
+        return amount
+    at = f" at {evidence.index}" if evidence.index else ""
+    holder = " in the sum over ranks" if evidence.rank is None else f" on rank {evidence.rank}"
+    value, expected = _told_apart(evidence.value, evidence.expected)
+    return f"{amount}; worst{at}{holder}: {value}, expected {expected}"
+
+
+def _times(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if 100 <= ratio < 1e7 else f"{ratio:.3g}x"
+
+
+def _told_apart(a: float, b: float) -> tuple[str, str]:
+    digits = next((n + 1 for n in range(3, 17) if f"{a:.{n}g}" != f"{b:.{n}g}"), 4)
+    return f"{a:.{digits}g}", f"{b:.{digits}g}"
+
+
+def _listed(comparisons: Sequence[Comparison], prefix: str = "") -> str:
+    names = [comparison.name for comparison in comparisons]
+    if len(names) > _LISTED + 1:
+        names[_LISTED:] = [f"{len(names) - _LISTED} more"]
+    return prefix + ", ".join(names) if names else ""

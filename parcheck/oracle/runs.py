@@ -1,0 +1,204 @@
+"""One run of the oracle, on copies of its weights and inputs."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parcheck.errors import UsageError
+from parcheck.layouts import trees
+from parcheck.layouts.trees import Path
+from parcheck.oracle import guards
+from parcheck.oracle.precision import at_least, cast, jitter
+
+Weights = Mapping[str, Tensor]
+
+
+def invoke(target: Any, call: Callable[..., Any] | None, inputs: Any) -> Any:
+    args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
+    return target(*args, **kwargs) if call is None else call(target, *args, **kwargs)
+
+
+def with_leaves(
+    inputs: Any, make: Callable[[Path, Tensor], Tensor | None]
+) -> tuple[Any, dict[Path, Tensor]]:
+    """New inputs from `make`, and the leaves that will receive their gradients.
+
+    The inputs are clones of the leaves, as code may overwrite its input in place.
+    """
+    found: dict[Path, Tensor] = {}
+
+    def replace(path: Path, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        made = make(path, value)
+        if made is None or not value.requires_grad:
+            return made
+        found[path] = made.requires_grad_()
+        return made.clone()
+
+    return trees.rebuild(inputs, replace), found
+
+
+@dataclass
+class Oracle:
+    """`guard` is entered around every run: the checks use it to forbid communication."""
+
+    target: Any
+    call: Callable[..., Any] | None = None
+    truth: Any = None
+    compute_dtype: torch.dtype | None = None
+    guard: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+    def __post_init__(self) -> None:
+        if not callable(self.target):
+            raise UsageError(f"the oracle must be a function or a module, not {self.target!r}")
+        if not (self.truth is None or isinstance(self.truth, torch.dtype) or callable(self.truth)):
+            raise UsageError(f"truth= takes a function, a module or a dtype, not {self.truth!r}")
+        if not (self.compute_dtype is None or isinstance(self.compute_dtype, torch.dtype)):
+            raise UsageError(f"compute_dtype= takes a torch dtype, not {self.compute_dtype!r}")
+        missing = parameters(self.target).keys() - parameters(self.truth).keys()
+        if callable(self.truth) and missing:
+            raise UsageError(f"truth= must be a module with the oracle's parameter {min(missing)}")
+
+    def exact(
+        self, inputs: Any, values: Mapping[Path, Tensor], weights: Weights | None = None
+    ) -> Run:
+        """The truth. `values` stand in for the input tensors at their paths."""
+        dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
+        target = self.truth if callable(self.truth) else self.target
+        run = Run(self, dtype, wide=True)
+        module = _copy(target, weights or parameters(self.target), run.prepare, dtype)
+        return run.forward(module, inputs, values)
+
+    def rounded(
+        self,
+        inputs: Any,
+        values: Mapping[Path, Tensor],
+        weights: Weights | None = None,
+        jitter_seed: int | None = None,
+    ) -> Run:
+        """A sample of the noise: the oracle in its own dtype, jittered if given a seed."""
+
+        def attempt(buffers: torch.dtype | None) -> Run:
+            run = Run(self, self.compute_dtype, jitter_seed=jitter_seed)
+            return run.forward(
+                _copy(self.target, weights or {}, run.prepare, buffers), inputs, values
+            )
+
+        try:  # mixed precision leaves buffers alone, and rounding a rotary table adds much noise
+            return attempt(None)
+        except UsageError:
+            if self.compute_dtype is None:
+                raise
+            return attempt(self.compute_dtype)
+
+
+class Run:
+    """A forward pass, and then perhaps a backward pass."""
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        dtype: torch.dtype | None,
+        wide: bool = False,
+        jitter_seed: int | None = None,
+    ):
+        self._oracle, self._dtype, self._wide = oracle, dtype, wide
+        self._jitter = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
+        self.outputs: Any = None
+        self.input_gradients: dict[Path, Tensor | None] = {}
+        self.gradients: dict[str, Tensor | None] = {}
+
+    def prepare(self, tensor: Tensor) -> Tensor:
+        tensor = cast(tensor, self._dtype)
+        return tensor if self._jitter is None else jitter(tensor, self._jitter)
+
+    def forward(self, module: Any, inputs: Any, values: Mapping[Path, Tensor]) -> Run:
+        self._parameters = parameters(module)
+        with torch.enable_grad():
+            inputs, self._leaves = with_leaves(
+                inputs, lambda at, t: self.prepare(values.get(at, t))
+            )
+            with self._guarded():
+                self.outputs = invoke(module, self._oracle.call, inputs)
+        return self
+
+    def refuse_hidden(self) -> None:
+        leaves = guards.trainable_leaves(trees.leaves(self.outputs).values())
+        known = [*self._leaves.values(), *self._parameters.values()]
+        guards.refuse_hidden(leaves, known, "the oracle")
+
+    def backward(self, upstream: Mapping[Path, Tensor]) -> Run:
+        """Finish the run. Only its results are kept."""
+        outputs = trees.leaves(self.outputs)
+        roots = [at for at in upstream if getattr(outputs.get(at), "requires_grad", False)]
+        seeds = [cast(upstream[at], outputs[at].dtype).to(outputs[at].device) for at in roots]
+        if self._jitter is not None:
+            seeds = [jitter(seed, self._jitter) for seed in seeds]
+        self.outputs = trees.rebuild(
+            self.outputs, lambda _, out: cast(out, None) if isinstance(out, Tensor) else out
+        )
+        if roots:
+            with self._guarded():
+                torch.autograd.backward([outputs[at] for at in roots], seeds)
+        self.input_gradients = {at: _dense(leaf.grad) for at, leaf in self._leaves.items()}
+        self.gradients = {name: _dense(weight.grad) for name, weight in self._parameters.items()}
+        self._leaves, self._parameters = {}, {}
+        return self
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(self._oracle.guard())
+                stack.enter_context(guards.no_randomness())
+                if self._wide and self._dtype is not None:
+                    stack.enter_context(at_least(self._dtype))
+                yield
+        except UsageError:
+            raise
+        except Exception as error:
+            hint = (
+                f" when run in {self._dtype} for the truth. If it cannot be, pass "
+                "truth=torch.float32, or a function or module that can"
+            )
+            raise UsageError(
+                f"the oracle raised {type(error).__name__}: {error}{hint if self._wide else ''}"
+            ) from error
+
+
+def parameters(target: Any) -> dict[str, Tensor]:
+    """By name, with a tied parameter under each of its names."""
+    if not isinstance(target, nn.Module):
+        return {}
+    return dict(target.named_parameters(remove_duplicate=False))
+
+
+def _dense(gradient: Tensor | None) -> Tensor | None:
+    return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+
+
+def _copy(
+    target: Any, weights: Weights, prepare: Callable[[Tensor], Tensor], buffers: torch.dtype | None
+) -> Any:
+    """The module with new tensors, each copied once and still tied where they were."""
+    if not isinstance(target, nn.Module):
+        return target
+    new: dict[int, Any] = {id(buffer): cast(buffer, buffers) for buffer in target.buffers()}
+    for name, own in target.named_parameters():
+        twin = nn.Parameter(prepare(weights.get(name, own)), own.requires_grad)
+        twin.__dict__.update(own.__dict__)
+        new[id(own)] = twin
+    try:
+        return copy.deepcopy(target, new)
+    except Exception as error:
+        raise UsageError(
+            f"the oracle cannot be copied ({error}). It must be a plain single-device module"
+        ) from error
