@@ -22,6 +22,7 @@ from parcheck.codec import encode
 from parcheck.report import store, writer
 from parcheck.results import Cell, Comparison, Evidence, HeatMap, Results, RunInfo
 
+MEASURES = ("error", "noise", "limit", "detects", "rtol", "atol")
 SETTINGS = [(world, dtype) for world in (2, 4, 8) for dtype in ("float32", "float16", "bfloat16")]
 
 
@@ -32,7 +33,7 @@ def make_cell(number: int, comparisons: int, draw: Callable[[], float]) -> Cell:
     test = f"suites/test_part{row // 50}.py::test_case{row}"
     cell = Cell(f"{test}[world{world}-{dtype}]", test, "pass", world, "", dtype, "cpu", "gloo")
     for layer in range(comparisons):
-        measures = {name: draw() * 1e-6 for name in "error noise limit detects rtol atol".split()}
+        measures = {name: draw() * 1e-6 for name in MEASURES}
         name = f"gradient of layers.{layer}.weight"
         cell.comparisons.append(
             Comparison(name, "gradient", "pass", shape=[64, 64], used=draw() / 2, **measures)

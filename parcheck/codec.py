@@ -62,8 +62,16 @@ def _encoder(hint: Any) -> Convert:
 
 
 def _record_encoder(cls: Any) -> Convert:
-    fields = [(name, _encoder(hint)) for name, hint in get_type_hints(cls).items()]
-    return lambda record: {name: convert(getattr(record, name)) for name, convert in fields}
+    encoders = {name: _encoder(hint) for name, hint in get_type_hints(cls).items()}
+    beyond_text = [(name, encoder) for name, encoder in encoders.items() if encoder is not str]
+
+    def convert(record: Any) -> dict[str, Any]:
+        data = vars(record).copy()
+        for name, encoder in beyond_text:
+            data[name] = encoder(data[name])
+        return data
+
+    return convert
 
 
 def _encode_float(value: float) -> float | str:

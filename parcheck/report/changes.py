@@ -38,7 +38,7 @@ def compare(old: Results, new: Results, growth: float) -> Changes:
     for cell in old.cells:
         earlier[cell.nodeid].append(cell)
     changes = Changes()
-    paired = set()
+    paired: set[int] = set()
     for cell in new.cells:
         namesakes = earlier.get(cell.nodeid, [])
         alike = [one for one in namesakes if one.device == cell.device] or namesakes
@@ -108,7 +108,7 @@ def _growth_note(old: Cell, new: Cell, growth: float) -> str:
 def _by_identity(cell: Cell) -> dict[tuple[object, ...], Comparison]:
     """By name and occurrence, so that adding a check of another tensor unpairs nothing."""
     seen = Counter[tuple[object, ...]]()
-    found = {}
+    found: dict[tuple[object, ...], Comparison] = {}
     for comparison in cell.comparisons:
         if comparison.verdict != "ignored":
             key = (comparison.name, comparison.kind, comparison.step)

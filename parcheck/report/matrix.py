@@ -51,7 +51,7 @@ def lay_out(cells: Sequence[Cell]) -> Matrix:
         file, _, name = cell.test.partition("::")
         by_file[file][name or "(collection)"].append(cell)
     name_device = len({cell.device for cell in cells} - {""}) > 1
-    rows = []
+    rows: list[Row] = []
     for file, tests in sorted(by_file.items()):
         for name, siblings in tests.items():
             traits = _telling_traits(siblings, name_device)

@@ -1,11 +1,12 @@
 """results.json: one JSON object, written a cell a line so that it can grow while a run goes on."""
 
 import codecs
+import gc
 import json
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,19 @@ class Journal:
         self._file.flush()
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Parsing makes millions of objects and no cycles: looking for those would double its time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def load(path: Path) -> Results:
     """The results in a file, or in a folder's results.json."""
     try:

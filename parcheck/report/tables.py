@@ -1,11 +1,9 @@
 """Results as flat tables, and those as CSV."""
 
-import csv
-import io
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from operator import attrgetter
+from operator import attrgetter, call
 from typing import Any
 
 from parcheck.report.text import printable
@@ -43,24 +41,29 @@ class Table:
                 yield test + values
 
     def as_csv(self, cells: Sequence[Cell]) -> str:
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        writer.writerow(self.columns)
-        inert = cache(_inert)
-        text_columns = [index for index, kind in enumerate(self.columns.values()) if kind is str]
-        for row in map(list, self.rows(cells)):
-            for index in text_columns:
-                row[index] = inert(row[index])
-            writer.writerow(row)
-        content = text.getvalue()
+        # Most fields repeat. Spelling each once takes half the time that the csv module does.
+        spell: dict[type, Callable[[Any], str]] = {
+            str: cache(_text_field),
+            int: cache(lambda number: "" if number is None else str(number)),
+            float: str,
+        }
+        spell_test = [spell[kind] for kind in _TEST_COLUMNS.values()]
+        spell_own = [spell[kind] for kind in self.own_columns.values()]
+        lines = [",".join(self.columns)]
+        for cell in cells:
+            test = ",".join(map(call, spell_test, _test_values(cell)))
+            lines += [f"{test},{','.join(map(call, spell_own, v))}" for v in self.own_values(cell)]
+        content = "\n".join(lines) + "\n"
         # Excel needs the mark to read UTF-8; without cause for it, it only trips other readers.
         return content if content.isascii() else "\ufeff" + content
 
 
-def _inert(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula."""
+def _text_field(text: str) -> str:
+    """Text that no spreadsheet will split, or run as a formula."""
     text = printable(text)
-    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        text = "'" + text
+    return '"{}"'.format(text.replace('"', '""')) if set(text) & set(',;"\n\t') else text
 
 
 def _outcome(cell: Cell) -> Iterator[tuple[Any, ...]]:
