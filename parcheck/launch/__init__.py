@@ -2,3 +2,7 @@
 
 `rank`, `state` and `private` run on the ranks and import torch; the rest does not.
 """
+
+
+class LaunchError(Exception):
+    """Ranks could not be started: the fork server or a launched process is gone."""

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from parcheck.errors import UsageError
-from parcheck.launch import link, server
+from parcheck.launch import LaunchError, link, server
 from parcheck.launch.link import Link, Message
 
 STARTUP_SECONDS = 600.0  # a cold import of torch from a network disk takes minutes
@@ -27,10 +27,6 @@ _FORK_SAFE = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # is_available() then leaves CUDA uninitialised
     "OPENBLAS_NUM_THREADS": "1",
 }
-
-
-class ServerLost(Exception):
-    """The fork server died or stopped answering."""
 
 
 class ForkServer:
@@ -124,9 +120,9 @@ class ForkServer:
         self.poll()
         while not condition():
             if not self.link.open:
-                raise ServerLost(f"the fork server {ending(self._process.wait())}")
+                raise LaunchError(f"the fork server {ending(self._process.wait())}")
             if time.monotonic() > deadline:
-                raise ServerLost(f"the fork server did not answer in {STARTUP_SECONDS:.0f} s")
+                raise LaunchError(f"the fork server did not answer in {STARTUP_SECONDS:.0f} s")
             watched.poll(1000)
             self.poll()
 

@@ -13,11 +13,7 @@ from pathlib import Path
 from parcheck.launch import traces
 from parcheck.launch.forks import ForkServer, ending
 from parcheck.launch.link import Message
-
-try:
-    from parcheck.watch.monitor import Monitor
-except ImportError:
-    Monitor = None
+from parcheck.watch.monitor import Monitor
 
 STOP_SECONDS = 30.0  # for idle ranks to finalise their fixtures and leave
 
@@ -72,7 +68,7 @@ class ForkedPool(Pool):
     """Ranks on this machine, children of the fork server."""
 
     def __init__(self, server: ForkServer, specs: list[Message], folder: Path, spawn: bool):
-        super().__init__(len(specs), folder, Monitor and Monitor(folder, len(specs)))
+        super().__init__(len(specs), folder, Monitor(folder, len(specs)))
         self._server = server
         self._pids, self._links = server.start(specs, spawn)
         self._alive = set(range(self.world))
@@ -122,7 +118,7 @@ class ForkedPool(Pool):
         while self._alive and time.monotonic() < deadline:
             self.events(0.5)
         self._selector.close()
-        self.monitor and self.monitor.close()
+        self.monitor.close()
         for link in self._links:
             link.close()
         shutil.rmtree(self.folder, ignore_errors=True)

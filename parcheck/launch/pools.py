@@ -28,7 +28,6 @@ class Pools(ABC):
         self._warn = warn
         self._warm: dict[int, Pool] = {}  # the least recently used first
         self._lent: Pool | None = None
-        self.broken = ""  # why no more tests can run
 
     @abstractmethod
     def room(self) -> int:
@@ -36,6 +35,10 @@ class Pools(ABC):
 
     @abstractmethod
     def _start(self, world: int, fresh: Fresh) -> Pool: ...
+
+    def broken(self) -> str:
+        """Why no more pools can be had, if that is so."""
+        return ""
 
     def take(self, world: int, fresh: Fresh = False) -> Pool:
         """A pool for one test. Hand it to `keep`, `stop` or `kill` afterwards."""

@@ -13,18 +13,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from parcheck.launch.link import Message
 from parcheck.launch.pool import Pool
-
-if TYPE_CHECKING:
-    from parcheck.watch.monitor import Finding, Monitor
+from parcheck.watch.monitor import Finding, Monitor
 
 POLL_SECONDS = 0.05
 # How long the others get to finish by themselves after a rank has...
 AFTER_CRASH = 0.25
-AFTER_RAISE = 1.0
+AFTER_RAISE = 0.8
 # How long a rank that has raised gets to give its account, and all of them to clean up.
 WIND_DOWN = 30.0
 
@@ -38,6 +35,7 @@ class Attempt:
     raised: dict[int, Message] = field(default_factory=dict)
     failed: dict[int, Message] = field(default_factory=dict)
     ended: dict[int, str] = field(default_factory=dict)  # "was killed by SIGSEGV"
+    crashed_first: bool = False  # before any rank had raised
     remains: dict[int, dict[str, str]] = field(default_factory=dict)  # of those not done
     finding: Finding | None = None
     timed_out: float | None = None  # the limit that passed
@@ -105,7 +103,8 @@ class Supervisor:
         elif kind == "ended":
             attempt.ended[rank] = message["how"]
             self._debugging.discard(rank)
-            self._crashed_at = self._crashed_at or self._now
+            if self._crashed_at is None:
+                self._crashed_at, attempt.crashed_first = self._now, not attempt.raised
         elif kind == "debugging":
             self._debugging.add(rank)
         elif kind == "debugged":

@@ -15,7 +15,11 @@ STACK_SIGNAL = signal.SIGUSR2
 MOST_OUTPUT = 1 << 20  # bytes kept of one stream, for one test on one rank
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
-_HARNESS = re.compile(r"/(_pytest|pluggy|parcheck/(launch|plugin))/|^<(string|frozen .*)>$")
+_PACKAGE = re.escape(str(Path(__file__).parent.parent))
+_HARNESS = re.compile(
+    rf"/(_pytest|pluggy)/|^{_PACKAGE}/(launch|plugin|watch)/|^<(string|frozen .*)>$"
+)
+_PLUMBING = re.compile(r"/(threading|queue|selectors)\.py$")
 
 
 class Traces:
@@ -69,7 +73,7 @@ def readable_stack(dump: str) -> str:
     threads = []
     for block in reversed(re.split(r"^(?:Current t|T)hread 0x.*$", dump, flags=re.MULTILINE)):
         frames = [(file, int(line), name) for file, line, name in _FRAME.findall(block)][::-1]
-        if not any(name == "_listen_for_orders" for _, _, name in frames):
+        if not all(_HARNESS.search(file) or _PLUMBING.search(file) for file, _, _ in frames):
             threads.append(format_frames(frames))
     return "\nanother thread:\n".join(filter(None, threads))
 

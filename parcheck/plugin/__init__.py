@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -18,6 +19,10 @@ from parcheck.plugin import marker, options, stash
 
 if TYPE_CHECKING:
     from parcheck.plugin.context import Context
+    from parcheck.plugin.launcher import Launcher
+
+_EAGER = ("parcheck_command", "parcheck_audit", "tx")
+_LAUNCHER = pytest.StashKey["Launcher"]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,10 +43,23 @@ def pytest_configure(config: pytest.Config) -> None:
             config.option, config.rootpath, config.invocation_params.dir
         )
         config.stash[stash.SETTINGS] = settings
-        if stash.ON_RANK not in config.stash:
-            from parcheck.plugin import assembly
+        # Under -n the tests are collected elsewhere. Otherwise wait for a sign of a dist test.
+        asked = settings != options.Settings(settings.golden_dir)
+        if asked or any(config.getoption(name, None) for name in _EAGER):
+            _assembled(config)
 
-            assembly.assemble(config, settings)
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> None:
+    with suppress(OSError):
+        if b"dist_test" in module_path.read_bytes() and (launcher := _assembled(parent.config)):
+            launcher.warm_up()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if any(item.get_closest_marker("dist_test") for item in items):
+        _assembled(config)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -66,6 +84,15 @@ def ctx(request: pytest.FixtureRequest) -> Context:
         pytest.fail("the ctx fixture needs ranks: mark the test with @dist_test", pytrace=False)
     context: Context = request.node.stash[stash.CONTEXT]
     return context
+
+
+def _assembled(config: pytest.Config) -> Launcher | None:
+    """None on a rank, which starts none of its own."""
+    if _LAUNCHER not in config.stash and stash.ON_RANK not in config.stash:
+        from parcheck.plugin.assembly import assemble
+
+        config.stash[_LAUNCHER] = assemble(config)
+    return config.stash.get(_LAUNCHER, None)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import pytest
 
 from parcheck import codec
 from parcheck.errors import UsageError
-from parcheck.launch.forks import ServerLost
+from parcheck.launch import LaunchError
 from parcheck.launch.link import Message
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin import marker, pytest_private, reporting, stash, verdict
@@ -35,8 +35,12 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            case = marker.case_of(item, self._settings)
-            if case and not pytest_private.is_settled_by_marks(item):
+            if (case := marker.case_of(item, self._settings)) is None:
+                continue
+            self._launcher.join_if_launched()
+            if reason := self._launcher.too_few_for(case.world):
+                item.add_marker(pytest.mark.skip(reason=reason))
+            if not pytest_private.is_settled_by_marks(item):
                 self._cases[item] = case
         if not self._cases or self._config.getoption("collectonly"):
             return
@@ -44,7 +48,7 @@ class Controller:
         files = list(dict.fromkeys(str(item.path) for item in self._cases))
         self._pools = self._launcher.pools(files, worlds)
         self._runner = Runner(self._config, self._pools)
-        if sum(worlds) > self._pools.room():
+        if len(worlds) > 1 and sum(worlds) > self._pools.room():
             self._group_by_world(session.items)
         latest: dict[int, pytest.Item] = {}
         for item in session.items:
@@ -90,8 +94,8 @@ class Controller:
             self._pools.retire_all()
         elif not case.fresh and item not in self._following:
             self._pools.retire(case.world)
-        if stop := self._pools.broken:
-            pytest.exit(stop, pytest.ExitCode.INTERNAL_ERROR)
+        if stop := self._pools.broken():
+            pytest.exit(f"the run cannot go on: {stop}", pytest.ExitCode.INTERNAL_ERROR)
         return True
 
     @pytest.hookimpl(wrapper=True)
@@ -107,7 +111,7 @@ class Controller:
             attempt = self._attempt(item, case, cell)
         except UsageError as error:
             return Attempt(case.world), Verdict("failed", "setup", "usage", str(error), str(error))
-        except ServerLost as error:
+        except LaunchError as error:
             return Attempt(case.world), Verdict("failed", "setup", "crash", str(error), str(error))
         except pytest.fail.Exception as error:  # pytest-timeout, from its signal handler
             return Attempt(case.world), Verdict("failed", "call", "timeout", str(error), str(error))

@@ -63,9 +63,9 @@ class RankDebugger:
     def install(self) -> None:
         pdb.set_trace = pytest.set_trace = self._set_trace  # breakpoint() calls the first
 
-    def after_failure(self, call: pytest.CallInfo[None]) -> None:
+    def after_failure(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         if self._rank.spec["post_mortem"] and call.excinfo and (debugger := self._claim()):
-            debugger.message(call.excinfo.exconly())
+            debugger.message(report.longreprtext)
             debugger.reset()
             debugger.interaction(None, call.excinfo.tb)
 

@@ -15,7 +15,8 @@ from typing import Any
 
 import pytest
 
-from parcheck.launch import machine
+from parcheck.errors import UsageError
+from parcheck.launch import machine, torchrun
 from parcheck.launch.forks import ForkServer
 from parcheck.launch.link import Message
 from parcheck.launch.pools import LocalPools, Pools
@@ -36,13 +37,50 @@ class Launcher:
         self._server: ForkServer | None = None
         self._pools: Pools | None = None
         self._shared_folder: str | None = None
+        self._launch = torchrun.Launch.inherited()
+        self._session: pytest.Session | None = None
 
     @cached_property
     def placement(self) -> machine.Placement:
         return machine.place(self._settings.device)
 
+    def refuse_what_cannot_run(self) -> None:
+        settings = self._settings
+        if settings.world or settings.device == "cuda":
+            here = self._launch is None and not torchrun.is_launched()
+            self.placement.require_room(max(settings.world, default=1) if here else 1)
+
+    def join_if_launched(self) -> None:
+        """Under torchrun this pytest ends here, and one new one takes over for all of them."""
+        config = self._config
+        if not torchrun.is_launched() or config.getoption("collectonly"):
+            return
+        if self._worker or config.getoption("numprocesses", None):
+            raise UsageError("under torchrun the launched processes are the ranks: drop -n")
+        capture: Any = config.pluginmanager.getplugin("capturemanager")
+        if capture:
+            capture.stop_global_capturing()
+        os.chdir(config.invocation_params.dir)
+        python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
+        torchrun.hand_over([*python, "-m", "pytest", *map(str, config.invocation_params.args)])
+
+    def too_few_for(self, world: int) -> str:
+        if self._launch is None or world <= (launched := len(self._launch.links)):
+            return ""
+        return f"world {world} needs more than the {launched} ranks that torchrun launched"
+
+    def describe(self, worlds: Iterable[int]) -> str:
+        if self._launch is None:
+            return self.placement.describe(worlds)
+        backend = "NCCL" if self.placement.gpus else "gloo on CPU"
+        return f"{backend}, {len(self._launch.links)} ranks launched by torchrun"
+
+    def warm_up(self) -> None:
+        """The sooner the server starts, the more of its imports overlap with collection's."""
+        if not (self._launch or torchrun.is_launched() or self._config.getoption("collectonly")):
+            self.server()
+
     def server(self) -> ForkServer:
-        """The sooner this is first called, the more of its imports overlap with collection's."""
         if self._server is not None and not self._server.is_alive():
             self._server.close()
             self._server = None
@@ -51,7 +89,7 @@ class Launcher:
             self._server.preload([_ENTRY, *self._settings.preload], required=True)
         return self._server
 
-    def pools(self, files: list[str], worlds: Iterable[int]) -> Pools:
+    def pools(self, files: list[str], worlds: set[int]) -> Pools:
         config = self._config
         program: Message = {
             "entry": f"{_ENTRY}:main",
@@ -59,11 +97,20 @@ class Launcher:
             "path": list(sys.path),
             "capture": config.getoption("capture") != "no",
             "args": list(map(str, config.invocation_params.args)),
+            "root": [f"--rootdir={config.rootpath}"]
+            + ([f"--config-file={config.inipath}"] if config.inipath else []),
+            "preload": self._settings.preload,
             "plugins": [p for p in config.invocation_params.plugins or () if isinstance(p, str)],
             "files": files,
             "post_mortem": config.getoption("usepdb", False),
             "coverage": self._coverage(),
         }
+        if (rank := self._settings.debug_rank) is not None and rank >= max(worlds):
+            raise UsageError(f"there is no rank {rank} to debug: choose 0 to {max(worlds) - 1}")
+        if self._launch is not None:
+            self._shared_folder = program["run_folder"] = tempfile.mkdtemp(prefix="parcheck-")
+            self._pools = torchrun.JoinedPools(self.placement, program, self._warn, self._launch)
+            return self._pools
         if not self._worker:  # pytest-xdist cannot stop on a worker's usage error
             self.placement.require_room(max(worlds))
         self.server().preload(name for name in list(sys.modules) if name.split(".")[0] in _FORKABLE)
@@ -129,25 +176,25 @@ class Launcher:
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
         """Under -n, workers take turns at GPUs and golden files through a common folder."""
-        if (
-            self._settings.update_golden
-            or (self._settings.device != "cpu"
-            and machine.torch_has_cuda())
+        if self._settings.update_golden or (
+            self._settings.device != "cpu" and machine.torch_has_cuda()
         ):
             self._shared_folder = self._shared_folder or tempfile.mkdtemp(prefix="parcheck-")
             node.workerinput["parcheck_folder"] = self._shared_folder
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_pycollect_makemodule(self, module_path: Path) -> None:
-        idle = self._server is None and not self._config.getoption("collectonly")
-        if idle and b"dist_test" in module_path.read_bytes():
-            self.server()
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_sessionfinish(self) -> None:
-        self.close()
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._session = session
+        self._end_ranks()
 
     def close(self) -> None:
+        self._end_ranks()
+        if self._launch is not None:
+            sys.stdout.flush()
+            code = self._session.exitstatus if self._session else pytest.ExitCode.USAGE_ERROR
+            self._launch.finish(int(code))
+
+    def _end_ranks(self) -> None:
         if self._pools is not None:
             self._pools.close()
         if self._server is not None:

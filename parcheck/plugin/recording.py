@@ -42,7 +42,7 @@ class Recording:
         if self._has_begun:
             return
         self._has_begun = True
-        placement = self._launcher.placement.describe(worlds or self._settings.world)
+        placement = self._launcher.describe(worlds or self._settings.world)
         if self._settings.out is not None:
             from parcheck.report.writer import RunWriter
 

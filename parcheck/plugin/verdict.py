@@ -100,7 +100,7 @@ class _Judge:
             error = Mismatch(finding.message, finding.cause)
             text = f"Mismatch: {finding.message}"
             return Verdict("failed", "call", finding.cause, text.splitlines()[0], text, error=error)
-        if self._raisers and not attempt.ended:
+        if self._raisers and not attempt.crashed_first:
             return self._raised()
         if attempt.ended:
             deaths = group_by(attempt.ended, attempt.ended.get)

@@ -24,13 +24,7 @@ from parcheck.plugin import accounts, marker, pytest_private, stash
 from parcheck.plugin.context import Context
 from parcheck.plugin.debugger import RankDebugger
 from parcheck.plugin.worker_session import WorkerSession
-
-try:
-    from parcheck.watch import faults, recorder
-except ImportError:
-    from unittest.mock import MagicMock
-
-    faults = recorder = MagicMock()
+from parcheck.watch import faults, recorder
 
 
 class Worker:
@@ -89,12 +83,14 @@ class Worker:
                     session=self._session, config=config, items=list(items)
                 )
             self._items |= {(path, *accounts.names_of(item)): item for item in items}
-        return {"collection_errors": self._collection_errors}
+        return {}
 
     def _run(self, job: Message) -> Message:
         item = self._items.get((job["path"], *job["names"]))
         case = item and marker.case_of(item, self._settings)
         if item is None or case is None:
+            recorder.begin()
+            recorder.end(failed=False)  # so that the watcher frees the peers that wait for it
             return {"missing": True, "collection_errors": self._collection_errors}
         self._seed = self._settings.seed + (self._rank.rank if case.rng == "per_rank" else 0)
         self._has_raised = self._has_failed = False
@@ -226,7 +222,7 @@ class Worker:
         if "error" in account:  # by now unittest's failures are in `call` too
             self._announce_raise()
             if report.failed and not self._job["audit"]:
-                self._debugger.after_failure(call)
+                self._debugger.after_failure(call, report)
             if not self._has_failed:
                 self._has_failed = True
                 self._rank.link.send({"kind": "failed", **self._account()})

@@ -45,7 +45,7 @@ class WorkerSession:
         # The server has imported some plugins, and the controller has warned of what matters.
         quiet = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
         cut = spec["args"].index("--") if "--" in spec["args"] else len(spec["args"])
-        args = [*spec["args"][:cut], *quiet, *spec["args"][cut:]]
+        args = [*spec["args"][:cut], *quiet, *spec["root"], *spec["args"][cut:]]
         code = pytest.main(args, plugins=[*spec["plugins"], self, self._worker])
         raise RuntimeError(f"pytest ended on the rank with exit code {int(code)}")
 
