@@ -46,7 +46,7 @@ class Exam:
     def compare(
         self, spread: Spread, standard: Standard, resample: Callable[[], None] | None = None
     ) -> Case:
-        """`resample` adds jittered samples to the standard. A pass needs none, so it stays cheap."""
+        """`resample` adds jittered samples to the standard. A clear pass needs none."""
         standard.tolerance = self.overrides.tolerance(spread.subject)
         case = Case.judged(spread, standard)
         small = standard.truth.numel() < limits.SMALL
@@ -117,8 +117,9 @@ class Exam:
             raise UsageError("there is nothing to compare: every result is None or ignored")
         if not blind:
             return
+        names = ", ".join(dict.fromkeys(c.name for c in blind[:4]))
         words = (
-            f"zeros would pass for {', '.join(dict.fromkeys(c.name for c in blind[:4]))}: the error "
+            f"zeros would pass for {names}: the error "
             "allowed is as large as the values. Tighten tolerance=, or use inputs, weights and "
             "learning rates that keep the result well above the dtype's rounding."
         )

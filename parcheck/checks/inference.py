@@ -49,19 +49,23 @@ def infer_layouts(
     return {name: layouts[0] for name, layouts in found.items()}
 
 
+def _comparable(full: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
+    """Both in the narrower dtype: either may be the other's rounding."""
+    dtype = min(full.dtype, piece.dtype, key=lambda dtype: dtype.itemsize)
+    return full.detach().to(piece.device, dtype), piece.detach().to(dtype)
+
+
 def _fits(team: Team, layouts: Sequence[Layout], full: Tensor, piece: Tensor | None) -> list[Any]:
     """For each layout, None if it is not this rank's; else a mark of the positions it gives."""
     if piece is None:
         return [""] * len(layouts)
-    full = full.detach().to(piece)
+    full, piece = _comparable(full, piece)
     seats = [layout.seat(full.shape, team.grid, team.me) for layout in layouts]
     return [digest(s.positions()) if torch.equal(s.take(full), piece) else None for s in seats]
 
 
 def _spans(full: Tensor, piece: Tensor | None) -> Any:
-    return (
-        [None, []] if piece is None else infer.find_spans(full.detach().to(piece), piece.detach())
-    )
+    return [None, []] if piece is None else infer.find_spans(*_comparable(full, piece))
 
 
 def _from_spans(team: Team, name: str, full: Tensor, answers: list[Any]) -> Layout:

@@ -204,9 +204,15 @@ class Parameters:
                     buffer.copy_(theirs)
 
     def compare_weights(
-        self, tensors: Mapping[str, Tensor], compute_dtype: torch.dtype | None
+        self,
+        tensors: Mapping[str, Tensor],
+        compute_dtype: torch.dtype | None,
+        masters: bool = False,
     ) -> None:
-        """Each rank has the oracle, so weights travel only when they differ from it."""
+        """Each rank has the oracle, so weights travel only when they differ from it.
+
+        `masters` may be wider than the oracle's weights, and need only round to them.
+        """
         __tracebackhide__ = True
         own, exam = self.rename(tensors), self._exam
         names = [name for name in self.layouts if not exam.skip(Subject("weight", name))]
@@ -221,10 +227,10 @@ class Parameters:
         def note(held: Held) -> list[Any]:
             if held.piece is None:
                 return [not held.seat.held, "", ""]
-            theirs = held.seat.take(expected(held.subject.of, held.piece.dtype)).to(
-                held.piece.device
-            )
-            same = held.seat.terms == 1 and torch.equal(theirs, held.piece)
+            theirs = held.seat.take(expected(held.subject.of, held.piece.dtype))
+            is_master = masters and held.piece.itemsize > theirs.itemsize
+            ours = held.piece.to(theirs.device, theirs.dtype if is_master else None)
+            same = held.seat.terms == 1 and torch.equal(theirs, ours)
             return [same, dtype_name(held.piece.dtype), held.layout]
 
         notes = list(zip(*self._team.on_each(lambda: list(map(note, weights))), strict=True))

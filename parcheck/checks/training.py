@@ -92,7 +92,7 @@ def check_training(
     exam.overrides.require_matches([LOSS, NORM, *weights.subjects("weight", "gradient", "update")])
     if load:
         weights.load(parallel, oracle)
-    weights.compare_weights(trainer.params(), compute_dtype)
+    weights.compare_weights(trainer.params(), compute_dtype, masters=True)
 
     loop = _Loop(team, trainer, weights, accumulate, _loss_layout(team, loss_layout, dealt[0]))
     reference = Oracle(oracle, loss, truth, compute_dtype, recorder.forbidden)
