@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from numbers import Integral
 
@@ -25,13 +26,13 @@ def local_attention(
 ) -> Tensor:
     """torch's fused attention, within each packed document."""
     key, value = (with_heads(tensor, query.size(1)) for tensor in (key, value))
+    attend = partial(F.scaled_dot_product_attention, is_causal=causal, scale=scale)
     if cu_seqlens is None:
-        return F.scaled_dot_product_attention(query, key, value, is_causal=causal, scale=scale)
+        return attend(query, key, value)
     lengths = [end - start for start, end in documents(cu_seqlens, query.size(2))]
     parts = zip(*(tensor.split(lengths, 2) for tensor in (query, key, value)), strict=True)
     with without_cudnn():
-        outs = [F.scaled_dot_product_attention(*p, is_causal=causal, scale=scale) for p in parts]
-    return torch.cat(outs, 2)
+        return torch.cat([attend(q, k, v) for q, k, v in parts], 2)
 
 
 @contextmanager

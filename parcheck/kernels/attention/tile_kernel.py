@@ -21,8 +21,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float
     return out, lse, partial(_grouped_backward, backward)
 
 
-def _dense(query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-    return [with_heads(tensor, query.size(1)).contiguous() for tensor in (query, key, value)]
+def _dense(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    key, value = (with_heads(tensor, query.size(1)) for tensor in (key, value))
+    return query.contiguous(), key.contiguous(), value.contiguous()
 
 
 def _grouped_backward(

@@ -58,7 +58,8 @@ class RewardHead(nn.Linear):
                 dist.broadcast(parameter.detach(), group=group, group_src=0)
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = _ScaleGradient.apply(self.weight, self.weight_scale), self.bias
+        weight = _ScaleGradient.apply(self.weight, self.weight_scale)
+        bias: Tensor | None = self.bias
         if self.sequence_parallel:
             weight = copy(weight, self.group)
             bias = bias if bias is None else copy(bias, self.group)
