@@ -1,11 +1,12 @@
 """A missing wait() fails every time, not when the race is lost.
 
 On the CPU an async call runs on copies, and the user's result holds NaN until it is waited for.
-On a GPU nothing is copied back or overwritten: correct code may rely on stream order there.
+On a GPU nothing is overwritten or copied back: correct code may rely on stream order there.
 """
 
 from __future__ import annotations
 
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -16,50 +17,55 @@ from parcheck.watch import private, sites, traps
 from parcheck.watch.ops import Collective
 from parcheck.watch.traps import Span
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# The largest integer of each width is also a NaN in every floating type.
-_POISON = {size: torch.iinfo(dtype).max for size, dtype in _INTEGERS.items()}
+_POISON = 0xFF  # in every byte: a NaN in each floating type
 _MOVERS = ("all_gather", "gather", "scatter")  # an input that lies in their output keeps its value
 
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory, out of autograd's sight and comparable even where it holds NaN."""
-    return tensor.data.view(_INTEGERS[tensor.itemsize])
-
-
-def _is_whole(tensor: torch.Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes()
+# Plain memory operations are out of autograd's sight, compare NaNs, and cost a tenth of torch's.
+_memcmp = ctypes.CDLL(None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class _Buffer:
-    """One of the user's tensors, for the length of a flight."""
+    """One of the user's tensors, for the length of a flight. Only dense ones are guarded."""
+
+    __slots__ = ("copy", "guarded", "place", "size", "span", "storage", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor):
         self.tensor = tensor
         self.span = Span.of(tensor)
-        plain = self.span.dense and not tensor.is_conj() and not tensor.is_neg()
-        self.guarded = plain and tensor.itemsize in _INTEGERS
+        self.size = self.span.end - self.span.start
+        self.guarded = self.span.dense and not tensor.is_conj() and not tensor.is_neg()
         self.copy: torch.Tensor | None = None
+        self.version: int | None = None
         if self.guarded:
-            self.bits = _bits(tensor)
-            self.version = private.version(tensor)
-            self.whole = _is_whole(tensor)
+            self.storage = tensor.untyped_storage()
+            self.place = (self.storage.data_ptr(), self.storage.nbytes())
 
-    def keep_copy(self) -> torch.Tensor:
+    def stand_in(self) -> torch.Tensor:
         if not self.guarded:
             return self.tensor
-        self.copy = self.tensor.data.clone()
+        self.copy = (self.tensor.detach() if self.tensor.requires_grad else self.tensor).clone()
         return self.copy
 
-    @property
-    def present(self) -> bool:
-        """False once its storage was freed or moved under it."""
-        storage = self.bits.untyped_storage()
-        return 0 < storage.data_ptr() <= self.span.start <= storage.data_ptr() + storage.nbytes()
+    def restore(self) -> None:
+        if self.copy is not None and self.is_present():
+            ctypes.memmove(self.span.start, self.copy.data_ptr(), self.size)
 
-    @property
-    def maybe_written(self) -> bool:
+    def is_present(self) -> bool:
+        """False once its storage was freed or moved under it."""
+        return self.place == (self.storage.data_ptr(), self.storage.nbytes())
+
+    def is_whole(self) -> bool:
+        """If not, its version also counts writes to the rest of its base."""
+        return self.size == self.place[1]
+
+    def has_new_version(self) -> bool:
         return private.version(self.tensor) != self.version
+
+    def is_poisoned(self) -> bool:
+        start = self.span.start
+        first = ctypes.c_uint8.from_address(start).value
+        return first == _POISON and not _memcmp(start, start + 1, self.size - 1)
 
 
 class Flight:
@@ -68,54 +74,45 @@ class Flight:
     def __init__(self, collective: Collective, fail: Callable[[str], NoReturn]):
         self.call = collective.call
         self.by_user = collective.origin.owner is sites.Owner.USER
+        self.runs_on_copies = collective.device.type == "cpu"
         self._fail = fail
-        self._outputs = [_Buffer(tensor) for tensor in collective.outputs]
         in_place = collective.in_place and collective.outputs
         # gloo's reduce uses every rank's tensor as scratch space.
         scratch = self.call.op == "reduce" and self.call.stream is None
         self._inputs = [] if in_place or scratch else [_Buffer(t) for t in collective.inputs]
+        self._outputs = [_Buffer(tensor) for tensor in collective.outputs]
+        self._filled = [buffer for buffer in self._outputs if buffer.guarded]
         inside = [i for i in self._inputs if any(i.span.touches(o.span) for o in self._outputs)]
         self._kept = inside if collective.op.family in _MOVERS else []
-        self._watched = [i for i in self._inputs if i.guarded and i not in inside]
-        self._poisoned: list[_Buffer] = []
-        self._originals: dict[int, torch.Tensor] = {}
-        self.storages = {b.bits.untyped_storage().data_ptr() for b in self._outputs if b.guarded}
+        self._sent = [buffer for buffer in self._inputs if buffer.guarded and buffer not in inside]
+        self.storages = {buffer.place[0] for buffer in self._filled}
 
     def start(self, collective: Collective) -> Any:
-        if all(buffer.tensor.is_cpu for buffer in (*self._inputs, *self._outputs)):
-            inputs = [buffer.keep_copy() for buffer in self._inputs]
-            result = collective.run_on(inputs, [buffer.keep_copy() for buffer in self._outputs])
-            self._poison()
+        if self.runs_on_copies:
+            inputs = [buffer.stand_in() for buffer in self._inputs]
+            result = collective.run_on(inputs, [buffer.stand_in() for buffer in self._outputs])
+            for buffer in self._filled:
+                ctypes.memset(buffer.span.start, _POISON, buffer.size)
+            for buffer in self._kept:
+                buffer.restore()
         else:
             result = collective.run()
-            for buffer in self._watched:
-                if not buffer.whole:  # its version also counts writes to the rest of its base
-                    buffer.keep_copy()
-        for buffer in self._outputs:
-            if buffer.guarded:
-                traps.set_on(buffer.tensor, self)
-                if (base := private.base(buffer.tensor)) is not None:
-                    traps.set_on(base, self)
+            for buffer in self._sent:
+                if not buffer.is_whole():
+                    buffer.stand_in()
+        for buffer in (*self._sent, *self._filled):  # only now: the call itself may write
+            buffer.version = private.version(buffer.tensor)
+        traps.set_around([buffer.tensor for buffer in self._filled], self)
         return result
-
-    def _poison(self) -> None:
-        buffers = (*self._inputs, *self._outputs)
-        self._originals = {b.copy.data_ptr(): b.tensor for b in buffers if b.copy is not None}
-        self._poisoned = [buffer for buffer in self._outputs if buffer.guarded]
-        with torch.inference_mode():
-            for buffer in self._poisoned:
-                buffer.bits.fill_(_POISON[buffer.bits.itemsize])
-            for buffer in self._kept:
-                if buffer.copy is not None:
-                    buffer.bits.copy_(_bits(buffer.copy))
 
     def holds(self, span: Span, *, wholly: bool = False) -> bool:
         if any(span.within(buffer.span) for buffer in self._kept):
             return False
         meets = span.within if wholly else span.touches
-        return any(buffer.guarded and meets(buffer.span) for buffer in self._outputs)
+        return any(meets(buffer.span) for buffer in self._filled)
 
     def used(self, how: str) -> NoReturn:
+        __tracebackhide__ = True
         site = sites.origin(sys._getframe()).site
         headline = f"the result of {self.call.op} was used before wait()"
         self._fail(self.message(headline, f"  used      by {how}() at {site}\n"))
@@ -128,44 +125,41 @@ class Flight:
             "            Keep the handle and wait for it first."
         )
 
-    @property
-    def overwritten_message(self) -> str:
-        return self.message(f"a buffer of {self.call.op} was changed before wait()")
-
     def was_written(self) -> bool | torch.Tensor:
         """On a GPU the answer may be a tensor, to be read when that can block nothing."""
+        # With CUDA tensors, gloo's own thread writes to the outputs.
+        if not self._kept and (self.runs_on_copies or self.call.stream is not None):
+            for buffer in self._filled:
+                if buffer.is_whole() and buffer.has_new_version():
+                    return True
+                if self.runs_on_copies and buffer.is_present() and not buffer.is_poisoned():
+                    return True
         verdicts = []
-        for buffer in self._watched:
-            if buffer.copy is None or not buffer.present:
-                if buffer.whole and buffer.maybe_written:
+        for buffer in self._sent:
+            if buffer.copy is None:
+                if buffer.has_new_version():
                     return True
-            elif buffer.bits.is_cpu:
-                if not torch.equal(buffer.bits, _bits(buffer.copy)):
+            elif not buffer.is_present():
+                continue
+            elif self.runs_on_copies:
+                if _memcmp(buffer.span.start, buffer.copy.data_ptr(), buffer.size):
                     return True
-            elif buffer.maybe_written and self._on_own_stream(buffer):
-                verdicts.append((buffer.bits != _bits(buffer.copy)).any())
-        if not self._kept:
-            if any(b.guarded and b.whole and b.maybe_written for b in self._outputs):
-                return True
-            for buffer in self._poisoned:
-                if buffer.present and buffer.bits.min().item() != _POISON[buffer.bits.itemsize]:
-                    return True
+            elif buffer.has_new_version() and self._is_comparable(buffer):
+                now, then = buffer.tensor, buffer.copy
+                verdicts.append(((now != then) & (then == then)).any())
         return torch.stack(verdicts).any() if verdicts else False
 
-    def _on_own_stream(self, buffer: _Buffer) -> bool:
-        return private.current_stream(buffer.bits.device) == self.call.stream
+    def _is_comparable(self, buffer: _Buffer) -> bool:
+        on_own_stream = private.current_stream(buffer.tensor.device) == self.call.stream
+        return on_own_stream and Span.of(buffer.tensor) == buffer.span
 
     def deliver(self) -> None:
         """The call is complete: put its result where the user expects it."""
-        poisoned, self._poisoned = self._poisoned, []
-        with torch.inference_mode():
-            for buffer in poisoned:
-                if buffer.copy is not None and buffer.present:
-                    buffer.bits.copy_(_bits(buffer.copy))
-
-    @property
-    def runs_on_copies(self) -> bool:
-        return bool(self._originals)
+        if self.runs_on_copies:
+            for buffer in self._filled:
+                buffer.restore()
 
     def originals(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        return [self._originals.get(tensor.data_ptr(), tensor) for tensor in tensors]
+        buffers = (*self._inputs, *self._outputs)
+        originals = {b.copy.data_ptr(): b.tensor for b in buffers if b.copy is not None}
+        return [originals.get(tensor.data_ptr(), tensor) for tensor in tensors]

@@ -107,6 +107,15 @@ class Handles:
         self._land(handle)
         return result
 
+    def synchronize(self, synchronize: Callable[..., None], work: dist.Work) -> None:
+        """Under NCCL this orders the streams, as wait() does."""
+        handle = self._by_work.get(id(work))
+        if handle and handle.call.stream is not None:
+            return self.wait(synchronize, work)
+        return synchronize(work)
+
+    block_current_stream = synchronize
+
     def is_completed(self, is_completed: Callable[..., bool], work: dist.Work) -> bool:
         completed = is_completed(work)
         if completed and (handle := self._by_work.get(id(work))):
@@ -126,7 +135,7 @@ class Handles:
             with private.no_torch_function():
                 for flight in flights:
                     flight.deliver()
-                    value = flight.originals(value) if value else value
+                    value = flight.originals(value) if flight.storages else value
             return value
 
         self._deliveries[work] = future.then(deliver)
@@ -209,13 +218,17 @@ class Handles:
                 written = flight.was_written()
                 flight.deliver()
                 if isinstance(written, torch.Tensor):
-                    self._verdicts.append((written, flight.overwritten_message))
+                    self._verdicts.append((written, _overwritten(flight)))
                 elif written:
-                    self._fail(flight.overwritten_message)
+                    self._fail(_overwritten(flight))
 
     def _fail(self, message: str) -> NoReturn:
         __tracebackhide__ = True
         self._journal.fail(CAUSE, message)
+
+
+def _overwritten(flight: Flight) -> str:
+    return flight.message(f"a buffer of {flight.call.op} was changed before wait()")
 
 
 def _in_order(flight: Flight, later: Call) -> bool:

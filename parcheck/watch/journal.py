@@ -14,9 +14,9 @@ from parcheck.watch.log import Call
 
 
 class Journal:
-    def __init__(self, file: int, rank: int, world: int):
-        self.rank = rank
-        self.world = world
+    def __init__(self, file: int, seat: tuple[int, int]):
+        # A test may start a world of its own, whose ranks are not those that the monitor knows.
+        self.seat = seat
         self.calls = 0
         self.blocked: dict[int, Sequence[int]] = {}  # by thread: the calls that it waits for
         self.on_channel: dict[int, Sequence[int]] = {}  # by thread: the ranks

@@ -18,6 +18,7 @@ _RECENT = 8
 # one: a wait may have ended just as it was reported. More where the wait is only inferred.
 _PULSES = 4
 _PULSES_IF_INFERRED = 9
+_LOOKS = 4  # at a deadlock that the calls alone prove
 
 
 class _Rank:
@@ -81,6 +82,7 @@ class Monitor:
         self._disputed: list[tuple[Exchange, str]] = []
         self._found: Finding | None = None  # by a rank itself
         self._finding: Finding | None = None
+        self._looks = 0
         self._suspicion: Any = None
         self._pulses_then: dict[int, int] = {}
 
@@ -137,7 +139,11 @@ class Monitor:
         if certain := deadlocks.abandoned(exchanges, finished) or deadlocks.find(
             exchanges, {}, finished
         ):
-            return certain.finding()
+            # A call that has only just been logged may yet be refused by the backend.
+            self._looks += 1
+            ripe = self._looks >= _LOOKS or len(finished) == self._world
+            return certain.finding() if ripe else None
+        self._looks = 0
         still = {rank: state.still for rank, state in enumerate(self._ranks) if state.still}
         deadlock = deadlocks.find(exchanges, still, finished) if still else None
         if deadlock is None:

@@ -68,24 +68,29 @@ class Group(NamedTuple):
     ranks: tuple[int, ...]
     label: str
     me: int  # this rank's place in it
+    seat: tuple[int, int]
     backends: dict[str, str]  # by device type
 
 
 _groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
 
 
-def _group(boxed: Any, rank: int, world: int) -> Group | None:
+def seat() -> tuple[int, int]:
+    """This rank, and the size of the world."""
+    return dist.get_rank(), dist.get_world_size()
+
+
+def _group(boxed: Any) -> Group | None:
     group = private.unbox_group(boxed)
     known = _groups.get(group)
     if known is None:
         ranks = private.global_ranks(group)
-        # A test may start a world of its own, whose ranks are not the ones that the monitor knows.
-        if ranks is None or (dist.get_rank(), dist.get_world_size()) != (rank, world):
+        if ranks is None:
             return None
         pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
         label = "world" if group is dist.group.WORLD else group.group_desc.removeprefix("mesh_")
         label = "" if label == "undefined" else label
-        known = Group(group.group_name, ranks, label, ranks.index(rank), dict(pairs))
+        known = Group(group.group_name, ranks, label, group.rank(), seat(), dict(pairs))
         _groups[group] = known
     return known
 
@@ -137,13 +142,11 @@ def work_of(result: Any) -> dist.Work | None:
     return None if boxed is None else private.unbox_work(boxed)
 
 
-def read(
-    op: Op, keys: Any, args: tuple[Any, ...], origin: Origin, rank: int, world: int
-) -> Collective | None:
+def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective | None:
     """None for a call that is not ours to watch, or that the backend is about to refuse."""
     args += op.defaults[len(args) :]
     inputs, outputs = flatten(args[op.inputs]), flatten(args[op.outputs])
-    group = _group(args[op.at["process_group"]], rank, world)
+    group = _group(args[op.at["process_group"]])
     if group is None or not (inputs or outputs):
         return None
     first = (inputs or outputs)[0]
@@ -183,7 +186,7 @@ def read(
         waiting,
         origin.site,
         private.in_backward(),
-        type(handling).__name__ if handling else "",
+        "" if handling is None else f"{handling!r:.200}",
         "" if op.family == "barrier" else str(first.dtype).removeprefix("torch."),
         tuple([tensor.shape for tensor in agreed]),
         _REDUCTIONS[args[op.at["reduce_op"]].op()] if "reduce_op" in op.at else "",
@@ -193,7 +196,7 @@ def read(
         takes,
         strides.memory_order(op.name, inputs, outputs, queued=stream is not None),
     )
-    is_root = peer == rank
+    is_root = peer == group.ranks[group.me]
     if op.family in ("send", "barrier") or op.family == ("broadcast" if is_root else "reduce"):
         outputs = []
     if op.family in ("recv", "barrier") or (op.family == "broadcast" and not is_root):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -29,6 +30,17 @@ def uncompiled(function: F) -> F:
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def nothing_compiled(on_compile: Callable[..., None]) -> bool:
+    """Whether dynamo has compiled nothing since its reset. It calls `on_compile` when it does."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if not hasattr(dynamo, "reset"):  # not imported, or not yet whole
+        return True
+    callbacks = dynamo.callback.callback_handler  # type: ignore[union-attr]
+    if on_compile not in callbacks.start_callbacks:
+        callbacks.register_start_callback(on_compile)
+    return not dynamo.convert_frame.input_codes.seen  # type: ignore[union-attr]
 
 
 def c10d_ops(names: Iterable[str]) -> Iterator[tuple[str, list[Any], Callable[..., Any]]]:
@@ -81,6 +93,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     @uncompiled
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         return around(original, *args, **kwargs)
 
     setattr(owner, name, wrapper)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -80,9 +81,17 @@ def _in_torch(frame: FrameType) -> bool:
     return owner_of(frame.f_code.co_filename) in (Owner.TORCH, Owner.PLUMBING)
 
 
+def _serves_torch(frame: FrameType) -> bool:
+    """Whether it is one of torch's helpers, such as the one that listens to compile workers."""
+    owners = {owner_of(each.f_code.co_filename) for each, _ in traceback.walk_stack(frame)}
+    return owners == {Owner.TORCH, Owner.PLUMBING}
+
+
 def _is_parked(thread: threading.Thread | None, frame: FrameType) -> bool:
     """Whether only another thread can set this one going, or it is a daemon's periodic chore."""
     if thread is not None and thread.name.startswith("parcheck-"):
+        return True
+    if thread is not None and thread.daemon and _serves_torch(frame):
         return True
     file = frame.f_code.co_filename
     if owner_of(file) is not Owner.PLUMBING or not file.endswith(_PARKING):

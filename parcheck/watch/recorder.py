@@ -25,7 +25,7 @@ from parcheck.watch.journal import Journal
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective, Op
 
-__all__ = ["begin", "end", "forbidden", "install", "paused"]
+__all__ = ["begin", "end", "forbidden", "gated", "has_sent", "install", "paused"]
 
 
 class _Test:
@@ -34,6 +34,7 @@ class _Test:
     def __init__(self, journal: Journal):
         self.journal = journal
         self.handles = Handles(journal)
+        self.has_sent = False
         # By thread, between the start and the end of coalescing: the calls so far, if any.
         self.batches: dict[int, Handle | None] = {}
 
@@ -47,6 +48,7 @@ class _Test:
             journal.fail("strided-collective", message)
         self.handles.refuse_unfinished(collective)
 
+        self.has_sent |= call.is_p2p
         batched = thread in self.batches
         if batched and call.waiting == "blocking":
             call = call._replace(waiting="async")
@@ -92,9 +94,10 @@ class _Process:
     """What outlasts a test."""
 
     def __init__(self) -> None:
-        self.log: tuple[int, int, int] | None = None  # the file, this rank, the world
+        self.log: tuple[int, tuple[int, int]] | None = None  # the file, and this rank's seat
         self.test: _Test | None = None
         self.forbidding: list[int] = []  # threads
+        self.gates: list[Callable[[Call], None]] = []
         self.remove_kernels: Callable[[], None] | None = None
 
 
@@ -109,8 +112,7 @@ def install(folder: Path) -> None:
         pulse.start(lambda: test.journal if (test := _process.test) else None)
     else:
         os.close(_process.log[0])
-    rank = dist.get_rank()
-    _process.log = (log.open_log(folder, rank), rank, dist.get_world_size())
+    _process.log = (log.open_log(folder, dist.get_rank()), ops.seat())
 
 
 def begin() -> None:
@@ -129,17 +131,32 @@ def end(failed: bool = False) -> None:
             test.journal.close(failed)
 
 
-@contextmanager
-def forbidden() -> Iterator[None]:
+def has_sent() -> bool:
+    """Whether this rank has sent or received in this test. False when nothing is watched."""
+    return _process.test is not None and _process.test.has_sent
+
+
+def forbidden() -> AbstractContextManager[None]:
     """A collective on this thread, or in a backward pass, raises UsageError."""
-    watching = _process.remove_kernels is not None
+    return _while_in(_process.forbidding, threading.get_ident())
+
+
+def gated(gate: Callable[[Call], None]) -> AbstractContextManager[None]:
+    """Every call is shown to `gate`, which may raise, and is then run unwatched."""
+    return _while_in(_process.gates, gate)
+
+
+@contextmanager
+def _while_in(rules: list[Any], rule: Any) -> Iterator[None]:
+    """These rules hold with watching off too, and then leave nothing behind in the dispatcher."""
+    already = _process.remove_kernels is not None
     _intercept()
-    _process.forbidding.append(threading.get_ident())
+    rules.append(rule)
     try:
         yield
     finally:
-        _process.forbidding.remove(threading.get_ident())
-        if not watching and _process.remove_kernels is not None:
+        rules.remove(rule)
+        if not already and _process.remove_kernels is not None:
             _process.remove_kernels()
             _process.remove_kernels = None
 
@@ -158,7 +175,7 @@ def _kernel(op: Op) -> Callable[..., Any]:
         test = _process.test
         if test is None and _process.log is not None:
             os.write(_process.log[0], log.encode("late"))
-        if test is None and not _process.forbidding:
+        if test is None and not _process.forbidding and not _process.gates:
             return op.backend(keys, *args)
         origin = sites.origin(sys._getframe().f_back)
         if _process.forbidding and (
@@ -169,11 +186,10 @@ def _kernel(op: Op) -> Callable[..., Any]:
                 "single-device computation: give it the full tensors and no process group"
             )
         with private.no_torch_function():
-            if test and (
-                collective := ops.read(
-                    op, keys, args, origin, test.journal.rank, test.journal.world
-                )
-            ):
+            collective = ops.read(op, keys, args, origin)
+            if collective and _process.gates:
+                _process.gates[-1](collective.call)
+            elif collective and test and collective.group.seat == test.journal.seat:
                 return test.issue(collective)
         return op.backend(keys, *args)
 
@@ -182,7 +198,8 @@ def _kernel(op: Op) -> Callable[..., Any]:
 
 def _wrap_waits() -> None:
     """Everything but the collectives themselves by which a rank waits for another."""
-    for name in ("wait", "is_completed", "get_future", "result"):
+    ways = ("wait", "synchronize", "block_current_stream", "is_completed", "get_future", "result")
+    for name in filter(dir(dist.Work).__contains__, ways):
         private.wrap(dist.Work, name, _through_handles(name))
     private.wrap_register_work(_through_handles("register"))
     private.wrap_coalescing(_start_batch, _end_batch)
@@ -218,11 +235,7 @@ def _end_batch(finish: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _new_group(create: Callable[[], Any], ranks: tuple[int, ...], name: str) -> Any:
     test = _process.test
-    if (
-        test is None
-        or test.journal.rank not in ranks
-        or dist.get_world_size() != test.journal.world
-    ):
+    if test is None or not ranks or ops.seat() != test.journal.seat or dist.get_rank() not in ranks:
         return create()
     site = sites.origin(sys._getframe()).site
     number = test.journal.add(Call("new_group", name, ranks, site=site))

@@ -80,7 +80,7 @@ def origin(frame: FrameType | None) -> Origin:
             if not inner and owner is not Owner.HARNESS and not _is_wrapper(code.co_filename):
                 inner = _line(frame)
         frame = frame.f_back
-    return Origin(inner or "torch's own code", caller or Owner.TORCH, function)
+    return Origin(inner or "a line outside the test's code", caller or Owner.TORCH, function)
 
 
 @cache

@@ -55,10 +55,10 @@ def mangled(call: Call, inputs: Tensors, outputs: Tensors) -> str | None:
         if tensor.layout is not torch.strided or tensor.is_contiguous():
             continue
         if call.op == "all_to_all_single" or not is_dense(tensor):
-            return _message(call, tensor, "would read or write the wrong elements, without a word")
+            return _message(call, tensor, "would use the wrong elements")
     if call.order and len(call.order) > 1:
         view = next(tensor for tensor in (*inputs, *outputs) if _order(tensor))
-        return _message(call, view, "would mix up its elements: the other tensors are not so laid")
+        return _message(call, view, "would mix up the elements")
     return None
 
 

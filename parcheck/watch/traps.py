@@ -69,7 +69,21 @@ _set: dict[int, tuple[torch.Tensor, list[Owner]]] = {}
 _by_owner: dict[Owner, list[torch.Tensor]] = {}
 
 
-def set_on(tensor: torch.Tensor, owner: Owner) -> None:
+def set_around(tensors: list[torch.Tensor], owner: Owner) -> None:
+    """Compiled code is specialised on its inputs' classes, so there are no traps beside it."""
+    if tensors and private.nothing_compiled(on_compile=_lift_all):
+        for tensor in tensors:
+            _set_on(tensor, owner)
+            if (base := private.base(tensor)) is not None:
+                _set_on(base, owner)
+
+
+def _lift_all(*_: Any) -> None:
+    for owner in list(_by_owner):
+        lift(owner)
+
+
+def _set_on(tensor: torch.Tensor, owner: Owner) -> None:
     if type(tensor) in _TRAPPED:
         tensor.__class__ = _TRAPPED[type(tensor)]
         _set[id(tensor)] = (tensor, [])
@@ -104,6 +118,7 @@ def _storage(tensor: torch.Tensor) -> int | None:
 def _look(
     cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
+    __tracebackhide__ = True
     kwargs = kwargs or {}
     with private.no_subclass_function():
         result = func(*args, **kwargs)
@@ -113,6 +128,7 @@ def _look(
 
 
 def _judge(name: str, args: Any, kwargs: Any, results: list[torch.Tensor]) -> None:
+    __tracebackhide__ = True
     in_place = name.endswith("_") and not name.startswith("__")
     writes = in_place or name in _AUGMENTED or name == "__setitem__" or "out" in kwargs
     reads = name in _READERS
@@ -129,7 +145,7 @@ def _judge(name: str, args: Any, kwargs: Any, results: list[torch.Tensor]) -> No
             for view in views:
                 for owner in owners:
                     if owner.holds(Span.of(view)) or not is_dense(view):
-                        set_on(view, owner)
+                        _set_on(view, owner)
         elif not shape_only:
             for owner in owners:
                 if owner.holds(Span.of(tensor), wholly=selective):

@@ -1,0 +1,178 @@
+"""The monitor on written logs: what NCCL and races produce, without needing either."""
+
+import random
+import subprocess
+import sys
+
+import pytest
+
+from parcheck.watch import log
+from parcheck.watch.log import Call
+from parcheck.watch.monitor import Monitor
+
+END = log.encode("end", False)
+
+
+def call(op="all_reduce", group="0", ranks=(0, 1), **fields):
+    fields = {"dtype": "float32", "shapes": ((4,),), "site": "model.py:7"} | fields
+    return log.encode_call(Call(op, group, ranks, **fields))
+
+
+def queued(op="all_reduce", stream=0, **fields):
+    return call(op, stream=stream, **fields)
+
+
+def still(calls=(), channel=(), in_torch=False):
+    return log.encode("still", calls, channel, in_torch)
+
+
+def watch(*logs, pulses=()):
+    """Feed each rank's log, then let the ranks pulse for long enough to confirm anything."""
+    monitor = Monitor(None, len(logs))
+    for rank, events in enumerate(logs):
+        monitor.feed(rank, b"".join(events))
+    for _ in range(20):
+        for rank, pulse in enumerate(pulses):
+            monitor.feed(rank, pulse or b"")
+        monitor.finding()
+    return monitor
+
+
+def cause(*logs, pulses=()):
+    finding = watch(*logs, pulses=pulses).finding()
+    return finding and finding.cause
+
+
+def test_the_monitor_loads_no_torch():
+    code = "import sys, parcheck.watch.monitor; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_a_log_may_arrive_in_any_pieces():
+    monitor = Monitor(None, 2)
+    for rank, reduce in enumerate(["SUM", "MAX"]):
+        for byte in call() + call(reduce=reduce):
+            monitor.feed(rank, bytes([byte]))
+    assert "reduce op of collective 2" in monitor.finding().message
+
+
+def test_a_new_test_starts_from_nothing(tmp_path):
+    monitor = Monitor(tmp_path, 2)
+    for size in (1, 20_000):  # the larger log is cut back
+        with open(tmp_path / "calls0.log", "ab") as file:
+            file.write(call() * size + END)
+        assert monitor.recent(0)
+        monitor.begin()
+        assert monitor.recent(0) == []
+    assert (tmp_path / "calls0.log").stat().st_size == 0
+    monitor.close()
+
+
+def test_ranks_that_agree_are_shown_as_one():
+    four = (0, 1, 2, 3)
+    logs = [[call(ranks=four)], [call(ranks=four)], [call(ranks=four, dtype="int64")], []]
+    lines = watch(*logs).finding().message.splitlines()
+    assert [line.split("  ")[1].strip() for line in lines[1:4]] == [
+        "ranks 0, 1",
+        "rank 2",
+        "rank 3",
+    ]
+
+
+def test_dims_of_one_do_not_matter():
+    assert cause([call(shapes=((),))], [call(shapes=((1, 1),))]) is None
+
+
+def test_a_chain_that_ends_at_a_running_rank_is_no_deadlock():
+    three = (0, 1, 2)
+    logs = [[call("recv", ranks=three, peer=1)], [call("recv", ranks=three, peer=2)], []]
+    assert cause(*logs, pulses=[still([0]), still([0]), None]) is None
+    assert cause(*logs, pulses=[still([0]), still([0]), still(in_torch=True)]) is None
+    assert cause(*logs, pulses=[still([0]), still([0]), still(channel=[0])]) == "deadlock"
+
+
+def test_a_stale_word_of_waiting_proves_nothing():
+    assert cause([still(channel=[1])], [END]) is None
+    assert cause([], [END], pulses=[still(channel=[1])]) == "deadlock"
+
+
+def test_a_long_transfer_is_no_deadlock():
+    assert cause([], [], pulses=[still(channel=[1]), still(channel=[0])]) is None
+    assert cause([call()], [call()], pulses=[still([0]), still([0])]) is None
+
+
+def test_a_receive_from_anyone_needs_only_one_live_rank():
+    logs = [[call("recv", ranks=(0, 1, 2))], [END]]
+    assert cause(*logs, [], pulses=[still([0])]) is None
+    assert cause(*logs, [END], pulses=[still([0])]) == "deadlock"
+
+
+def test_waiting_for_a_rank_that_failed_is_a_consequence():
+    monitor = watch([call()], [log.encode("end", True)], pulses=[still([0])])
+    assert monitor.finding() is None
+    assert not monitor.in_step()
+
+
+def test_in_step_after_a_failure():
+    failed = [call(), log.encode("end", True)]
+    assert watch(failed, failed).in_step()
+    assert not watch(failed, [*failed, log.encode("late")]).in_step()
+
+
+def test_streams_that_wait_for_each_other_though_both_hosts_ran_on():
+    a, b = queued(group="1"), queued(group="2")
+    assert cause([a, b, END], [a, b, END]) is None
+    assert "rank 0 -> rank 1 -> rank 0" in watch([a, b, END], [b, a, END]).finding().message
+
+
+def test_other_streams_and_async_calls_may_take_any_order():
+    a, b = queued(group="1", stream=5), queued(group="2", stream=6)
+    assert cause([a, b, END], [b, a, END]) is None
+    a, b = queued(group="1", waiting="async"), queued(group="2", waiting="async")
+    waits = [log.encode("wait", 0, 0), log.encode("wait", 1, 0)]
+    assert cause([a, b, *waits, END], [b, a, *waits, END]) is None
+    assert cause([a, waits[0], b, END], [b, waits[0], a, END]) == "deadlock"
+
+
+def test_a_finished_host_whose_stream_waits_for_a_slow_rank():
+    slow, fast = queued(group="1", ranks=(1, 2)), queued(group="2", ranks=(0, 1))
+    assert cause([fast, END], [slow, fast, END], [], pulses=[None, None, still()]) is None
+
+
+def test_a_host_that_blocks_in_a_later_synchronisation():
+    assert cause([queued()], [], pulses=[still(), None]) is None
+    assert cause([queued()], [], pulses=[still(), still(channel=[0])]) == "deadlock"
+
+
+def test_ranks_that_connect_inside_their_first_batched_send():
+    logs = [[queued("send", peer=1 - rank, waiting="async")] for rank in range(2)]
+    assert cause(*logs, pulses=[still(in_torch=True)] * 2) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_program_with_one_global_order_never_alarms(seed):
+    rng, world = random.Random(seed), 4
+    logs, counts = [[] for _ in range(world)], [0] * world
+    for _ in range(60):
+        ranks = tuple(sorted(rng.sample(range(world), rng.randint(2, world))))
+        fields = {"group": str(ranks), "ranks": ranks, "shapes": ((rng.randint(2, 9),),)}
+        source, target = rng.sample(ranks, 2)
+        parts = rng.choice(
+            [
+                dict.fromkeys(ranks, ("all_reduce", None)),
+                {source: ("send", target), target: ("recv", source)},
+            ]
+        )
+        for rank, (op, peer) in parts.items():
+            waiting = rng.choice(["blocking", "async", "unseen"])
+            logs[rank].append(queued(op, rng.randrange(2), peer=peer, waiting=waiting, **fields))
+            if waiting == "async":
+                logs[rank].append(log.encode("wait", counts[rank], rng.randrange(2)))
+            counts[rank] += 1
+
+    monitor, pending = Monitor(None, world), [[*events, END] for events in logs]
+    while any(pending):
+        rank = rng.choice([rank for rank in range(world) if pending[rank]])
+        monitor.feed(rank, pending[rank].pop(0))
+        assert [monitor.finding() for _ in range(5)] == [None] * 5
+    assert monitor.in_step()
