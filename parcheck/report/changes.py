@@ -109,11 +109,10 @@ def _by_identity(cell: Cell) -> dict[tuple[object, ...], Comparison]:
     """By name and occurrence, so that adding a check of another tensor unpairs nothing."""
     seen = Counter[tuple[object, ...]]()
     found: dict[tuple[object, ...], Comparison] = {}
-    for comparison in cell.comparisons:
-        if comparison.verdict != "ignored":
-            key = (comparison.name, comparison.kind, comparison.step)
-            seen[key] += 1
-            found[*key, seen[key]] = comparison
+    for comparison in overview.counted(cell):
+        key = (comparison.name, comparison.kind, comparison.step)
+        seen[key] += 1
+        found[*key, seen[key]] = comparison
     return found
 
 

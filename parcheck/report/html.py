@@ -90,7 +90,7 @@ class _Marks:
         if used is not None and cell.status == "pass":
             return text.share(used), round(100 * min(1, overview.severity(used)))
         if used is not None and cell.status == "fail" and overview.severity(used) > 1:
-            return text.share(used), 0
+            return text.share(used).replace("x", "\N{MULTIPLICATION SIGN}"), 0
         return cell.status, 0
 
 
@@ -149,8 +149,7 @@ def _trends(cells: list[Cell]) -> dict[str, Any]:
     for cell in cells:
         if cell.status not in overview.PASSING or cell.world is None:
             continue
-        judged = [c for c in cell.comparisons if c.verdict != "ignored" and c.used <= 1]
-        for comparison in judged:
+        for comparison in filter(lambda one: one.used <= 1, overview.counted(cell)):
             by_world[cell.dtype][cell.world].append(comparison.used)
             if comparison.step is not None:
                 by_step[cell.dtype][comparison.step].append(comparison.used)

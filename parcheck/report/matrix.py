@@ -49,7 +49,7 @@ def lay_out(cells: Sequence[Cell]) -> Matrix:
     by_file: dict[str, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
     for cell in cells:
         file, _, name = cell.test.partition("::")
-        by_file[file][name or "(collection)"].append(cell)
+        by_file[file][name or "(whole file)"].append(cell)
     name_device = len({cell.device for cell in cells} - {""}) > 1
     rows: list[Row] = []
     for file, tests in sorted(by_file.items()):

@@ -118,10 +118,15 @@ def severity(used: float) -> float:
     return math.inf if math.isnan(used) else used
 
 
+def counted(cell: Cell) -> list[Comparison]:
+    """Without the tensors left out, and without the mismatches that the test expected."""
+    unwanted = ("ignored",) if cell.status in BROKEN else ("ignored", "fail")
+    return [comparison for comparison in cell.comparisons if comparison.verdict not in unwanted]
+
+
 def tightest(cell: Cell) -> Comparison | None:
     """The comparison that used most of its allowance."""
-    judged = (comparison for comparison in cell.comparisons if comparison.verdict != "ignored")
-    return max(judged, key=lambda comparison: severity(comparison.used), default=None)
+    return max(counted(cell), key=lambda comparison: severity(comparison.used), default=None)
 
 
 def most_used(cells: Iterable[Cell]) -> float | None:

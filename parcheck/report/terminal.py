@@ -13,7 +13,7 @@ from rich.text import Text
 
 from parcheck.report import overview
 from parcheck.report.matrix import Column, Matrix, Row, fold, lay_out
-from parcheck.report.text import duration, one_line, plural, share, short_dtype
+from parcheck.report.text import duration, lines_that_load, one_line, plural, share, short_dtype
 from parcheck.results import Cell, Results
 
 Item = TypeVar("Item")
@@ -86,7 +86,9 @@ def print_summary(console: Console, results: Results) -> None:
         for line in _Grid(matrix, console).lines():
             line.rstrip()
             _print(console, line)
+    _print_skips(console, cells)
     _print_failures(console, cells)
+    _print_dumps(console, cells)
     _print_weak(console, cells)
     _print_warnings(console, cells)
     _print_audit(console, cells)
@@ -131,18 +133,31 @@ def _print(console: Console, line: Text) -> None:
     console.print(line, soft_wrap=True)
 
 
+def _print_skips(console: Console, cells: list[Cell]) -> None:
+    reasons = Counter(overview.headline(cell) for cell in cells if cell.status == "skip")
+    if reasons:
+        print_heading(console, "Skipped")
+    for reason, count in first_few(console, reasons.most_common(), 5, indent=2):
+        print_prose(console, f"{plural(count, 'test')}: {reason or 'no reason given'}", 2, "dim")
+
+
 def _print_failures(console: Console, cells: list[Cell]) -> None:
     if causes := overview.by_cause(cells):
         print_heading(console, "Failures by cause")
     for cause, failed in causes.items():
         count = f"  {plural(len(failed), 'test')}"
         _print(console, Text.assemble((f"  {one_line(cause)}", "bold red"), count))
-        said = ""
-        for cell in first_few(console, failed, 5, indent=4):
-            print_name(console, cell.nodeid)
-            if (headline := overview.headline(cell)) != said:
-                print_prose(console, headline, 6, "dim")
-                said = headline
+        for siblings in first_few(console, list(overview.by_test(failed).values()), 5, indent=4):
+            print_name(console, siblings[0].nodeid, _and_others(siblings))
+            print_prose(console, overview.headline(siblings[0]), 6, "dim")
+
+
+def _print_dumps(console: Console, cells: list[Cell]) -> None:
+    evidence = (c.evidence for cell in cells for c in overview.counted(cell) if c.evidence)
+    if dumps := [one.dump for one in evidence if one.dump]:
+        print_heading(console, f"{plural(len(dumps), 'dump')}; to load the first:")
+        for line in lines_that_load(dumps[0]).splitlines():
+            print_name(console, line, indent=0)
 
 
 def _print_weak(console: Console, cells: list[Cell]) -> None:
@@ -184,6 +199,8 @@ class _Grid:
     def __init__(self, matrix: Matrix, console: Console):
         self._matrix = matrix
         self._worlds = matrix.worlds()
+        self._cells = [cell for row in matrix.rows for cell in row.all_cells()]
+        self._used_heading = "used" if any(cell.comparisons for cell in self._cells) else ""
         self._plain = console.options.ascii_only
         longest = max(cell_len(one_line(row.label)) for row in matrix.rows) + 2
         self._words = True
@@ -203,13 +220,13 @@ class _Grid:
     def _header(self) -> list[str]:
         if not self._words:
             worlds = [self._group(world, f"w{world}") for world in self._worlds]
-            return ["".join(worlds) + "    used"]
+            return ["".join(worlds) + self._used_heading.rjust(8)]
         worlds = [self._group(world, f"world {world}") for world in self._worlds]
         dtypes = [
             self._group(world, " ".join(self._pad(short_dtype(c.dtype), c) for c in columns))
             for world, columns in self._worlds.items()
         ]
-        return ["".join(worlds) + " " * 8, "".join(dtypes) + "    used"]
+        return ["".join(worlds) + " " * 8, "".join(dtypes) + self._used_heading.rjust(8)]
 
     def _row(self, row: Row) -> Iterator[Text]:
         *above, name = _break_name(one_line(row.label), self._name_width - 2)
@@ -243,8 +260,7 @@ class _Grid:
         return "  " + text.ljust(self._width(world))
 
     def _legend(self) -> Iterator[str]:
-        cells = [cell for row in self._matrix.rows for cell in row.all_cells()]
-        present = {cell.status for cell in cells}
+        present = {cell.status for cell in self._cells}
         if not self._words:
             orders: dict[str, list[str]] = {}
             for world, columns in self._worlds.items():
@@ -255,7 +271,7 @@ class _Grid:
             yield "  ".join(f"{self._sign(name)} {name}" for name in _LOOKS if name in present)
         elif "xfail" in present:
             yield "xfl: an expected failure"
-        if any(cell.comparisons for cell in cells):
+        if self._used_heading:
             yield "used: the largest error in the row, as a share of its limit"
 
 
@@ -264,4 +280,5 @@ def _break_name(name: str, width: int) -> list[str]:
     function, bracket, parameters = name.partition("[")
     if cell_len(name) > width >= max(cell_len(function), cell_len(parameters) + 3):
         return [function, f"  {bracket}{parameters}"]
-    return chop_cells(name, width) or [""]
+    first, *others = chop_cells(name, width - 2) if cell_len(name) > width else [name]
+    return [first, *(f"  {part}" for part in others)]

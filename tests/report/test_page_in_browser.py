@@ -9,6 +9,7 @@ from sample_results import HOSTILE, cell, comparison, everything, hostile, misma
 
 from parcheck.results import Results
 
+TIMES = "\N{MULTIPLICATION SIGN}"
 SHOWN = "#matrix .cell:visible"
 
 
@@ -68,7 +69,7 @@ def test_filters_and_search(visit):
     page = visit()
     expect(page.locator(SHOWN)).to_have_count(16)
     page.click("[data-status=fail]")
-    expect(page.locator(SHOWN)).to_have_text(["✕53x", "✕fail"])
+    expect(page.locator(SHOWN)).to_have_text([f"✕53{TIMES}", "✕fail"])
     page.click("[data-status=fail]")
     page.fill("#search", "MLP bf16 world 4")
     expect(page.locator(SHOWN)).to_have_text(["✓40%"])
@@ -93,7 +94,7 @@ def test_a_mismatch_opens_with_its_evidence(visit):
     expect(details.locator(".heat-map rect.over")).to_have_count(4)
     expect(details.locator(".heat-map rect[fill*=hatch]")).to_have_count(2)
     expect(details.locator("line.edge").first).to_have_attribute("y1", "75")
-    expect(details.get_by_label("Error per rank")).to_contain_text("rank 1: 53x")
+    expect(details.get_by_label("Error per rank")).to_contain_text(f"rank 1: 53{TIMES}")
     numbers = details.locator("tr.pass .number")
     expect(numbers).to_have_text(
         ["1.0e-7", "1.0e-7", "4.0e-7", "25%", "2.0e-6", "1.0e-6", "3.0e-6"]

@@ -49,6 +49,8 @@ def test_the_summary_names_causes_weak_tests_warnings_and_survivors():
         "test_mlp        pass pass pass  pass pass pass     40%",
         "missing-reduction  1 test",
         "ImportError: x",
+        "load_file('reports/dumps/norm.safetensors')",
+        "1 test: needs a GPU",
         "test_bias[world2-float32]  update of bias",
         "the bias is all zeros",
         "ring.py:88\n    survived  send zeroed, in backward",
@@ -107,8 +109,12 @@ def test_only_a_finished_run_with_nothing_wrong_has_passed(cells, state, title):
 
 def test_nan_is_the_worst_share_and_ignored_tensors_have_none():
     shares = [comparison(used=2), comparison(used=math.nan), comparison(used=3)]
-    assert math.isnan(overview.most_used([cell(comparisons=shares)]))
+    assert math.isnan(overview.most_used([cell(status="fail", comparisons=shares)]))
     assert overview.most_used([cell(comparisons=[comparison(used=9, verdict="ignored")])]) is None
+
+
+def test_a_mismatch_that_a_passing_test_expected_is_not_its_margin():
+    assert overview.most_used([cell(comparisons=[comparison(used=0.5), comparison(used=9)])]) == 0.5
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ function shareAxis(shares, left, top, bottom) {
 function lineChart(caption, xName, series) {
   const points = series.flatMap((one) => one.points);
   if (!points.length) return null;
-  const [left, bottom] = [44, 112];
+  const [left, bottom] = [48, 110];
   const xs = [...new Set(points.map(([x]) => x))].sort((a, b) => a - b);
   const x = (value) => left + ((xs.indexOf(value) + 0.5) / xs.length) * (CHART_WIDTH - left);
   const { y, parts } = shareAxis(points.map(([, used]) => used), left, 8, bottom);
@@ -64,29 +64,29 @@ function lineChart(caption, xName, series) {
     );
   });
   const ticks = xs.filter((_, index) => index % every === 0);
-  const xAxis = ticks.map((value) => label(x(value), bottom + 15, String(value), "middle"));
-  return figure(caption, 152, parts, xAxis, label(left - 6, bottom + 15, xName, "end"), lines);
+  const xAxis = ticks.map((value) => label(x(value), bottom + 17, String(value), "middle"));
+  return figure(caption, 152, parts, xAxis, label(left - 6, bottom + 17, xName, "end"), lines);
 }
 
 function rankChart(byRank) {
   const shares = byRank.map((used) => (used === null ? null : toNumber(used)));
   const held = shares.filter((used) => used !== null);
   if (!held.length) return null;
-  const [left, bottom] = [44, 150];
+  const [left, bottom] = [48, 150];
   const { y, parts } = shareAxis(held, left, 16, bottom);
   const pitch = (CHART_WIDTH - left) / shares.length;
   const width = Math.min(pitch * 0.7, 36);
   const bars = shares.map((used, rank) => {
     const middle = left + (rank + 0.5) * pitch;
     const name = rank % Math.ceil(shares.length / 16) === 0 && String(rank);
-    const tick = name && label(middle, bottom + 15, name, "middle");
+    const tick = name && label(middle, bottom + 17, name, "middle");
     if (used === null) return [tick, label(middle, bottom - 4, "–", "middle")];
     const box = { x: middle - width / 2, y: y(used), width, height: bottom - y(used) };
     const tip = svg("title", {}, `rank ${rank}: ${share(used)}`);
     const bar = svg("rect", { ...box, class: used <= 1 ? "under" : "over" }, tip);
     return [tick, bar, shares.length <= 8 && label(middle, y(used) - 4, share(used), "middle")];
   });
-  return figure("Error per rank", 170, parts, bars, label(left - 6, bottom + 15, "rank", "end"));
+  return figure("Error per rank", 170, parts, bars, label(left - 6, bottom + 17, "rank", "end"));
 }
 
 let hatchCount = 0;

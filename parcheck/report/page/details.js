@@ -10,7 +10,7 @@ const MEASURES = {
   rtol: "With atol, what torch.testing.assert_close would need to match the limit",
   atol: "With rtol, what torch.testing.assert_close would need to match the limit",
 };
-const MISMATCHES_AT_FIRST = 2;
+const MISMATCHES_AT_FIRST = 1;
 const COMPARISONS_AT_FIRST = 200;
 
 let recordLines, tensors;
@@ -35,7 +35,7 @@ function describeCell(cell, siblings, close) {
   const failed = cell.comparisons.filter((comparison) => comparison.verdict === "fail");
   const explained = failed.filter((comparison) => comparison.evidence);
   const plots = [errorByWorld(siblings), errorByStep(cell)].filter(Boolean);
-  const message = cell.message && html("pre", { tabindex: 0 }, cell.message);
+  const stopped = cell.ranks.some(({ stack, ending }) => stack && !ending.startsWith("raised"));
   const run = document.querySelectorAll("main .facts").length > 1 ? [`run ${cell.run + 1}`] : [];
   return [
     html(
@@ -52,10 +52,10 @@ function describeCell(cell, siblings, close) {
       html("h2", { id: "details-title" }, cell.nodeid),
       html("p", { class: "quiet" }, [...cell.facts, ...run].join(" · ")),
     ),
-    explained.length ? mismatches(explained) : section("Message", message),
-    cell.ranks.length && !explained.length && rankStates(cell.ranks),
+    explained.length ? mismatches(explained) : section("Message", message(cell.message, stopped)),
+    cell.ranks.length && (stopped || !explained.length) && rankStates(cell.ranks),
     section("Rerun", cell.rerun && copyable(cell.rerun)),
-    explained.length && section("Message", message),
+    explained.length && section("Message", message(cell.message, false)),
     section("Warnings", cell.warnings.length && cell.warnings.map((words) => html("p", {}, words))),
     section("Audit", cell.audit && auditTable(cell.audit)),
     section("Comparisons", cell.comparisons.length && comparisonTable(cell.comparisons)),
@@ -65,15 +65,24 @@ function describeCell(cell, siblings, close) {
 
 const section = (title, body) => body && [html("h3", {}, title), body];
 
+const block = (text) => html("pre", { tabindex: 0 }, text);
+
+// A hang's message goes on with the ranks' stacks, which have a section of their own.
+function message(text, brief) {
+  const [lead] = text.split("\n\n");
+  if (!brief || lead === text) return text && block(text);
+  return [block(lead), html("details", {}, html("summary", {}, "The whole message"), block(text))];
+}
+
 // The first items at once, the others behind a button.
-function firstFew(items, count, draw, holder, wrap = (button) => button) {
+function firstFew(items, count, draw, holder, wrap) {
   fill(holder, {}, items.slice(0, count).map(draw));
   if (items.length <= count) return holder;
   const showRest = () => {
     more.remove();
     fill(holder, {}, items.slice(count).map(draw));
   };
-  const words = `Show ${items.length - count} more`;
+  const words = `Show ${items.length - count} more ${items.length - count > 1 ? "tensors" : "tensor"}`;
   const more = wrap(html("button", { type: "button", click: showRest }, words));
   return fill(holder, {}, [more]);
 }
@@ -117,16 +126,18 @@ function mismatch(comparison) {
     value !== null && `is ${spell(value)}${expected === null ? "" : `, expected ${spell(expected)}`}`,
   ];
   const { used, error, noise, limit } = comparison;
+  const sizes = `RMS ${number(error)}, noise ${number(noise)}, limit ${number(limit)}`;
   const facts = [
     ["Cause", comparison.cause],
+    ["Tensor", [comparison.shape, comparison.dtype, comparison.layout].filter(Boolean).join(" · ")],
     ["First wrong module", first_module && html("code", {}, first_module)],
-    ["Error", `${share(used)} the allowance (RMS ${number(error)}, noise ${number(noise)}, limit ${number(limit)})`],
+    ["Error", `${share(used)} the allowance (${sizes})`],
     ["Worst element", worst.filter(Boolean).join(" ")],
   ].filter(([, fact]) => fact);
   const term = ([name, fact]) => html("div", {}, html("dt", {}, name), html("dd", {}, fact));
   return [
     html("h3", {}, `Mismatch: ${titleOf(comparison)}`),
-    explanation && html("p", {}, explanation),
+    explanation && html("p", { class: "explanation" }, explanation),
     html("dl", { class: "facts" }, facts.map(term)),
     html("div", { class: "charts" }, heat_map && heatMap(heat_map), rankChart(by_rank)),
     dump && [html("p", { class: "quiet" }, "Load the tensors"), copyable(dump)],
@@ -153,7 +164,7 @@ function rankStates(ranks) {
   const stacks = [...groupBy(ranks.filter((one) => one.stack), (one) => one.stack)];
   const stack = ([frames, group], index) => {
     const summary = html("summary", {}, `Stack of ${nameOf(group)}`);
-    return html("details", { open: index < 4 && "" }, summary, html("pre", { tabindex: 0 }, frames));
+    return html("details", { open: index < 4 && "" }, summary, block(frames));
   };
   const title = depth ? "Each rank's last collectives, oldest first" : "Ranks";
   return section(title, [sheet(headings, html("tbody", {}, rows), "calls"), stacks.map(stack)]);

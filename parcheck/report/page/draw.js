@@ -27,9 +27,12 @@ function number(value, digits = 3) {
   return value.toExponential(digits - 2).replace("e+", "e");
 }
 
+const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+
 function share(used) {
   if (!Number.isFinite(used)) return number(used);
-  return used <= 1 ? `${Math.round(used * 100)}%` : `${number(used).replace(".0e", "e")}x`;
+  if (used <= 1) return `${Math.round(used * 100)}%`;
+  return `${used < 1e15 ? COMPACT.format(used) : number(used, 2)}×`;
 }
 
 const severity = (used) => (Number.isNaN(used) ? Infinity : used);
