@@ -1,0 +1,29 @@
+"""What the library tests share: their data, their optimizer, and the skip for a missing package."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from parcheck import randomize
+
+DTYPES = ["float32", "bfloat16"]
+VOCABULARY = 96
+ADAMW = partial(torch.optim.AdamW, lr=0.02)  # enough to move bfloat16 weights without masters
+
+
+def need(module, package):
+    """The module, or a skip that says how to install it."""
+    return pytest.importorskip(module, reason=f"needs {module}: pip install {package}")
+
+
+def placed(ctx, model):
+    return randomize(model).to(ctx.device, ctx.dtype)
+
+
+def tokens(ctx, vocabulary=VOCABULARY):
+    return ctx.randint(vocabulary, (8, 12))
+
+
+def three_batches(ctx):
+    return [tokens(ctx) for _ in range(3)]
