@@ -20,6 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "Arguments after -- go to pytest. Each long option is also --parcheck-NAME in pytest, "
         "and a key of [tool.parcheck] in pyproject.toml. "
+        "Exit codes: 0 passed, 1 a test failed, 2 interrupted, 3 internal error, 4 bad usage, "
+        "5 no test ran or all were skipped. "
         "Example: parcheck run suites/attention --world 4,8 --dtype bf16,fp32 -- --lf"
     )
 

@@ -97,6 +97,7 @@ class Agent:
             "device": order["device"],
             "gpu": local_rank % len(gpus) if gpus else None,
             "folder": str(self._folder),
+            "run_folder": order["run_folder"],
             "environment": {k: v for k, v in defaults.items() if v} | self._environment | part,
         }
 

@@ -100,7 +100,8 @@ class ForkServer:
                 self._ready = True
 
     def is_alive(self) -> bool:
-        return self._process.poll() is None
+        self.poll()
+        return self.link.open
 
     def close(self) -> None:
         with suppress(OSError):

@@ -95,6 +95,7 @@ class LocalPools(Pools):
         super().__init__(placement, program, warn)
         self._server = server
         self._controllers = controllers
+        self._shared_folder = shared_folder
         self._lease = GpuLease(len(placement.gpus), shared_folder)
 
     def room(self) -> int:
@@ -124,6 +125,7 @@ class LocalPools(Pools):
                 "device": self.placement.device,
                 "gpu": gpus[rank % len(gpus)] if gpus else None,
                 "folder": str(folder),
+                "run_folder": str(self._shared_folder or server.folder),
                 "environment": common
                 | self.placement.environment(rank, world, gpus)
                 | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),

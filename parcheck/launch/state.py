@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import random
 from collections.abc import Callable, Iterable, Iterator
@@ -141,21 +142,26 @@ class ProcessState:
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
 
-    def sweep(self, layers: Iterable[Layer]) -> bool:
-        """Destroy the groups that no layer owns. False if the process is not fit for more tests."""
-        live = private.groups()
-        if not all(group in live for group in self._base.groups):
-            return False
+    def strays(self, layers: Iterable[Layer]) -> list[Any]:
+        """The groups that no layer owns, oldest first."""
         owned = {group for layer in (self._base, *layers) for group in layer.groups}
-        strays = [group for group in live if group not in owned]
+        return [group for group in private.groups() if group not in owned]
+
+    def can_recover(self, strays: list[Any]) -> bool:
+        live = private.groups()
         # A name made from a hash would come up again, and meet its old keys in the store.
-        if not all(live[group].isdigit() for group in strays):
-            return False
+        named_in_turn = all(live[group].isdigit() for group in strays)
+        return named_in_turn and all(group in live for group in self._base.groups)
+
+    def clear_caches(self) -> None:
         private.clear_dtensor_caches()
         private.forget_compiled_code()
-        for group in reversed(strays):
-            dist.destroy_process_group(group)
-        return True
+
+    def destroy(self, groups: list[Any]) -> None:
+        """Only once every rank has finished with them: gloo drops what it has yet to deliver."""
+        while groups:
+            dist.destroy_process_group(groups.pop())
+        gc.collect()  # a group keeps its sockets and threads while a dead mesh refers to it
 
     def _read(self) -> dict[str, Any]:
         return {name: _readable(get) for name, (get, _) in self._switches.items()}

@@ -217,6 +217,11 @@ class JoinedPools(Pools):
         super().__init__(placement, program, warn)
         self._launch = launch
         self._generations = itertools.count()
+        self._folder = tempfile.mkdtemp(prefix="parcheck-")
+
+    def close(self) -> None:
+        super().close()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
     def broken(self) -> str:
         return self._launch.lost
@@ -235,6 +240,7 @@ class JoinedPools(Pools):
             "device": self.placement.device,
             "generation": next(self._generations),
             "address": self._launch.address(),
+            "run_folder": self._folder,
             "program": self._program,
         }
         pool.broadcast(order)

@@ -72,7 +72,13 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection_finish() -> Generator[None, Any, Any]:
+def pytest_sessionstart() -> Generator[None, Any, Any]:
+    with _as_pytests_error():
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Generator[None, Any, Any]:
     with _as_pytests_error():
         return (yield)
 

@@ -71,7 +71,7 @@ class Launcher:
 
     def describe(self, worlds: Iterable[int]) -> str:
         if self._launch is None:
-            return self.placement.describe(worlds)
+            return self.placement.describe(worlds or self._settings.world)
         backend = "NCCL" if self.placement.gpus else "gloo on CPU"
         return f"{backend}, {len(self._launch.links)} ranks launched by torchrun"
 
@@ -108,7 +108,6 @@ class Launcher:
         if (rank := self._settings.debug_rank) is not None and rank >= max(worlds):
             raise UsageError(f"there is no rank {rank} to debug: choose 0 to {max(worlds) - 1}")
         if self._launch is not None:
-            self._shared_folder = program["run_folder"] = tempfile.mkdtemp(prefix="parcheck-")
             self._pools = torchrun.JoinedPools(self.placement, program, self._warn, self._launch)
             return self._pools
         if not self._worker:  # pytest-xdist cannot stop on a worker's usage error
@@ -117,7 +116,6 @@ class Launcher:
         if self._settings.preload and not self._worker:
             self.server().wait_until_ready()
         shared = self._worker.get("parcheck_folder")
-        program["run_folder"] = shared or str(self.server().folder)
         self._pools = LocalPools(
             self.placement,
             program,

@@ -17,6 +17,7 @@ from parcheck import codec
 from parcheck.launch import machine
 from parcheck.plugin import marker, stash
 from parcheck.plugin.launcher import Launcher
+from parcheck.report.text import plural
 from parcheck.results import Cell, Results, RunInfo
 
 if TYPE_CHECKING:
@@ -42,17 +43,27 @@ class Recording:
         if self._has_begun:
             return
         self._has_begun = True
-        placement = self._launcher.describe(worlds or self._settings.world)
-        if self._settings.out is not None:
+        self._open_reports(worlds)
+        if terminal := self._config.pluginmanager.getplugin("terminalreporter"):
+            facts = [self._launcher.describe(worlds), f"seed {self._settings.seed}"]
+            facts += [plural(len(worlds), "dist test")] if worlds else []
+            facts += [] if self._settings.watch else ["collectives not watched"]
+            terminal.write_line(f"parcheck {parcheck.__version__}: {'; '.join(facts)}")
+
+    def _open_reports(self, worlds: Sequence[int] = ()) -> None:
+        if self._settings.out is not None and self.writer is None:
             from parcheck.report.writer import RunWriter
 
-            self.writer = RunWriter(self._settings.out, self._run_info(placement))
+            info = self._run_info(self._launcher.describe(worlds))
+            self.writer = RunWriter(self._settings.out, info)
             for cell in self._cells:
                 self.writer.add(cell)
-        if terminal := self._config.pluginmanager.getplugin("terminalreporter"):
-            watching = "" if self._settings.watch else "; collectives not watched"
-            line = f"parcheck {parcheck.__version__}: {placement}; seed {self._settings.seed}"
-            terminal.write_line(line + watching)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionstart(self) -> None:
+        """Asked for by name, reports open now: no earlier one outlives a run killed early."""
+        if self._config.getoption("parcheck_command") or self._config.getoption("parcheck_out"):
+            self._open_reports()
 
     def _run_info(self, placement: str) -> RunInfo:
         versions = {"parcheck": parcheck.__version__, "python": platform.python_version()}
@@ -112,8 +123,6 @@ class Recording:
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         codes = pytest.ExitCode
         from_command = self._config.getoption("parcheck_command")
-        if from_command:
-            self.begin()  # so that no earlier report looks current
         if self.writer is not None:
             whole = exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
             self.results = self.writer.finish("finished" if whole else "interrupted")

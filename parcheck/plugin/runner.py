@@ -17,6 +17,7 @@ from parcheck.plugin.marker import Case
 
 # Starting ranks and importing a module on them is not the test's time, and gets at least this.
 PREPARE_SECONDS = 120.0
+TIDY_SECONDS = 30.0  # to destroy a test's groups; past it the pool is replaced
 
 
 class Runner:
@@ -83,7 +84,10 @@ class Runner:
             if monitor:
                 attempt.recent = {rank: monitor.recent(rank) for rank in range(pool.world)}
         skips = {any("skip" in phase for phase in a.get("reports", [])) for a in answers}
-        return attempt, fit and len(skips) == 1
+        fit = fit and len(skips) == 1
+        if fit and not case.fresh and any(answer["untidy"] for answer in answers):
+            fit = Supervisor(pool).run({"kind": "tidy"}, TIDY_SECONDS).complete
+        return attempt, fit
 
     def _temp(self, pool: Pool, item: pytest.Item) -> Path:
         """pytest keeps its folder after the run, so make it only for a test that asks."""

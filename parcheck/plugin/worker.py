@@ -28,7 +28,7 @@ from parcheck.watch import faults, recorder
 
 
 class Worker:
-    """Answers the controller's jobs: `prepare` (a module, a mesh), `run` (a test) and `stop`."""
+    """Answers the controller's jobs: prepare (a module, a mesh), run (a test), tidy and stop."""
 
     def __init__(self, rank: Rank):
         self._rank = rank
@@ -55,10 +55,11 @@ class Worker:
         self._debugger.install()
         if self._settings.watch:
             recorder.install(self._rank.folder)
+        jobs = {"prepare": self._prepare, "run": self._run, "tidy": self._tidy}
         while (job := self._rank.link.receive()) and job["kind"] != "stop":
             self._job, self._reports, self._warnings = job, [], []
             private.set_group_count(max(job["group_count"], private.group_count()))
-            answer = self._prepare(job) if job["kind"] == "prepare" else self._run(job)
+            answer = jobs[job["kind"]](job)
             answer |= {"group_count": private.group_count(), **self._rank.output()}
             self._rank.link.send({"kind": "done", **answer})
         try:
@@ -108,7 +109,7 @@ class Worker:
         recorder.end(failed=self._has_raised)
         del item.stash[stash.CONTEXT]
         self._scope.mesh = lambda: None
-        answer["reusable"] = self._clean_up()
+        answer |= self._clean_up()
         return answer | self._account() | {"warnings": self._warnings}
 
     def _enter(self, item: pytest.Item, case: marker.Case) -> None:
@@ -140,20 +141,28 @@ class Worker:
         node = self._items.get((path, *names)) or self._collectors[path]
         return item.parent if node is item else node
 
-    def _clean_up(self) -> bool:
-        """Whether this process is fit for another test."""
+    def _clean_up(self) -> Message:
+        """Says whether this process is fit for another test, and whether it must tidy first."""
         try:
             self._rank.synchronize()
         except RuntimeError as error:  # a kernel failed, and the CUDA context with it
             if not self._has_raised:
                 self._reports.append(accounts.of_error(error))
-            return False
+            return {"reusable": False}
         if self._has_raised:
             for name in ("last_type", "last_value", "last_traceback", "last_exc"):
                 vars(sys).pop(name, None)  # pytest leaves the test's frames there
-        fit = self._state.sweep([*self._modules.values(), *self._fixtures.values()])
+        self._state.clear_caches()
         self._rank.release_gpu_memory()
-        return fit
+        strays = self._strays()
+        return {"reusable": self._state.can_recover(strays), "untidy": bool(strays)}
+
+    def _strays(self) -> list[Any]:
+        return self._state.strays([*self._modules.values(), *self._fixtures.values()])
+
+    def _tidy(self, job: Message) -> Message:
+        self._state.destroy(self._strays())
+        return {}
 
     def _account(self) -> Message:
         comparisons = [codec.encode(comparison) for comparison in self._scope.comparisons]

@@ -1,0 +1,96 @@
+"""Each test makes a mess of its process, and first checks that the one before left none."""
+
+import os
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from parcheck import dist_test
+
+pytestmark = dist_test(world=2)
+SEEN = []
+
+
+def flags():
+    return (
+        torch.get_default_dtype(),
+        torch.get_default_device().type,
+        torch.is_grad_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_anomaly_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.get_float32_matmul_precision(),
+        torch.backends.cuda.matmul.allow_tf32,
+        torch.backends.cudnn.allow_tf32,
+        torch.backends.cuda.flash_sdp_enabled(),
+        os.environ.get("RANK"),
+    )
+
+
+@pytest.mark.parametrize("way", ["old", "new", "flag", "none"])
+def test_flags(ctx, way):
+    clean = (torch.float32, "cpu", True, False, False, False, "highest", False, False, True)
+    assert flags() == (*clean, str(ctx.rank))
+    torch.set_default_dtype(torch.float64)
+    torch.set_default_device("meta")
+    torch.set_grad_enabled(False)
+    torch.use_deterministic_algorithms(True)
+    torch.set_anomaly_enabled(True)
+    torch.set_autocast_enabled("cpu", True)
+    torch.backends.cuda.enable_flash_sdp(False)
+    del os.environ["RANK"]
+    if way == "old":
+        torch.set_float32_matmul_precision("medium")
+    if way == "new":
+        torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
+    if way == "flag":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+
+
+@pytest.mark.parametrize("time", range(6))
+def test_groups_and_meshes(ctx, time):
+    process = psutil.Process()
+    SEEN.append((process.num_fds(), process.num_threads()))
+    mesh = init_device_mesh(ctx.device.type, (1, 2), mesh_dim_names=("a", "b"))
+    full = torch.arange(4.0, device=ctx.device)
+    sharded = distribute_tensor(full, mesh, [Shard(0), Shard(0)])
+    assert (sharded * 2).sum().full_tensor().item() == 12
+    dist.barrier(dist.new_group())
+    if ctx.rank == 0:
+        dist.new_group([0])  # puts the ranks' counters out of step
+    if time == 5:
+        assert all(late <= early for early, late in zip(SEEN[2], SEEN[5], strict=True)), SEEN
+
+
+@pytest.mark.parametrize("time", range(2))
+def test_groups_with_hashed_names(time):
+    dist.barrier(dist.new_group([0, 1], use_local_synchronization=True))
+
+
+@pytest.mark.parametrize("time", range(2))
+def test_destroying_the_default_group(time):
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+class TestWideFixture:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def group():
+        torch.rand(3)
+        torch.set_default_dtype(torch.float64)
+        return dist.new_group()
+
+    @pytest.mark.parametrize("time", range(2))
+    def test_keeps_its_group_and_flags(self, group, time):
+        assert torch.get_default_dtype() == torch.float64
+        assert torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(0).get_state())
+        dist.barrier(group)
+
+
+def test_after_wide_fixture():
+    assert torch.get_default_dtype() == torch.float32

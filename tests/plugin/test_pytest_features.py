@@ -1,0 +1,112 @@
+"""Ordinary pytest keeps working in dist tests, and nothing leaks from one to the next."""
+
+import json
+import re
+from collections import Counter
+from xml.etree import ElementTree
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def run(new_project):
+    project = new_project().add("features").add("leaks").add("options_conftest", "conftest.py")
+    words = ["--flavour=mint", "--parcheck-out=reports", "--junitxml=junit.xml", "--strict-markers"]
+    run = project.run("pytest", *words)
+    assert not project.leftovers()
+    return run
+
+
+def test_each_sample_ends_as_its_name_says(run):
+    def promised(name):
+        word = re.search(r"test_(fail|skip|xfail|error|weak)(?![a-z])", name)
+        return "skip" if "world3" in name else word[1] if word else "pass"
+
+    statuses = {name: cell["status"] for name, cell in run.cells.items()}
+    assert statuses == {name: promised(name) for name in statuses}
+    assert (len(statuses), run.code) == (52, 1)
+
+
+def test_cells_name_the_test_apart_from_its_case(run):
+    cell = run.cell("test_parametrized[world1-bfloat16-mine-too-double]")
+    assert cell["test"] == "test_features.py::test_parametrized[mine-too-double]"
+    assert (cell["world"], cell["dtype"], cell["mesh"]) == (1, "bfloat16", "")
+    assert run.cell("test_mesh[world4-dp2xtp2-float32]")["mesh"] == "dp=2,tp=2"
+    assert "does not fit world 3" in run.cell("test_mesh[world3-dpxtp2-float32]")["message"]
+    assert run.cell("test_skip_by_marker")["message"] == "marked"
+    assert run.cell("test_skip_by_marker")["world"] == 2
+
+
+def test_wide_fixtures_run_once_in_each_process(run):
+    events = Counter((run.folder / "events").read_text().splitlines())
+    assert set(events.values()) == {1}
+    where = Counter(line.rsplit(" ", 1)[0] for line in events)
+    assert where["module-up controller"] == where["module-down controller"] == 1
+    assert where["session-up 1"] == where["module-up 1"] == 1
+    assert "session-up controller" not in where
+
+
+def test_header_and_warnings_are_shown_once(run):
+    assert len(re.findall(r"^parcheck \S+: (gloo on CPU|NCCL)", run.output, re.MULTILINE)) == 1
+    assert run.output.count("test session starts") == 1
+    assert run.output.count("DeprecationWarning: said by both ranks") == 1
+    assert run.cell("test_warning")["warnings"] == ["DeprecationWarning: said by both ranks"]
+
+
+def test_junit_has_every_test_with_its_cause_and_properties(run):
+    cases = ElementTree.parse(run.folder / "junit.xml").findall(".//testcase")
+    properties = {
+        case.get("name").partition("[")[0]: [
+            tuple(p.attrib.values()) for p in case.iter("property")
+        ]
+        for case in cases
+    }
+    assert len(cases) == len(run.cells)
+    assert properties["test_builtin_fixtures"] == [("colour", "green")]
+    assert properties["test_fail_by_warning"] == [("cause", "exception")]
+    assert properties["test_fail_on_one_rank"] == [("cause", "assertion")]
+
+
+def test_ctx_without_the_marker_says_what_to_do(run):
+    assert "mark the test with @dist_test" in run.cell("test_error_without_marker")["message"]
+
+
+def test_x_then_lf_with_s_and_importlib(project):
+    project.add("small", "one/test_small.py").add("small", "two/test_small.py")
+    first = project.run("pytest", "-x", "-s", "--import-mode=importlib")
+    assert "1 failed, 3 passed" in first.output
+    assert first.output.count("rank 1 speaks\n") == 3
+    again = project.run("pytest", "--lf", "--import-mode=append", "one")
+    assert "1 failed" in again.output and " passed" not in again.output
+    assert not (project.folder / "reports").exists()
+
+
+def test_xdist_with_coverage_of_the_ranks(project):
+    project.add("small")
+    run = project.run("parcheck", "run", "-n", "2", "--", "--cov=.", "--cov-report=json")
+    assert Counter(cell["status"] for cell in run.cells.values()) == {"pass": 4, "fail": 2}
+    report = json.loads((project.folder / "coverage.json").read_text())
+    source = (project.folder / "test_small.py").read_text().splitlines()
+    missed = [source[line - 1] for line in report["files"]["test_small.py"]["missing_lines"]]
+    assert [line.strip() for line in missed] == ["breakpoint()"]
+    assert not project.leftovers()
+
+
+def test_breakpoint_and_pdb_on_the_chosen_rank_outlast_the_timeout(project):
+    project.add("small").environment["STOP"] = "1"
+    typed = "p secret * 1000\nc\n" + "import time; time.sleep(1.5)\np secret * 1000\nc\n"
+    words = ["--debug-rank", "1", "--pdb", "-k", "breakpoint or float32-0"]
+    run = project.run("parcheck", "run", *words, typed=typed)
+    assert re.findall(r"\(Pdb rank (\d)\) (\d+)", run.output) == [("1", "41000"), ("1", "51000")]
+    assert run.cell("test_breakpoint")["status"] == "pass"
+
+
+def test_a_project_with_no_dist_test_loads_and_starts_nothing(project):
+    (project.folder / "test_plain.py").write_text(
+        "import sys, psutil\n"
+        "def test_plain():\n"
+        "    assert not {'torch', 'rich', 'parcheck.launch'} & set(sys.modules)\n"
+        "    assert not psutil.Process().children()\n"
+    )
+    run = project.run("pytest")
+    assert run.code == 0 and "parcheck 0" not in run.output

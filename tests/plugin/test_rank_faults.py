@@ -1,0 +1,105 @@
+"""However a rank ends, its test fails with the rank and the cause, and the next test passes."""
+
+import signal
+
+import psutil
+import pytest
+
+
+@pytest.fixture(scope="module")
+def run(new_project):
+    project = new_project().add("faults")
+    run = project.run("parcheck", "run")
+    assert not project.leftovers()
+    return run
+
+
+@pytest.mark.parametrize("moment", ["before", "after"])
+@pytest.mark.parametrize(
+    "ending, status, cause, words",
+    [
+        ("raise", "fail", "exception", "rank 1 raised ValueError first"),
+        ("segfault", "fail", "crash", "rank 1 was killed by SIGSEGV"),
+        ("kill", "fail", "crash", "rank 1 was killed by SIGKILL"),
+        ("exit0", "fail", "crash", "rank 1 exited with code 0"),
+        ("exit3", "fail", "crash", "rank 1 exited with code 3"),
+        ("sys_exit", "fail", "crash", "rank 1 raised SystemExit first"),
+        ("skip", "error", "usage", "rank 1 skipped (only here) but rank 0 did not"),
+    ],
+)
+def test_ending(run, ending, moment, status, cause, words):
+    cell = run.cell(f"test_ending[world2-float32-{ending}-{moment}-fault]")
+    assert (cell["status"], cell["cause"]) == (status, cause)
+    assert cell["message"].startswith(words)
+    if moment == "before" and ending != "skip":
+        assert "as a consequence" in cell["message"]
+
+
+def test_every_next_test_passes(run):
+    following = [c for name, c in run.cells.items() if name.endswith("next]") or "last" in name]
+    assert [cell["status"] for cell in following] == ["pass"] * 17
+    assert run.code == 1
+
+
+def test_output_survives_every_ending(run):
+    assert run.output.count("last words\n") == 14
+
+
+def test_a_segfault_shows_where(run):
+    cell = run.cell("test_ending[world2-float32-segfault-before-fault]")
+    assert "ctypes.string_at(0)" in cell["message"]
+    assert cell["ranks"][1]["ending"] == "killed by SIGSEGV"
+
+
+def test_a_timeout_shows_every_ranks_stack(run):
+    cell = run.cell("test_timeout")
+    assert (cell["status"], cell["cause"]) == ("fail", "timeout")
+    assert "in nap" in cell["ranks"][0]["stack"] and "sum(range" in cell["ranks"][1]["stack"]
+    assert all(rank["stack"] in cell["message"] for rank in cell["ranks"])
+    assert "pluggy" not in cell["message"] and "another thread" not in cell["message"]
+
+
+def test_the_watchers_finding_is_the_cause(run):
+    cell = run.cell("test_deadlock")
+    assert cell["cause"] == "deadlock" and all(rank["collectives"] for rank in cell["ranks"])
+
+
+@pytest.mark.parametrize("name", ["test_raise_while_a_peer_sleeps", "test_raise_and_destroy"])
+def test_the_first_error_is_not_hidden_by_its_consequences(run, name):
+    message = run.cell(name)["message"]
+    assert message.startswith("rank 1 raised ValueError first") and "as a consequence" in message
+
+
+def test_equal_tracebacks_are_merged_and_ranks_in_step_are_kept(run):
+    message = run.cell("test_all_raise[world2-float32-fault]")["message"]
+    assert message.count("def test_all_raise") == 1 and "At index 0 diff" in message
+    assert "[0] == [7]" in message and "[1] == [7]" in message
+    assert (run.folder / "pid-fault-0").read_text() == (run.folder / "pid-next-0").read_text()
+
+
+@pytest.mark.parametrize("name", ["test_setup", "test_teardown"])
+def test_a_fixture_that_fails_on_one_rank_is_an_error(run, name):
+    assert run.cell(name)["status"] == "error" and "boom" in run.cell(name)["message"]
+
+
+def test_losing_the_fork_server_fails_one_test(run):
+    assert run.cell("test_fork_server_dies")["cause"] == "crash"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_no_rank_outlives_the_run(project, number):
+    project.add("endless")
+    # A shell starts background jobs with SIGINT ignored.
+    process = project.start(
+        "parcheck", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    files = [project.folder / f"{rank}.pids" for rank in range(2)]
+    project.wait_until(lambda: all(file.exists() for file in files) or process.poll() is not None)
+    offspring = [psutil.Process(int(pid)) for file in files for pid in file.read_text().split()]
+    process.send_signal(number)
+    run = project.finish(process)
+    project.wait_until(lambda: not any(map(project.is_running, offspring)))
+    assert run.cell("test_quick")["status"] == "pass" and not project.leftovers()
+    if number == signal.SIGINT:
+        assert (run.code, run.results["runs"][0]["state"]) == (2, "interrupted")
+        assert (project.folder / "reports" / "index.html").exists()
