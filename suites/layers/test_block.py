@@ -65,8 +65,9 @@ def test_block(ctx, checkpoint, split):
 def test_fp32_residual(ctx):
     # In 16 bits, a residual stream this large would round most of each branch away.
     x = (200 * ctx.randn(48, WIDTH)).detach().requires_grad_()
-    out = check_packed(*blocks(ctx, sequence_parallel=True, residual_in_fp32=True), x, split=True)
-    assert out.dtype == torch.float32
+    pair = blocks(ctx, sequence_parallel=True, residual_in_fp32=True)
+    added = check_packed(*pair, x, True, call=lambda block, x, *packing: block(x, *packing) - x)
+    assert added.dtype == torch.float32
 
 
 @with_sequence_parallel
