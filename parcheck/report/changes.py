@@ -117,9 +117,10 @@ def _by_identity(cell: Cell) -> dict[tuple[object, ...], Comparison]:
 
 
 def _growth(was: Comparison, now: Comparison) -> float:
-    """An error below the noise is luck, and one that grew with the noise is other inputs."""
+    """An error near the noise is luck, and one that grew with the noise is other inputs."""
+    scatter = 1 + 2 / math.sqrt(max(1, math.prod(now.shape)))  # few elements, much luck
     rescale = max(1.0, now.noise / was.noise) if was.noise > 0 else 1.0
-    expected = max(was.error * rescale, now.noise)
+    expected = max(was.error * rescale, now.noise * scatter)
     if expected > 0:
         return now.error / expected
     return math.inf if now.error > 0 else 0.0

@@ -39,7 +39,7 @@ def share(used: float | None) -> str:
         return "NaN" if math.isnan(used) else "inf"
     if used <= 1:
         return f"{used:.0%}"
-    return f"{used:.3g}x" if used < 999.5 else ">999x"
+    return ">999x" if used >= 999.5 else f"{used:.{0 if used >= 10 else 2}f}x"
 
 
 def duration(seconds: float) -> str:
@@ -58,5 +58,5 @@ def lines_that_load(dump: str) -> str:
     return (
         "from safetensors.torch import load_file\n"
         f"tensors = load_file({dump!r})\n"
-        'truth, parallel = tensors["truth"], tensors.get("parallel")  # pieces: "rank0", ...'
+        'truth, parallel = tensors["truth"], tensors.get("parallel")'
     )

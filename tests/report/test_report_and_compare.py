@@ -52,8 +52,8 @@ def test_a_bad_input_is_one_line_and_changes_nothing(stored, command, name):
     assert not (out / "previous").exists()
 
 
-def measured(error, noise=1e-7, **changes):
-    return cell(comparisons=[comparison(error=error, noise=noise)], **changes)
+def measured(error, noise=1e-7, shape=(32, 32)):
+    return cell(comparisons=[comparison(error=error, noise=noise, shape=list(shape))])
 
 
 def caught_everything():
@@ -81,6 +81,7 @@ def caught_everything():
         ([measured(1e-7)], [measured(3e-7)], "Errors that grew while passing (1)", 1),
         ([measured(0, 0)], [measured(1e-9, 0)], "Errors that grew while passing (1)", 1),
         ([measured(1e-7)], [measured(1.5e-7)], None, 0),
+        ([measured(1e-7, shape=())], [measured(3e-7, shape=())], None, 0),
         ([measured(1e-9)], [measured(1e-7)], None, 0),
         ([measured(3e-7)], [measured(3e-6, noise=1e-6)], None, 0),
         ([cell()], [cell(device="cuda", status="fail")], "New failures (1)", 1),

@@ -115,7 +115,7 @@ function heatMap(map) {
   ].flat();
   const swatch = (used) => (x, y) => svg("rect", { x, y, width: 10, height: 10, ...paint(used) });
   const keys = [
-    [swatch(0), "within limit"],
+    [swatch(0), "in limit"],
     worst > 1 && [swatch(worst), `up to ${share(worst)}`],
     !rows.flat().every(Number.isFinite) && [swatch(NaN), "not finite"],
     edges.length && [(x, y) => line(x, y + 5, x + 10, y + 5, "edge"), "shards"],
@@ -123,7 +123,7 @@ function heatMap(map) {
   let keyX = left;
   const legend = keys.map(([draw, words]) => {
     const parts = [draw(keyX, height + 24), label(keyX + 14, height + 33, words)];
-    keyX += 22 + words.length * 5.6;
+    keyX += 24 + words.length * 6;
     return parts;
   });
   const stripes = { id: hatch, width: 5, height: 5, patternUnits: "userSpaceOnUse" };

@@ -58,8 +58,8 @@ function describeCell(cell, siblings, close) {
     explained.length && section("Message", message(cell.message, false)),
     section("Warnings", cell.warnings.length && cell.warnings.map((words) => html("p", {}, words))),
     section("Audit", cell.audit && auditTable(cell.audit)),
-    section("Comparisons", cell.comparisons.length && comparisonTable(cell.comparisons)),
     section("Trends", plots.length && html("div", { class: "charts" }, plots)),
+    section("Comparisons", cell.comparisons.length && comparisonTable(cell.comparisons)),
   ];
 }
 
@@ -194,6 +194,8 @@ function comparisonTable(comparisons) {
     const { verdict, shape, dtype, layout, tolerance, golden, check } = comparison;
     const about = [manyChecks && `check ${check}`, shape, dtype, layout].filter(Boolean).join(" · ");
     const spell = (name) => (name === "used" ? share : number)(comparison[name]);
+    const exact = verdict === "pass" && Object.keys(MEASURES).every((name) => comparison[name] === 0);
+    const remark = verdict === "ignored" ? "left out by the test" : exact && "holds exactly";
     return html(
       "tr",
       { class: verdict },
@@ -206,9 +208,9 @@ function comparisonTable(comparisons) {
         golden && html("small", {}, `golden ${golden}`),
         tolerance && html("small", { class: "override" }, `tolerance override: ${tolerance}`),
       ),
-      Object.keys(MEASURES).map((name) =>
-        html("td", { class: "number" }, verdict === "ignored" ? "" : spell(name)),
-      ),
+      remark
+        ? html("td", { class: "number quiet", colspan: 7 }, remark)
+        : Object.keys(MEASURES).map((name) => html("td", { class: "number" }, spell(name))),
     );
   };
   const measures = Object.entries(MEASURES).map(([name, title]) => heading(name, { class: "number", title }));
