@@ -12,7 +12,7 @@ from parcheck.checks.exam import Exam
 from parcheck.judge import Standard
 from parcheck.judge.case import Spread, Subject
 
-JITTERED_RUNS = 8
+JITTERED_RUNS, JITTERED_TRUTHS = 8, 4
 
 Results = Mapping[Subject, Tensor]
 
@@ -23,13 +23,16 @@ def coarsest(*dtypes: torch.dtype | None) -> torch.dtype | None:
 
 
 class References:
-    """`jittered(seed)` runs the oracle again. `given` are the dtypes of its inputs and weights."""
+    """`jittered(seed, exact)` runs the oracle again on jittered values, as a sample or a truth.
+
+    `given` are the dtypes of its inputs and weights.
+    """
 
     def __init__(
         self,
         truth: Results,
         sample: Results,
-        jittered: Callable[[int], Results],
+        jittered: Callable[[int, bool], Results],
         terms: int,
         given: Collection[torch.dtype],
         compute_dtype: torch.dtype | None,
@@ -46,8 +49,9 @@ class References:
         @cache
         def resample() -> None:
             for seed in range(JITTERED_RUNS):
-                for subject, result in jittered(seed).items():
-                    self.standards[subject].observe(result, jittered=True)
+                own_truth = jittered(seed, True) if seed < JITTERED_TRUTHS else {}
+                for subject, result in jittered(seed, False).items():
+                    self.standards[subject].observe_jittered(result, own_truth.get(subject))
 
         self.resample = resample
 

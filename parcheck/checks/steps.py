@@ -107,8 +107,9 @@ class StepJudge:
         def results(run: Run) -> Results:
             return {LOSS: run.backward(one).outputs, **self.parameters.gradients(run)}
 
-        def jittered(seed: int) -> Results:
-            return results(self.oracle.rounded(values, batch.rounded(), weights, seed))
+        def jittered(seed: int, is_exact: bool) -> Results:
+            start = self.oracle.exact if is_exact else self.oracle.rounded
+            return results(start(values, batch.rounded(), weights, seed))
 
         first = self.oracle.rounded(values, batch.rounded(), weights)
         if not isinstance(first.outputs, Tensor) or first.outputs.dim():

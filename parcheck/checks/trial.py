@@ -146,8 +146,9 @@ class Trial:
         rounded = {path: dealt.rounded() for path, dealt in self._dealt.items()}
         exact = {path: dealt.exact() for path, dealt in self._dealt.items()}
 
-        def jittered(seed: int) -> Results:
-            run = oracle.rounded(inputs.values, inputs.rounded(), jitter_seed=seed)
+        def jittered(seed: int, is_exact: bool) -> Results:
+            start = oracle.exact if is_exact else oracle.rounded
+            run = start(inputs.values, inputs.rounded(), jitter_seed=seed)
             return self.results(run.backward(rounded))
 
         sample = self.results(self._sample.backward(rounded))

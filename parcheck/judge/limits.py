@@ -12,7 +12,9 @@ from parcheck.judge.profile import Profile, Vector
 
 MULTIPLE = 4.0  # of the noise
 JITTERED_MULTIPLE = 2.5  # of the noise under jitter, which includes a rounding of the inputs
-JITTERED_CAP = 32.0  # a large tensor's jittered limit is at most this many times its plain one
+LOCAL = 1.0  # a row's, column's or element's multiple, over the whole tensor's
+CAP = 4.0  # jitter widens a large tensor's limit this much at most, however sensitive it is
+DOUBT = 32.0  # a large tensor this far past its limit has failed, whatever more samples show
 SMALL = 256  # elements: below this, one run says little about the noise
 
 _NEIGHBOURS = 32  # rows that share a noise level
@@ -42,9 +44,12 @@ class Limits:
         }
 
 
-def growth(terms: int) -> float:
-    """Each addition of a rank's term rounds again, and those errors add like a random walk."""
-    return math.sqrt(max(1.0, terms / 8))
+def growth(terms: int, share: float) -> float:
+    """Each addition of a rank's term rounds again, and those errors add like a random walk.
+
+    The multiples cover eight terms. `share` is how much of the noise one rounding accounts for.
+    """
+    return math.sqrt(1 + max(0.0, terms / 8 - 1) * share**2)
 
 
 def few_elements(count: int) -> float:
@@ -58,21 +63,19 @@ def without_jumps(samples: Sequence[Profile]) -> list[Profile]:
     return [sample for sample in samples if sample.rms <= 8 * sizes[len(sizes) * 2 // 3]]
 
 
-def expected(truth: Profile, samples: Sequence[Profile], rounding: float, tiny: float) -> Limits:
-    """What rounding alone does to each statistic, at least one `rounding` of the truth."""
-    size = truth.rms
-    level = max(_pooled([np.array(sample.rms) for sample in samples]).item(), rounding * size, tiny)
-    relative = level / max(size, level)
+def expected(truth: Profile, samples: Sequence[Profile], level: float, tiny: float) -> Limits:
+    """What rounding alone does to each statistic, where `level` is its RMS over the tensor."""
+    relative = level / max(truth.rms, level)
     height, width = len(truth.rows), len(truth.columns)
     by_row = _levels(truth.rows, [s.rows for s in samples], relative, level, tiny)
     by_column = _levels(truth.columns, [s.columns for s in samples], relative, level, tiny)
-    peaks = [relative * truth.peaks, *(sample.peaks for sample in samples)]
+    peaks = [np.maximum(relative * truth.peaks, s.peaks) for s in samples] or [relative * truth.peaks]
     local = Profile(
         by_row * _tail(by_row, [s.rows for s in samples], height, width),
         by_column * _tail(by_column, [s.columns for s in samples], width, height),
         by_row * _tail(by_row, peaks, height * width, 1),
     )
-    return Limits(level, local)
+    return Limits(level, local.scaled(LOCAL))
 
 
 def _pooled(samples: Sequence[Vector]) -> Vector:
@@ -107,4 +110,5 @@ def _tail(levels: Vector, samples: Sequence[Vector], count: int, length: int) ->
     """How far the worst of `count` RMS values, each of `length` elements, exceeds its level."""
     gaussian = math.sqrt(math.log(count) / length)
     by_chance = math.sqrt(1 + gaussian + 1.5 * gaussian**2)
-    return max([by_chance, *(float(np.max(sample / levels)) for sample in samples)])
+    worst = sorted(float(np.max(sample / levels)) for sample in samples)
+    return max([by_chance, *worst[: len(worst) - len(worst) // 4]])  # many runs must not loosen it

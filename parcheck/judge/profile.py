@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ class Profile:
     columns: Vector  # RMS
     peaks: Vector  # each row's largest magnitude
 
-    @property
+    @cached_property
     def rms(self) -> float:
         return math.sqrt(float(np.mean(np.square(self.rows))))
 
@@ -57,7 +58,7 @@ def profile(tensor: Tensor, minus: Tensor | None = None, slack: Tensor | None = 
         part = slice(start, start + step)
         squares = matrix[part].to(torch.float64, copy=True)
         if base is not None:
-            squares.sub_(base[part])
+            squares.sub_(base[part].double())
         if forgiven is not None:
             squares.abs_().sub_(forgiven[part]).clamp_(min=0)
         squares.square_()

@@ -62,20 +62,33 @@ class Standard:
     slack: Tensor | None = None  # each element's error is forgiven this much first
     least: float = 0.0  # a relative noise to assume, where it is above one rounding
     samples: list[Profile] = field(default_factory=list)
-    jittered: list[Profile] = field(default_factory=list)
+    jittered: list[Profile] = field(default_factory=list)  # from this truth
+    resampled: list[Profile] = field(default_factory=list)  # each from its own
 
     @property
     def exact(self) -> bool:
         return self.dtype is None or not is_inexact(self.truth) or not self.truth.numel()
 
-    def observe(self, sample: Tensor, jittered: bool = False) -> None:
+    def observe(self, sample: Tensor) -> None:
         """Learn the noise from a result that is known to be right."""
+        self._learn(self.samples, sample, self)
+
+    def observe_jittered(self, sample: Tensor, own_truth: Tensor | None = None) -> None:
+        """Learn from the oracle run on jittered values, and on the truth for those same values."""
+        self._learn(self.jittered, sample, self)
+        if own_truth is not None and own_truth.shape == self.truth.shape:
+            is_wider = own_truth.dtype != sample.dtype  # or else the two are the same run
+            against = Standard(own_truth, self.dtype) if is_wider else self
+            self._learn(self.resampled, sample, against)
+
+    def _learn(self, samples: list[Profile], sample: Tensor, against: Standard) -> None:
         if self.exact or sample.shape != self.truth.shape:
             return
-        noise = self._error(sample)
+        noise = against._error(sample)
         if not math.isfinite(noise.rms):  # an overflow in the oracle earns no allowance
-            noise = self._error(torch.where(sample.isfinite(), widened(sample), self.truth))
-        (self.jittered if jittered else self.samples).append(noise)
+            finite = torch.where(sample.isfinite(), widened(sample), against.truth)
+            noise = profile((widened(finite) - against.truth).nan_to_num(0, 0, 0))
+        samples.append(noise)
         self.__dict__.pop("limits", None)
 
     def measure(self, actual: Tensor) -> Measure:
@@ -86,7 +99,7 @@ class Standard:
             common = torch.promote_types(widened(actual).dtype, widened(self.truth).dtype)
             if bool((actual.to(common) == self.truth.to(common)).all()):
                 return Measure(0.0, 0.0)
-            return Measure(self._error(actual).rms, math.inf, "element")
+            return Measure(profile(actual, self.truth).rms, math.inf, "element")
         error = self._error(actual)
         if not math.isfinite(error.rms):
             return Measure(error.rms, math.inf, "element")
@@ -94,6 +107,11 @@ class Standard:
             return Measure(error.rms, float(self.excess(actual).max()), "element")
         statistic, used = max(self.limits.shares(error).items(), key=lambda share: share[1])
         return Measure(error.rms, used, statistic)
+
+    def in_doubt(self, measure: Measure) -> bool:
+        """Whether jittered samples could turn this failure into a pass."""
+        reach = math.inf if self.truth.numel() < limits.SMALL else limits.DOUBT
+        return 1 < measure.used < reach and not isinstance(self.tolerance, Fixed)
 
     def accepts(self, candidate: Tensor) -> bool:
         return candidate.shape == self.truth.shape and self.measure(candidate).passes
@@ -118,7 +136,7 @@ class Standard:
 
     @property
     def noise(self) -> float:
-        return 0.0 if self.exact else self._expected(self.samples).rms
+        return 0.0 if self.exact else self._level(self.samples)
 
     @property
     def limit(self) -> float:
@@ -161,21 +179,34 @@ class Standard:
     @cached_property
     def limits(self) -> Limits:
         count = self.truth.numel()
-        allowed = self._expected(self.samples).scaled(limits.MULTIPLE)
+        allowed = self._allowed(self.samples, limits.MULTIPLE)
         if self.jittered:
             multiple = limits.JITTERED_MULTIPLE * limits.few_elements(count)
-            wider = self._expected(limits.without_jumps(self.jittered)).scaled(multiple)
+            wider = self._allowed(limits.without_jumps(self.jittered), multiple)
             if count >= limits.SMALL:
-                wider = wider.combined(allowed.scaled(limits.JITTERED_CAP), np.minimum)
+                samples = limits.without_jumps(self.samples + self.resampled)
+                cap = self._allowed(samples, limits.CAP * limits.MULTIPLE)
+                wider = wider.combined(cap, np.minimum)
             allowed = allowed.combined(wider, np.maximum)
+        return allowed
+
+    def _allowed(self, samples: list[Profile], multiple: float) -> Limits:
+        noise = self._expected(samples)
         if isinstance(self.tolerance, int | float):
-            return allowed.scaled(self.tolerance / limits.MULTIPLE)
-        return allowed.scaled(limits.growth(self.terms))
+            return noise.scaled(multiple * self.tolerance / limits.MULTIPLE)
+        # A small tensor's terms may be much larger than their sum by chance.
+        share = 1.0 if self.truth.numel() < limits.SMALL else self._level([]) / noise.rms
+        return noise.scaled(multiple * limits.growth(self.terms, share))
 
     def _expected(self, samples: list[Profile]) -> Limits:
+        return limits.expected(self._truth_profile, samples, self._level(samples), self._tiny)
+
+    def _level(self, samples: list[Profile]) -> float:
+        """The samples' RMS error, and at least that of one rounding of the truth."""
         assert self.dtype is not None
-        rounding = max(torch.finfo(self.dtype).eps / 4, self.least)  # the RMS of one
-        return limits.expected(self._truth_profile, samples, rounding, self._tiny)
+        rounding = max(torch.finfo(self.dtype).eps / 4, self.least)
+        measured = math.sqrt(sum(sample.rms**2 for sample in samples) / max(1, len(samples)))
+        return max(measured, rounding * self.size, self._tiny)
 
     @property
     def _tiny(self) -> float:

@@ -68,12 +68,16 @@ class Oracle:
             raise UsageError(f"truth= must be a module with the oracle's parameter {min(missing)}")
 
     def exact(
-        self, inputs: Any, values: Mapping[Path, Tensor], weights: Weights | None = None
+        self,
+        inputs: Any,
+        values: Mapping[Path, Tensor],
+        weights: Weights | None = None,
+        jitter_seed: int | None = None,
     ) -> Run:
         """The truth. `values` stand in for the input tensors at their paths."""
         dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
         target = self.truth if callable(self.truth) else self.target
-        run = Run(self, dtype, wide=True)
+        run = Run(self, dtype, wide=True, jitter_seed=jitter_seed)
         module = _copy(target, weights or parameters(self.target), run.prepare, dtype)
         return run.forward(module, inputs, values)
 
@@ -117,8 +121,9 @@ class Run:
         self.gradients: dict[str, Tensor | None] = {}
 
     def prepare(self, tensor: Tensor) -> Tensor:
-        tensor = cast(tensor, self._dtype)
-        return tensor if self._jitter is None else jitter(tensor, self._jitter)
+        if self._jitter is not None:  # before widening: one seed gives both runs the same values
+            tensor = jitter(cast(tensor, self._oracle.compute_dtype), self._jitter)
+        return cast(tensor, self._dtype)
 
     def forward(self, module: Any, inputs: Any, values: Mapping[Path, Tensor]) -> Run:
         self._parameters = parameters(module)
@@ -139,9 +144,10 @@ class Run:
         """Finish the run. Only its results are kept."""
         outputs = trees.leaves(self.outputs)
         roots = [at for at in upstream if getattr(outputs.get(at), "requires_grad", False)]
-        seeds = [cast(upstream[at], outputs[at].dtype).to(outputs[at].device) for at in roots]
+        seeds = [upstream[at].to(outputs[at].device) for at in roots]
         if self._jitter is not None:
             seeds = [jitter(seed, self._jitter) for seed in seeds]
+        seeds = [cast(seed, outputs[at].dtype) for at, seed in zip(roots, seeds, strict=True)]
         self.outputs = trees.rebuild(
             self.outputs, lambda _, out: cast(out, None) if isinstance(out, Tensor) else out
         )
