@@ -51,10 +51,13 @@ def verdict(results: Results) -> Verdict:
     elif "interrupted" in states:
         caveat = "The run was interrupted: only the tests that finished are here."
     words = tally(counts)
+    audited = (fault for cell in results.cells if cell.audit for fault in cell.audit.faults)
+    if survived := sum(fault.outcome == "survived" for fault in audited):
+        words += f"; {plural(survived, 'injected fault')} survived"
     if counts["fail"] or counts["error"]:
         return Verdict("bad", "Failed", words, caveat)
-    if survivors(results.cells):
-        return Verdict("bad", "Faults survived", words, caveat)
+    if survived:
+        return Verdict("bad", "Audit failed", words, caveat)
     if caveat:
         return Verdict("doubtful", "Incomplete", words, caveat)
     if counts["skip"] == len(results.cells):

@@ -1,5 +1,6 @@
 """A run in the terminal: progress while it goes, and the matrix when it ends."""
 
+import re
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -276,9 +277,15 @@ class _Grid:
 
 
 def _break_name(name: str, width: int) -> list[str]:
-    """A test's name in lines, broken before its parameters if that is enough."""
+    """A test's name in lines: broken before its parameters if that is enough, else at words."""
     function, bracket, parameters = name.partition("[")
     if cell_len(name) > width >= max(cell_len(function), cell_len(parameters) + 3):
         return [function, f"  {bracket}{parameters}"]
-    first, *others = chop_cells(name, width - 2) if cell_len(name) > width else [name]
-    return [first, *(f"  {part}" for part in others)]
+    lines = [""]
+    for word in re.split(r"(?<=[_-])|(?= \(|\[)", name):
+        for piece in chop_cells(word, width - 2):
+            if cell_len(lines[-1] + piece) > width:
+                lines.append(f"  {piece.lstrip()}")
+            else:
+                lines[-1] += piece
+    return lines

@@ -43,6 +43,11 @@ def test_five_worlds_by_three_dtypes_fit_80_columns():
     assert "[zigzag-causal-grouped-query]" in text
 
 
+def test_a_long_name_breaks_between_words():
+    text = printed(grid("test_cross_entropy_smoothed_over_an_uneven_vocabulary"))
+    assert "  test_cross_entropy_smoothed_over_\n    an_uneven_vocabulary " in text
+
+
 def test_the_summary_names_causes_weak_tests_warnings_and_survivors():
     text = printed(everything().cells)
     for expected in (
@@ -100,7 +105,7 @@ def test_progress_shows_failures_at_once_and_redraws_only_a_terminal(terminal):
         ([cell()], "running", "Incomplete"),
         ([cell(status="skip")], "finished", "Nothing ran"),
         ([], "finished", "Nothing ran"),
-        ([audited()], "finished", "Faults survived"),
+        ([audited()], "finished", "Audit failed"),
     ],
 )
 def test_only_a_finished_run_with_nothing_wrong_has_passed(cells, state, title):
