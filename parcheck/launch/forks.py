@@ -21,10 +21,9 @@ from parcheck.launch.link import Link, Message
 
 STARTUP_SECONDS = 600.0  # a cold import of torch from a network disk takes minutes
 
-# torch._dynamo, because the first optimizer or functional collective would import it on each rank.
-_ALWAYS = ("torch", "torch.distributed.tensor", "torch._dynamo", "parcheck.launch.rank")
 _FORK_SAFE = {
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # is_available() then leaves CUDA uninitialised
+    "OMP_NUM_THREADS": "1",  # a preloaded module that computes then starts no threads
     "OPENBLAS_NUM_THREADS": "1",
 }
 
@@ -49,7 +48,7 @@ class ForkServer:
                 start_new_session=True,  # Ctrl-C is for the controller alone
             )
         self.link = Link(ours)
-        self.preload(_ALWAYS, required=True)
+        self.preload(["parcheck.launch.rank"], required=True)
 
     def preload(self, modules: Iterable[str], *, required: bool = False) -> None:
         self.link.send(

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
-import numpy
+import numpy.random
 import torch
 import torch.distributed as dist
 

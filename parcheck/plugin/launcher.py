@@ -20,13 +20,11 @@ from parcheck.launch import machine, torchrun
 from parcheck.launch.forks import ForkServer
 from parcheck.launch.link import Message
 from parcheck.launch.pools import LocalPools, Pools
-from parcheck.plugin import marker, options, stash
+from parcheck.plugin import marker, options, preloads, stash
 from parcheck.plugin.marker import Case
 from parcheck.results import Cell
 
 _ENTRY = "parcheck.plugin.worker"
-# Safe to import before a fork, so the server takes on what collection has imported of them.
-_FORKABLE = ("torch", "parcheck", "numpy", "transformers", "safetensors", "hypothesis", "scipy")
 
 
 class Launcher:
@@ -87,6 +85,7 @@ class Launcher:
         if self._server is None:
             self._server = ForkServer()
             self._server.preload([_ENTRY, *self._settings.preload], required=True)
+            self._server.preload(preloads.of_plugins(self._config))
         return self._server
 
     def pools(self, files: list[str], worlds: set[int]) -> Pools:
@@ -112,7 +111,7 @@ class Launcher:
             return self._pools
         if not self._worker:  # pytest-xdist cannot stop on a worker's usage error
             self.placement.require_room(max(worlds))
-        self.server().preload(name for name in list(sys.modules) if name.split(".")[0] in _FORKABLE)
+        self.server().preload(preloads.of_tests(files))
         if self._settings.preload and not self._worker:
             self.server().wait_until_ready()
         shared = self._worker.get("parcheck_folder")

@@ -103,7 +103,7 @@ class Recording:
         phases.append(report)
         if report.when == "teardown":
             del self._phases[report.nodeid]
-            if data := getattr(report, CELL, None):
+            if data := vars(report).pop(CELL, None):  # pytest keeps reports for the whole run
                 self.begin()
                 cell = codec.decode(Cell, data)
                 if cell.status == "skip":  # also those that pytest's markers ended, with no ranks
