@@ -66,8 +66,11 @@ def test_fp32_residual(ctx):
     # In 16 bits, a residual stream this large would round most of each branch away.
     x = (200 * ctx.randn(48, WIDTH)).detach().requires_grad_()
     pair = blocks(ctx, sequence_parallel=True, residual_in_fp32=True)
-    added = check_packed(*pair, x, True, call=lambda block, x, *packing: block(x, *packing) - x)
-    assert added.dtype == torch.float32
+
+    def branches(block, x, *packing):
+        return block(x, *packing) - x.detach()
+
+    assert check_packed(*pair, x, True, call=branches).dtype == torch.float32
 
 
 @with_sequence_parallel

@@ -104,18 +104,24 @@ class _CrossEntropy(torch.autograd.Function):
         expected = (1 - smoothing) * chosen.sum(-1)
         if smoothing:
             expected += smoothing / sum(sizes) * wide.sum(-1)
-        parts = torch.stack([wide.logsumexp(-1), expected]).unsqueeze(-1)
+        # A rank may hold no logits, or only masked ones.
+        top = wide.amax(-1) if sizes[rank] else torch.zeros_like(expected)
+        top = top.clamp(min=torch.finfo(top.dtype).min)
+        # One number a token, so float64 is cheap; in float32, large logits would cost digits.
+        own_lse = top + (wide - top.unsqueeze(-1)).exp_().sum(-1).double().log()
+        parts = torch.stack([own_lse, expected.double()]).unsqueeze(-1)
         lse_parts, expected_parts = gather(parts, -1, group, sizes=[1] * world)
         lse = lse_parts.logsumexp(-1)
-        ctx.save_for_backward(logits, lse, columns, own)
+        ctx.save_for_backward(logits, top, (top - lse).exp().to(top.dtype), columns, own)
         ctx.smoothing, ctx.vocabulary = smoothing, sum(sizes)
-        return lse - expected_parts.sum(-1)
+        return (lse - expected_parts.sum(-1)).to(wide.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        logits, lse, columns, own = ctx.saved_tensors
-        excess = (logits - lse.unsqueeze(-1)).exp_().sub_(ctx.smoothing / ctx.vocabulary)
+        logits, top, top_probability, columns, own = ctx.saved_tensors
+        softmax = (logits - top.unsqueeze(-1)).exp_().mul_(top_probability.unsqueeze(-1))
+        excess = softmax.sub_(ctx.smoothing / ctx.vocabulary)
         if logits.size(-1):
             excess.scatter_add_(-1, columns, own.to(excess.dtype) * (ctx.smoothing - 1))
         return excess.mul_(grad.unsqueeze(-1)).to(logits.dtype), None, None, None, None
