@@ -14,7 +14,6 @@ from parcheck import (
     Replicate,
     Shard,
     Zigzag,
-    assert_close,
     assert_replicated,
     check,
     check_training,
@@ -96,7 +95,8 @@ def train(ctx, steps):
     weights = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
     assert_replicated(weights, mesh=data_group)
     for parameter, shard in zero.shards.items():
-        assert_close(shard.to(ctx.dtype), parameter.detach(), Flat(), mesh=data_group)
+        own = parameter.flatten()[data_group.rank() * len(shard) :][: len(shard)]
+        assert torch.equal(own, shard[: len(own)].to(ctx.dtype))
 
 
 @dist_test(mesh={"dp": 2, "ring": 2, "tp": 2}, dtype=DTYPES, timeout=300)

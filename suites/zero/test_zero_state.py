@@ -4,9 +4,9 @@ from copy import deepcopy
 
 import torch
 import torch.distributed as dist
-from zero_case import ADAM, DTYPES, MLP, WORLDS, both_stages, check_zero, with_zero
+from zero_case import ADAM, DTYPES, MLP, WORLDS, both_stages, check_zero, own_shard, with_zero
 
-from parcheck import Flat, assert_close, dist_test
+from parcheck import assert_replicated, dist_test
 from parcheck.kernels import LossScale
 
 pytestmark = dist_test(world=WORLDS, dtype=DTYPES)
@@ -90,5 +90,6 @@ def assert_holds(zero, state, group):
         assert (shard in zero.state) == (index in state["state"])
         for key in ("exp_avg", "exp_avg_sq") if shard in zero.state else ():
             pairs.append((zero.state[shard][key], state["state"][index][key]))
+    assert_replicated(torch.cat([whole.flatten() for _, whole in pairs]), mesh=group)
     for shard, whole in pairs:
-        assert_close(shard, whole.to(shard.device), Flat(), mesh=group)
+        assert torch.equal(shard.cpu(), own_shard(whole, group))

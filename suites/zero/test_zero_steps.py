@@ -103,7 +103,9 @@ def test_stage_1_against_stage_2(ctx):
 @masters_or_not
 def test_stage_1_against_ddp(ctx, masters):
     sgd = partial(torch.optim.SGD, lr=1.0)
-    model, zero = with_zero(MLP(ctx, COLOSSAL_SIZES), sgd, master_weights=masters)
+    start = MLP(ctx, COLOSSAL_SIZES)
+    model, zero = with_zero(start, sgd, master_weights=masters)
+    assert all(map(torch.equal, model.parameters(), start.parameters()))
     for batch in model.batches(ctx, rows=32 * ctx.world):
         # From the same weights each step, so that roundings do not add up.
         twin = deepcopy(model)

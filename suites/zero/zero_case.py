@@ -5,9 +5,11 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 
-from parcheck import Flat, Shard, assert_close, assert_replicated, check_training
+from parcheck import Flat, Shard, assert_replicated, check_training
 from parcheck.adapters import ZeroTrainer
 from parcheck.kernels import ZeroOptimizer
 
@@ -66,8 +68,13 @@ def check_zero(model, zero, oracle, optimizer, batches, loss=squared_error, clip
     assert_gathered(model, zero, options.get("mesh"))
 
 
-def assert_gathered(model, zero, mesh=None):
+def assert_gathered(model, zero, group=None):
     """Every rank's model holds the weights of which the optimizer has the shards."""
-    assert_replicated(nn.utils.parameters_to_vector(model.parameters()).detach(), mesh=mesh)
+    assert_replicated(nn.utils.parameters_to_vector(model.parameters()).detach(), mesh=group)
     for parameter, shard in zero.shards.items():
-        assert_close(shard.to(parameter.dtype), parameter.detach(), Flat(), mesh=mesh)
+        assert torch.equal(shard.to(parameter.dtype), own_shard(parameter, group))
+
+
+def own_shard(whole, group=None):
+    world = dist.get_world_size(group)
+    return F.pad(whole.flatten(), (0, -whole.numel() % world)).chunk(world)[dist.get_rank(group)]
