@@ -30,7 +30,9 @@ CANDIDATES = list(product((3, 4), (2, 2.5, 3, 3.5), (0.75, 1)))
 
 
 def results(run):
-    return {"output": run.outputs} | {f"gradient {at[0]}": g for at, g in run.input_gradients.items()}
+    return {"output": run.outputs} | {
+        f"gradient {at[0]}": g for at, g in run.input_gradients.items()
+    }
 
 
 def run_all(case):
@@ -107,7 +109,9 @@ def measure_one(seed, device, tune):
         row["noise"] = standards[name].noise / standards[name].size
         for key in [(error, in_one_row) for error in ERRORS for in_one_row in (False, True)]:
             wrong[key] = planted(actual[name], standards[name].truth, *key, rng)
-            row["caught"][key] = [not ok for ok in verdicts(references, name, wrong[key], sample[name])]
+            row["caught"][key] = [
+                not ok for ok in verdicts(references, name, wrong[key], sample[name])
+            ]
     if tune:
         references.resample()
         at_target = [t for (error, _), t in wrong.items() if error == TARGETS[case.dtype]]
@@ -126,7 +130,9 @@ def tuning_table(rows):
     for candidate in CANDIDATES:
         used, missed, tried = zip(*(row["tuning"][candidate] for row in rows), strict=True)
         alarms = sum(share > 1 for share in used)
-        table.add_row(*map(str, (*candidate, alarms, f"{max(used):.2f}", f"{sum(missed)}/{sum(tried)}")))
+        table.add_row(
+            *map(str, (*candidate, alarms, f"{max(used):.2f}", f"{sum(missed)}/{sum(tried)}"))
+        )
     return table
 
 
@@ -147,7 +153,12 @@ def caught_table(rows):
             for at, rule in enumerate(RULES):
                 hits = [sum(each[error, in_one_row][at] for each in own) for error in ERRORS]
                 shares = [f"{1000 * n // max(1, len(own)) / 10:g}" for n in hits]
-                table.add_row(f"{str(dtype)[6:]} ({len(own)})", "one row" if in_one_row else "spread", rule, *shares)
+                table.add_row(
+                    f"{str(dtype)[6:]} ({len(own)})",
+                    "one row" if in_one_row else "spread",
+                    rule,
+                    *shares,
+                )
         table.add_section()
     return table
 
@@ -157,7 +168,9 @@ def main():
     parser.add_argument("--checks", type=int, default=1000)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--tune", action="store_true", help="try other multiples, on the even seeds")
+    parser.add_argument(
+        "--tune", action="store_true", help="try other multiples, on the even seeds"
+    )
     args = parser.parse_args()
     seeds = range(0 if args.tune else 1, 2 * args.checks, 2)
     with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
@@ -165,7 +178,9 @@ def main():
     rows = [row for row in rows if row is not None]
     console = Console(width=120)
     console.print(f"{len(rows)} correct checks on {args.device}, torch {torch.__version__}")
-    console.print(*([tuning_table(rows)] if args.tune else []), alarm_table(rows), caught_table(rows))
+    console.print(
+        *([tuning_table(rows)] if args.tune else []), alarm_table(rows), caught_table(rows)
+    )
     for row in sorted(rows, key=lambda row: -row["used"])[:10]:
         console.print(f"{row['used']:.0%} of its limit: {row['case']}, {row['dtype']}")
     missed = defaultdict(Counter)

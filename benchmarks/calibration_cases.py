@@ -41,17 +41,27 @@ def row_parallel_linear(world, size, randn, pick):
     def parallel(x, w, b):
         return all_reduce(F.linear(*piece) for piece in split(world, (x, 1), (w, 1))) + b
 
-    return parallel, F.linear, (randn(size(1, 96), inner), randn(width, inner, weight=True), randn(width))
+    return (
+        parallel,
+        F.linear,
+        (randn(size(1, 96), inner), randn(width, inner, weight=True), randn(width)),
+    )
 
 
 def tensor_parallel_mlp(world, size, randn, pick):
-    width, hidden, act = size(2, 96), world * size(1, 16), pick([F.gelu, F.silu, F.relu, torch.tanh])
+    width, hidden, act = (
+        size(2, 96),
+        world * size(1, 16),
+        pick([F.gelu, F.silu, F.relu, torch.tanh]),
+    )
 
     def oracle(x, up, bias, down):
         return F.linear(act(F.linear(x, up, bias)), down)
 
     def parallel(x, up, bias, down):
-        return all_reduce(oracle(x, *piece) for piece in split(world, (up, 0), (bias, 0), (down, 1)))
+        return all_reduce(
+            oracle(x, *piece) for piece in split(world, (up, 0), (bias, 0), (down, 1))
+        )
 
     weights = randn(hidden, width, weight=True), randn(hidden), randn(width, hidden, weight=True)
     return parallel, oracle, (randn(size(1, 96), width), *weights)
@@ -65,10 +75,17 @@ def data_parallel_loss(world, size, randn, pick):
         return (F.linear(hidden_states, second) - target).square().mean()
 
     def parallel(x, target, *weights):
-        return all_reduce(oracle(*piece, *weights) for piece in split(world, (x, 0), (target, 0))) / world
+        return (
+            all_reduce(oracle(*piece, *weights) for piece in split(world, (x, 0), (target, 0)))
+            / world
+        )
 
     out = size(1, 48)
-    weights = randn(hidden, width, weight=True), randn(hidden, weight=True), randn(out, hidden, weight=True)
+    weights = (
+        randn(hidden, width, weight=True),
+        randn(hidden, weight=True),
+        randn(out, hidden, weight=True),
+    )
     return parallel, oracle, (randn(rows, width), randn(rows, out), *weights)
 
 
@@ -100,7 +117,9 @@ def _attention(world, size, randn, pick, heads, length):
 
 
 def ring_attention(world, size, randn, pick):
-    oracle, scores, inputs = _attention(world, size, randn, pick, size(1, 3), world * size(1, max(1, 96 // world)))
+    oracle, scores, inputs = _attention(
+        world, size, randn, pick, size(1, 3), world * size(1, max(1, 96 // world))
+    )
 
     def parallel(q, k, v):
         """Blocks in float32, each rounded as a fused kernel's are, and merged by log-sum-exp."""
@@ -140,7 +159,11 @@ def data_parallel_embedding(world, size, randn, pick):
         return torch.cat([F.embedding(piece, table) for (piece,) in split(world, (tokens, 0))])
 
     table = randn(size(2, 96), size(1, 64))
-    return parallel, F.embedding, (torch.randint(len(table), (world * size(1, 16),)).to(table.device), table)
+    return (
+        parallel,
+        F.embedding,
+        (torch.randint(len(table), (world * size(1, 16),)).to(table.device), table),
+    )
 
 
 def dot_product(world, size, randn, pick):

@@ -3,6 +3,7 @@
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
@@ -21,3 +22,10 @@ def gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, **where: s
     options._timeout = timeout
     options._threads = 1
     return backend(store, rank, size, options)
+
+
+def backward(roots: list[torch.Tensor], seeds: list[torch.Tensor]) -> None:
+    """torch.autograd.backward, but function modes stay on for custom and recomputed code."""
+    torch.autograd.graph._engine_run_backward(
+        tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )

@@ -51,7 +51,7 @@ def path_for(folder: Path, name: str, dtypes: list[str]) -> Path:
         folder.resolve()
     ):
         raise UsageError(
-            f"the golden name {name!r} must be a plain path inside {folder}, such as 'attention/ring'"
+            f"the golden name {name!r} must be a plain path inside {folder}, as in 'layers/block'"
         )
     return path
 

@@ -120,7 +120,7 @@ class GoldenStore:
 
     @contextmanager
     def _turn(self) -> Iterator[bool]:
-        """Whether this check may write. Only a run's first to use a file may: the rest must agree."""
+        """Whether this check may write: a run's first to use a file may, the rest must agree."""
         scope = self.exam.scope
         if not scope.update_golden or scope.run_dir is None:
             yield scope.update_golden

@@ -136,8 +136,7 @@ class StepJudge:
             if case.actual is not None:
                 norm = case.actual  # its rounding is the run's own, and not the optimizer's error
             if not case.measure.passes and case.actual is not None and case.actual.isfinite():
-                words = "the gradients are right, but this is not their norm. Count each element once, over all ranks."
-                self.exam.failures[-1].blame("clipping", words)
+                self.exam.failures[-1].blame("clipping", _WRONG_NORM)
         return min(1.0, self.clip / (float(norm) + _CLIP_EPSILON))
 
     def _judge_updates(
@@ -170,7 +169,6 @@ class StepJudge:
             standard.observe(widened(rounded[name]) - old)
             case = self.exam.compare(_difference(subject, before, after), standard)
             if case.measure.passes and _copies(after) > max(_copies(before), _copies(gradient)):
-                words = "replicas with the same weights and gradients took different steps, so they will drift apart."
                 self.exam.fail(
                     Subject("replicas", f"weight {subject.of}"), "replicas-differ", words
                 )

@@ -22,7 +22,7 @@ class Team:
 
     @classmethod
     def of(cls, mesh: Any) -> Team:
-        """From a DeviceMesh, a process group or {axis: group}; else the test's mesh, or the world."""
+        """From a DeviceMesh, a group or {axis: group}; else the test's mesh, or the world."""
         channel.require_process_group()
         grid = _grid(scope.current().mesh() if mesh is None else mesh)
         return cls(grid, channel.among(grid.ranks))

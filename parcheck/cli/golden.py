@@ -1,4 +1,4 @@
-"""`parcheck golden list` and `prune`. Names may be computed, so only a run can tell what is used."""
+"""`parcheck golden list` and `prune`. Names may be computed, so only a run tells what is used."""
 
 import argparse
 import subprocess
@@ -65,7 +65,9 @@ def main(args: argparse.Namespace) -> int:
             entry.path.unlink()
         if entry.state != "used":
             verb = "would remove" if args.dry_run else "removed"
-            line = f"{verb} {entry.name}" if entry in unused else f"kept {entry.name}: {entry.state}"
+            line = (
+                f"{verb} {entry.name}" if entry in unused else f"kept {entry.name}: {entry.state}"
+            )
             console.print(Text(line))
     console.print(f"{len(unused)} of {len(entries)} files unused.")
     return 0
@@ -112,7 +114,9 @@ def _find_uses(entries: list[_Entry], root: Path, folder: Path, args: argparse.N
     for entry in entries:
         if entry.made is None or entry.state != "unused" or entry.made.test in finished:
             continue
-        suspects = (c for c in stopped if c.test == entry.made.test or c.status in ("fail", "error"))
+        suspects = (
+            c for c in stopped if c.test == entry.made.test or c.status in ("fail", "error")
+        )
         if suspect := next(suspects, None):
             entry.state = f"may be used: {suspect.nodeid} ended as {suspect.status}"
 
@@ -128,7 +132,9 @@ def _run(root: Path, arguments: list[str]) -> list[Cell]:
             done = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
         if done.returncode not in (0, 1, 5):
             output = "\n".join((done.stdout + done.stderr).strip().splitlines()[-15:])
-            raise UsageError(f"the tests did not run, so no golden is known to be unused:\n{output}")
+            raise UsageError(
+                f"the tests did not run, so no golden is known to be unused:\n{output}"
+            )
         results = Path(out, "results.json")
         return store.load(results).cells if results.exists() else []
 

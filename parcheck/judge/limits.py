@@ -69,7 +69,9 @@ def expected(truth: Profile, samples: Sequence[Profile], level: float, tiny: flo
     height, width = len(truth.rows), len(truth.columns)
     by_row = _levels(truth.rows, [s.rows for s in samples], relative, level, tiny)
     by_column = _levels(truth.columns, [s.columns for s in samples], relative, level, tiny)
-    peaks = [np.maximum(relative * truth.peaks, s.peaks) for s in samples] or [relative * truth.peaks]
+    peaks = [np.maximum(relative * truth.peaks, s.peaks) for s in samples] or [
+        relative * truth.peaks
+    ]
     local = Profile(
         by_row * _tail(by_row, [s.rows for s in samples], height, width),
         by_column * _tail(by_column, [s.columns for s in samples], width, height),

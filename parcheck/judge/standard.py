@@ -152,7 +152,7 @@ class Standard:
         """A fixed tolerance that admits what this standard admits."""
         if isinstance(self.tolerance, Fixed):
             return self.tolerance
-        if self.exact or not math.isfinite(self.limit):
+        if self.exact or not math.isfinite(self.size + self.limit):
             return Fixed()
         rtol = self.limit / max(self.size, self.limit)
         rest = self.limits.local.peaks - rtol * self._truth_profile.rows

@@ -294,7 +294,7 @@ class Select(Step):
             )
         return replace(seat.cut(Elements.at(picked - 1)), irregular=True)
 
-    joined = Flat.joined  # type: ignore[assignment]
+    joined = Flat.joined
 
 
 def as_layout(value: object) -> Layout:

@@ -29,7 +29,7 @@ class _AtLeast(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if _CASTS.get(func) in self.narrower:
             return args[0].to(self.dtype)
-        if name in ("view", "__get__", "backward"):  # view(dtype) is about bits, not values
+        if name in ("view", "__get__"):  # view(dtype) is about bits, not values
             return func(*args, **kwargs)
         # A constant that the oracle closes over is widened only where it meets a wide tensor.
         mixed = self._any_wide([*args, *kwargs.values()])

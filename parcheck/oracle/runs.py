@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parcheck import torch_private
 from parcheck.errors import UsageError
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
@@ -153,7 +154,7 @@ class Run:
         )
         if roots:
             with self._guarded():
-                torch.autograd.backward([outputs[at] for at in roots], seeds)
+                torch_private.backward([outputs[at] for at in roots], seeds)
         self.input_gradients = {at: _dense(leaf.grad) for at, leaf in self._leaves.items()}
         self.gradients = {name: _dense(weight.grad) for name, weight in self._parameters.items()}
         self._leaves, self._parameters = {}, {}

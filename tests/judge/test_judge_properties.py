@@ -31,7 +31,9 @@ def standard_of(truth, dtype=torch.float32, **options):
 
 
 @quick
-@given(seeds, dtypes, st.integers(16, 80), st.integers(16, 80), scales, st.sampled_from([1, 2, 8, 64]))
+@given(
+    seeds, dtypes, st.integers(16, 80), st.integers(16, 80), scales, st.sampled_from([1, 2, 8, 64])
+)
 def test_a_sum_over_ranks_passes(seed, dtype, rows, columns, scale, world):
     standard, actual = product(seed, dtype, rows, columns, scale, world)
     assert standard.accepts(actual)
@@ -56,7 +58,12 @@ def test_detects_is_the_edge_between_pass_and_fail(seed, dtype, rows, columns):
 
 
 @quick
-@given(seeds, dtypes, st.sampled_from([math.nan, math.inf, -math.inf]), st.sampled_from([None, 1e9, Fixed(1, 1e9)]))
+@given(
+    seeds,
+    dtypes,
+    st.sampled_from([math.nan, math.inf, -math.inf]),
+    st.sampled_from([None, 1e9, Fixed(1, 1e9)]),
+)
 def test_one_non_finite_element_fails_at_any_tolerance(seed, dtype, value, tolerance):
     standard, actual = product(seed, dtype, 9, 7)
     standard.tolerance = tolerance
@@ -90,7 +97,9 @@ def test_nan_in_the_truth_never_passes():
 def test_mask_values_must_match_and_earn_no_allowance():
     for fill in (lambda dtype: -math.inf, lambda dtype: torch.finfo(dtype).min):
         right = torch.tensor([1.0, 2.0, fill(torch.float16)], dtype=torch.float16)
-        standard = Standard(torch.tensor([1, 2, fill(torch.float64)], dtype=torch.float64), torch.float16)
+        standard = Standard(
+            torch.tensor([1, 2, fill(torch.float64)], dtype=torch.float64), torch.float16
+        )
         standard.observe(right)
         assert standard.accepts(right)
         assert not standard.accepts(right * torch.tensor([1.1, 1, 1]))
