@@ -90,9 +90,10 @@ class Parameters:
                 if not whole and not any(each and each["placed"] for each in theirs):
                     to_infer[name] = shapes
         if to_infer and load:
+            names = list(to_infer)
             raise UsageError(
-                f"load=True needs the layout of {', '.join(list(to_infer)[:4])}, which the ranks "
-                f'hold pieces of: add it to param_layouts, as in {{"{next(iter(to_infer))}": Shard(0)}}'
+                f"load=True needs the layout of {', '.join(names[:4])}, which the ranks hold "
+                f'pieces of: add it to param_layouts, as in {{"{names[0]}": Shard(0)}}'
             )
         if to_infer:
             for name, layout in infer_layouts(self._team, self.oracle, own, to_infer).items():
@@ -142,12 +143,15 @@ class Parameters:
             others = set(self.aliases(name)) - {name}
             if same_as - others:
                 listed.append(name)
-            elif not same_as and not any(others & holding.keys() for holding in holdings):
-                if not self._exam.overrides.ignores(Subject("weight", name)):
-                    raise UsageError(
-                        f"no rank holds the oracle's parameter {name}. Pass the parallel module "
-                        "itself, map its name with names=, or leave it out with ignore="
-                    )
+            elif not (
+                same_as
+                or any(others & holding.keys() for holding in holdings)
+                or self._exam.overrides.ignores(Subject("weight", name))
+            ):
+                raise UsageError(
+                    f"no rank holds the oracle's parameter {name}. Pass the parallel module "
+                    "itself, map its name with names=, or leave it out with ignore="
+                )
         return listed
 
     def _declared(self, declared: Any) -> list[tuple[str, Layout]]:
@@ -161,21 +165,13 @@ class Parameters:
     def held(self, kind: str, name: str, tensor: Tensor | None, like: Tensor | None = None) -> Held:
         """This rank's weight or gradient. A missing gradient is zeros, placed `like` its weight."""
         layout = self.layouts[name].gradient() if kind == "gradient" else self.layouts[name]
-        shape = self.oracle[name].shape
-        held = Held.of(
-            Subject(kind, name), like if tensor is None else tensor, layout, shape, self._team
-        )
+        full, placed = self.oracle[name], like if tensor is None else tensor
+        held = Held.of(Subject(kind, name), placed, layout, full.shape, self._team)
         if name in self._inferred and name not in self._holds:
             held.seat = replace(held.seat, held=False)
         if tensor is None and kind == "gradient" and held.seat.held:
-            held.piece = (self.oracle[name] if like is None else held.piece).new_zeros(
-                held.seat.shape
-            )  # type: ignore[union-attr]
-        if (
-            name in self._inferred
-            and layout.steps
-            and not dtensor.is_dtensor(like if tensor is None else tensor)
-        ):
+            held.piece = (full if held.piece is None else held.piece).new_zeros(held.seat.shape)
+        if name in self._inferred and layout.steps and not dtensor.is_dtensor(placed):
             held.layout += ", inferred"
         return held
 
@@ -258,7 +254,7 @@ class Parameters:
         exam.settle(judge)
 
     def blame_untied(self, compared: bool) -> None:
-        """On the root. Copies of a tied weight may exist, if their gradients are `compared` equal."""
+        """On the root. A tied weight may have copies, if their gradients are `compared` equal."""
         for name in self.layouts:
             if not (copies := self.untied(name)):
                 continue

@@ -17,6 +17,7 @@ from parcheck.errors import UsageError
 from parcheck.judge import Standard
 from parcheck.judge.case import Spread, Subject
 from parcheck.layouts.pieces import widened
+from parcheck.layouts.trees import Path
 from parcheck.oracle import Oracle, Run
 from parcheck.oracle.updates import Follower, spacing, total_norm
 
@@ -28,6 +29,8 @@ LOSS, NORM, STEP = (
 
 # Fused optimizers hold their betas in float32, which moves 1 - 0.999 by about this much.
 _HYPERPARAMETER_ROUNDING = 1e-5
+_WRONG_NORM = "the gradients are right, but this is not their norm. Count each element once."
+_DRIFT = "replicas with the same weights and gradients took different steps, and will drift apart."
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s
 
 
@@ -102,7 +105,8 @@ class StepJudge:
         own = dict(self.oracle.target.named_parameters())
         # Master weights are rounded to the model's dtype before its forward pass sees them.
         weights = own | {name: weight.to(own[name].dtype) for name, weight in weights.items()}
-        values, one = batch.values, {(): torch.ones(())}
+        values = batch.values
+        one: dict[Path, Tensor] = {(): torch.ones(())}
 
         def results(run: Run) -> Results:
             return {LOSS: run.backward(one).outputs, **self.parameters.gradients(run)}
@@ -170,7 +174,7 @@ class StepJudge:
             case = self.exam.compare(_difference(subject, before, after), standard)
             if case.measure.passes and _copies(after) > max(_copies(before), _copies(gradient)):
                 self.exam.fail(
-                    Subject("replicas", f"weight {subject.of}"), "replicas-differ", words
+                    Subject("replicas", f"weight {subject.of}"), "replicas-differ", _DRIFT
                 )
 
     def _judge_unchanged(self, step: Step) -> None:

@@ -17,8 +17,8 @@ def communicating(x):
     return x
 
 
-def only_float32(x):
-    assert x.dtype == torch.float32
+def no_float64(x):
+    assert x.dtype != torch.float64
     return x
 
 
@@ -28,7 +28,7 @@ def cases(ctx):
     bigger.extra = nn.Parameter(torch.ones(1))
     apart = copy.deepcopy(mlp)
     apart.up.bias.data += ctx.rank
-    constant, halves = nn.LayerNorm(12), nn.LayerNorm(6)
+    constant, halves = nn.LayerNorm(12).to(x), nn.LayerNorm(6).to(x)
     return {
         "input 0 differs between rank 0 and rank 1": lambda: check(sin, sin, (x + ctx.rank,)),
         "up.bias differs between rank 0 and rank 1": lambda: check(twin, apart, (x,)),
@@ -49,7 +49,7 @@ def cases(ctx):
         "tolerance: 'out' matches nothing": lambda: check(sin, sin, (x,), tolerance={"out": 8}),
         "multiple of the noise": lambda: check(sin, sin, (x,), tolerance=-1),
         "nothing to compare": lambda: check(sin, sin, (x,), ignore="*"),
-        "truth=torch.float32": lambda: check(sin, only_float32, (x,)),
+        "truth=torch.float32": lambda: check(sin, no_float64, (x,)),
         "returns output 0, output 1": lambda: check(lambda x: (x, x), sin, (x,)),
         "2 layouts for 1": lambda: check(sin, sin, (x,), input_layouts=[Shard(0), Shard(1)]),
         "no axis 'dp'": lambda: check(sin, sin, (x,), grad_average="dp"),
