@@ -2,32 +2,55 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
+
+import torch
 
 from parcheck.checks import dump, scope
 from parcheck.checks.overrides import Overrides
 from parcheck.checks.team import Team
 from parcheck.errors import HiddenBugWarning, Mismatch, UsageError
-from parcheck.judge import Standard, evidence, limits, wording
+from parcheck.judge import Standard, evidence, wording
 from parcheck.judge.case import Case, Spread, Subject
-from parcheck.judge.diagnosis import diagnose
+from parcheck.judge.diagnosis import UNEXPLAINED, Clues, Finding, diagnose
 from parcheck.results import Comparison, Evidence
 
 _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a heat map
+_BLUNT_LOSS = 1e-4  # a loss that hides more than this says little about the forward pass
 
 
 @dataclass
 class Failure:
     record: Comparison
     case: Case | None
+    firm: bool = False  # its cause is settled
+    place: str = ""  # the first wrong module, in words
 
-    def blame(self, cause: str, explanation: str) -> None:
-        self.record.cause = cause
+    def blame(self, cause: str, explanation: str, firm: bool = True) -> None:
+        self.record.cause, self.firm = cause, firm
         self.record.evidence = self.record.evidence or Evidence()
         self.record.evidence.explanation = explanation
+
+    def adopt(self, finding: Finding) -> None:
+        self.blame(finding.cause, finding.words, finding.firm)
+
+    def point_at(self, module: str, words: str) -> None:
+        self.record.evidence = self.record.evidence or Evidence()
+        self.record.evidence.first_module, self.place = module, words
+
+
+@contextmanager
+def at_best() -> Iterator[None]:
+    """Around a search for the cause, which must not turn a mismatch into another error."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("parcheck").debug("a search for the cause gave up", exc_info=True)
 
 
 class Exam:
@@ -42,6 +65,20 @@ class Exam:
         self.step: int | None = None
         self.comparisons: list[Comparison] = []
         self.failures: list[Failure] = []
+        self.clues: Callable[[Subject], Clues] = lambda subject: Clues()
+        self.chosen: Failure | None = None
+
+    @property
+    def leading(self) -> Failure:
+        """The failure that the message is about: the earliest, or a peer with a clearer cause."""
+        first = self.failures[0]
+        if self.chosen or first.firm:
+            return self.chosen or first
+        peers = {"loss": ("loss", "gradient")}.get(first.record.kind, (first.record.kind,))
+        alike = [failure for failure in self.failures if failure.record.kind in peers]
+        if first.record.kind == "loss":  # one number shows no pattern
+            first = next((each for each in alike if each.record.cause != "unexplained"), first)
+        return next((failure for failure in alike if failure.firm), first)
 
     def compare(
         self, spread: Spread, standard: Standard, resample: Callable[[], None] | None = None
@@ -49,9 +86,7 @@ class Exam:
         """`resample` adds jittered samples to the standard. A clear pass needs none."""
         standard.tolerance = self.overrides.tolerance(spread.subject)
         case = Case.judged(spread, standard)
-        small = standard.truth.numel() < limits.SMALL
-        in_doubt = 1 < case.measure.used < (float("inf") if small else limits.JITTERED_CAP)
-        if resample is not None and in_doubt:
+        if resample is not None and standard.in_doubt(case.measure):
             resample()
             case = Case.judged(spread, standard)
         self.add(case.record(), case)
@@ -105,12 +140,21 @@ class Exam:
             text, cause, names = self.team.on_root(self._word)
             raise Mismatch(text, cause, tuple(names))
 
-    def conclude(self) -> None:
-        """A check that cannot fail is not a pass."""
-        __tracebackhide__ = True
-        self.settle(self._refuse_blind)
+    def conclude(self, hiding: Callable[[], Iterable[str]] = list) -> None:
+        """A check that cannot fail is not a pass. `hiding` lists, on the root, what it would miss.
 
-    def _refuse_blind(self) -> None:
+        Every rank warns, so that where warnings are errors none is left waiting for another.
+        """
+        __tracebackhide__ = True
+        doubts = self.team.on_root(
+            lambda: [*self._refuse_blind(), *hiding()] + [bool(self.failures)]
+        )
+        if doubts.pop():
+            self.settle(list)
+        for words in doubts:
+            warnings.warn(HiddenBugWarning(words), stacklevel=3)
+
+    def _refuse_blind(self) -> Iterator[str]:
         made = [c for c in self.comparisons if c.kind != "weight" and c.verdict != "ignored"]
         blind = [c for c in made if c.verdict == "blind"]
         if not made:
@@ -128,18 +172,45 @@ class Exam:
             self.failures.append(Failure(blind[0], None))
             self.failures[0].blame("blind", f"this check cannot fail, as {words}")
         elif not self.scope.nodeid:  # under pytest the status `weak` says it
-            warnings.warn(HiddenBugWarning(words), stacklevel=2)
+            yield words
 
+    def clues_for(self, subject: Subject) -> Clues:
+        forward = [
+            c for c in self.comparisons if c.kind in ("output", "loss") and c.step == self.step
+        ]
+        detects = [c.detects for c in forward if c.verdict == "pass"]
+        right = bool(detects) and all(c.verdict != "fail" for c in forward)
+        if not right or (forward[0].kind == "loss" and detects[0] > _BLUNT_LOSS):
+            return self.clues(subject)
+        return replace(self.clues(subject), forward_detects=max(detects))
+
+    @torch.no_grad()
     def _explain(self) -> None:
-        for number, failure in enumerate(self.failures[:_EXPLAINED]):
+        for number, failure in enumerate(self.failures):
             record, case = failure.record, failure.case
-            if case is not None:
-                known = record.evidence.explanation if record.evidence else ""
+            if case is None:
+                continue
+            known = record.evidence.explanation if record.evidence else ""
+            if number < _EXPLAINED:
                 record.evidence = evidence.locate(case, with_map=number < _MAPPED)
-                failure.blame(*((record.cause, known) if record.cause else diagnose(case)))
+            if record.cause:
+                failure.blame(record.cause, known, failure.firm)
+            elif number < _EXPLAINED:
+                self.diagnose(failure)
+
+    def diagnose(self, failure: Failure) -> None:
+        failure.adopt(UNEXPLAINED)
+        if case := failure.case:
+            with at_best():
+                failure.adopt(diagnose(case, self.clues_for(case.spread.subject)))
 
     def _word(self) -> list[Any]:
-        first = self.failures[0]
+        first = self.leading
+        if first.case is not None and (found := first.record.evidence) and not found.heat_map:
+            mapped = evidence.locate(first.case)
+            first.record.evidence = replace(
+                mapped, explanation=found.explanation, first_module=found.first_module
+            )
         if self.scope.dump_dir is not None:
             for failure in self.failures[:_EXPLAINED]:
                 dump.save(self.scope.dump_dir, self.scope.nodeid, failure.record, failure.case)
@@ -151,5 +222,6 @@ class Exam:
             self.comparisons,
             ", ".join(filter(None, setting)),
             self.scope.rerun,
+            first.place,
         )
         return [text, first.record.cause, [failure.record.name for failure in self.failures]]

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from parcheck.checks import hiding
 from parcheck.checks.exam import Exam
 from parcheck.checks.golden import hold_oracle
 from parcheck.checks.golden_store import GoldenStore
 from parcheck.checks.inputs import Inputs
+from parcheck.checks.investigation.of_check import investigate
 from parcheck.checks.names import Names
 from parcheck.checks.outputs import subject_at
 from parcheck.checks.overrides import Overrides
@@ -19,6 +22,8 @@ from parcheck.checks.references import coarsest
 from parcheck.checks.team import Team
 from parcheck.checks.trial import Trial
 from parcheck.errors import UsageError
+from parcheck.judge.case import Subject
+from parcheck.judge.diagnosis import Clues
 from parcheck.layouts import trees
 from parcheck.oracle import Oracle
 from parcheck.watch import recorder
@@ -97,8 +102,19 @@ def check(
     subjects = [*map(subject_at, paths), *trial.gradient_subjects(), *weights.subjects("weight")]
     team.on_root(lambda: exam.overrides.require_matches(subjects))
     trial.backward()
-    exam.settle(trial.judge)
-    exam.conclude()
+    exam.clues = partial(_clues, trial, axes)
+    exam.settle(trial.judge, lambda: investigate(trial, names))
+    exam.conclude(lambda: hiding.in_check(trial, axes))
     if store is not None:
         exam.settle(lambda: hold_oracle(store, trial))
     return returned
+
+
+def _clues(trial: Trial, averaged: tuple[str, ...], subject: Subject) -> Clues:
+    inputs, weights = trial.inputs, trial.parameters
+    known = {inputs.name(path): tensor for path, tensor in inputs.tensors.items()} | weights.oracle
+    if subject.kind == "gradient":
+        known = {f"the gradient of {subject_at(at).name}": t for at, t in trial.upstream.items()}
+    of_weight = subject.kind == "gradient" and subject.of in weights.layouts
+    known = {name: tensor.detach() for name, tensor in known.items()}
+    return Clues(averaged=averaged if of_weight else None, known=known)

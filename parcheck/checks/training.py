@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parcheck.checks import hiding
 from parcheck.checks.exam import Exam
 from parcheck.checks.inputs import Inputs
+from parcheck.checks.investigation.of_training import Investigator
 from parcheck.checks.names import Names
 from parcheck.checks.overrides import Overrides
 from parcheck.checks.parameters import Parameters
@@ -20,6 +22,7 @@ from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.checks.transfer import Held, collect
 from parcheck.errors import UsageError
 from parcheck.judge.case import Spread, Subject
+from parcheck.judge.diagnosis import Clues
 from parcheck.layouts import Layout, OnRank, Partial, Replicate, Select, as_layout, dtensor, trees
 from parcheck.oracle import Oracle
 from parcheck.watch import recorder
@@ -95,18 +98,23 @@ def check_training(
     weights.compare_weights(trainer.params(), compute_dtype, masters=True)
 
     loop = _Loop(team, trainer, weights, accumulate, _loss_layout(team, loss_layout, dealt[0]))
-    reference = Oracle(oracle, loss, truth, compute_dtype, recorder.forbidden)
+    habits = hiding.Habits(exam, parallel, weights, clip)
+    reference = Oracle(oracle, habits.watching(loss), truth, compute_dtype, recorder.forbidden)
     judge = StepJudge(exam, reference, weights, optimizer, clip, len(team.grid) * accumulate)
+    investigator = Investigator(judge, trainer, accumulate, names, loop.held_loss)
+    exam.clues = lambda subject: Clues(microbatches=accumulate if subject.kind == "gradient" else 1)
     for exam.step, batch in enumerate(dealt, 1):
         step = loop.step(batch)
-        exam.settle(lambda step=step: judge.judge(step))  # type: ignore[misc]
+        investigator.remember(step)
+        exam.settle(lambda step=step: judge.judge(step), investigator.investigate)  # type: ignore[misc]
+        habits.note(step)
     exam.step = None
     if all(info.skipped for info in loop.infos):
         words = (
             "every step was skipped, so no update was checked. Lower the loss scale or add batches."
         )
         exam.settle(lambda: exam.fail(STEP, "blind", words))
-    exam.conclude()
+    exam.conclude(habits.doubts)
     return loop.infos
 
 
@@ -170,7 +178,7 @@ class _Loop:
             self._weights.held("gradient", n, found.get(n), self._own.get(n))
             for n in self._weights.layouts
         ]
-        spreads = collect(self._team, [self._scalar(LOSS, loss, self._loss_layout), *held])
+        spreads = collect(self._team, [self.held_loss(loss), *held])
 
         info = self._trainer.step() or StepInfo()
         norm = info.norm.full_tensor() if dtensor.is_dtensor(info.norm) else info.norm
@@ -181,6 +189,9 @@ class _Loop:
         return Step(
             batch, before, _if_any(spreads[:1]), spreads[1:], _if_any(norms), skipped, self._current
         )
+
+    def held_loss(self, loss: Any) -> Held:
+        return self._scalar(LOSS, loss, self._loss_layout)
 
     def _collect_weights(self) -> list[Spread]:
         self._own = self._weights.rename(self._trainer.params())

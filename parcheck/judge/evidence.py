@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parcheck.judge.case import Case
+from parcheck.judge.standard import Fixed
 from parcheck.layouts.pieces import assemble
 from parcheck.results import Evidence, HeatMap
 
@@ -25,7 +26,7 @@ def locate(case: Case, with_map: bool = True) -> Evidence:
         excess = excess * (1 + _distance(case.actual, case.standard.truth))
     index = [int(i) for i in torch.unravel_index(excess.argmax(), excess.shape or (1,))]
     index = index[: excess.dim()]
-    owners = _owners(case)
+    owners = owners_of(case)
     owner = int(owners[tuple(index)])
     is_sum = any(seat.terms > 1 for seat in case.spread.seats)
     return Evidence(
@@ -34,12 +35,25 @@ def locate(case: Case, with_map: bool = True) -> Evidence:
         value=_number(case.actual[tuple(index)]),
         expected=_number(case.standard.truth[tuple(index)]),
         by_rank=_by_rank(case),
-        heat_map=_heat_map(excess, owners) if with_map else None,
+        heat_map=_heat_map(_by_element(case, excess), owners) if with_map else None,
     )
 
 
+def _by_element(case: Case, excess: Tensor) -> Tensor:
+    """Over the limit for a single element, so that no cell of a right part is above 1."""
+    standard = case.standard
+    if standard.exact or isinstance(standard.tolerance, Fixed):
+        return excess
+    share = standard.limit / float(standard.limits.local.peaks.max())
+    return torch.where(excess < _CEILING, excess * share, excess)
+
+
 def _distance(actual: Tensor, truth: Tensor) -> Tensor:
-    distance = (actual.to(torch.complex128) - truth).abs().nan_to_num(_CEILING, _CEILING)
+    distance = (
+        (actual.to(torch.complex128) - truth.to(torch.complex128))
+        .abs()
+        .nan_to_num(_CEILING, _CEILING)
+    )
     return distance / distance.max().clamp(min=1e-300)
 
 
@@ -47,7 +61,7 @@ def _number(element: Tensor) -> float:
     return float(element.abs() if element.is_complex() else element)
 
 
-def _owners(case: Case) -> Tensor:
+def owners_of(case: Case) -> Tensor:
     """The member that each element comes from; -1 for none."""
     assert case.actual is not None
     owners = torch.full(case.actual.shape, -1, dtype=torch.int16, device=case.actual.device)

@@ -19,6 +19,7 @@ def message(
     comparisons: Sequence[Comparison],
     setting: str,
     rerun: str,
+    place: str = "",
 ) -> str:
     """`first` is the failure to explain, and `comparisons` all that the check made."""
     evidence = first.evidence
@@ -26,8 +27,8 @@ def message(
     lines = {
         "cause": f"{first.cause}: {evidence.explanation}" if evidence else first.cause,
         "error": _error(case, first) if case and case.actual is not None else "",
-        "module": evidence.first_module if evidence else "",
-        "also": _listed([c for c in same_step if c.verdict == "fail"], "wrong: "),
+        "module": place,
+        "also": _also(first, [c for c in same_step if c.verdict == "fail"], bool(place)),
         "matching": _listed([c for c in same_step if c.verdict == "pass" and c.kind != "weight"]),
     }
     text = [f"{_headline(first, same_step)}   [{setting}]"]
@@ -58,10 +59,25 @@ def _headline(first: Comparison, others: Sequence[Comparison]) -> str:
     forward = [c.verdict for c in others if c.kind in ("output", "loss")]
     fine = first.kind == "gradient" and "pass" in forward and "fail" not in forward
     wrong = "cannot be verified" if first.cause == "blind" else "is wrong"
-    article = (
-        "" if first.kind in ("weight", "golden") or first.name.startswith("output ") else "the "
-    )
+    if first.kind == "weight":
+        return f"{step}the parameter {first.name.removeprefix('weight ')} {wrong} from the start"
+    article = "" if first.kind == "golden" or first.name.startswith("output ") else "the "
     return f"{step}{'forward matches; ' * fine}{article}{first.name} {wrong}"
+
+
+def _also(first: Comparison, others: Sequence[Comparison], placed: bool) -> str:
+    """What follows from the first failure is counted, not listed."""
+    follow: list[Comparison] = []
+    if first.kind in ("output", "loss") or placed:
+        follow = [c for c in others if c.kind == "gradient"]
+    if first.kind == "gradient":
+        follow = [c for c in follow if c.cause != first.cause or len(follow) > _LISTED]
+    if len(follow) < 2:
+        follow = []
+    listed = _listed([c for c in others if all(c is not each for each in follow)], "wrong: ")
+    more = " more" * (first.kind == "gradient")
+    folded = f"{len(follow)}{more} gradients are wrong as a result" if follow else ""
+    return "; ".join(filter(None, [listed, folded]))
 
 
 def _error(case: Case, record: Comparison) -> str:
@@ -75,7 +91,8 @@ def _error(case: Case, record: Comparison) -> str:
         amount = f"{_times(measure.used)} the tolerance {record.tolerance}"
     else:
         unit = "the oracle's own rounding" if standard.samples else f"one {record.dtype} rounding"
-        amount = f"{_times(record.error / record.noise)} {unit} (limit {_times(record.limit / record.noise)})"
+        limit = _times(record.limit / record.noise)
+        amount = f"{_times(record.error / record.noise)} {unit} (limit {limit})"
         if record.error <= record.limit and not measure.passes:
             amount += f", but the worst {measure.statistic} is {_times(measure.used)} its limit"
     if evidence is None or evidence.value is None or evidence.expected is None:

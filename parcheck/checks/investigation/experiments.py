@@ -1,0 +1,106 @@
+"""Causes proven by changing one thing and seeing the failure go. Every rank takes part."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from parcheck.checks.exam import Exam, at_best
+from parcheck.checks.investigation.lockstep import Lockstep
+from parcheck.checks.investigation.reruns import Rerun, Reruns, graph_nodes
+from parcheck.judge.case import Case, dtype_name
+from parcheck.judge.diagnosis.finding import axis_sets, name_axes
+
+_GONE = 0.05  # of a 16-bit limit: what float32 may leave of an error that was only rounding
+_MOST_SUMS = 6  # reruns
+
+
+def try_float32(reruns: Reruns, control: Rerun) -> None:
+    """`control` is a rerun with nothing changed, in which the failure came back."""
+    exam = reruns.exam
+    if (wide := reruns.run(wide=True)) is None:
+        return
+    pairs = zip(control.choices, wide.choices, strict=False)
+    flips = exam.team.line.gather(any(not ours.equal(theirs) for ours, theirs in pairs))
+    if exam.team.is_root:
+        with at_best():
+            _blame_precision(exam, wide, any(flips))
+
+
+def _blame_precision(exam: Exam, wide: Rerun, flipped: bool) -> None:
+    case = exam.leading.case
+    assert case is not None
+    dtype = case.standard.dtype or case.spread.dtype
+    narrow = dtype is not None and dtype.is_floating_point and dtype.itemsize < 4
+    if not all(wide.used(each) <= (_GONE if narrow else 1) for each in exam.failures if each.case):
+        return
+    if flipped or (exam.leading.record.cause == "some-rows" and _is_gross(case)):
+        cause = "discrete-flip"
+        words = (
+            "in float32 the same code is right. In 16 bits a rounding tips a discrete choice "
+            "(top-k, argmax, a threshold) the other way, so this need not be a bug: make the "
+            "choice in float32, or test with inputs that are far from a tie."
+        )
+    elif narrow:
+        cause = "precision"
+        words = (
+            f"in float32 the same code is right, but in {dtype_name(dtype)} it loses far more "
+            "than the oracle does. Accumulate and merge in float32, and round once at the end."
+        )
+    else:
+        cause = "precision"
+        words = (
+            "with its casts to 16 bits taken out, the same code is right. Keep that step in "
+            "float32, or say compute_dtype= if 16 bits are meant."
+        )
+    for failure in exam.failures:
+        if not failure.firm:
+            failure.blame(cause, words)
+
+
+def _is_gross(case: Case) -> bool:
+    """Whether the worst error is as large as the values: no rounding, but another branch."""
+    assert case.actual is not None
+    return float((case.actual - case.standard.truth).abs().max()) > case.standard.size / 2
+
+
+def try_sums_in_backward(reruns: Reruns) -> None:
+    """Add the all-reduce that a hand-written gather or copy may have left out of its backward."""
+    exam, names = reruns.exam, set[str]()
+    reruns.run(before_backward=lambda roots, _: names.update(map(_name, graph_nodes(roots))))
+    everywhere = set.intersection(*map(set, exam.team.line.all_gather(sorted(names)))) - {""}
+    attempts = [(name, axes) for axes in axis_sets(exam.team.grid) for name in sorted(everywhere)]
+    for name, axes in attempts[:_MOST_SUMS]:
+        rerun = reruns.run(before_backward=partial(_sum_before, name, axes))
+        cured = rerun is not None and all(rerun.used(failure) <= 1 for failure in exam.failures)
+        if exam.team.line.broadcast(cured):
+            words = (
+                f"the backward of {name} uses only this rank's gradient: with the ranks' gradients "
+                f"summed over {name_axes(exam.team.grid, axes)} there, all match the oracle. When "
+                "the loss differs by rank, a gather's backward is a reduce-scatter, and a copy's "
+                "an all-reduce."
+            )
+            for failure in exam.failures:
+                failure.blame("missing-reduction", words)
+            return
+
+
+def _name(node: Any) -> str:
+    """Of a custom function, or of a cat that joins this rank's tensor to others without a graph."""
+    if isinstance(node, BackwardCFunction):
+        return type(node).__name__.removesuffix("Backward")
+    inputs = [earlier is not None for earlier, _ in node.next_functions]
+    joins = node.name().startswith(("CatBackward", "StackBackward")) and sum(inputs) == 1
+    return "the torch.cat of the gathered pieces" if joins and len(inputs) > 1 else ""
+
+
+def _sum_before(name: str, axes: tuple[str, ...], roots: list[Tensor], lockstep: Lockstep) -> None:
+    def summed(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+        return tuple(None if each is None else lockstep.summed(each, axes) for each in gradients)
+
+    for node in graph_nodes(roots):
+        if _name(node) == name:
+            node.register_prehook(summed)

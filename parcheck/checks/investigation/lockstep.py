@@ -1,0 +1,96 @@
+"""Keeps a rerun from hanging: a rank enters a collective only when its partners have said they will.
+
+A rerun may raise on one rank alone, or take another path than the first run. Either way all ranks
+learn of it at the same vote, and give up together.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parcheck.checks.team import Team
+from parcheck.watch.log import Call
+
+
+class AbandonedError(Exception):
+    """The ranks are no longer doing the same thing."""
+
+
+class Lockstep:
+    def __init__(self, team: Team):
+        self._team = team
+        self._broken = False
+
+    def gate(self, call: Call) -> None:
+        if len(call.ranks) == 1:
+            return
+        ballots = self._vote(
+            {
+                "call": [call.op, call.group, call.dtype, call.shapes, call.reduce, call.ranks],
+                "peer": call.peer,
+                "blocks": call.waiting == "blocking",
+            }
+        )
+        self._require(_exchange_fits(ballots) if call.is_p2p else _collectives_fit(ballots))
+
+    def summed(self, tensor: Tensor, axes: Sequence[str]) -> Tensor:
+        """An all-reduce of our own, which needs none of the user's groups."""
+        ballots = self._vote({"sum": [tensor.shape, str(tensor.dtype)]})
+        self._require(all(each == ballots[self._team.grid.ranks[0]] for each in ballots.values()))
+        line, like = self._team.line, (tensor.shape, tensor.dtype)
+        if not line.is_root:
+            line.send_tensor(tensor, 0)
+            return line.receive_tensor(*like, 0).to(tensor.device)
+        terms = [tensor.cpu(), *(line.receive_tensor(*like, m) for m in range(1, line.size))]
+        totals = [
+            torch.stack([terms[peer] for peer in self._team.grid.peers(member, axes)]).sum(0)
+            for member in range(line.size)
+        ]
+        for member in range(1, line.size):
+            line.send_tensor(totals[member], member)
+        return totals[0].to(tensor.device)
+
+    def finish(self, succeeded: bool) -> bool:
+        """Whether every rank got to the end."""
+        if self._broken:
+            return False
+        return all(each.get("end") for each in self._vote({"end": succeeded}).values())
+
+    def _vote(self, ballot: dict[str, Any]) -> dict[int, Any]:
+        self._require(not self._broken)
+        return dict(zip(self._team.grid.ranks, self._team.line.all_gather(ballot), strict=True))
+
+    def _require(self, agreed: bool) -> None:
+        if not agreed:
+            self._broken = True
+            raise AbandonedError
+
+
+def _ops(ballots: dict[int, Any]) -> set[str]:
+    return {ballot["call"][0] if "call" in ballot else "" for ballot in ballots.values()}
+
+
+def _collectives_fit(ballots: dict[int, Any]) -> bool:
+    return not _ops(ballots) & {"", "send", "recv"} and all(
+        rank in ballots and ballots[rank]["call"] == ballot["call"]
+        for ballot in ballots.values()
+        for rank in ballot["call"][-1]
+    )
+
+
+def _exchange_fits(ballots: dict[int, Any]) -> bool:
+    """Pairs that meet now, or a ring that does not block. In anything else a rank may wait."""
+    ops = _ops(ballots)
+    peers = {rank: ballot.get("peer") for rank, ballot in ballots.items()}
+    if not ops <= {"send", "recv"} or set(peers.values()) != set(ballots):
+        return False
+    if len(ops) == 1:
+        return not any(ballot["blocks"] for ballot in ballots.values())
+    return all(
+        peers[peer] == rank and ballots[peer]["call"][0] != ballots[rank]["call"][0]
+        for rank, peer in peers.items()
+    )

@@ -1,0 +1,191 @@
+"""On the root: why a step from the right gradients is wrong.
+
+The oracle's optimizer goes through the steps again, as one rank would with a supposed fault.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from parcheck.checks.exam import at_best
+from parcheck.checks.investigation.of_gradients import by_source
+from parcheck.checks.investigation.what_if import blame_if_predicted
+from parcheck.checks.steps import NORM, Step, StepJudge
+from parcheck.judge.case import Case, Spread, Subject
+from parcheck.judge.diagnosis import Finding
+from parcheck.judge.diagnosis.finding import actual, as_predicted, explains, fits, truth
+from parcheck.layouts.pieces import assemble
+from parcheck.oracle.updates import Follower
+
+Gradients = Mapping[str, Spread]
+Norm = Callable[[Gradients, int], float]  # as one member works it out
+
+
+def _squares(tensor: Tensor | None) -> float:
+    return 0.0 if tensor is None else float(tensor.abs().double().square().sum())
+
+
+def _true_norm(gradients: Gradients, member: int) -> float:
+    return math.sqrt(sum(_squares(spread.full()) for spread in gradients.values()))
+
+
+def _own_norm(gradients: Gradients, member: int) -> float:
+    return math.sqrt(sum(_squares(spread.pieces[member]) for spread in gradients.values()))
+
+
+def _overcounted_norm(gradients: Gradients, member: int) -> float:
+    return math.sqrt(sum(_squares(p) for spread in gradients.values() for p in spread.pieces))
+
+
+_WRONG_NORMS: dict[str, Norm] = {
+    "each rank clips by the norm of its own gradients alone. Add up the squares over the ranks.": (
+        _own_norm
+    ),
+    "replicated gradients are counted once for each rank in the norm. Count each element once.": (
+        _overcounted_norm
+    ),
+}
+
+
+@dataclass
+class WrongUpdates:
+    """`steps` end with the failed one. They are `whole` if none before is forgotten."""
+
+    judge: StepJudge
+    steps: Sequence[Step]
+    whole: bool
+
+    def try_all(self) -> None:
+        lead = self.judge.exam.leading
+        if lead.record.name == NORM.name:
+            hypotheses = [self._wrong_norm]
+        elif self.whole and not self.steps[-1].skipped[0] and lead.record.kind == "update":
+            hypotheses = [self._clipping, self._on_shards, self._never_gathered]
+        else:
+            return
+        for hypothesis in hypotheses:
+            with at_best():
+                if hypothesis():
+                    return
+
+    @cached_property
+    def _cases(self) -> list[Case]:
+        cases = [failure.case for failure in self.judge.exam.failures if failure.case]
+        return [case for case in cases if case.actual is not None]
+
+    def _wrong_norm(self) -> bool:
+        lead, gradients = self.judge.exam.leading, by_source(self.judge, self.steps[-1].gradients)
+        (case,) = self._cases
+        for words, norm in _WRONG_NORMS.items():
+            told = [(m, piece) for m, piece in enumerate(case.spread.pieces) if piece is not None]
+            if all(fits(case, truth(case) + piece - norm(gradients, m)) for m, piece in told):
+                lead.blame("clipping", words)
+                return True
+        # A norm that is right on some ranks is no miscount: the others did not take part.
+        if any(
+            version.used < case.measure.used / 64 and version.passes for version in case.versions
+        ):
+            words = "it is right on some ranks only, so they clip differently and drift apart."
+            lead.blame("replicas-differ", words)
+        return True
+
+    def _updates(self, norm: Norm, on_shards: bool = False) -> list[dict[Subject, Tensor]]:
+        """Each member's piece of each update."""
+        found = []
+        for member in range(len(self.judge.exam.team.grid)):
+            follower = None
+            for step in (step for step in self.steps if not step.skipped[0]):
+                before, gradients = (
+                    by_source(self.judge, s) for s in (step.before, step.gradients)
+                )
+                cut = {name: spread.seats[member].take for name, spread in before.items()}
+                first = cut if on_shards else dict.fromkeys(cut, lambda full: full)
+                weights = {name: first[name](spread.full()) for name, spread in before.items()}
+                own = dict(self.judge.oracle.target.named_parameters())
+                follower = follower or Follower(
+                    self.judge.make_optimizer, own, weights, torch.float64
+                )
+                scale = min(1.0, (self.judge.clip or math.inf) / (norm(gradients, member) + 1e-6))
+                given = {
+                    n: first[n](g.full()) for n, g in gradients.items() if own[n].requires_grad
+                }
+                with self.judge.oracle.guard():
+                    after = follower.step(weights, given, scale)
+            changes = {name: after[name] - weights[name] for name in before}
+            found.append(
+                {
+                    Subject("update", before[name].subject.of): each
+                    if on_shards
+                    else cut[name](each)
+                    for name, each in changes.items()
+                }
+            )
+        return found
+
+    def _blame(self, updates: list[dict[Subject, Tensor]], finding: Finding) -> bool:
+        predictions = {}
+        for case in self._cases:
+            pieces = [each[case.spread.subject] for each in updates]
+            predictions[case.spread.subject] = assemble(case.spread.seats, pieces, case.members)
+        return blame_if_predicted(self.judge.exam.failures, predictions, finding)
+
+    def _clipping(self) -> bool:
+        # Where some replicas are right, the fault is that the others are not.
+        if self.judge.clip is None or any(v.passes for case in self._cases for v in case.versions):
+            return False
+        norms = _WRONG_NORMS | {"the step is that of the unclipped gradients.": lambda *_: 0.0}
+        return (
+            any(
+                self._blame(self._updates(norm), Finding("clipping", words))
+                for words, norm in norms.items()
+            )
+            or self._clipped_otherwise()
+        )
+
+    def _clipped_otherwise(self) -> bool:
+        """Each tensor by its own norm. Only an update that is linear in the gradient shows it."""
+        gradients = by_source(self.judge, self.steps[-1].gradients)
+        clip = self.judge.clip or math.inf
+        norms = {s.subject.of: math.sqrt(_squares(s.full())) for s in gradients.values()}
+        right = min(1.0, clip / _true_norm(gradients, 0))
+        predictions = {
+            case.spread.subject: truth(case)
+            * min(1.0, clip / norms[case.spread.subject.of])
+            / right
+            for case in self._cases
+        }
+        finding = Finding("clipping", "each tensor is clipped by its own norm, not by that of all.")
+        return blame_if_predicted(self.judge.exam.failures, predictions, finding)
+
+    def _on_shards(self) -> bool:
+        if not any(seat.cuts for case in self._cases for seat in case.spread.seats):
+            return False
+        words = (
+            "it is the step that the optimizer takes on each rank's shard alone. Its norms span "
+            "the whole tensor: add up their squares over the ranks."
+        )
+        return self._blame(
+            self._updates(_true_norm, on_shards=True), Finding("local-statistic", words)
+        )
+
+    def _never_gathered(self) -> bool:
+        lead = self.judge.exam.leading
+        if (case := lead.case) is None or any(version.passes for version in case.versions):
+            return False
+        still = actual(case) == 0
+        if not still.any() or still.all():
+            return False
+        if not explains(case, as_predicted(case, truth(case).masked_fill(still, 0))):
+            return False
+        words = (
+            f"{int(still.sum())} of {still.numel()} elements did not change, and the others are "
+            "right. Are the other ranks' shards gathered after the step, and the last one whole?"
+        )
+        lead.blame("wrong-update", words)
+        return True

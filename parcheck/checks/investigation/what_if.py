@@ -1,0 +1,204 @@
+"""On the root: does the oracle give the ranks' wrong result, when it is fed as they were?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parcheck.checks.exam import Exam, Failure, at_best
+from parcheck.checks.trial import Trial
+from parcheck.judge.case import Case, Spread, Subject
+from parcheck.judge.diagnosis import Finding
+from parcheck.judge.diagnosis.finding import as_predicted, explains, fits
+from parcheck.judge.diagnosis.readings import readings
+from parcheck.layouts import Seat, trees
+from parcheck.layouts.pieces import assemble
+from parcheck.layouts.trees import Path
+from parcheck.oracle.runs import parameters
+
+_MOST_RUNS = 16  # of the oracle, for one hypothesis
+
+MEAN_OF_MEANS = Finding(
+    "local-statistic",
+    "it is the mean of the oracle's results on each shard alone, not its result on the whole. "
+    "The shards count unequally: add up sums and counts over the ranks, and divide once.",
+)
+
+
+def blame_if_predicted(
+    failures: Sequence[Failure], predictions: Mapping[Subject, Tensor], finding: Finding
+) -> bool:
+    """The prediction must hold for every failed tensor that it covers."""
+    pairs = [
+        (failure, case, as_predicted(case, predictions[case.spread.subject]))
+        for failure in failures
+        if (case := failure.case) and case.actual is not None and case.spread.subject in predictions
+    ]
+    if not all(fits(case, repaired) for _, case, repaired in pairs):
+        return False
+    if not any(explains(case, repaired) for _, case, repaired in pairs):
+        return False
+    for failure, _, _ in pairs:
+        failure.adopt(finding)
+    return True
+
+
+@dataclass(frozen=True)
+class Share:
+    """One member's seats at the inputs, by path, and at the weights, by the oracle's name."""
+
+    inputs: Mapping[Path, Seat]
+    weights: Mapping[str, Seat]
+
+
+def gather_shares(
+    exam: Exam, inputs: Mapping[Path, Seat], weights: Mapping[str, Seat]
+) -> list[Share]:
+    """Every rank calls this: a seat by Select is known to its own rank alone."""
+    own = [[seat.encode() for seat in seats.values()] for seats in (inputs, weights)]
+    return [
+        Share(
+            dict(zip(inputs, map(Seat.decode, theirs[0]), strict=True)),
+            dict(zip(weights, map(Seat.decode, theirs[1]), strict=True)),
+        )
+        for theirs in exam.team.line.gather(own)
+    ]
+
+
+@dataclass
+class WhatIf:
+    trial: Trial
+    shares: list[Share]
+
+    def try_all(self) -> None:
+        for hypothesis in (self._cut_otherwise, self._shard_alone, self._mean_of_means):
+            if not self.trial.exam.leading.firm:
+                with at_best():
+                    hypothesis()
+
+    def _outputs(self, values: Mapping[Path, Tensor], weights: Mapping[str, Tensor]) -> Any:
+        trial = self.trial
+        weights = parameters(trial.oracle.target) | dict(weights)
+        run = trial.oracle.exact(trial.inputs.values, trial.inputs.exact() | dict(values), weights)
+        returned = trees.leaves(run.backward({}).outputs)
+        return {out.subject: torch.as_tensor(returned[out.path]) for out in trial.outputs.compared}
+
+    def _pieces(self, share: Share) -> tuple[dict[Path, Tensor], dict[str, Tensor]]:
+        """Of the inputs and weights that are cut."""
+        inputs, weights = self.trial.inputs.tensors, parameters(self.trial.oracle.target)
+        return (
+            {at: seat.take(inputs[at].detach()) for at, seat in share.inputs.items() if seat.cuts},
+            {n: seat.take(weights[n].detach()) for n, seat in share.weights.items() if seat.cuts},
+        )
+
+    def _shard_alone(self) -> None:
+        lead = self.trial.exam.leading
+        if lead.record.kind != "output" or lead.case is None or len(self.shares) > _MOST_RUNS:
+            return
+        case, spread = lead.case, lead.case.spread
+        if not any(self._pieces(self.shares[0])):
+            return
+        alone = [self._outputs(*self._pieces(share))[spread.subject] for share in self.shares]
+        if all(alone[m].shape == spread.seats[m].shape for m in case.members):
+            if _predicts(case, alone):
+                self._blame_local(lead)
+        elif all(each.shape == case.standard.truth.shape for each in alone):
+            own = [seat.take(each) for seat, each in zip(spread.seats, alone, strict=True)]
+            if _predicts(case, own) and fits(case, sum(alone[m] for m in case.members)):  # type: ignore[arg-type]
+                words = (
+                    "each rank holds its slice of its own partial sum: the oracle on each shard "
+                    "alone gives these, and they add up to its result. A reduce-scatter is missing."
+                )
+                lead.blame("missing-reduction", words)
+
+    def _blame_local(self, lead: Failure) -> None:
+        assert lead.case is not None and lead.record.evidence is not None
+        words = "what the oracle gives on each rank's shard alone"
+        if lead.record.cause in ("some-ranks", "some-rows"):
+            where = lead.record.evidence.explanation.split(". ")[0]
+            advice = "positions restart on each shard, or nothing is carried over from the others."
+            lead.blame(lead.record.cause, f"{where}. It is {words}: {advice}")
+        elif lead.case.spread.seats[0].weight < 1:
+            lead.adopt(MEAN_OF_MEANS)
+        else:
+            advice = "A mean, norm, maximum or softmax that spans the shards is taken on one."
+            lead.blame("local-statistic", f"it is {words}. {advice}")
+
+    def _mean_of_means(self) -> None:
+        trial = self.trial
+        distinct = {tuple(share.inputs.values()): share for share in self.shares}.values()
+        if not 1 < len(distinct) <= _MOST_RUNS:
+            return
+        total: dict[Subject, Any] = defaultdict(int)
+        for share in distinct:
+            run = trial.oracle.exact(trial.inputs.values, self._pieces(share)[0])
+            returned = trees.leaves(run.outputs)
+            if any(returned[out.path].shape != out.shape for out in trial.outputs.compared):
+                return
+            run.backward(trial.upstream)
+            for path, piece in run.input_gradients.items():
+                if piece is not None:
+                    run.input_gradients[path] = whole = piece.new_zeros(
+                        trial.inputs.tensors[path].shape
+                    )
+                    share.inputs[path].put(whole, piece)
+            for subject, result in trial.results(run).items():
+                total[subject] = total[subject] + result / len(distinct)
+        # The ranks may weigh the gradients in yet another way, so a wrong output decides alone.
+        wrong = trial.exam.failures
+        outputs = [failure for failure in wrong if failure.record.kind == "output"]
+        blame_if_predicted(outputs or wrong, total, MEAN_OF_MEANS)
+
+    def _cut_otherwise(self) -> None:
+        """The pieces are as declared, but the code takes them for those of another layout."""
+        exam = self.trial.exam
+        wrong = [failure for failure in exam.failures if failure.record.kind == "output"]
+        for _, (names, layout, misread) in zip(
+            range(_MOST_RUNS), self._misreadings(), strict=False
+        ):
+            if not wrong:
+                return
+            values = {key: full for key, full in misread.items() if isinstance(key, tuple)}
+            weights = {key: full for key, full in misread.items() if isinstance(key, str)}
+            words = (
+                f"the code takes its piece of {names} for one of {layout}: with the values moved "
+                "about in that way, the oracle gives this result. Cut a fused weight part by part."
+            )
+            if blame_if_predicted(
+                wrong, self._outputs(values, weights), Finding("permuted", words)
+            ):
+                return
+
+    def _misreadings(self) -> Iterator[tuple[str, str, dict[Any, Tensor]]]:
+        """Tensors that are cut together: a layer's weight and bias, and that layer in every block."""
+        trial, grid = self.trial, self.trial.exam.team.grid
+        fulls: dict[Any, Tensor] = {**parameters(trial.oracle.target), **trial.inputs.tensors}
+        seats: list[dict[Any, Seat]] = [{**share.weights, **share.inputs} for share in self.shares]
+        groups: dict[str, dict[Any, dict[str, Spread]]] = defaultdict(dict)
+        for key in (key for key, seat in seats[0].items() if seat.cuts and seat.terms == 1):
+            own, full = [each[key] for each in seats], fulls[key].detach()
+            spread = Spread(Subject("", ""), "", grid, own, [seat.take(full) for seat in own])
+            others = [other for other in readings(spread) if other.seats != own]
+            fused = [
+                o
+                for o in others
+                if o.layout.startswith(("Packed", "Shard")) and "&" not in o.layout
+            ]
+            group = trial.inputs.name(key) if isinstance(key, tuple) else key.split(".")[-2:][0]
+            groups[group][key] = {other.layout: other for other in fused}
+        for parts in (", 3", ", 2", "Shard"):
+            for group, members in groups.items():
+                for layout in (each for each in next(iter(members.values())) if parts in each):
+                    found = {
+                        k: each[layout].full() for k, each in members.items() if layout in each
+                    }
+                    yield group, layout, found
+
+
+def _predicts(case: Case, pieces: Sequence[Tensor]) -> bool:
+    return explains(case, as_predicted(case, assemble(case.spread.seats, pieces, case.members)))

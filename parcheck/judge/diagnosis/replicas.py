@@ -1,0 +1,149 @@
+"""Ranks that should agree and do not, and ranks that agree and should not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from parcheck.judge.case import Case, Spread
+from parcheck.judge.diagnosis.factors import offset_along
+from parcheck.judge.diagnosis.finding import (
+    Clues,
+    Finding,
+    actual,
+    axis_argument,
+    axis_sets,
+    explains,
+    fits,
+    name_axes,
+    name_ranks,
+    truth,
+)
+from parcheck.layouts.pieces import widened
+
+
+def are_apart(case: Case) -> bool:
+    """Whether replicas differ by more than the noise."""
+    spread = case.spread
+    others = (spread.full(members) for members in spread.versions() if members != case.members)
+    return any(not case.standard.accepts(actual(case) - other + truth(case)) for other in others)
+
+
+def missing_reduction(case: Case, clues: Clues) -> Finding | None:
+    spread, grid = case.spread, case.spread.grid
+    kind = spread.subject.kind
+    if len(case.versions) < 2 or kind in ("weight", "update") or not are_apart(case):
+        return None
+    for axes in axis_sets(grid):
+        if (summed := _summed(spread, axes)) is None:
+            continue
+        totals = [summed.full(members) for members in summed.versions()]
+        over = name_axes(grid, axes)
+        for op, words, repaired in _readings(case, clues, axes, totals):
+            if all(explains(case, each) for each in repaired):
+                advice = "An all-reduce is missing" + _declaration(case, axes, op) + "."
+                return Finding("missing-reduction", f"{words.format(over)} {advice}")
+    return None
+
+
+def _readings(
+    case: Case, clues: Clues, axes: tuple[str, ...], totals: list[Tensor]
+) -> Iterator[tuple[str, str, list[Tensor]]]:
+    """The reduction that could be declared, the words, and the totals as they would be."""
+    grid, full = case.spread.grid, truth(case)
+    count = grid.size(axes)
+    partial = "each rank holds a partial sum: added up over {} they match the oracle"
+    yield "sum", partial + ".", totals
+    words = "each rank holds the result of its own data: averaged over {} they match the oracle."
+    yield "avg", words, [total / count for total in totals]
+    if full.numel() < 4:
+        return
+    for other in (each for each in axis_sets(grid) if not set(each) & set(axes)):
+        size = grid.size(other)
+        words = f", times {size}: the sum ran over {name_axes(grid, other)}, the wrong axis."
+        yield "", partial + words, [total / size for total in totals]
+    for name, whole in clues.known.items():
+        if whole.shape == full.shape:
+            words = f", but for the residual, which every rank has in full ({_plain(name)})."
+            yield "", partial + words, [t - (count - 1) * widened(whole).to(t) for t in totals]
+    if full.dim() > 1 and full.numel() >= 4 * full.size(-1):
+        words = ", but for a bias, which every rank has in full."
+        yield "", partial + words, [t - offset_along(t - full, [-1]) for t in totals]
+
+
+def _plain(name: str) -> str:
+    return name.replace("{", "{{").replace("}", "}}")
+
+
+def _declaration(case: Case, axes: tuple[str, ...], op: str) -> str:
+    axis = axis_argument(case.spread.grid, axes)
+    arguments = ", ".join(filter(None, ['"avg"' * (op == "avg"), axis and f"axis={axis}"]))
+    layout = f"Partial({arguments})"
+    if case.spread.subject.kind == "gradient":
+        layout = f"Replicate(grad={layout})"
+    return f", or declare {layout}" if op else ""
+
+
+def _summed(spread: Spread, axes: tuple[str, ...]) -> Spread | None:
+    """The pieces after an all-reduce, if the ranks along these axes are replicas."""
+    pieces = list(spread.pieces)
+    for group in spread.grid.groups(axes):
+        holders = [member for member in group if spread.pieces[member] is not None]
+        if len({spread.seats[member] for member in holders}) > 1:
+            return None
+        terms = [widened(piece) for m in holders if (piece := spread.pieces[m]) is not None]
+        total = torch.stack(terms).sum(0) if terms else None
+        for member in holders:
+            pieces[member] = total
+    return replace(spread, pieces=pieces)
+
+
+def replicas_differ(case: Case, clues: Clues) -> Finding | None:
+    spread = case.spread
+    if len(case.versions) < 2 or not are_apart(case):
+        return None
+    full, right, wrong = truth(case), [], []
+    for member, (seat, piece) in enumerate(zip(spread.seats, spread.pieces, strict=True)):
+        if piece is not None and seat.terms == 1:
+            alone = full.clone()
+            seat.put(alone, widened(piece) * seat.weight)
+            (right if fits(case, alone) else wrong).append(member)
+    words = "ranks that should hold the same values do not"
+    if right and wrong:
+        grid = spread.grid
+        words += f": it is right on {name_ranks(grid, right)}, wrong on {name_ranks(grid, wrong)}"
+    kind = spread.subject.kind
+    advice = {
+        "weight": " Seed the ranks alike or broadcast their weights, or pass load=True.",
+        "update": " The gradients were right, so the ranks clipped or stepped differently.",
+    }
+    firm = kind in advice or any(version.passes for version in case.versions)
+    return Finding("replicas-differ", f"{words}.{advice.get(kind, '')}", firm)
+
+
+def identical_shards(case: Case, clues: Clues) -> Finding | None:
+    spread, full = case.spread, truth(case)
+    if spread.subject.kind == "gradient":  # no seed or slice: a backward gathered the wrong thing
+        return None
+    twins = set()
+    for a, b in combinations(case.members, 2):
+        first, second = spread.seats[a], spread.seats[b]
+        one, other = spread.pieces[a], spread.pieces[b]
+        if one is None or other is None or first.cuts == second.cuts or one.numel() < 2:
+            continue
+        if one.shape == other.shape and one.equal(other) and (one != one.flatten()[0]).any():
+            copied = full.clone()
+            second.put(copied, first.take(full))
+            if not case.standard.accepts(copied):
+                twins |= {a, b}
+    if not twins:
+        return None
+    return Finding(
+        "identical-shards",
+        f"{name_ranks(spread.grid, twins)} hold pieces with the same values, where the oracle's "
+        "differ. Do they share a random seed, or take the same slice?",
+    )
