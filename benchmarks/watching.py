@@ -18,53 +18,53 @@ from parcheck.watch import recorder
 from parcheck.watch.monitor import Monitor
 
 ROOT = Path(__file__).parents[1]
+WORLD = 2
 CALLS = 200
 ROUNDS = 9
 
 
-def workloads(x: torch.Tensor, y: torch.Tensor) -> dict:
+def workloads(x: torch.Tensor, ys: list[torch.Tensor]) -> dict:
     return {
         "all_reduce": lambda: dist.all_reduce(x),
-        "all_gather": lambda: dist.all_gather([y], x),
+        "all_gather": lambda: dist.all_gather(ys, x),
         "broadcast": lambda: dist.broadcast(x, 0),
         "all_reduce, async": lambda: dist.all_reduce(x, async_op=True).wait(),
-        "all_gather, async": lambda: dist.all_gather([y], x, async_op=True).wait(),
+        "all_gather, async": lambda: dist.all_gather(ys, x, async_op=True).wait(),
     }
 
 
 def microseconds(call) -> float:
+    """Of the calling thread's CPU time: the wait for the peer is the same either way, and noisy."""
     rounds = []
     for _ in range(ROUNDS):
-        start = time.perf_counter()
+        start = time.thread_time()
         for _ in range(CALLS):
             call()
-        rounds.append((time.perf_counter() - start) / CALLS * 1e6)
+        rounds.append((time.thread_time() - start) / CALLS * 1e6)
     return statistics.median(rounds)
 
 
-def one_rank(_: int, folder: str, device: str) -> None:
-    """A world of one, so that the time is the call's own and not a wait for a peer."""
+def one_rank(rank: int, folder: str) -> None:
     torch.set_num_threads(1)
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    store = dist.FileStore(f"{folder}/store", 1)
-    dist.init_process_group(
-        "nccl" if device == "cuda" else "gloo", store=store, rank=0, world_size=1
-    )
-    calls = workloads(torch.ones(256, device=device), torch.ones(256, device=device))
+    store = dist.FileStore(f"{folder}/store", WORLD)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=WORLD)
+    calls = workloads(torch.zeros(256), [torch.zeros(256) for _ in range(WORLD)])
     bare = {name: microseconds(call) for name, call in calls.items()}
     recorder.install(Path(folder))
-    monitor = Monitor(Path(folder), 1)
-    print(f"{'µs a call':20}{'bare':>8}{'watched':>9}{'monitor':>9}{'added':>8}")
+    monitor = Monitor(Path(folder), WORLD)
+    recorder.begin()
+    rows = [f"{'CPU µs a call a rank':22}{'bare':>6}{'watched':>9}{'monitor':>9}{'added':>7}"]
     for name, call in calls.items():
-        monitor.begin()
-        recorder.begin()
         watched = microseconds(call)
-        recorder.end()
-        start = time.perf_counter()
+        start = time.thread_time()
         assert monitor.finding() is None
-        reading = (time.perf_counter() - start) / (CALLS * ROUNDS) * 1e6
+        reading = (time.thread_time() - start) / (CALLS * ROUNDS * WORLD) * 1e6
         added = watched + reading - bare[name]
-        print(f"{name:20}{bare[name]:8.0f}{watched:9.0f}{reading:9.1f}{added:8.0f}")
+        rows.append(f"{name:22}{bare[name]:6.0f}{watched:9.0f}{reading:9.1f}{added:7.0f}")
+    recorder.end()
+    if rank == 0:
+        print("\n".join(rows), flush=True)
     dist.destroy_process_group()
 
 
@@ -81,11 +81,11 @@ def main() -> None:
     parser.add_argument("suites", nargs="*", default=["suites/attention", "suites/layers"])
     parser.add_argument("--world", default="2")
     parser.add_argument("--dtype", default="fp32")
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"], help="of the suites")
     parser.add_argument("--repeats", type=int, default=2, help="of the suites; 0 leaves them out")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        mp.spawn(one_rank, args=(folder, args.device))
+        mp.spawn(one_rank, args=(folder,), nprocs=WORLD)
     if not args.repeats:
         return
 

@@ -31,8 +31,10 @@ class Deadlock(NamedTuple):
         path = self._path()
         ranks = [_rank(node) for node in path]
         if path[-1] in self.needs:
-            cycle = ranks[path.index(path[-1]) :]
-            steps = [rank for i, rank in enumerate(cycle) if i == 0 or rank != cycle[i - 1]]
+            cycle = ranks[path.index(path[-1]) : -1]
+            cycle = [rank for i, rank in enumerate(cycle) if rank != cycle[i - 1]] or cycle[:1]
+            first = cycle.index(min(cycle))
+            steps = cycle[first:] + cycle[: first + 1]
             headline = "ranks wait for each other: " + " -> ".join(f"rank {r}" for r in steps)
             fix = "each waits for a call that the next will make only after its own wait."
         else:
@@ -74,7 +76,7 @@ def _describe(need: Need) -> str:
 
 
 def _need(exchange: Exchange, rank: int, inferred: bool = False) -> Need:
-    blockers = (*exchange.absent, *exchange.held.values())
+    blockers: tuple[Node, ...] = (*exchange.absent, *exchange.held.values())
     return Need(exchange.calls[rank], blockers, inferred=inferred)
 
 

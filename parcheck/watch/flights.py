@@ -59,6 +59,11 @@ class _Buffer:
         """If not, its version also counts writes to the rest of its base."""
         return self.size == self.place[1]
 
+    def has_a_twin(self) -> bool:
+        """Whether another tensor holds this memory, as `x` does if the call got `x.data`."""
+        known = 1 if private.base(self.tensor) is None else 2
+        return self.is_whole() and private.tensors_on(self.storage) > known
+
     def has_new_version(self) -> bool:
         return private.version(self.tensor) != self.version
 
@@ -74,8 +79,11 @@ class Flight:
     def __init__(self, collective: Collective, fail: Callable[[str], NoReturn]):
         self.call = collective.call
         self.by_user = collective.origin.owner is sites.Owner.USER
-        self.runs_on_copies = collective.device.type == "cpu"
+        self.runs_on_copies = collective.device.type == "cpu" and self.call.stream is None
         self._fail = fail
+        # An output's version also rises by mark_dirty, and when gloo's thread fills a CUDA tensor.
+        alone = self.runs_on_copies or self.call.stream is not None
+        self._versions_tell = alone and not private.in_custom_forward()
         in_place = collective.in_place and collective.outputs
         # gloo's reduce uses every rank's tensor as scratch space.
         scratch = self.call.op == "reduce" and self.call.stream is None
@@ -102,7 +110,11 @@ class Flight:
                     buffer.stand_in()
         for buffer in (*self._sent, *self._filled):  # only now: the call itself may write
             buffer.version = private.version(buffer.tensor)
-        traps.set_around([buffer.tensor for buffer in self._filled], self)
+        tensors = [buffer.tensor for buffer in self._filled]
+        if self.by_user and any(buffer.has_a_twin() for buffer in self._filled):
+            nearby = traps.among(sites.user_variables(sys._getframe()))
+            tensors += [tensor for tensor in nearby if self.holds(Span.of(tensor))]
+        traps.set_around(tensors, self)
         return result
 
     def holds(self, span: Span, *, wholly: bool = False) -> bool:
@@ -127,13 +139,11 @@ class Flight:
 
     def was_written(self) -> bool | torch.Tensor:
         """On a GPU the answer may be a tensor, to be read when that can block nothing."""
-        # With CUDA tensors, gloo's own thread writes to the outputs.
-        if not self._kept and (self.runs_on_copies or self.call.stream is not None):
-            for buffer in self._filled:
-                if buffer.is_whole() and buffer.has_new_version():
-                    return True
-                if self.runs_on_copies and buffer.is_present() and not buffer.is_poisoned():
-                    return True
+        for buffer in () if self._kept else self._filled:
+            if self._versions_tell and buffer.is_whole() and buffer.has_new_version():
+                return True
+            if self.runs_on_copies and buffer.is_present() and not buffer.is_poisoned():
+                return True
         verdicts = []
         for buffer in self._sent:
             if buffer.copy is None:

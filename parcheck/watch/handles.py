@@ -82,8 +82,11 @@ class Handles:
         __tracebackhide__ = True
         handle = self._by_work.get(id(work))
         if handle is None:
-            result = wait(work, *args, **kwargs)
-            if work in self._deliveries:
+            try:
+                result = wait(work, *args, **kwargs)
+            finally:
+                self._journal.blocked.pop(threading.get_ident(), None)  # as a blocking call left it
+            if self._deliveries and work in self._deliveries:
                 self._deliveries[work].wait()
             return result
         # A wait with a timeout ends by itself, so it is no part of a deadlock.
@@ -103,8 +106,8 @@ class Handles:
         finally:
             self._journal.blocked.pop(thread, None)
         self._by_work.pop(id(work), None)
-        self.land_earlier(handle.call, handle.numbers[0])
         self._land(handle)
+        self.land_earlier(handle.call, handle.numbers[0])
         return result
 
     def synchronize(self, synchronize: Callable[..., None], work: dist.Work) -> None:

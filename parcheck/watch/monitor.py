@@ -40,6 +40,7 @@ class Monitor:
     def __init__(self, folder: Path | None, world: int):
         self._world = world
         self._tails = [Tail(folder, rank) for rank in range(world)] if folder else []
+        self._finding: Finding | None
         self._forget()
 
     def begin(self) -> None:
@@ -81,7 +82,7 @@ class Monitor:
         self._exchanges = Exchanges()
         self._disputed: list[tuple[Exchange, str]] = []
         self._found: Finding | None = None  # by a rank itself
-        self._finding: Finding | None = None
+        self._finding = None
         self._looks = 0
         self._suspicion: Any = None
         self._pulses_then: dict[int, int] = {}

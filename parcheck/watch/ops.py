@@ -38,7 +38,9 @@ _OPS = {
     "barrier": ("barrier", "barrier", ""),
     "monitored_barrier_": ("monitored_barrier", "barrier", ""),
 }
-_REDUCTIONS = {int(value): name for name, value in dist.ReduceOp.RedOpType.__members__.items()}
+_ONE_SIDED = ("send", "recv", "barrier", "broadcast", "reduce")
+_REMEMBERED = 4096  # calls a group
+_REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
 
 class Op:
@@ -53,6 +55,10 @@ class Op:
         self.outputs = held[0]
         self.inputs = next((i for i in held if arguments[i].name.startswith("input")), held[0])
         self.peer = next((self.at[n] for n in ("root_rank", "dst", "src") if n in self.at), None)
+        self.group = self.at["process_group"]
+        self.reduce = self.at.get("reduce_op")
+        options = (self.peer, self.at.get("tag"), self.at.get("async_op"))
+        self.options = [place for place in options if place is not None]
         # Whether each member's piece is a tensor of its own, not a part of one.
         nested = any(str(arguments[i].type).count("List") == 2 for i in held)
         self.listed = nested or self.name == "all_to_all"
@@ -70,6 +76,7 @@ class Group(NamedTuple):
     me: int  # this rank's place in it
     seat: tuple[int, int]
     backends: dict[str, str]  # by device type
+    described: dict[Any, Call]
 
 
 _groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
@@ -90,7 +97,7 @@ def _group(boxed: Any) -> Group | None:
         pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
         label = "world" if group is dist.group.WORLD else group.group_desc.removeprefix("mesh_")
         label = "" if label == "undefined" else label
-        known = Group(group.group_name, ranks, label, group.rank(), seat(), dict(pairs))
+        known = Group(group.group_name, ranks, label, group.rank(), seat(), dict(pairs), {})
         _groups[group] = known
     return known
 
@@ -118,6 +125,7 @@ class Collective:
     origin: Origin
     call: Call
     device: torch.device
+    contiguous: bool  # all its tensors
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
 
@@ -146,21 +154,50 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
     """None for a call that is not ours to watch, or that the backend is about to refuse."""
     args += op.defaults[len(args) :]
     inputs, outputs = flatten(args[op.inputs]), flatten(args[op.outputs])
-    group = _group(args[op.at["process_group"]])
-    if group is None or not (inputs or outputs):
+    tensors = inputs if op.inputs == op.outputs else inputs + outputs
+    group = _group(args[op.group])
+    if group is None or not tensors:
         return None
-    first = (inputs or outputs)[0]
-    device = first.device
+    device = tensors[0].device
     backend = group.backends.get(device.type)
     if backend not in ("gloo", "nccl"):
         return None
     stream = private.current_stream(device) if backend == "nccl" else None
+    reduce = None
+    if op.reduce is not None:
+        reduce = args[op.reduce].op() if origin.reduce is None else origin.reduce
 
-    peer = None
-    if op.peer is not None:
-        if not 0 <= args[op.peer] < len(group.ranks):
+    # Loops repeat their calls, and a description costs more than all the rest.
+    key = None
+    plain = strides.all_contiguous(tensors)
+    if plain and op.family != "all_to_all" and sys.exception() is None:
+        shapes = [tensor.shape for tensor in tensors]
+        options = [args[place] for place in op.options]
+        backward = private.in_backward()
+        key = (op, origin, stream, reduce, backward, tensors[0].dtype, *options, *shapes)
+    call = group.described.get(key)
+    if call is None:
+        call = _describe(op, args, group, origin, stream, reduce)
+        if call is None:
             return None
-        peer = group.ranks[args[op.peer]]
+        if key and len(group.described) < _REMEMBERED:
+            group.described[key] = call
+
+    if op.family in _ONE_SIDED:
+        is_root = call.peer == group.ranks[group.me]
+        if op.family in ("send", "barrier", "broadcast" if is_root else "reduce"):
+            outputs = []
+        if op.family in ("recv", "barrier") or (op.family == "broadcast" and not is_root):
+            inputs = []
+    return Collective(op, keys, args, group, origin, call, device, plain, inputs, outputs)
+
+
+def _describe(
+    op: Op, args: Any, group: Group, origin: Origin, stream: int | None, reduce: int | None
+) -> Call | None:
+    inputs, outputs = flatten(args[op.inputs]), flatten(args[op.outputs])
+    if op.peer is not None and not 0 <= args[op.peer] < len(group.ranks):
+        return None
     agreed = inputs if op.agreed == "inputs" else outputs if op.agreed else []
     gives, takes = (), ()
     if op.family == "all_to_all":
@@ -177,31 +214,26 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
         waiting = "async" if origin.function.startswith(("i", "batch")) else "blocking"
 
     handling = sys.exception()
-    call = Call(
-        op.name,
-        group.name,
-        group.ranks,
-        group.label,
-        stream,
-        waiting,
-        origin.site,
-        private.in_backward(),
-        "" if handling is None else f"{handling!r:.200}",
-        "" if op.family == "barrier" else str(first.dtype).removeprefix("torch."),
-        tuple([tensor.shape for tensor in agreed]),
-        _REDUCTIONS[args[op.at["reduce_op"]].op()] if "reduce_op" in op.at else "",
-        peer,
-        args[op.at["tag"]] if "tag" in op.at and stream is None else 0,  # NCCL ignores tags
-        gives,
-        takes,
-        strides.memory_order(op.name, inputs, outputs, queued=stream is not None),
+    dtype = "" if op.family == "barrier" else str((inputs or outputs)[0].dtype)
+    return Call(
+        op=op.name,
+        group=group.name,
+        ranks=group.ranks,
+        label=group.label,
+        stream=stream,
+        waiting=waiting,
+        site=origin.site,
+        backward=private.in_backward(),
+        handling="" if handling is None else f"{handling!r:.200}",
+        dtype=dtype.removeprefix("torch."),
+        shapes=tuple(tuple(tensor.shape) for tensor in agreed),
+        reduce="" if reduce is None else _REDUCTIONS[reduce],
+        peer=None if op.peer is None else group.ranks[args[op.peer]],
+        tag=args[op.at["tag"]] if "tag" in op.at and stream is None else 0,  # NCCL ignores tags
+        gives=gives,
+        takes=takes,
+        order=strides.memory_order(op.name, inputs, outputs, queued=stream is not None),
     )
-    is_root = peer == group.ranks[group.me]
-    if op.family in ("send", "barrier") or op.family == ("broadcast" if is_root else "reduce"):
-        outputs = []
-    if op.family in ("recv", "barrier") or (op.family == "broadcast" and not is_root):
-        inputs = []
-    return Collective(op, keys, args, group, origin, call, device, inputs, outputs)
 
 
 def _counts(op: Op, args: Any, tensors: list[torch.Tensor], splits: str, size: int) -> Any:

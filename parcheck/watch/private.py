@@ -19,6 +19,7 @@ ENGINE_FRAME = "_engine_run_backward"
 no_torch_function = _C.DisableTorchFunction
 no_subclass_function = _C.DisableTorchFunctionSubclass
 unbox_group = dist.ProcessGroup.unbox
+unwatched_wait = dist.Work.wait
 unbox_work = dist.Work.unbox
 waits_may_be_in_graph = _C._distributed_c10d._allow_inflight_collective_as_graph_input
 
@@ -72,6 +73,11 @@ def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
 
+def in_custom_forward() -> bool:
+    """Whether an autograd.Function's forward is running, which turns forward gradients off."""
+    return not _C._is_fwd_grad_enabled()
+
+
 def current_stream(device: torch.device) -> int:
     index = torch.cuda.current_device() if device.index is None else device.index
     return int(_C._cuda_getCurrentRawStream(index))
@@ -86,17 +92,18 @@ def base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return int(_C._storage_Use_Count(storage._cdata)) - 1  # the storage object counts itself
+
+
+def decorate(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, uncompiled(functools.wraps(original)(decorator(original))))
+
+
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Send calls of `owner.name` through `around(original, *args, **kwargs)`."""
-    original = getattr(owner, name)
-
-    @uncompiled
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, wrapper)
+    decorate(owner, name, lambda inner: lambda *args, **kwargs: around(inner, *args, **kwargs))
 
 
 def wrap_coalescing(start: Callable[..., Any], end: Callable[..., Any]) -> None:
@@ -121,5 +128,5 @@ def wrap_device_synchronize(around: Callable[..., Any]) -> None:
             wrap(_C, name, around)
 
 
-def wrap_register_work(around: Callable[..., Any]) -> None:
-    wrap(_C._distributed_c10d, "_register_work", around)
+def decorate_register_work(decorator: Callable[[Any], Any]) -> None:
+    decorate(_C._distributed_c10d, "_register_work", decorator)

@@ -41,48 +41,53 @@ class _Test:
     def issue(self, collective: Collective) -> Any:
         __tracebackhide__ = True
         call, journal, thread = collective.call, self.journal, threading.get_ident()
-        tensors = collective.inputs or collective.outputs
-        if len(call.ranks) > 1 and (
+        if not collective.contiguous and (
             message := strides.mangled(call, collective.inputs, collective.outputs)
         ):
             journal.fail("strided-collective", message)
         self.handles.refuse_unfinished(collective)
 
-        self.has_sent |= call.is_p2p
+        is_p2p = call.is_p2p
+        self.has_sent |= is_p2p
         batched = thread in self.batches
         if batched and call.waiting == "blocking":
             call = call._replace(waiting="async")
         number = journal.add(call)
-        handle = self.batches.get(thread) or Handle(call, collective.device)
-        handle.numbers.append(number)
+        handle = None
+        if batched or call.waiting == "async":
+            handle = self.batches.get(thread) or Handle(call, collective.device)
+            handle.numbers.append(number)
         # NCCL connects inside a group's first call. For an isend that does not mean that the
         # matching irecv is due, since the peer may be connecting inside an isend of its own.
-        if call.op != "monitored_barrier" and (call.waiting == "blocking" or not call.is_p2p):
+        if call.op != "monitored_barrier" and (call.waiting == "blocking" or not is_p2p):
             journal.blocked[thread] = (number,)
         try:
             result = self._run(collective, handle, batched)
         except Exception as error:
+            journal.blocked.pop(thread, None)
             journal.note("refused", number)
-            if message := strides.refused(call, [*tensors, *collective.outputs], error):
+            if message := strides.refused(call, [*collective.inputs, *collective.outputs], error):
                 journal.note("hint", "strided-collective", message)
             raise
-        finally:
-            journal.blocked.pop(thread, None)
+        if call.waiting == "blocking" and call.stream is None:
+            return result  # torch waits for it next, and that ends the block
 
+        journal.blocked.pop(thread, None)
         if batched:
             self.batches[thread] = handle
-        elif call.waiting == "blocking" and call.stream is not None:
-            self.handles.land_earlier(call, number)
-        elif call.waiting != "unseen":
+        elif handle:
             self.handles.follow(handle, ops.work_of(result))
+        elif call.waiting == "blocking":
+            self.handles.land_earlier(call, number)
         return result
 
-    def _run(self, collective: Collective, handle: Handle, batched: bool) -> Any:
+    def _run(self, collective: Collective, handle: Handle | None, batched: bool) -> Any:
         if faulty := faults.planned_for(collective, batched):
             return faulty()
         # torch's own async calls are trusted: it frees and reuses buffers in ways of its own.
         if (
-            collective.call.waiting == "async"
+            handle
+            and collective.call.waiting == "async"
             and collective.origin.owner is not sites.Owner.TORCH
             and not private.waits_may_be_in_graph()
         ):
@@ -200,22 +205,25 @@ def _wrap_waits() -> None:
     """Everything but the collectives themselves by which a rank waits for another."""
     ways = ("wait", "synchronize", "block_current_stream", "is_completed", "get_future", "result")
     for name in filter(dir(dist.Work).__contains__, ways):
-        private.wrap(dist.Work, name, _through_handles(name))
-    private.wrap_register_work(_through_handles("register"))
+        private.decorate(dist.Work, name, _through_handles(getattr(Handles, name)))
+    private.decorate_register_work(_through_handles(Handles.register))
     private.wrap_coalescing(_start_batch, _end_batch)
     private.wrap_new_group(_new_group)
     private.wrap_device_synchronize(_synchronize)
     channel.waiting_for = _waiting_for
 
 
-def _through_handles(name: str) -> Callable[..., Any]:
-    def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        if test := _process.test:
-            return getattr(test.handles, name)(original, *args, **kwargs)
-        return original(*args, **kwargs)
+def _through_handles(method: Callable[..., Any]) -> Callable[[Any], Callable[..., Any]]:
+    def decorate(original: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            __tracebackhide__ = True
+            if test := _process.test:
+                return method(test.handles, original, *args, **kwargs)
+            return original(*args, **kwargs)
 
-    return around
+        return wrapper
+
+    return decorate
 
 
 def _start_batch(start: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import sysconfig
-from enum import Enum, auto
+from enum import IntEnum, auto
 from functools import cache
 from pathlib import Path
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -20,7 +20,7 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _STARTED_IN = os.getcwd() + os.sep
 
 
-class Owner(Enum):
+class Owner(IntEnum):
     PLUMBING = auto()  # only passes the call on
     TORCH = auto()
     HARNESS = auto()
@@ -28,10 +28,15 @@ class Owner(Enum):
     USER = auto()
 
 
+_PLUMBING, _USER = Owner.PLUMBING, Owner.USER
+_RedOpType: Any = torch.distributed.ReduceOp.RedOpType
+
+
 class Origin(NamedTuple):
     site: str
     owner: Owner  # of the code that called torch.distributed
     function: str  # the outermost of its functions; empty if the call came by way of C++
+    reduce: int | None  # its reduce op, if at hand: asking the dispatcher's is ten times as slow
 
 
 @cache
@@ -64,23 +69,35 @@ def _line(frame: FrameType) -> str:
 
 def origin(frame: FrameType | None) -> Origin:
     """The innermost line of the user's, with the line of the library that acted for it, if any."""
-    from_python = frame is not None and frame.f_code.co_filename == private.C10D_FILE
-    function, inner, caller = "", "", None
+    function, reduce, inner, caller = "", None, "", None
+    if frame is not None and frame.f_code.co_filename == private.C10D_FILE:
+        function = frame.f_code.co_name
+        if "reduce" in function and type(op := frame.f_locals.get("op")) is _RedOpType:
+            reduce = int(op)
     while frame is not None:
         code = frame.f_code
-        owner = owner_of(code.co_filename)
-        if owner is Owner.PLUMBING or code.co_name == "__torch_function__":
-            if from_python and caller is None and code.co_filename == private.C10D_FILE:
+        file = code.co_filename
+        owner = owner_of(file)
+        if owner is _PLUMBING or code.co_name == "__torch_function__":
+            if function and caller is None and file == private.C10D_FILE:
                 function = code.co_name
-        elif owner is Owner.USER:
+        elif owner is _USER:
             site = f"{inner} from {_line(frame)}" if inner else _line(frame)
-            return Origin(site, caller or owner, function)
+            return Origin(site, caller or owner, function, reduce)
         else:
             caller = caller or owner
-            if not inner and owner is not Owner.HARNESS and not _is_wrapper(code.co_filename):
+            if not inner and owner is not Owner.HARNESS and not _is_wrapper(file):
                 inner = _line(frame)
         frame = frame.f_back
-    return Origin(inner or "a line outside the test's code", caller or Owner.TORCH, function)
+    site = inner or "a line outside the test's code"
+    return Origin(site, caller or Owner.TORCH, function, reduce)
+
+
+def user_variables(frame: FrameType | None) -> list[Any]:
+    """The locals of the user's innermost function."""
+    while frame is not None and owner_of(frame.f_code.co_filename) is not Owner.USER:
+        frame = frame.f_back
+    return [] if frame is None else list(frame.f_locals.values())
 
 
 @cache

@@ -13,6 +13,13 @@ _IN_PLACE = ("all_reduce", "reduce", "broadcast")
 _FIX = "Pass a .contiguous() copy, and copy the result back if it belongs in the view."
 
 
+def all_contiguous(tensors: Tensors) -> bool:
+    try:
+        return all(map(torch.Tensor.is_contiguous, tensors))
+    except RuntimeError:  # compressed sparse layouts have no answer
+        return False
+
+
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one run of memory, in any order."""
     if tensor.layout is not torch.strided:
@@ -21,7 +28,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def _by_stride(tensor: torch.Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    return sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
 
 
 def _order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -43,6 +50,8 @@ def memory_order(op: str, inputs: Tensors, outputs: Tensors, *, queued: bool) ->
 
 def mangled(call: Call, inputs: Tensors, outputs: Tensors) -> str | None:
     """The message, if this rank's own tensors show that the result would be garbage."""
+    if len(call.ranks) == 1:
+        return None
     if call.op in _IN_PLACE or call.op == "scatter":
         raw = [*inputs, *outputs]
     elif call.op == "gather" and call.stream is not None:

@@ -69,6 +69,13 @@ _set: dict[int, tuple[torch.Tensor, list[Owner]]] = {}
 _by_owner: dict[Owner, list[torch.Tensor]] = {}
 
 
+def among(values: list[Any]) -> list[torch.Tensor]:
+    """The values that could take a trap, and their gradients."""
+    tensors = [value for value in values if type(value) in _TRAPPED]
+    grads = [tensor.grad for tensor in tensors if tensor.is_leaf]
+    return tensors + [grad for grad in grads if type(grad) in _TRAPPED and grad is not None]
+
+
 def set_around(tensors: list[torch.Tensor], owner: Owner) -> None:
     """Compiled code is specialised on its inputs' classes, so there are no traps beside it."""
     if tensors and private.nothing_compiled(on_compile=_lift_all):
@@ -153,6 +160,6 @@ def _judge(name: str, args: Any, kwargs: Any, results: list[torch.Tensor]) -> No
 
 
 _TRAPPED: dict[type, type] = {
-    plain: type(plain)(plain.__name__, (plain,), {"__torch_function__": classmethod(_look)})
+    plain: type(plain.__name__, (plain,), {"__torch_function__": classmethod(_look)})
     for plain in (torch.Tensor, torch.nn.Parameter)
 }

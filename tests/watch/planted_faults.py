@@ -181,9 +181,9 @@ def test_input_written_before_wait(ctx, part):
 
 def test_result_written_through_an_older_view(ctx):
     x = ones(ctx, 4)
-    view = x.view(2, 2)
+    views = [x.view(2, 2)]
     work = dist.all_reduce(x, async_op=True)
-    view.add_(1)
+    views[0].add_(1)
     work.wait()
 
 
@@ -193,9 +193,17 @@ def test_never_waited(ctx):
 
 def test_never_waited_and_read_through_an_alias(ctx):
     x = ones(ctx, 4)
-    dist.all_reduce(x.data, async_op=True)
+    (lambda alias: dist.all_reduce(alias, async_op=True))(x.data)
     time.sleep(0.05)
     assert x.tolist() == [2] * 4
+
+
+def test_optimizer_step_before_wait(ctx):
+    weight = torch.nn.Parameter(ones(ctx, 4))
+    weight.sum().backward()
+    work = dist.all_reduce(weight.grad.data, async_op=True)
+    weight.data -= weight.grad
+    work.wait()
 
 
 @pytest.mark.parametrize("op", ["all_reduce", "broadcast"])

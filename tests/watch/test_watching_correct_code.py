@@ -114,6 +114,25 @@ def test_autograd_does_not_see_the_delivery(ctx):
     assert_close(weight.grad, 2 * mine(ctx, 4, rank=0))
 
 
+def test_an_autograd_function_may_return_a_result_in_flight(ctx):
+    works = []
+
+    class StartSum(torch.autograd.Function):
+        @staticmethod
+        def forward(saved, x):
+            works.append(dist.all_reduce(x, async_op=True))
+            saved.mark_dirty(x)
+            return x
+
+        @staticmethod
+        def backward(saved, grad):
+            return grad
+
+    summed = StartSum.apply(mine(ctx, 4).requires_grad_() * 1)
+    works[0].wait()
+    assert_close(summed, total(ctx, 4))
+
+
 def test_inference_mode(ctx):
     with torch.inference_mode():
         work = dist.all_reduce(x := mine(ctx, 4), async_op=True)

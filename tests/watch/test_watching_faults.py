@@ -45,6 +45,7 @@ EXPECTED = {
     "result_written_through_an_older_view": (WAIT, "a buffer of all_reduce was changed"),
     "never_waited": (WAIT, "never waited for"),
     "never_waited_and_read_through_an_alias": (WAIT, "never waited for"),
+    "optimizer_step_before_wait": (WAIT, r"by sub_\(\)|by isub\(\)"),
     "column_view": (STRIDED, r"shape \[4\], strides \[4\]"),
     "column_view_sent": (STRIDED, "send was given a strided view"),
     "transposed_on_one_rank": (STRIDED, r"dims stored as \[1, 0\]|strides \[1, 4\]"),
