@@ -3,6 +3,7 @@
 import argparse
 import shlex
 import sys
+from importlib.metadata import entry_points
 
 from parcheck.plugin.options import OPTIONS
 
@@ -29,8 +30,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     import pytest
 
+    installed = entry_points(group="pytest11", name="parcheck")
+    plugin = "parcheck" if installed else "parcheck.plugin"
     # Values are joined to their flags, or pytest would take a folder for a path to test.
-    words = ["-p", "parcheck", f"--parcheck-command=parcheck {shlex.join(sys.argv[1:])}"]
+    words = ["-p", plugin, f"--parcheck-command=parcheck {shlex.join(sys.argv[1:])}"]
     for option in OPTIONS:
         value = getattr(args, f"parcheck_{option.field}")
         if value is not None:

@@ -16,6 +16,7 @@ import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import traceback
 from contextlib import suppress
@@ -33,22 +34,22 @@ _LOST = 3  # pytest's exit code for an internal error
 class Agent:
     """To the rank it is a link: `send` and `receive`."""
 
-    def __init__(self, line: Link, folder: Path, controller: int):
+    def __init__(self, line: Link, controller: int):
         self._line = line
-        self._folder = folder
         self._controller = controller  # its process id, on the rank that started it
         self._rank = int(os.environ["RANK"])
         self._environment = dict(os.environ)
         self._cwd = os.getcwd()
         self._terminal = os.dup(1), os.dup(2)
         self._inbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        self._tail = Tail(folder, self._rank)
+        self._folder: Path | None = None  # only while it is in a pool
+        self._tail: Tail | None = None
         self._sending = threading.Lock()
 
     def send(self, message: Message | None) -> None:
         """The watcher's log goes first: the controller may be on another machine."""
         with self._sending:
-            if data := self._tail.read():
+            if self._tail and (data := self._tail.read()):
                 self._line.send({"kind": "watch", "data": base64.b64encode(data).decode()})
             if message is not None:
                 self._line.send(message)
@@ -90,6 +91,8 @@ class Agent:
             "WORLD_SIZE": str(world),
             "LOCAL_WORLD_SIZE": str(min(local_world, world - self._rank + local_rank)),
         }
+        if gpus:
+            part["LOCAL_RANK"] = str(local_rank % len(gpus))
         return {
             **order["program"],
             "rank": self._rank,
@@ -129,20 +132,28 @@ class Agent:
             for number, descriptor in enumerate(self._terminal, 1):
                 os.dup2(descriptor, number)
             os.chdir(self._cwd)
-            restart(self._line.fileno(), str(self._folder), self._controller, self._environment)
-        elif order["kind"] == "remains":
+            self._remove_folder()
+            restart(self._line.fileno(), self._controller, self._environment)
+        elif order["kind"] == "remains" and self._folder:
             files = traces.Traces(self._folder, self._rank)
             with open(files.paths["stack"], "a") as file:
                 faulthandler.dump_traceback(file)
             self.send({"kind": "remains", "remains": files.remains()})
         else:
-            if order["kind"] == "run":
+            if order["kind"] == "become":
+                self._folder = Path(tempfile.mkdtemp(prefix="parcheck-"))
+                self._tail = Tail(self._folder, self._rank)
+            elif order["kind"] == "run" and self._tail:
                 with self._sending:
                     self._tail.clear()
             self._inbox.put(order)
 
+    def _remove_folder(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
     def _exit(self, code: int) -> NoReturn:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._remove_folder()
         if self._controller:
             with suppress(ChildProcessError):
                 os.waitpid(self._controller, 0)
@@ -159,17 +170,15 @@ def local_address(connection: socket.socket) -> str:
     return str(connection.getsockname()[0]).removeprefix("::ffff:")
 
 
-def restart(connection: int, folder: str, controller: int, environment: dict[str, str]) -> NoReturn:
+def restart(connection: int, controller: int, environment: dict[str, str]) -> NoReturn:
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             os.set_inheritable(descriptor, descriptor in (0, 1, 2, connection))
-    command = server.command("agent", str(connection), folder, str(controller))
+    command = server.command("agent", str(connection), str(controller))
     os.execve(sys.executable, command, environment)
 
 
 def run() -> None:
-    connection, folder, controller = sys.argv[1:]
+    connection, controller = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torchrun passes Ctrl-C on
-    shutil.rmtree(folder, ignore_errors=True)
-    os.mkdir(folder, 0o700)
-    Agent(link.adopt(int(connection)), Path(folder), int(controller)).serve()
+    Agent(link.adopt(int(connection)), int(controller)).serve()

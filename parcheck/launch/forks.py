@@ -31,7 +31,7 @@ _FORK_SAFE = {
 class ForkServer:
     """Starts at once and imports in the background. `folder` is private, and goes with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, shared_folder: Path | None = None):
         self.folder = Path(tempfile.mkdtemp(prefix="parcheck-"))
         self.exit_codes: dict[int, int] = {}
         self._started: list[int] = []
@@ -41,7 +41,9 @@ class ForkServer:
         ours, theirs = link.pair()
         with theirs:
             self._process = subprocess.Popen(
-                server.command("server", str(theirs.fileno()), str(self.folder)),
+                server.command(
+                    "server", str(theirs.fileno()), str(self.folder), str(shared_folder or "")
+                ),
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 env=os.environ | _FORK_SAFE,

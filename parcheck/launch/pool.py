@@ -43,24 +43,26 @@ class Pool(ABC):
     def kill(self) -> None:
         """End the ranks, wherever they are."""
 
+    def reap(self) -> None:
+        """After `kill`: wait until their memory is free, and clear up."""
+        self.monitor.close()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
     def broadcast(self, message: Message) -> None:
         for rank in range(self.world):
             self.send(rank, message)
 
     def stop(self) -> list[str]:
-        """Let idle ranks leave in good order. Returns what went wrong as they did."""
+        """Let idle ranks wind up before they are killed. Returns what went wrong as they did."""
         leaving, errors = set(range(self.world)), []
         deadline = time.monotonic() + STOP_SECONDS
-        try:
-            self.broadcast({"kind": "stop"})
-            while leaving and time.monotonic() < deadline:
-                for rank, message in self.events(0.5):
-                    if message["kind"] in ("stopped", "ended"):
-                        leaving.discard(rank)
-                    if message.get("error"):
-                        errors.append(f"rank {rank}: {message['error']}")
-        finally:
-            self.kill()
+        self.broadcast({"kind": "stop"})
+        while leaving and time.monotonic() < deadline:
+            for rank, message in self.events(0.5):
+                if message["kind"] in ("stopped", "ended"):
+                    leaving.discard(rank)
+                if message.get("error"):
+                    errors.append(f"rank {rank}: {message['error']}")
         return errors
 
 
@@ -113,12 +115,12 @@ class ForkedPool(Pool):
 
     def kill(self) -> None:
         self._server.signal([self._pids[rank] for rank in self._alive], signal.SIGKILL)
-        # Their memory, on the GPU too, is free only once they are gone.
+
+    def reap(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS
-        while self._alive and time.monotonic() < deadline:
+        while self._alive and self._server.link.open and time.monotonic() < deadline:
             self.events(0.5)
         self._selector.close()
-        self.monitor.close()
         for link in self._links:
             link.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
+        super().reap()

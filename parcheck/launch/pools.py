@@ -11,10 +11,10 @@ from pathlib import Path
 
 from parcheck.launch import machine
 from parcheck.launch.forks import ForkServer
-from parcheck.launch.lease import GpuLease
 from parcheck.launch.link import Message
 from parcheck.launch.machine import Placement
 from parcheck.launch.pool import ForkedPool, Pool
+from parcheck.launch.shared import GpuLease
 
 Fresh = bool | str  # False: warm ranks; True: new forks; "spawn": new interpreters
 
@@ -28,6 +28,7 @@ class Pools(ABC):
         self._warn = warn
         self._warm: dict[int, Pool] = {}  # the least recently used first
         self._lent: Pool | None = None
+        self._dying: list[Pool] = []
 
     @abstractmethod
     def room(self) -> int:
@@ -44,11 +45,12 @@ class Pools(ABC):
         """A pool for one test. Hand it to `keep`, `stop` or `kill` afterwards."""
         pool = None if fresh else self._warm.pop(world, None)
         if pool is not None and pool.events(0):  # an idle rank speaks only by dying
-            pool.kill()
+            self.kill(pool)
             pool = None
         if pool is None:
             while self._warm and world + sum(self._warm) > self.room():
                 self.retire(next(iter(self._warm)))
+            self._reap()
             pool = self._start(world, fresh)
         self._lent = pool
         return pool
@@ -57,13 +59,21 @@ class Pools(ABC):
         self._warm[pool.world], self._lent = pool, None
 
     def stop(self, pool: Pool) -> None:
-        self._lent = None
-        for error in pool.stop():
+        try:
+            errors = pool.stop()
+        finally:
+            self.kill(pool)
+        for error in errors:
             self._warn(error)
 
     def kill(self, pool: Pool) -> None:
         self._lent = None
         pool.kill()
+        self._dying.append(pool)  # no verdict waits for it: a process on a GPU is slow to go
+
+    def _reap(self) -> None:
+        while self._dying:
+            self._dying.pop().reap()
 
     def retire(self, world: int) -> None:
         if world in self._warm:
@@ -72,12 +82,14 @@ class Pools(ABC):
     def retire_all(self) -> None:
         for world in list(self._warm):
             self.retire(world)
+        self._reap()
 
     def close(self) -> None:
         """Kill whatever is left."""
         for pool in filter(None, [self._lent, *self._warm.values()]):
             self.kill(pool)
         self._warm.clear()
+        self._reap()
 
 
 class LocalPools(Pools):
@@ -118,17 +130,19 @@ class LocalPools(Pools):
         busy = world * (1 if gpus else self._controllers)
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, machine.cores() // busy))
         common = os.environ | _torchrun_variables(world) | {"OMP_NUM_THREADS": threads}
+        # LOCAL_RANK is how libraries pick their GPU, so it names the rank's, shared or not.
+        local_ranks = [gpus[rank % len(gpus)] if gpus else rank for rank in range(world)]
         specs = [
             {
                 "rank": rank,
                 "world": world,
                 "device": self.placement.device,
-                "gpu": gpus[rank % len(gpus)] if gpus else None,
+                "gpu": local_ranks[rank] if gpus else None,
                 "folder": str(folder),
                 "run_folder": str(self._shared_folder or server.folder),
                 "environment": common
                 | self.placement.environment(rank, world, gpus)
-                | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+                | {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_ranks[rank])},
                 **self._program,
             }
             for rank in range(world)

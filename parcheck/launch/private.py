@@ -53,5 +53,10 @@ def default_device() -> torch.device | None:
     return None if context is None else context.device
 
 
+def is_bad_fork() -> bool:
+    """Whether torch will refuse CUDA here, because the parent process used it."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
 def run_exit_functions() -> None:
     atexit._run_exitfuncs()

@@ -13,7 +13,9 @@ import json
 import os
 import pkgutil
 import sys
+import threading
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn
@@ -115,6 +117,20 @@ class Rank:
     def synchronize(self) -> None:
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+
+    def is_idle_within(self, seconds: float) -> bool:
+        """After a failure: the GPU may be in a collective that a peer will never join."""
+        if self.device.type != "cuda":
+            return True
+        idle = threading.Event()
+
+        def wait() -> None:
+            with suppress(RuntimeError):
+                self.synchronize()
+                idle.set()
+
+        threading.Thread(target=wait, daemon=True).start()
+        return idle.wait(seconds)
 
     def release_gpu_memory(self) -> None:
         """What this rank has cached, the ranks that share its GPU cannot have."""

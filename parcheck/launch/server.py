@@ -17,14 +17,16 @@ import sys
 import traceback
 from contextlib import suppress
 from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
-from parcheck.launch import driver, link
+from parcheck.launch import driver, link, shared
 from parcheck.launch.link import Link, Message
 
 
 class Server:
-    def __init__(self, client: Link):
+    def __init__(self, client: Link, shared_folder: str):
+        self._shared_folder = shared_folder
         self._client = client
         self._parent = os.getppid()
         self._children: set[int] = set()
@@ -35,9 +37,8 @@ class Server:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
         try:
-            # A fork of the client may hold its socket open, so look at our parent too.
-            while self._client.open and os.getppid() == self._parent:
-                ready, _, _ = select.select([self._client, self._woken], [], [], 0.5)
+            while self._is_wanted():
+                ready, _, _ = select.select([self._client.socket, self._woken], [], [], 0.5)
                 if self._woken in ready:
                     self._woken.recv(4096)
                 self._reap()
@@ -48,6 +49,12 @@ class Server:
                 _kill_with_offspring(pid)
             for pid in self._children:
                 os.waitpid(pid, 0)
+
+    def _is_wanted(self) -> bool:
+        if self._shared_folder and not shared.is_held(Path(self._shared_folder)):
+            return False
+        # A fork of the client may hold its socket open, so look at our parent too.
+        return self._client.open and os.getppid() == self._parent
 
     def _on_import(self, request: Message) -> None:
         sys.path[:] = request["path"]
@@ -69,13 +76,13 @@ class Server:
     def _on_start(self, request: Message) -> None:
         descriptor = self._client.descriptors.popleft()
         spec = request["spec"] | {"link": descriptor}
-        spawn = request["spawn"] or (spec["device"] == "cuda" and driver.is_started())
+        spec["cuda_was_touched"] = spec["device"] == "cuda" and driver.is_started()
         sys.stdout.flush()
         sys.stderr.flush()
         server = os.getpid()
         pid = os.fork()
         if pid == 0:
-            self._become_rank(spec, spawn, server)
+            self._become_rank(spec, request["spawn"], server)
         os.close(descriptor)
         self._children.add(pid)
         self._client.send({"kind": "started", "pid": pid})
@@ -105,7 +112,9 @@ class Server:
             self._waker.close()
             for sibling in self._client.descriptors:
                 os.close(sibling)
-            if spawn:
+            if spec["device"] == "cuda":
+                spec["cuda_was_touched"] |= import_module("parcheck.launch.private").is_bad_fork()
+            if spawn or spec["cuda_was_touched"]:
                 _exec_rank(spec)
             import_module("parcheck.launch.rank").main(spec)
         except BaseException:
@@ -148,9 +157,9 @@ def _kill_with_offspring(pid: int) -> None:
 
 
 def run() -> NoReturn:
-    descriptor, folder = sys.argv[1:]
+    descriptor, folder, shared_folder = sys.argv[1:]
     try:
-        Server(link.adopt(int(descriptor))).serve()
+        Server(link.adopt(int(descriptor)), shared_folder).serve()
     except BaseException:
         traceback.print_exc()
     shutil.rmtree(folder, ignore_errors=True)

@@ -161,7 +161,14 @@ class ProcessState:
         """Only once every rank has finished with them: gloo drops what it has yet to deliver."""
         while groups:
             dist.destroy_process_group(groups.pop())
+        if self._device.type == "cuda":
+            self._in_backward_thread(private.clear_dtensor_caches)  # the caches are per thread
         gc.collect()  # a group keeps its sockets and threads while a dead mesh refers to it
+
+    def _in_backward_thread(self, function: Callable[[], None]) -> None:
+        result = torch.zeros((), device=self._device, requires_grad=True) * 1
+        result.register_hook(lambda _: function())
+        result.backward()
 
     def _read(self) -> dict[str, Any]:
         return {name: _readable(get) for name, (get, _) in self._switches.items()}

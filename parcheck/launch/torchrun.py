@@ -76,7 +76,7 @@ def hand_over(controller: list[str]) -> NoReturn:
             _notice_loss(ours)
     except (OSError, dist.DistError) as error:
         raise UsageError(f"rank {rank} could not join the other launched ranks: {error}") from None
-    agent.restart(ours.fileno(), tempfile.mkdtemp(prefix="parcheck-"), child, dict(os.environ))
+    agent.restart(ours.fileno(), child, dict(os.environ))
 
 
 def _listen() -> socket.socket:
@@ -206,8 +206,6 @@ class JoinedPool(Pool):
     def kill(self) -> None:
         self._launch.restarting.update(range(self.world))
         self.broadcast({"kind": "restart"})
-        self.monitor.close()
-        shutil.rmtree(self.folder, ignore_errors=True)
 
 
 class JoinedPools(Pools):

@@ -78,6 +78,8 @@ class Controller:
         if (case := self._cases.get(item)) is None:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        if nextitem is None:  # under -n, the tests that follow are other workers'
+            self._following.pop(item, None)
         cell = self._launcher.cell(item, case)
         start = time.time()
         attempt, outcome = self._judge(item, case, cell)

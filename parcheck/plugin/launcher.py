@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import os
 import shlex
-import shutil
 import sys
-import tempfile
 import warnings
 from collections.abc import Iterable
 from functools import cached_property
@@ -20,6 +18,7 @@ from parcheck.launch import machine, torchrun
 from parcheck.launch.forks import ForkServer
 from parcheck.launch.link import Message
 from parcheck.launch.pools import LocalPools, Pools
+from parcheck.launch.shared import SharedFolder
 from parcheck.plugin import marker, options, preloads, stash
 from parcheck.plugin.marker import Case
 from parcheck.results import Cell
@@ -34,7 +33,9 @@ class Launcher:
         self._worker: dict[str, Any] = getattr(config, "workerinput", {})  # under -n
         self._server: ForkServer | None = None
         self._pools: Pools | None = None
-        self._shared_folder: str | None = None
+        self._own_folder: SharedFolder | None = None
+        shared = self._worker.get("parcheck_folder")  # not there for a worker on another machine
+        self._shared_folder = Path(shared) if shared and os.path.isdir(shared) else None
         self._launch = torchrun.Launch.inherited()
         self._session: pytest.Session | None = None
 
@@ -83,16 +84,17 @@ class Launcher:
             self._server.close()
             self._server = None
         if self._server is None:
-            self._server = ForkServer()
+            self._server = ForkServer(self._shared_folder)
             self._server.preload([_ENTRY, *self._settings.preload], required=True)
             self._server.preload(preloads.of_plugins(self._config))
         return self._server
 
     def pools(self, files: list[str], worlds: set[int]) -> Pools:
         config = self._config
+        cwd = config.invocation_params.dir
         program: Message = {
             "entry": f"{_ENTRY}:main",
-            "cwd": str(config.invocation_params.dir),
+            "cwd": str(cwd),
             "path": list(sys.path),
             "capture": config.getoption("capture") != "no",
             "args": list(map(str, config.invocation_params.args)),
@@ -100,7 +102,7 @@ class Launcher:
             + ([f"--config-file={config.inipath}"] if config.inipath else []),
             "preload": self._settings.preload,
             "plugins": [p for p in config.invocation_params.plugins or () if isinstance(p, str)],
-            "files": files,
+            "files": [os.path.join(".", os.path.relpath(file, cwd)) for file in files],
             "post_mortem": config.getoption("usepdb", False),
             "coverage": self._coverage(),
         }
@@ -114,14 +116,13 @@ class Launcher:
         self.server().preload(preloads.of_tests(files))
         if self._settings.preload and not self._worker:
             self.server().wait_until_ready()
-        shared = self._worker.get("parcheck_folder")
         self._pools = LocalPools(
             self.placement,
             program,
             self._warn,
             self.server,
             controllers=self._worker.get("workercount", 1),
-            shared_folder=shared and Path(shared),
+            shared_folder=self._shared_folder,
         )
         return self._pools
 
@@ -172,12 +173,8 @@ class Launcher:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        """Under -n, workers take turns at GPUs and golden files through a common folder."""
-        if self._settings.update_golden or (
-            self._settings.device != "cpu" and machine.torch_has_cuda()
-        ):
-            self._shared_folder = self._shared_folder or tempfile.mkdtemp(prefix="parcheck-")
-            node.workerinput["parcheck_folder"] = self._shared_folder
+        self._own_folder = self._own_folder or SharedFolder()
+        node.workerinput["parcheck_folder"] = str(self._own_folder.path)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -196,6 +193,6 @@ class Launcher:
             self._pools.close()
         if self._server is not None:
             self._server.close()
-        if self._shared_folder:
-            shutil.rmtree(self._shared_folder, ignore_errors=True)
-        self._pools = self._server = None
+        if self._own_folder is not None:
+            self._own_folder.close()
+        self._pools = self._server = self._own_folder = None

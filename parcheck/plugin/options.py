@@ -192,7 +192,7 @@ def _find_table(root: Path) -> tuple[Path, dict[str, Any]]:
                 tools = tomllib.loads(text).get("tool", {}) if "parcheck" in text.lower() else {}
             except (OSError, tomllib.TOMLDecodeError) as error:
                 raise UsageError(f"cannot read {file}: {error}") from None
-            table = next((tools[name] for name in tools if name.lower() == "parcheck"), {})
+            table: Any = next((tools[name] for name in tools if name.lower() == "parcheck"), {})
             if not isinstance(table, dict):
                 raise UsageError(f"tool.parcheck in {file} must be a table: [tool.parcheck]")
             return file, table

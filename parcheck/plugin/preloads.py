@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -20,7 +21,7 @@ def of_plugins(config: pytest.Config) -> list[str]:
     packages = {
         plugin.__name__.partition(".")[0]
         for plugin, _ in config.pluginmanager.list_plugin_distinfo()
-        if "site-packages" in getattr(plugin, "__file__", "")
+        if isinstance(plugin, ModuleType) and "site-packages" in (plugin.__file__ or "")
     }
     return _loaded_from({"_pytest", *packages})
 

@@ -62,7 +62,7 @@ def reports(
     if cell.status == "weak":
         properties.append(("status", "weak"))
     sections = _sections(attempt)
-    keywords = dict.fromkeys(item.keywords, 1)
+    keywords: Any = dict.fromkeys(item.keywords, 1)
     whens: Any = ["setup", "call", "teardown"]
     if verdict.when == "setup" or item.config.getoption("setuponly", False):
         whens.remove("call")

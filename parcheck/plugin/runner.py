@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from parcheck.plugin.marker import Case
 # Starting ranks and importing a module on them is not the test's time, and gets at least this.
 PREPARE_SECONDS = 120.0
 TIDY_SECONDS = 30.0  # to destroy a test's groups; past it the pool is replaced
+_SLOW_START = "a preloaded module initialised CUDA, so ranks start as new interpreters, slowly"
 
 
 class Runner:
@@ -59,6 +61,8 @@ class Runner:
         supervisor = Supervisor(pool, debugger=Terminal(self._config))
         attempt = supervisor.run(job, max(case.timeout, PREPARE_SECONDS))
         pool.prepared.add(key)
+        if any(answer["cuda_was_touched"] for answer in attempt.done.values()):
+            warnings.warn(pytest.PytestWarning(_SLOW_START), stacklevel=1)
         return None if attempt.complete else attempt
 
     def _attempt(

@@ -179,6 +179,7 @@ class _Judge:
         attempt = self._attempt
         told = 1 if self._raisers and verdict.error is None and verdict.cause else 0
         parts = [self._traceback(ranks, first=False) for ranks in self._alike()[told:]]
+        parts += self._later_errors()
         for ranks in group_by(self._echoes, lambda rank: self._errors[rank]["error"]["type"]):
             parts.append(f"{name_ranks(ranks)} failed as a consequence: {self._summary(ranks[0])}")
         silent = [rank for rank in sorted(attempt.remains) if rank not in self._errors]
@@ -198,6 +199,19 @@ class _Judge:
         if finished and len(finished) < attempt.world:
             parts.append(f"{name_ranks(finished)} finished")
         return parts
+
+    def _later_errors(self) -> list[str]:
+        """A rank's errors after its first: in teardown, or in further subtests."""
+        ranks_of: dict[tuple[str, str], list[int]] = {}
+        for rank in self._raisers:
+            for phase in self._phases[rank]:
+                if "error" in phase and phase is not self._errors[rank]:
+                    what = f"{phase['error']['summary']}\n{phase['error']['stack']}"
+                    ranks_of.setdefault((phase["when"], what), []).append(rank)
+        return [
+            f"{name_ranks(set(ranks))} then failed in {when}: {what}"
+            for (when, what), ranks in ranks_of.items()
+        ]
 
     def _state(self, rank: int) -> RankState:
         attempt = self._attempt

@@ -26,6 +26,8 @@ from parcheck.plugin.debugger import RankDebugger
 from parcheck.plugin.worker_session import WorkerSession
 from parcheck.watch import faults, recorder
 
+GPU_SECONDS = 0.5  # for the GPU to finish its work after a failure
+
 
 class Worker:
     """Answers the controller's jobs: prepare (a module, a mesh), run (a test), tidy and stop."""
@@ -37,6 +39,7 @@ class Worker:
         self._fixtures: dict[Any, Layer] = {}  # the live ones that are wider than a test
         self._collection_errors: list[str] = []
         self._debugger = RankDebugger(rank)
+        self._is_spoilt = False
         # Of the job at hand:
         self._job: Message = {}
         self._seed = 0
@@ -84,11 +87,11 @@ class Worker:
                     session=self._session, config=config, items=list(items)
                 )
             self._items |= {(path, *accounts.names_of(item)): item for item in items}
-        return {}
+        return {"cuda_was_touched": self._rank.spec.get("cuda_was_touched")}
 
     def _run(self, job: Message) -> Message:
         item = self._items.get((job["path"], *job["names"]))
-        case = item and marker.case_of(item, self._settings)
+        case = marker.case_of(item, self._settings) if item else None
         if item is None or case is None:
             recorder.begin()
             recorder.end(failed=False)  # so that the watcher frees the peers that wait for it
@@ -143,11 +146,12 @@ class Worker:
 
     def _clean_up(self) -> Message:
         """Says whether this process is fit for another test, and whether it must tidy first."""
+        if self._is_spoilt or (self._has_raised and not self._rank.is_idle_within(GPU_SECONDS)):
+            return {"reusable": False}
         try:
             self._rank.synchronize()
         except RuntimeError as error:  # a kernel failed, and the CUDA context with it
-            if not self._has_raised:
-                self._reports.append(accounts.of_error(error))
+            self._reports.append(accounts.of_error(error))
             return {"reusable": False}
         if self._has_raised:
             for name in ("last_type", "last_value", "last_traceback", "last_exc"):
@@ -161,6 +165,7 @@ class Worker:
         return self._state.strays([*self._modules.values(), *self._fixtures.values()])
 
     def _tidy(self, job: Message) -> Message:
+        self._state.set_flags([])
         self._state.destroy(self._strays())
         return {}
 
@@ -225,9 +230,15 @@ class Worker:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         if accounts.is_failure(call):
             self._announce_raise()  # before the traceback is drawn, which takes a while
+            if not self._rank.is_idle_within(GPU_SECONDS):
+                # Showing a tensor's values would wait for the GPU. This rank runs no more tests.
+                vars(item.config.option).update(tbstyle="short", showlocals=False, fulltrace=False)
+                self._is_spoilt = True
         report = yield
         account = accounts.of_phase(report, call)
-        self._reports.append(account)
+        # Subtests come as calls before the test's own. Only their failures count.
+        kept = [a for a in self._reports if a["when"] != report.when or "error" in a]
+        self._reports = [*kept, account]
         if "error" in account:  # by now unittest's failures are in `call` too
             self._announce_raise()
             if report.failed and not self._job["audit"]:

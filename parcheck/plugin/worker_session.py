@@ -22,7 +22,7 @@ _CONTROLLER_ONLY: dict[str, Any] = {
     **dict.fromkeys(["numprocesses", "basetemp", "deselect", "pastebin"], None),
     **dict.fromkeys(["xmlpath", "htmlpath", "report_log", "allure_report_dir"], None),
     **dict.fromkeys(["keyword", "markexpr"], ""),
-    **dict.fromkeys(["maxfail", "timeout"], 0),
+    "maxfail": 0,
     "capture": "no",  # the rank's whole output goes to files, which outlive a crash
     "color": "no",
     "cov_source": [],
@@ -67,6 +67,8 @@ class WorkerSession:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         options = vars(config.option)
         options.update({name: _CONTROLLER_ONLY[name] for name in _CONTROLLER_ONLY & options.keys()})
+        if config.pluginmanager.hasplugin("timeout"):  # pytest-timeout
+            options["timeout"] = 0
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)

@@ -6,9 +6,9 @@ import pytest
 
 from parcheck import UsageError
 from parcheck.launch import link, machine, traces
-from parcheck.launch.lease import GpuLease
 from parcheck.launch.machine import GIB, Gpu, Placement
 from parcheck.launch.pools import Pools
+from parcheck.launch.shared import GpuLease
 
 
 def on_gpus(count, gib=80):
@@ -75,8 +75,9 @@ class IdlePool:
     def kill(self):
         self.alive = False
 
+    def reap(self): ...
+
     def stop(self):
-        self.kill()
         return []
 
 

@@ -86,12 +86,17 @@ def test_losing_the_fork_server_fails_one_test(run):
     assert run.cell("test_fork_server_dies")["cause"] == "crash"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_no_rank_outlives_the_run(project, number):
+@pytest.mark.parametrize(
+    "number, workers", [(signal.SIGINT, 0), (signal.SIGKILL, 0), (signal.SIGKILL, 1)]
+)
+def test_no_rank_outlives_the_run(project, number, workers):
     project.add("endless")
     # A shell starts background jobs with SIGINT ignored.
     process = project.start(
-        "parcheck", "run", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+        "parcheck",
+        "run",
+        f"-n{workers}",
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     files = [project.folder / f"{rank}.pids" for rank in range(2)]
     project.wait_until(lambda: all(file.exists() for file in files) or process.poll() is not None)

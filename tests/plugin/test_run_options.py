@@ -2,13 +2,15 @@
 
 import pytest
 
+import parcheck.plugin.assembly  # noqa: F401  (or pytester would unload it after each test)
 from parcheck import cli
 from parcheck.cli import init
 from parcheck.launch import forks, machine
 
 
 @pytest.fixture(autouse=True)
-def no_gpu_and_no_ranks(monkeypatch):
+def no_gpu_and_no_ranks(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(machine, "gpus", tuple)
     monkeypatch.setattr(forks.ForkServer, "start", lambda *_, **__: pytest.exit("a rank started"))
 
@@ -90,7 +92,7 @@ def refusal(capsys, *words):
         ("--out /dev/null/reports", "/dev/null/reports"),
     ],
 )
-def test_bad_flag(pytester, capsys, flags, words):
+def test_bad_flag(capsys, flags, words):
     assert words in refusal(capsys, "run", *flags.split())
 
 
@@ -101,22 +103,34 @@ def test_bad_flag(pytester, capsys, flags, words):
         ("dump = 3", "true or false"),
     ],
 )
-def test_bad_config(pytester, capsys, line, words):
-    pytester.makepyprojecttoml(f"[tool.parcheck]\n{line}")
+def test_bad_config(tmp_path, capsys, line, words):
+    (tmp_path / "pyproject.toml").write_text(f"[tool.parcheck]\n{line}")
     assert words in refusal(capsys, "run")
 
 
-def test_a_marker_too_large_for_the_memory(pytester, capsys):
-    pytester.makepyfile("import pytest\n@pytest.mark.dist_test(world=10**6)\ndef test_x(): ...")
-    assert "world 1000000 is too large" in refusal(capsys, "run")
+def run_with_marker(project, arguments, *flags):
+    source = f"import pytest\n@pytest.mark.dist_test({arguments})\ndef test_x(): ..."
+    (project.folder / "test_x.py").write_text(source)
+    return project.run("parcheck", "run", *flags)
 
 
-def test_exit_code_is_5_when_every_test_was_skipped(pytester):
-    pytester.makepyfile(
-        "import pytest\n@pytest.mark.dist_test(mesh={'a': -1, 'b': 3})\ndef test_x(): ..."
-    )
-    assert cli.main(["run"]) == pytest.ExitCode.NO_TESTS_COLLECTED
-    assert ",skip," in (pytester.path / "reports" / "matrix.csv").read_text("utf-8-sig")
+@pytest.mark.parametrize(
+    "arguments, flags, words",
+    [
+        ("world=10**6", [], "world 1000000 is too large"),
+        ("", ["--debug-rank=2"], "no rank 2 to debug: choose 0 to 1"),
+        ("", ["--preload=no_such_module"], "cannot preload 'no_such_module': ModuleNotFoundError"),
+    ],
+)
+def test_refusals_that_wait_for_collection(project, arguments, flags, words):
+    run = run_with_marker(project, arguments, *flags)
+    assert run.code == pytest.ExitCode.USAGE_ERROR and words in run.output
+    assert not run.cells and not project.leftovers()
+
+
+def test_exit_code_is_5_when_every_test_was_skipped(project):
+    run = run_with_marker(project, "mesh={'a': -1, 'b': 3}")
+    assert (run.code, run.cell("test_x")["status"]) == (5, "skip")
 
 
 def test_init_overwrites_nothing(tmp_path, monkeypatch):

@@ -29,6 +29,7 @@ def test_pytest_joins_the_launched_ranks(project):
     assert "more than the 3 ranks" in run.cell("test_joined[world16-float32]")["message"]
     assert "in exchange" in run.cell("test_raise")["message"] and "from rank 0\n" in run.output
     assert run.code != 0 and run.output.count("2 failed, 2 passed") == 1
+    assert not project.leftovers()
 
 
 def test_a_project_with_no_dist_test_keeps_its_own_way_under_torchrun(project):

@@ -49,7 +49,10 @@ def test_ordinary_before(for_module):
 def test_bare(ctx, for_session, for_module):
     assert (ctx.world, ctx.dtype, for_session) == (2, torch.float32, ctx.rank)
     assert ctx.group() is dist.group.WORLD and ctx.mesh.mesh_dim_names == ("world",)
-    assert os.environ["RANK"] == os.environ["LOCAL_RANK"] == str(ctx.rank)
+    assert os.environ["RANK"] == str(ctx.rank)
+    assert int(os.environ["LOCAL_RANK"]) == (
+        ctx.device.index if ctx.device.type == "cuda" else ctx.rank
+    )
     assert os.environ["WORLD_SIZE"] == "2" and len(set(gathered(os.environ["MASTER_PORT"]))) == 1
     assert torch.get_num_threads() <= max(1, os.cpu_count() // 2)
 
