@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import os
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -52,7 +53,7 @@ def _variable(name: str) -> Switch:
 def _readable(get: Callable[[], Any]) -> Any:
     try:
         return get()
-    except RuntimeError:  # torch refuses an old TF32 getter once the new settings disagree with it
+    except (RuntimeError, OSError):  # TF32's old and new settings disagree; the folder is gone
         return None
 
 
@@ -61,6 +62,7 @@ def _switches(device: torch.device) -> dict[str, Switch]:
     switches: dict[str, Switch] = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
         "device": (private.default_device, torch.set_default_device),
+        "folder": (os.getcwd, os.chdir),
         "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
         "threads": (torch.get_num_threads, torch.set_num_threads),
         "anomaly": (
@@ -151,7 +153,8 @@ class ProcessState:
         live = private.groups()
         # A name made from a hash would come up again, and meet its old keys in the store.
         named_in_turn = all(live[group].isdigit() for group in strays)
-        return named_in_turn and all(group in live for group in self._base.groups)
+        can_print = not (sys.stdout.closed or sys.stderr.closed)
+        return can_print and named_in_turn and all(group in live for group in self._base.groups)
 
     def clear_caches(self) -> None:
         private.clear_dtensor_caches()

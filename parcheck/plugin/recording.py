@@ -5,8 +5,8 @@ from __future__ import annotations
 import platform
 import shlex
 import subprocess
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ import pytest
 
 import parcheck
 from parcheck import codec
+from parcheck.errors import UsageError
 from parcheck.launch import machine
 from parcheck.plugin import marker, stash
 from parcheck.plugin.launcher import Launcher
@@ -117,7 +118,8 @@ class Recording:
     def _add(self, cell: Cell) -> None:
         self._cells.append(cell)
         if self.writer is not None:
-            self.writer.add(cell)
+            with _ending_the_run():
+                self.writer.add(cell)
         self.on_cell(cell)
 
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
@@ -125,13 +127,23 @@ class Recording:
         from_command = self._config.getoption("parcheck_command")
         if self.writer is not None:
             whole = exitstatus in (codes.OK, codes.TESTS_FAILED, codes.NO_TESTS_COLLECTED)
-            self.results = self.writer.finish("finished" if whole else "interrupted")
+            with _ending_the_run():
+                self.results = self.writer.finish("finished" if whole else "interrupted")
         if exitstatus == codes.OK:
             faults = (fault for cell in self._cells if cell.audit for fault in cell.audit.faults)
             if any(fault.outcome == "survived" for fault in faults):
                 session.exitstatus = codes.TESTS_FAILED
             elif from_command and all(cell.status == "skip" for cell in self._cells):
                 session.exitstatus = codes.NO_TESTS_COLLECTED
+
+
+@contextmanager
+def _ending_the_run() -> Iterator[None]:
+    """A full disk gets its one line, not an internal error."""
+    try:
+        yield
+    except UsageError as error:
+        pytest.exit(str(error), pytest.ExitCode.USAGE_ERROR)
 
 
 def _plain_cell(nodeid: str, reports: Sequence[Any]) -> Cell:

@@ -166,7 +166,11 @@ class _Judge:
         if error["ours"]:  # the message is the whole story, and the same on all ranks
             parts = [error["summary"], f"raised on {who}:\n{error['stack']}"]
         else:
-            parts = [f"{title}:", phase.get("text", error["summary"]).strip("\n")]
+            said = self._summary(ranks[0]).removeprefix(error["type"]).removeprefix(": ")
+            parts = [
+                f"{title}: {said}".removesuffix(": "),
+                phase.get("text", error["summary"]).strip("\n"),
+            ]
         variants = group_by(ranks, lambda rank: self._errors[rank]["error"]["summary"])[1:]
         lines = [f"{name_ranks(group)}: {self._summary(group[0])}" for group in variants]
         return "\n\n".join(filter(None, [*parts, "\n".join(lines)]))
