@@ -3,6 +3,8 @@
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from parcheck import Shard, check, dist_test
@@ -101,3 +103,30 @@ def test_sum_of_zeros(ctx):
 
 def test_maximum_that_rank_0_holds(ctx):
     dist.all_reduce(torch.tensor([2.0 - ctx.rank], device=ctx.device), dist.ReduceOp.MAX)
+
+
+@dist_test(world=3)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_blind_to_every_op(ctx):
+    def one(rows=2):
+        return torch.rand(rows, 2, device=ctx.device) + ctx.rank
+
+    def each():
+        return [one() for _ in range(ctx.world)]
+
+    root = ctx.rank == 2
+    dist.all_reduce(one().requires_grad_())
+    dist.all_reduce((one() * 9).long(), async_op=True).wait()
+    dist.reduce(one(), 2)
+    dist.broadcast(one(), 2)
+    dist.all_gather(each(), one())
+    dist.gather(one(), each() if root else None, 2)
+    dist.scatter(one(), each() if root else None, 2)
+    dist.reduce_scatter(one(), each())
+    dist.all_to_all_single(one(3 * ctx.rank), one(3), [ctx.rank] * 3, [0, 1, 2])
+    with torch.inference_mode():
+        dist.all_gather_into_tensor(one(6), one())
+    funcol.reduce_scatter_tensor(one(6), "sum", 0, dist.group.WORLD).sum()
+    funcol.all_gather_into_tensor_coalesced([one(), one(1)], dist.group.WORLD)[0].sum()
+    model = fully_shard(torch.nn.Linear(2, 6).to(ctx.device), mesh=ctx.mesh)
+    model(one()).sum().backward()

@@ -22,7 +22,9 @@ def run_audit(out, *arguments):
 
 @pytest.fixture(scope="module")
 def holes(tmp_path_factory):
-    return run_audit(tmp_path_factory.mktemp("reports"), "-k", "not exact and not with_a_check")
+    return run_audit(
+        tmp_path_factory.mktemp("reports"), "-k", "not exact and not with_a_check", "--faults", "99"
+    )
 
 
 def outcomes(result, phase):
@@ -32,7 +34,7 @@ def outcomes(result, phase):
 def test_a_loose_ring_test_lets_its_backward_faults_survive(holes):
     ran, audits = holes
     result = audits["ring_with_a_fixed_tolerance_and_a_mean_loss"]
-    assert (len(result.faults), result.possible) == (12, 21)
+    assert len(result.faults) == result.possible == 21
     assert outcomes(result, "forward") == {"caught"}
     assert outcomes(result, "backward") == {"survived"}
     assert ran.returncode == 1
@@ -50,6 +52,12 @@ def test_a_frameworks_collectives_are_broken_too(holes):
     assert outcomes(holes[1]["ddp_that_asserts_nothing_of_its_gradients"], "backward") == {
         "survived"
     }
+
+
+def test_no_fault_is_caught_by_the_injection_itself(holes):
+    result = holes[1]["blind_to_every_op"]
+    assert len(result.faults) == result.possible == 4 * 3 + 10 * 4
+    assert [fault for fault in result.faults if fault.outcome != "survived"] == []
 
 
 def test_a_fault_that_changes_no_value_is_not_counted(holes):
