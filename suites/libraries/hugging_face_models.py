@@ -47,5 +47,7 @@ def logits(model, ids):
     return model(ids).logits
 
 
-def next_token_loss(model, ids):
-    return model(ids, labels=ids).loss
+def next_token_loss(model, batch):
+    # Divided by the number of labels on this rank, the ranks' mean would not be the batch's loss.
+    ids, labels = batch
+    return model(ids, labels=labels, num_items_in_batch=ids.numel()).loss

@@ -25,5 +25,8 @@ def tokens(ctx, vocabulary=VOCABULARY):
     return ctx.randint(vocabulary, (8, 12))
 
 
-def three_batches(ctx):
-    return [tokens(ctx) for _ in range(3)]
+def three_batches(ctx, vocabulary=VOCABULARY):
+    """Of (ids, labels). Each row has a label fewer than the last, so ranks' counts differ."""
+    ignored = torch.ones(8, 12, dtype=torch.bool, device=ctx.device).tril()
+    batches = (tokens(ctx, vocabulary) for _ in range(3))
+    return [(ids, ids.masked_fill(ignored, -100)) for ids in batches]

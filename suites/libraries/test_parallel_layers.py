@@ -26,12 +26,17 @@ def output_of(result):
 
 
 def plain(ctx):
-    layers = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, HIDDEN), nn.Linear(HIDDEN, WIDTH)
+    layers = (
+        nn.Embedding(VOCABULARY, WIDTH),
+        nn.Linear(WIDTH, HIDDEN),
+        nn.Linear(HIDDEN, VOCABULARY),
+    )
     return Layers(*layers).to(ctx.device, ctx.dtype)
 
 
-def loss(model, ids):
-    return F.cross_entropy(model(ids).float().flatten(0, 1), ids.flatten() % WIDTH)
+def loss(model, batch):
+    ids, labels = batch
+    return F.cross_entropy(model(ids).float().flatten(0, 1), labels.flatten())
 
 
 @pytest.fixture
@@ -47,7 +52,7 @@ def megatron(ctx, monkeypatch):
         layers.VocabParallelEmbedding(VOCABULARY, WIDTH, **common),
         layers.ColumnParallelLinear(WIDTH, HIDDEN, **common),
         layers.RowParallelLinear(
-            HIDDEN, WIDTH, bias=True, input_is_parallel=True, skip_bias_add=False, **common
+            HIDDEN, VOCABULARY, bias=True, input_is_parallel=True, skip_bias_add=False, **common
         ),
     ).to(ctx.device)
     core.parallel_state.destroy_model_parallel()
@@ -60,7 +65,7 @@ def fairscale(ctx):
     yield Layers(
         layers.VocabParallelEmbedding(VOCABULARY, WIDTH),
         layers.ColumnParallelLinear(WIDTH, HIDDEN, gather_output=False),
-        layers.RowParallelLinear(HIDDEN, WIDTH, input_is_parallel=True),
+        layers.RowParallelLinear(HIDDEN, VOCABULARY, input_is_parallel=True),
     ).to(ctx.device, ctx.dtype)
     layers.destroy_model_parallel()
 

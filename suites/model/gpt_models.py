@@ -35,9 +35,10 @@ class ParallelGPT(nn.Module):
         for block in self.blocks:
             x = block(x, indexes=positions)
         logits = self.head(self.norm(x)).float()
-        return kernels.vocab_parallel_cross_entropy(
-            logits, targets, vocabulary=VOCABULARY, group=self.tp
+        losses = kernels.vocab_parallel_cross_entropy(
+            logits, targets, reduction="none", vocabulary=VOCABULARY, group=self.tp
         )
+        return losses.mean()  # over all positions, of which every rank has as many
 
 
 class PlainGPT(nn.Module):
@@ -55,7 +56,7 @@ class PlainGPT(nn.Module):
         for block in self.blocks:
             x = block(x, positions)
         logits = self.head(self.norm(x))
-        return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten())
+        return F.cross_entropy(logits.float().transpose(1, 2), targets, reduction="none").mean()
 
 
 class PlainBlock(nn.Module):

@@ -41,7 +41,8 @@ WEIGHTS = {
 def batch(ctx, rows=4, length=48):
     text = torch.randint(VOCABULARY, (rows, length + 1)).to(ctx.device)
     positions = torch.arange(length, device=ctx.device).repeat(rows, 1)
-    return text[:, :-1], positions, text[:, 1:]
+    ignored = positions < 3 * torch.arange(rows, device=ctx.device).unsqueeze(1)
+    return text[:, :-1], positions, text[:, 1:].masked_fill(ignored, -100)
 
 
 def loss(gpt, tokens):

@@ -16,7 +16,7 @@ from zero_case import (
     with_zero,
 )
 
-from parcheck import dist_test
+from parcheck import assert_replicated, dist_test
 from parcheck.kernels import LossScale
 
 pytestmark = dist_test(world=WORLDS, dtype=DTYPES)
@@ -103,6 +103,7 @@ def test_an_overflow_in_one_shard_skips_the_step_everywhere(ctx, stage):
     zero.step()
     zero.zero_grad()
 
+    assert_replicated(torch.tensor(zero.skipped))
     assert zero.skipped and zero.loss_scale.value == 128
     assert all(map(torch.equal, zero.shards.values(), before)) and not zero.state
 

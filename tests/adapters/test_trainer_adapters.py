@@ -46,6 +46,7 @@ def clip_over_stages(parameters):
     return squares.sqrt()
 
 
+@pytest.mark.filterwarnings("ignore:at world 2 alone")
 @dist_test(world=2)
 def test_two_stages_a_rank_clipped_together(ctx):
     oracle = four_layers(ctx)
