@@ -146,9 +146,7 @@ class Exam:
         Every rank warns, so that where warnings are errors none is left waiting for another.
         """
         __tracebackhide__ = True
-        doubts = self.team.on_root(
-            lambda: [*self._refuse_blind(), *hiding()] + [bool(self.failures)]
-        )
+        doubts = self.team.on_root(lambda: [*self._refuse_blind(), *hiding(), bool(self.failures)])
         if doubts.pop():
             self.settle(list)
         for words in doubts:

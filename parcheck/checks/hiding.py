@@ -163,7 +163,7 @@ def _is_split(inputs: Inputs) -> bool:
 
 
 def _shards(inputs: Inputs, grid: Grid) -> list[list[Callable[[], Tensor]]]:
-    """For each input that is cut, its distinct pieces. Taking one may copy it, so that is put off."""
+    """For each input that is cut, its distinct pieces, not yet taken: that may copy them."""
     found = []
     for path, seat in inputs.seats.items():
         layout, full = inputs.layouts[path], inputs.tensors[path].detach()

@@ -1,4 +1,4 @@
-"""`parcheck selftest`: run the bug catalogue, and count what is caught, named and falsely failed."""
+"""`parcheck selftest`: run the bug catalogue, and print what is caught and named."""
 
 import argparse
 import io

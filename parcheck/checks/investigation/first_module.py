@@ -23,6 +23,7 @@ from parcheck.judge.diagnosis.readings import readings
 _TOLERANCE = 8.0  # times the noise: one sample of it, and no rerun to settle a near miss
 _GROSS = 0.3  # relative error: what a right tensor scores when read by the wrong layout
 _OPEN = ("unexplained", "wrong-backward", "replicas-differ")  # a place may well say more
+_EXACT = ("missing-reduction", "scaled", "constant-offset")
 
 
 @dataclass
@@ -34,7 +35,7 @@ class _Activation:
 
     @cached_property
     def cases(self) -> list[Case]:
-        """Its readings, the nearest first, up to one that is right. None if its shape is foreign."""
+        """The reading that is right, or else all, the nearest first. None for a foreign shape."""
         spread, truth, sample = self.spread, self.truth, self.sample
         if spread is None or truth is None or sample is None or spread.dtype is None:
             return []
@@ -96,7 +97,7 @@ class Search:
     def _order(self) -> list[Spot]:
         if not self.backward:
             return self.truth.reached
-        # Spots that share a tensor return together, innermost first: backward reaches that one last.
+        # Spots that share a tensor return together; the one reached last comes first.
         first = {id(self.truth.nodes[spot]): at for at, spot in enumerate(self.truth.returned)}
         reached = {spot: at for at, spot in enumerate(self.truth.reached)}
         return sorted(
@@ -163,7 +164,7 @@ class Search:
                 )
         self._lead.point_at(module, words)
         located = self._lead.record.cause == "unexplained" and finding.cause != "unexplained"
-        if finding.firm or (located and not self.backward):
+        if finding.firm or finding.cause == "scaled" or (located and not self.backward):
             self._adopt(module, finding)
 
     def _caller(self, spot: Spot) -> str:
@@ -237,7 +238,9 @@ class Search:
         return True
 
     def _adopt(self, module: str, finding: Finding) -> None:
-        if not self._lead.firm and self._lead.record.cause in _OPEN:
+        cause = self._lead.record.cause
+        refines = cause in ("some-rows", "some-ranks", "scaled") and finding.cause in _EXACT
+        if not self._lead.firm and (cause in _OPEN or (refines and finding.firm)):
             self._lead.adopt(
                 replace(finding, words=f"at {module}, " * bool(module) + finding.words)
             )

@@ -24,7 +24,7 @@ RunOracle = Callable[[Oracle, bool], Any]  # forward and backward; exact or roun
 
 
 def is_worth_it(exam: Exam) -> bool:
-    """Whether the numbers of a forward or backward pass are wrong, for a reason still open to us."""
+    """Whether the numbers of a forward or backward pass are wrong, and more can be learnt."""
 
     def decide() -> bool:
         lead = exam.leading
@@ -59,7 +59,6 @@ def inquire(
     if traces:
         with at_best():
             Search(exam, traces[0], traces[1], spreads, backward).run()
-    del own, traces, spreads
 
     if control and not team.on_root(lambda: exam.leading.firm):
         experiments.try_float32(reruns, control)

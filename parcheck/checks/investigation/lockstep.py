@@ -1,4 +1,4 @@
-"""Keeps a rerun from hanging: a rank enters a collective only when its partners have said they will.
+"""Keeps a rerun from hanging: a rank enters a collective only when its partners will too.
 
 A rerun may raise on one rank alone, or take another path than the first run. Either way all ranks
 learn of it at the same vote, and give up together.
@@ -87,6 +87,8 @@ def _exchange_fits(ballots: dict[int, Any]) -> bool:
     ops = _ops(ballots)
     peers = {rank: ballot.get("peer") for rank, ballot in ballots.items()}
     if not ops <= {"send", "recv"} or set(peers.values()) != set(ballots):
+        return False
+    if len({str(ballot["call"][2:4]) for ballot in ballots.values()}) > 1:  # dtypes and shapes
         return False
     if len(ops) == 1:
         return not any(ballot["blocks"] for ballot in ballots.values())

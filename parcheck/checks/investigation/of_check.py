@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from parcheck.checks import scope
 from parcheck.checks.investigation.inquiry import inquire, is_worth_it
 from parcheck.checks.investigation.isolation import widen
-from parcheck.checks.investigation.reruns import Reruns
+from parcheck.checks.investigation.reruns import Reruns, edges
 from parcheck.checks.investigation.what_if import WhatIf, gather_shares
 from parcheck.checks.names import Names
 from parcheck.checks.parameters import settled_parameters
@@ -63,10 +63,11 @@ class _Again(Trial):
     def play_backward(self) -> list[Held]:
         if not self.upstream:
             return self._held
-        if self._starts[0]:
+        roots, seeds = self._starts
+        if roots:
             # A function has no stand-ins, so whatever else it closes over must get no gradient.
-            only = None if isinstance(self.parallel, nn.Module) else list(self._leaves.values())
-            torch.autograd.backward(*self._starts, inputs=only)
+            only = None if isinstance(self.parallel, nn.Module) else edges(self._leaves.values())
+            torch.autograd.backward(edges(roots), seeds, inputs=only)
         if self.after_backward is not None:
             self.after_backward(self.parallel)
         return [*self._held, *self._held_gradients()]

@@ -46,8 +46,7 @@ class WrongGradients:
     def try_all(self) -> None:
         exam = self.judge.exam
         for hypothesis in (self._stale, self._not_cleared, self._mean_of_means, self._reweighted):
-            # In 16 bits, shards of nearly equal weight can pass for one factor.
-            if not exam.leading.firm or "no axis" in exam.leading.record.evidence.explanation:  # type: ignore[union-attr]
+            if not exam.leading.firm:
                 with at_best():
                     hypothesis()
 

@@ -14,7 +14,7 @@ from parcheck.checks.investigation.inquiry import inquire, is_worth_it
 from parcheck.checks.investigation.isolation import widen
 from parcheck.checks.investigation.of_gradients import WrongGradients
 from parcheck.checks.investigation.of_updates import WrongUpdates
-from parcheck.checks.investigation.reruns import Reruns
+from parcheck.checks.investigation.reruns import Reruns, edges
 from parcheck.checks.investigation.what_if import gather_shares
 from parcheck.checks.names import Names
 from parcheck.checks.parameters import Parameters
@@ -22,6 +22,7 @@ from parcheck.checks.steps import Step, StepJudge
 from parcheck.checks.trainer import ModuleTrainer
 from parcheck.checks.transfer import Held
 from parcheck.judge.case import dtype_name
+from parcheck.layouts import dtensor
 from parcheck.oracle.runs import parameters, with_leaves
 
 _REMEMBERED = 1 << 25  # weights times steps
@@ -105,11 +106,11 @@ class _Pass:
         local = self.batch.local()[0]
         if wide:
             local = with_leaves(local, lambda _, tensor: widen(tensor))[0]
-        self._module, self._loss = parallel, self.trainer.loss(parallel, local[0])
+        self._module, self._loss = parallel, dtensor.local(self.trainer.loss(parallel, local[0]))
         return [self._loss]
 
     def play_backward(self) -> list[Held]:
-        self._loss.backward()
+        torch.autograd.backward(edges([self._loss]), [torch.ones_like(self._loss)])
         if self.trainer.after_backward is not None:
             self.trainer.after_backward(self._module)
         own = self.weights.rename(parameters(self._module))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -123,6 +123,11 @@ class _Observer(TorchFunctionMode):
             if type(chosen) is Tensor:
                 self.choices.append(chosen.clone())
         return result
+
+
+def edges(tensors: Iterable[Tensor]) -> list[Any]:
+    """Given tensors, backward would suspend the mode that widens casts; given edges it does not."""
+    return [torch.autograd.graph.get_gradient_edge(tensor) for tensor in tensors]
 
 
 def graph_nodes(roots: Sequence[Tensor]) -> Iterator[Any]:

@@ -120,9 +120,9 @@ class WhatIf:
         assert lead.case is not None and lead.record.evidence is not None
         words = "what the oracle gives on each rank's shard alone"
         if lead.record.cause in ("some-ranks", "some-rows"):
-            where = lead.record.evidence.explanation.split(". ")[0]
+            where = lead.record.evidence.explanation.partition(" Look")[0].partition(": look")[0]
             advice = "positions restart on each shard, or nothing is carried over from the others."
-            lead.blame(lead.record.cause, f"{where}. It is {words}: {advice}")
+            lead.blame(lead.record.cause, f"{where.rstrip('.')}. It is {words}: {advice}")
         elif lead.case.spread.seats[0].weight < 1:
             lead.adopt(MEAN_OF_MEANS)
         else:
@@ -175,29 +175,25 @@ class WhatIf:
                 return
 
     def _misreadings(self) -> Iterator[tuple[str, str, dict[Any, Tensor]]]:
-        """Tensors that are cut together: a layer's weight and bias, and that layer in every block."""
+        """Of tensors cut together: a weight and its bias, and that layer in every block."""
         trial, grid = self.trial, self.trial.exam.team.grid
         fulls: dict[Any, Tensor] = {**parameters(trial.oracle.target), **trial.inputs.tensors}
         seats: list[dict[Any, Seat]] = [{**share.weights, **share.inputs} for share in self.shares]
-        groups: dict[str, dict[Any, dict[str, Spread]]] = defaultdict(dict)
+        groups: dict[Any, dict[str, dict[Any, Spread]]] = defaultdict(lambda: defaultdict(dict))
         for key in (key for key, seat in seats[0].items() if seat.cuts and seat.terms == 1):
             own, full = [each[key] for each in seats], fulls[key].detach()
+            layer = key.split(".")[-2:-1] if isinstance(key, str) else []
+            lengths = [n for n, m in zip(full.shape, own[0].shape, strict=False) if n != m]
             spread = Spread(Subject("", ""), "", grid, own, [seat.take(full) for seat in own])
-            others = [other for other in readings(spread) if other.seats != own]
-            fused = [
-                o
-                for o in others
-                if o.layout.startswith(("Packed", "Shard")) and "&" not in o.layout
-            ]
-            group = trial.inputs.name(key) if isinstance(key, tuple) else key.split(".")[-2:][0]
-            groups[group][key] = {other.layout: other for other in fused}
-        for parts in (", 3", ", 2", "Shard"):
-            for group, members in groups.items():
-                for layout in (each for each in next(iter(members.values())) if parts in each):
-                    found = {
-                        k: each[layout].full() for k, each in members.items() if layout in each
-                    }
-                    yield group, layout, found
+            for other in readings(spread):
+                if other.seats != own and "&" not in other.layout:
+                    groups[(*layer, *lengths)][other.layout][key] = other
+        for likely in (", 3", ", 2", "Shard"):
+            for layout, members in (each for group in groups.values() for each in group.items()):
+                if likely in layout:
+                    key = next(iter(members))
+                    name = key if isinstance(key, str) else trial.inputs.name(key)
+                    yield name, layout, {key: other.full() for key, other in members.items()}
 
 
 def _predicts(case: Case, pieces: Sequence[Tensor]) -> bool:

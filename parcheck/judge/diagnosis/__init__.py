@@ -12,7 +12,7 @@ import torch
 
 from parcheck.judge.case import Case
 from parcheck.judge.diagnosis import factors, order, places, replicas, shapes, values
-from parcheck.judge.diagnosis.finding import UNEXPLAINED, Clues, Finding, actual, truth
+from parcheck.judge.diagnosis.finding import UNEXPLAINED, Clues, Finding, truth
 from parcheck.judge.standard import Standard
 from parcheck.layouts.pieces import is_inexact
 

@@ -63,7 +63,8 @@ def scaled(case: Case, clues: Clues) -> Finding | None:
     # Noise alone has some component along the truth, and the wrong values may be nothing like it.
     if is_tiny or not explains(case, values / fitted) or not _says_much(case):
         return None
-    return Finding("scaled", f"it is {_times(fitted)} the oracle's, which is no axis's size.")
+    words = f"it is {_times(fitted)} the oracle's, which is no axis's size."
+    return Finding("scaled", words, firm=False)
 
 
 def _says_much(case: Case) -> bool:

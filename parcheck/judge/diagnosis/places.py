@@ -48,7 +48,7 @@ def confined(case: Case, clues: Clues) -> Finding | None:
     found = [rows for dim in range(squares.dim()) if (rows := _wrong_rows(case, squares, dim))]
     rows = min(found, key=lambda rows: rows.share, default=None)
     if members:
-        # The ranks are at fault as a whole, unless along a split dim much of what they hold is right.
+        # The ranks are at fault as a whole, unless many of the rows that they hold are right.
         split = [each for each in found if _edges(owners, each.dim)]
         rows = next((each for each in split if not _covers(each, on_them)), None)
         if rows is None:
@@ -94,7 +94,9 @@ def _wrong_rows(case: Case, squares: Tensor, dim: int) -> _Rows | None:
         few = len(wrong) <= length / 2 or (length - len(wrong)) * lines.size(1) >= 6
         tidy = few and (len(runs(wrong)) <= 2 or len(gaps) <= 2) and length >= 4
         alone = tidy and (lines.size(1) < 4 or len(wrong) <= length / 4)
-        if (dense or alone) and _right_outside(case, mask.view(shape)):
+        # Under a causal mask the first row survives most faults.
+        telling = length - len(wrong) > 1 or length <= 4
+        if (dense or alone) and telling and _right_outside(case, mask.view(shape)):
             return _Rows(dim, wrong, length)
     return None
 
@@ -104,7 +106,12 @@ def _splits(levels: Tensor) -> list[list[int]]:
     found = []
     for threshold in (1.0, 0.5, 4.0):
         wrong = levels > threshold
-        if wrong.any() and not wrong.all() and levels[wrong].median() > _GAP * levels[~wrong].max():
+        if not wrong.any() or wrong.all():
+            continue
+        # Among many errors a few are small by chance, and then others are nearly as small.
+        ranked = levels[wrong].sort().values
+        typical = ranked[len(ranked) // (2 if 2 * len(ranked) <= len(levels) else 10)]
+        if typical > _GAP * levels[~wrong].max():
             found.append(wrong.nonzero().flatten().tolist())
     return [each for at, each in enumerate(found) if each not in found[:at]]
 

@@ -1,0 +1,115 @@
+"""Looking for the cause leaves everything as it was, and always ends in the Mismatch."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from parcheck import Mismatch, Shard, check, kernels
+
+pytestmark = pytest.mark.dist_test(world=3)
+
+
+class Restless(nn.Module):
+    """Wrong, and changed by every call."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Linear(6, 6)
+        self.register_buffer("seen", torch.zeros(()))
+        self.calls, self.log, self.generator = 0, [], torch.Generator().manual_seed(0)
+
+    def forward(self, x):
+        self.seen += 1
+        self.calls += 1
+        self.log.append(torch.rand(1, generator=self.generator) + torch.rand(1) + random.random())
+        return self.inner(x).sin()
+
+
+class Calm(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = copy.deepcopy(inner)
+
+    def forward(self, x):
+        return self.inner(x).tanh()
+
+
+def state_after(function):
+    torch.manual_seed(0), random.seed(0)
+    module = Restless()
+    function(module)
+    hooks = [len(m._forward_hooks) + len(m._forward_pre_hooks) for m in module.modules()]
+    draws = torch.rand(1), torch.rand(1, generator=module.generator), random.random()
+    return module, [module.seen, module.calls, len(module.log), hooks, draws]
+
+
+def test_the_module_is_as_one_pass_leaves_it(ctx):
+    x, upstream = ctx.randn(4, 6).cpu().detach(), torch.ones(4, 6)
+
+    def checked(module):
+        weights = list(module.parameters())
+        with pytest.raises(Mismatch, match="every submodule's output is right"):
+            check(module, Calm(module.inner), x, grad_outputs=upstream)
+        assert all(a is b for a, b in zip(weights, module.parameters(), strict=True))
+
+    ours, state = state_after(checked)
+    plain, wanted = state_after(lambda module: module(x).backward(upstream))
+    assert state == wanted
+    assert ours.inner.weight.grad.equal(plain.inner.weight.grad)
+
+
+def test_a_passing_check_runs_once(ctx):
+    calls = []
+    check(lambda x: calls.append(1) or x.tanh(), torch.tanh, ctx.randn(4, 6))
+    assert len(calls) == 1
+
+
+def ring(x):
+    world, received = dist.get_world_size(), torch.empty_like(x)
+    works = [
+        dist.isend(x.detach(), (dist.get_rank() + 1) % world),
+        dist.irecv(received, (dist.get_rank() - 1) % world),
+    ]
+    return [work.wait() for work in works]
+
+
+def chain(x):
+    if dist.get_rank():
+        dist.recv(torch.empty_like(x), dist.get_rank() - 1)
+    if dist.get_rank() + 1 < dist.get_world_size():
+        dist.send(x.detach(), dist.get_rank() + 1)
+
+
+@pytest.mark.parametrize("talk", [kernels.all_reduce, ring, chain])
+@pytest.mark.parametrize("upset", ["nothing", "raises", "returns", "another shape"])
+def test_a_rank_that_acts_otherwise_the_second_time(ctx, talk, upset):
+    calls = []
+
+    def parallel(x):
+        calls.append(1)
+        odd = upset if len(calls) > 1 and ctx.rank == 1 else ""
+        if odd == "raises":
+            raise RuntimeError("only once")
+        if odd != "returns":
+            talk(x.detach()[:1] if odd == "another shape" else x.detach())
+        return x.sin()
+
+    with pytest.raises(Mismatch) as caught:
+        check(
+            parallel, torch.tanh, ctx.randn(6, 6), input_layouts=Shard(0), output_layouts=Shard(0)
+        )
+    assert caught.value.cause == "unexplained"
+    assert kernels.all_reduce(torch.ones((), device=ctx.device)) == ctx.world
+
+
+def test_a_rerun_does_not_reach_ranks_outside_the_check(ctx):
+    pair = dist.new_group([0, 1])
+    if ctx.rank == 2:
+        dist.barrier()
+        return
+    with pytest.raises(Mismatch):
+        check(lambda x: dist.barrier() or x.sin(), torch.tanh, ctx.randn(6, 6), mesh=pair)
