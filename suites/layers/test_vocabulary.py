@@ -68,7 +68,9 @@ def test_cross_entropy(ctx, reduction):
 
 
 def test_cross_entropy_smoothed_over_an_uneven_vocabulary(ctx):
-    check_loss(ctx, 13, known=False, label_smoothing=0.2, ignore_index=5, reduction="none")
+    # Negative logits, beside which a shorter piece padded with zeros would stand out.
+    options = {"label_smoothing": 0.2, "ignore_index": 5, "reduction": "none"}
+    check_loss(ctx, 13, shift=-4, known=False, **options)
 
 
 def test_cross_entropy_of_logits_whose_exponentials_overflow(ctx):
@@ -77,4 +79,4 @@ def test_cross_entropy_of_logits_whose_exponentials_overflow(ctx):
 
 def test_cross_entropy_golden(ctx):
     torch.manual_seed(0)  # a golden's inputs must not follow --seed
-    check_loss(ctx, 25, label_smoothing=0.1, golden="layers/cross-entropy")
+    check_loss(ctx, 23, label_smoothing=0.1, golden="layers/cross-entropy")

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from parcheck.kernels.collectives import Group, chunk_sizes, gather, piece_sizes, place
+from parcheck.kernels.collectives import Group, all_reduce, chunk_sizes, piece_sizes, place
 from parcheck.kernels.layers.linear import Device, sum_over_ranks
 from parcheck.kernels.precision import widened
 
@@ -90,7 +90,8 @@ def vocab_parallel_cross_entropy(
 class _CrossEntropy(torch.autograd.Function):
     """A token's loss is the log-sum-exp of its logits less their mean under the smoothed target.
 
-    Forward gathers each rank's part of both, in one collective. Backward needs none.
+    Forward takes one all-reduce: it adds up the means, and each rank's log-sum-exp has a slot of
+    its own. Backward needs no collective.
     """
 
     @staticmethod
@@ -109,12 +110,13 @@ class _CrossEntropy(torch.autograd.Function):
         top = top.clamp(min=torch.finfo(top.dtype).min)
         # One number a token, so float64 is cheap; in float32, large logits would cost digits.
         own_lse = top + (wide - top.unsqueeze(-1)).exp_().sum(-1).double().log()
-        parts = torch.stack([own_lse, expected.double()]).unsqueeze(-1)
-        lse_parts, expected_parts = gather(parts, -1, group, sizes=[1] * world)
-        lse = lse_parts.logsumexp(-1)
+        parts = own_lse.new_zeros(world + 1, *own_lse.shape)
+        parts[rank], parts[-1] = own_lse, expected
+        parts = all_reduce(parts, group)
+        lse = parts[:-1].logsumexp(0)
         ctx.save_for_backward(logits, top, (top - lse).exp().to(top.dtype), columns, own)
         ctx.smoothing, ctx.vocabulary = smoothing, sum(sizes)
-        return (lse - expected_parts.sum(-1)).to(wide.dtype)
+        return (lse - parts[-1]).to(wide.dtype)
 
     @staticmethod
     @once_differentiable
