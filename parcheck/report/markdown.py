@@ -77,7 +77,7 @@ def _examples(cells: list[Cell]) -> str:
 def _failures(cells: list[Cell]) -> Iterator[str]:
     # Every cause's first test comes before any cause's second, so that no cause is cut off.
     ranked = [
-        (place, order, [_code(cause), _examples(failed), _prose(overview.headline(failed[0]))])
+        (place, order, [_code(cause), _examples(failed), _prose(overview.what_and_why(failed[0]))])
         for order, (cause, group) in enumerate(overview.by_cause(cells).items())
         for place, failed in enumerate(overview.by_test(group).values())
     ]

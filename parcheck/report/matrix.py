@@ -1,6 +1,6 @@
 """Cells laid out as tests by world and dtype."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -107,7 +107,7 @@ def _function(row: Row) -> str:
 
 
 def _file(row: Row) -> str:
-    return "*"
+    return ""
 
 
 def _join(rows: list[Row], group_of: Callable[[Row], str], spare: bool) -> list[Row]:
@@ -115,13 +115,15 @@ def _join(rows: list[Row], group_of: Callable[[Row], str], spare: bool) -> list[
     for index, row in enumerate(rows):
         apart = spare and any(cell.status in ("fail", "error", "weak") for cell in row.all_cells())
         groups[row.file, index if apart else group_of(row)].append(row)
+    rows_in = Counter(row.file for row in rows)
     joined = []
     for first, *others in groups.values():
         if not others:
             joined.append(first)
             continue
-        joined.append(Row(first.file, group_of(first), f"{len(others) + 1:,} cases"))
+        name = group_of(first) or ("the rest" if rows_in[first.file] > len(others) + 1 else "all")
+        joined.append(Row(first.file, name, f"{len(others) + 1:,} cases"))
         for row in (first, *others):
             for column, cells in row.cells.items():
                 joined[-1].cells[column] += cells
-    return joined
+    return sorted(joined, key=lambda row: (row.file, row.name == "the rest"))

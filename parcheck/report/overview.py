@@ -153,6 +153,15 @@ def headline(cell: Cell) -> str:
     return one_line(line if len(line) <= 200 else line[:197] + "...")
 
 
+def what_and_why(cell: Cell) -> str:
+    """The headline, and the first sentence of the diagnosis if there is one."""
+    for comparison in cell.comparisons:
+        if comparison.evidence and comparison.cause == cell.cause != "unexplained":
+            why = comparison.evidence.explanation.partition(". ")[0].removesuffix(".")
+            return ": ".join(filter(None, [headline(cell), one_line(why)]))
+    return headline(cell)
+
+
 def blind_names(cell: Cell) -> str:
     names = list(dict.fromkeys(c.name for c in cell.comparisons if c.verdict == "blind"))
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""

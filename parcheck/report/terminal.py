@@ -150,7 +150,7 @@ def _print_failures(console: Console, cells: list[Cell]) -> None:
         _print(console, Text.assemble((f"  {one_line(cause)}", "bold red"), count))
         for siblings in first_few(console, list(overview.by_test(failed).values()), 5, indent=4):
             print_name(console, siblings[0].nodeid, _and_others(siblings))
-            print_prose(console, overview.headline(siblings[0]), 6, "dim")
+            print_prose(console, overview.what_and_why(siblings[0]), 6, "dim")
 
 
 def _print_dumps(console: Console, cells: list[Cell]) -> None:

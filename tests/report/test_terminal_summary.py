@@ -53,6 +53,7 @@ def test_the_summary_names_causes_weak_tests_warnings_and_survivors():
     for expected in (
         "test_mlp        pass pass pass  pass pass pass     40%",
         "missing-reduction  1 test",
+        "norm.weight is wrong: each rank holds a partial sum",
         "ImportError: x",
         "load_file('reports/dumps/norm.safetensors')",
         "1 test: needs a GPU",
@@ -69,6 +70,11 @@ def test_thousands_of_rows_fold_but_a_failure_keeps_its_own():
     text = printed(cells)
     assert len(text.splitlines()) < 20
     assert "test_many (2,000 cases)  pass" in text and "test_many[bad]           FAIL" in text
+
+
+def test_many_functions_fold_into_their_file_below_its_failures():
+    text = printed([cell(f"test_{index}") for index in range(100)] + [mismatch()])
+    assert text.index("test_norm ") < text.index("the rest (100 cases)")
 
 
 def test_a_terminal_that_knows_only_ascii_gets_everything():

@@ -55,7 +55,7 @@ function describeCell(cell, siblings, close) {
     explained.length ? mismatches(explained) : section("Message", message(cell.message, stopped)),
     cell.ranks.length && (stopped || !explained.length) && rankStates(cell.ranks),
     section("Rerun", cell.rerun && copyable(cell.rerun)),
-    explained.length && section("Message", message(cell.message, false)),
+    explained.length && cell.message && wholeMessage(cell.message),
     section("Warnings", cell.warnings.length && cell.warnings.map((words) => html("p", {}, words))),
     section("Audit", cell.audit && auditTable(cell.audit)),
     section("Trends", plots.length && html("div", { class: "charts" }, plots)),
@@ -65,14 +65,19 @@ function describeCell(cell, siblings, close) {
 
 const section = (title, body) => body && [html("h3", {}, title), body];
 
-const block = (text) => html("pre", { tabindex: 0 }, text);
+// A line apiece, so that one that wraps is indented.
+const block = (text) =>
+  html("pre", { tabindex: 0 }, text.split("\n").map((line) => html("span", {}, `${line}\n`)));
 
 // A hang's message goes on with the ranks' stacks, which have a section of their own.
 function message(text, brief) {
   const [lead] = text.split("\n\n");
   if (!brief || lead === text) return text && block(text);
-  return [block(lead), html("details", {}, html("summary", {}, "The whole message"), block(text))];
+  return [block(lead), wholeMessage(text)];
 }
+
+const wholeMessage = (text) =>
+  html("details", {}, html("summary", {}, "The whole message"), block(text));
 
 // The first items at once, the others behind a button.
 function firstFew(items, count, draw, holder, wrap) {
