@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ class DeepSpeedTrainer(Trainer):
         self.engine = engine
         self.loss = loss
 
-    def backward(self, microbatches: list[Any]) -> Tensor:
+    def backward(self, microbatches: Sequence[Any]) -> Tensor:
         expected = self.engine.gradient_accumulation_steps()
         if len(microbatches) != expected:
             raise UsageError(

@@ -41,7 +41,7 @@ class PipelineTrainer(Trainer):
                     )
         self.optimizer = optimizer(list(self._parameters.values()))
 
-    def backward(self, microbatches: list[Any]) -> Tensor | None:
+    def backward(self, microbatches: Sequence[Any]) -> Tensor | None:
         if len(microbatches) != 1:
             raise UsageError("the schedule makes its own micro-batches: leave out accumulate=")
         batch = microbatches[0]

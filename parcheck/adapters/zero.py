@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ class ZeroTrainer(Trainer):
         self.clip = clip
         self.replicated = list(replicated)
 
-    def backward(self, microbatches: list[Any]) -> Tensor:
+    def backward(self, microbatches: Sequence[Any]) -> Tensor:
         losses = []
         for count, batch in enumerate(microbatches, 1):
             loss = self.loss(self.model, batch)

@@ -36,10 +36,14 @@ def gpt2(ctx):
 
 
 def distilgpt2(ctx):
+    from huggingface_hub import snapshot_download
+
+    files = ["config.json", "model.safetensors"]
     try:
-        model = GPT2.from_pretrained("distilbert/distilgpt2", use_cache=False, **NO_DROPOUT)
-    except OSError as error:
-        pytest.skip(f"cannot get distilbert/distilgpt2: {str(error).splitlines()[0]}")
+        folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+    except Exception as error:  # each HTTP library has its own errors
+        pytest.skip(f"cannot download distilbert/distilgpt2: {error!r:.200}")
+    model = GPT2.from_pretrained(folder, use_cache=False, **NO_DROPOUT)
     return model.to(ctx.device, ctx.dtype)
 
 

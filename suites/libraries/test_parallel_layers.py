@@ -70,6 +70,7 @@ def fairscale(ctx):
     layers.destroy_model_parallel()
 
 
+@pytest.mark.filterwarnings("ignore:.*tp_group is None")  # in Megatron's own code
 @dist_test(world=2, dtype=DTYPES)
 def test_megatron_layers(ctx, megatron):
     oracle = plain(ctx)

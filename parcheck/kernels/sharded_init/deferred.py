@@ -42,7 +42,12 @@ class Deferred(Tensor):
     @staticmethod
     def __new__(cls: Any, recipe: Recipe, like: Tensor) -> Any:
         self = Tensor._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+            cls,
+            like.shape,
+            like.stride(),
+            like.storage_offset(),
+            dtype=like.dtype,
+            device=torch.device("cpu"),
         )
         self.recipe = recipe
         return self
@@ -79,7 +84,7 @@ class Deferred(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Deferred:
         twin = Deferred(self.recipe, self).requires_grad_(self.requires_grad)
         twin.__dict__.update(deepcopy(self.__dict__, memo))
-        return twin  # type: ignore[return-value]
+        return twin
 
     def tolist(self) -> Any:
         return self.detach().clone().tolist()
