@@ -21,6 +21,7 @@ from parcheck.judge.diagnosis import UNEXPLAINED, Clues, Finding, diagnose
 from parcheck.results import Comparison, Evidence
 
 _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a heat map
+_MOST_SEARCHED = 1 << 24  # elements, after which no further failure gets one
 _BLUNT_LOSS = 1e-4  # a loss that hides more than this says little about the forward pass
 
 
@@ -77,7 +78,7 @@ class Exam:
         peers = {"loss": ("loss", "gradient")}.get(first.record.kind, (first.record.kind,))
         alike = [failure for failure in self.failures if failure.record.kind in peers]
         if first.record.kind == "loss":  # one number shows no pattern
-            first = next((each for each in alike if each.record.cause != "unexplained"), first)
+            first = next((f for f in alike if f.record.cause not in ("", "unexplained")), first)
         return next((failure for failure in alike if failure.firm), first)
 
     def compare(
@@ -184,16 +185,20 @@ class Exam:
 
     @torch.no_grad()
     def _explain(self) -> None:
+        searched = 0
         for number, failure in enumerate(self.failures):
             record, case = failure.record, failure.case
             if case is None:
                 continue
             known = record.evidence.explanation if record.evidence else ""
-            if number < _EXPLAINED:
-                record.evidence = evidence.locate(case, with_map=number < _MAPPED)
+            in_reach = number < _EXPLAINED and searched < _MOST_SEARCHED
+            searched += case.standard.truth.numel()
+            if in_reach:
+                with at_best():
+                    record.evidence = evidence.locate(case, with_map=number < _MAPPED)
             if record.cause:
                 failure.blame(record.cause, known, failure.firm)
-            elif number < _EXPLAINED:
+            elif in_reach:
                 self.diagnose(failure)
 
     def diagnose(self, failure: Failure) -> None:

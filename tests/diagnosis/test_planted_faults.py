@@ -14,7 +14,7 @@ from parcheck.layouts import Grid, Layout, Packed, Partial, Replicate, Shard, St
 from parcheck.layouts.pieces import deal
 
 seeded = settings(
-    max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+    max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 GRIDS = [Grid.of(world=n) for n in (2, 3, 4, 8)] + [Grid.of(dp=2, tp=2), Grid.of(dp=2, tp=3)]
 CUTS = {

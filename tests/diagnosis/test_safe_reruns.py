@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from parcheck import Mismatch, Shard, check, kernels
+from parcheck.catalogue.parts import passed_on
 
 pytestmark = pytest.mark.dist_test(world=3)
 
@@ -68,15 +69,6 @@ def test_a_passing_check_runs_once(ctx):
     assert len(calls) == 1
 
 
-def ring(x):
-    world, received = dist.get_world_size(), torch.empty_like(x)
-    works = [
-        dist.isend(x.detach(), (dist.get_rank() + 1) % world),
-        dist.irecv(received, (dist.get_rank() - 1) % world),
-    ]
-    return [work.wait() for work in works]
-
-
 def chain(x):
     if dist.get_rank():
         dist.recv(torch.empty_like(x), dist.get_rank() - 1)
@@ -84,7 +76,7 @@ def chain(x):
         dist.send(x.detach(), dist.get_rank() + 1)
 
 
-@pytest.mark.parametrize("talk", [kernels.all_reduce, ring, chain])
+@pytest.mark.parametrize("talk", [kernels.all_reduce, passed_on, chain])
 @pytest.mark.parametrize("upset", ["nothing", "raises", "returns", "another shape"])
 def test_a_rank_that_acts_otherwise_the_second_time(ctx, talk, upset):
     calls = []

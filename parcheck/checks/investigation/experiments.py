@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from parcheck.checks.exam import Exam, at_best
 from parcheck.checks.investigation.lockstep import Lockstep
 from parcheck.checks.investigation.reruns import Rerun, Reruns, graph_nodes
+from parcheck.judge import Standard
 from parcheck.judge.case import Case, dtype_name
+from parcheck.judge.diagnosis import diagnose
 from parcheck.judge.diagnosis.finding import axis_sets, name_axes
 
 _GONE = 0.05  # of a 16-bit limit: what float32 may leave of an error that was only rounding
+_FLOAT32 = 1e-5  # a generous relative noise, as no float32 oracle has been run
 _MOST_SUMS = 6  # reruns
 
 
@@ -36,7 +41,7 @@ def _blame_precision(exam: Exam, wide: Rerun, flipped: bool) -> None:
     dtype = case.standard.dtype or case.spread.dtype
     narrow = dtype is not None and dtype.is_floating_point and dtype.itemsize < 4
     if not all(wide.used(each) <= (_GONE if narrow else 1) for each in exam.failures if each.case):
-        return
+        return _look_closer(exam, wide) if narrow else None
     if flipped or (exam.leading.record.cause == "some-rows" and _is_gross(case)):
         cause = "discrete-flip"
         words = (
@@ -59,6 +64,19 @@ def _blame_precision(exam: Exam, wide: Rerun, flipped: bool) -> None:
     for failure in exam.failures:
         if not failure.firm:
             failure.blame(cause, words)
+
+
+def _look_closer(exam: Exam, wide: Rerun) -> None:
+    """It is wrong in float32 too, where the noise hides less of the pattern."""
+    lead = exam.leading
+    assert lead.case is not None
+    blunt = wide.cases[lead.case.spread.subject]
+    if lead.record.cause != "unexplained" or blunt.measure.passes:
+        return
+    standard = Standard(blunt.standard.truth, torch.float32, blunt.standard.terms, least=_FLOAT32)
+    found = diagnose(Case.judged(blunt.spread, standard), exam.clues(blunt.spread.subject))
+    if found.cause != "precision":
+        lead.adopt(replace(found, words=f"{found.words} It is wrong in float32 too."))
 
 
 def _is_gross(case: Case) -> bool:

@@ -12,6 +12,7 @@ from parcheck.judge.case import Case
 from parcheck.layouts import Grid
 from parcheck.layouts.pieces import widened
 
+_GLANCE = 4096  # elements
 _WIDEST = 4.0  # undoing a large fault leaves its own rounding behind: at most this many limits
 
 
@@ -67,7 +68,13 @@ def as_predicted(case: Case, prediction: Tensor) -> Tensor:
 def _used(case: Case, repaired: Tensor) -> float:
     if repaired.shape != case.standard.truth.shape:
         return float("nan")
-    return case.standard.measure(repaired).used
+    standard = case.standard
+    if repaired.numel() > _GLANCE and standard.slack is None and repaired.is_contiguous():
+        step = repaired.numel() // _GLANCE | 1  # most repairs fail, which a few elements show
+        error = repaired.view(-1)[::step] - standard.truth.reshape(-1)[::step]
+        if error.abs().median() > 4 * _WIDEST * standard.limit:
+            return float("inf")
+    return standard.measure(repaired).used
 
 
 def _allowance(case: Case) -> float:

@@ -24,7 +24,7 @@ from parcheck.judge.diagnosis.finding import (
 from parcheck.judge.diagnosis.readings import readings
 from parcheck.layouts import Seat
 
-_MOST_ROWS, _MOST_COMPARED = 4096, 512  # rows are matched all against all, on some columns
+_MOST_ROWS, _MOST_WORK = 4096, 1 << 28  # rows are matched all against all, on some columns
 _MOST_SORTED = 1 << 24
 
 
@@ -36,7 +36,10 @@ def permuted(case: Case, clues: Clues) -> Finding | None:
     size = float(values.square().mean().sqrt())
     if abs(size - case.standard.size) > 4 * case.standard.limit:
         return None
-    for search in (_other_layout, _rows_moved, _dims_swapped, _any_order):
+    searches = [_other_layout, _rows_moved, _dims_swapped, _any_order]
+    if case.measure.error < size / 8:  # few values are out of place, if any
+        searches = [_rows_moved, _any_order]
+    for search in searches:
         if words := search(case):
             return Finding("permuted", f"it has the right values in the wrong order: {words}")
     return None
@@ -92,7 +95,7 @@ def _rows_moved(case: Case) -> str | None:
         if not 1 < length <= _MOST_ROWS or (full.numel() < 4 * length and not _is_sharp(case)):
             continue
         ours, theirs = (t.movedim(dim, 0).reshape(length, -1) for t in (values, full))
-        step = math.ceil(ours.size(1) / _MOST_COMPARED)
+        step = math.ceil(ours.size(1) * length**2 / _MOST_WORK)
         mode = "donot_use_mm_for_euclid_dist"  # the other loses half the digits
         distances = torch.cdist(ours[:, ::step], theirs[:, ::step], compute_mode=mode)
         sources = _paired(distances)

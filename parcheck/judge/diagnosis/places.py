@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -74,7 +75,7 @@ def _wrong_members(case: Case, squares: Tensor, owners: Tensor) -> list[int]:
     sizes = sums.index_add(0, labels, torch.ones_like(squares).flatten())
     levels = (sums.index_add(0, labels, squares.flatten()) / sizes.clamp(min=1)).sqrt()
     holders = [member for member in case.members if sizes[member + 1]]
-    for wrong in _splits(levels[[member + 1 for member in holders]]):
+    for wrong in _splits(levels[[member + 1 for member in holders]], squares.numel()):
         members = [holders[at] for at in wrong]
         if _right_outside(case, torch.isin(owners, torch.tensor(members, device=owners.device))):
             return members
@@ -84,7 +85,7 @@ def _wrong_members(case: Case, squares: Tensor, owners: Tensor) -> list[int]:
 def _wrong_rows(case: Case, squares: Tensor, dim: int) -> _Rows | None:
     length = squares.size(dim)
     lines = squares.movedim(dim, 0).reshape(length, -1)
-    for wrong in _splits(lines.mean(1).sqrt()):
+    for wrong in _splits(lines.mean(1).sqrt(), lines.numel()):
         mask = torch.zeros(length, dtype=torch.bool, device=squares.device)
         mask[wrong] = True
         shape = [length if each == dim else 1 for each in range(squares.dim())]
@@ -101,19 +102,25 @@ def _wrong_rows(case: Case, squares: Tensor, dim: int) -> _Rows | None:
     return None
 
 
-def _splits(levels: Tensor) -> list[list[int]]:
+def _splits(levels: Tensor, elements: int) -> list[list[int]]:
     """The parts that stand well clear of the rest. `levels` are errors over the limit."""
     found = []
     for threshold in (1.0, 0.5, 4.0):
         wrong = levels > threshold
         if not wrong.any() or wrong.all():
             continue
-        # Among many errors a few are small by chance, and then others are nearly as small.
         ranked = levels[wrong].sort().values
         typical = ranked[len(ranked) // (2 if 2 * len(ranked) <= len(levels) else 10)]
-        if typical > _GAP * levels[~wrong].max():
+        if typical > _gap(len(levels), len(ranked), elements) * levels[~wrong].max():
             found.append(wrong.nonzero().flatten().tolist())
     return [each for at, each in enumerate(found) if each not in found[:at]]
+
+
+def _gap(parts: int, wrong: int, elements: int) -> float:
+    """Among random errors a few are small by chance, so few right elements must be far smaller."""
+    choices = math.lgamma(parts + 1) - math.lgamma(wrong + 1) - math.lgamma(parts - wrong + 1)
+    right = max(1, elements * (parts - wrong) // parts)
+    return _GAP * math.exp((choices + math.log(100)) / right)
 
 
 def _right_outside(case: Case, mask: Tensor) -> bool:
