@@ -107,8 +107,8 @@ def test_a_parameter_and_its_gradient_move_between_any_two_layouts(ctx):
 @dist_test(world=[1, 2, 3, 4, 8], dtype=["float32"])
 def test_a_rank_allocates_only_its_shard(ctx):
     build = gpt2(vocab_size=12_000, n_embd=96)
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as record:
         model = build_sharded(build)
-    largest = max(event.self_cpu_memory_usage for event in profiler.events())
+    largest = max(event.self_cpu_memory_usage for event in record.events())
     assert model.transformer.wte.weight.shape == (12_000 // ctx.world, 96)
     assert largest == model.transformer.wte.weight.nbytes
