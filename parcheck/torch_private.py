@@ -1,11 +1,22 @@
 """Every use that the harness makes of torch's private names: look here first on a new release."""
 
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+
+_C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+# For the checks
 
 
 def default_store() -> dist.Store:
@@ -29,3 +40,183 @@ def backward(roots: list[torch.Tensor], seeds: list[torch.Tensor]) -> None:
     torch.autograd.graph._engine_run_backward(
         tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+# For keeping a rank clean
+
+
+def groups() -> dict[Any, str]:
+    """This rank's live process groups and their names, oldest first."""
+    return dict(c10d._world.pg_names)
+
+
+def group_count() -> int:
+    """The number that names the next group. Ranks must agree on it, and never use one twice."""
+    return int(c10d._world.group_count)
+
+
+def set_group_count(count: int) -> None:
+    c10d._world.group_count = count
+
+
+def clear_dtensor_caches() -> None:
+    """A new mesh equals a destroyed one, so these would hand back results on dead groups."""
+    if api := sys.modules.get("torch.distributed.tensor._api"):
+        propagator = api.DTensor._op_dispatcher.sharding_propagator
+        propagator.propagate_op_sharding.cache_clear()
+        torch._C._clear_DTensor_sharding_propagator_cache()
+        redistribute = sys.modules["torch.distributed.tensor._redistribute"]
+        redistribute.clear_redistribute_planner_cache()
+        collectives = sys.modules["torch.distributed.tensor._collective_utils"]
+        for cached in (
+            getattr(propagator, "_propagate_tensor_meta_cached", None),
+            getattr(redistribute, "_gen_transform_infos", None),
+            getattr(collectives.MeshTopoInfo, "build_from_mesh", None),
+        ):
+            if cached is not None and hasattr(cached, "cache_clear"):
+                cached.cache_clear()
+
+
+def forget_compiled_code() -> None:
+    """Compiled graphs hold the names of process groups."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    if frames and frames.input_codes.seen:
+        torch.compiler.reset()
+
+
+def default_device() -> torch.device | None:
+    """What torch.set_default_device was last given."""
+    context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return None if context is None else context.device
+
+
+def is_bad_fork() -> bool:
+    """Whether torch will refuse CUDA here, because the parent process used it."""
+    return bool(torch.cuda._is_in_bad_fork())
+
+
+def has_modes_on() -> bool:
+    """Whether a context that changes what every op does has been left open on this thread."""
+    function_modes = _C._len_torch_function_stack() - (default_device() is not None)
+    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(function_modes or _C._len_torch_dispatch_stack() or hooks)
+
+
+# For watching collectives
+
+C10D_FILE = c10d.__file__
+ENGINE_FRAME = "_engine_run_backward"
+no_torch_function = _C.DisableTorchFunction
+no_subclass_function = _C.DisableTorchFunctionSubclass
+unbox_group = dist.ProcessGroup.unbox
+unwatched_wait = dist.Work.wait
+unbox_work = dist.Work.unbox
+waits_may_be_in_graph = _C._distributed_c10d._allow_inflight_collective_as_graph_input
+
+
+def uncompiled(function: F) -> F:
+    """As torch.compiler.disable, which would spend seconds importing dynamo."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def nothing_compiled(on_compile: Callable[..., None]) -> bool:
+    """Whether dynamo has compiled nothing since its reset. It calls `on_compile` when it does."""
+    dynamo = sys.modules.get("torch._dynamo")
+    if not hasattr(dynamo, "reset"):  # not imported, or not yet whole
+        return True
+    callbacks = dynamo.callback.callback_handler  # type: ignore[union-attr]
+    if on_compile not in callbacks.start_callbacks:
+        callbacks.register_start_callback(on_compile)
+    return not dynamo.convert_frame.input_codes.seen  # type: ignore[union-attr]
+
+
+def c10d_ops(names: Iterable[str]) -> Iterator[tuple[str, list[Any], Callable[..., Any]]]:
+    """Of those that this torch has: the name, the schema's arguments and the backend's kernel."""
+    for name in names:
+        if hasattr(torch.ops.c10d, name):
+            op = getattr(torch.ops.c10d, name).default
+            yield name, op._schema.arguments, op._handle.redispatch_boxed
+
+
+def intercept(kernels: dict[str, Callable[..., Any]]) -> Callable[[], None]:
+    """Put a kernel `(keys, *args)` just above each op's backend. Returns what removes them."""
+    library = torch.library.Library("c10d", "IMPL")
+    for name, kernel in kernels.items():
+        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    return library._destroy
+
+
+def below_interception(keys: Any) -> Any:
+    return keys.remove(_C.DispatchKey.BackendSelect)
+
+
+def global_ranks(group: dist.ProcessGroup) -> tuple[int, ...] | None:
+    ranks = c10d._world.pg_group_ranks.get(group)
+    return None if ranks is None else tuple(sorted(ranks, key=ranks.__getitem__))
+
+
+def in_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+def in_custom_forward() -> bool:
+    """Whether an autograd.Function's forward is running, which turns forward gradients off."""
+    return not _C._is_fwd_grad_enabled()
+
+
+def current_stream(device: torch.device) -> int:
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return int(_C._cuda_getCurrentRawStream(index))
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    """Rises with every write through the tensor or a view of its base."""
+    return None if tensor.is_inference() else tensor._version
+
+
+def base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def tensors_on(storage: torch.UntypedStorage) -> int:
+    return int(_C._storage_Use_Count(storage._cdata)) - 1  # the storage object counts itself
+
+
+def decorate(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
+    original = getattr(owner, name)
+    setattr(owner, name, uncompiled(functools.wraps(original)(decorator(original))))
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
+    """Send calls of `owner.name` through `around(original, *args, **kwargs)`."""
+    decorate(owner, name, lambda inner: lambda *args, **kwargs: around(inner, *args, **kwargs))
+
+
+def wrap_coalescing(start: Callable[..., Any], end: Callable[..., Any]) -> None:
+    wrap(dist.ProcessGroup, "_start_coalescing", start)
+    wrap(dist.ProcessGroup, "_end_coalescing", end)
+
+
+def wrap_new_group(around: Callable[..., Any]) -> None:
+    """`around(create, ranks, name)`; the default group's ranks are empty."""
+
+    def spell_out(original: Any, *args: Any, **kwargs: Any) -> Any:
+        ranks = args[2] if len(args) > 2 else kwargs.get("global_ranks_in_group")
+        name = args[5] if len(args) > 5 else kwargs.get("group_name")
+        return around(lambda: original(*args, **kwargs), tuple(ranks or ()), str(name))
+
+    wrap(c10d, "_new_process_group_helper", spell_out)
+
+
+def wrap_device_synchronize(around: Callable[..., Any]) -> None:
+    for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
+        if torch.version.cuda and hasattr(_C, name):
+            wrap(_C, name, around)
+
+
+def decorate_register_work(decorator: Callable[[Any], Any]) -> None:
+    decorate(_C._distributed_c10d, "_register_work", decorator)

@@ -6,6 +6,7 @@ A spec holds `rank`, `world`, `device`, `gpu`, `folder`, `environment` and `link
 
 from __future__ import annotations
 
+import atexit
 import faulthandler
 import gc
 import io
@@ -24,7 +25,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from parcheck.launch import link, private
+from parcheck.launch import link
 from parcheck.launch.link import Message
 from parcheck.launch.traces import STACK_SIGNAL, Traces
 
@@ -76,6 +77,8 @@ class Rank:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(self.device)
+            # Gives backward's thread its CUDA context, without which cuBLAS warns in some test.
+            (torch.ones((), device=self.device, requires_grad=True) * 2).backward()
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=store,
@@ -150,7 +153,7 @@ class Rank:
         pkgutil.resolve_name(self.spec["entry"])(self)
 
     def leave(self, error: str) -> NoReturn:
-        private.run_exit_functions()
+        atexit._run_exitfuncs()
         self.output()
         self.link.send({"kind": "stopped", "error": error})
         self.link.receive()  # until killed: a peer may yet need this end of its last collective

@@ -113,7 +113,7 @@ class Server:
             for sibling in self._client.descriptors:
                 os.close(sibling)
             if spec["device"] == "cuda":
-                spec["cuda_was_touched"] |= import_module("parcheck.launch.private").is_bad_fork()
+                spec["cuda_was_touched"] |= import_module("parcheck.torch_private").is_bad_fork()
             if spawn or spec["cuda_was_touched"]:
                 _exec_rank(spec)
             import_module("parcheck.launch.rank").main(spec)

@@ -16,7 +16,7 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
-from parcheck.launch import private
+from parcheck import torch_private
 
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 
@@ -61,7 +61,7 @@ def _switches(device: torch.device) -> dict[str, Switch]:
     backends: Any = torch.backends
     switches: dict[str, Switch] = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "device": (private.default_device, torch.set_default_device),
+        "device": (torch_private.default_device, torch.set_default_device),
         "folder": (os.getcwd, os.chdir),
         "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
         "threads": (torch.get_num_threads, torch.set_num_threads),
@@ -112,16 +112,16 @@ class ProcessState:
     def __init__(self, device: torch.device):
         self._device = device
         self._switches = _switches(device)
-        self._base = Layer(self._read(), list(private.groups()))
+        self._base = Layer(self._read(), list(torch_private.groups()))
 
     @contextmanager
     def recording(self) -> Iterator[Layer]:
-        layer, flags, groups = Layer(), self._read(), private.groups()
+        layer, flags, groups = Layer(), self._read(), torch_private.groups()
         try:
             yield layer
         finally:
             layer.flags = {name: now for name, now in self._read().items() if now != flags[name]}
-            layer.groups = [group for group in private.groups() if group not in groups]
+            layer.groups = [group for group in torch_private.groups() if group not in groups]
 
     def adopt(self, layer: Layer) -> None:
         """Make a layer last as long as the process."""
@@ -147,25 +147,30 @@ class ProcessState:
     def strays(self, layers: Iterable[Layer]) -> list[Any]:
         """The groups that no layer owns, oldest first."""
         owned = {group for layer in (self._base, *layers) for group in layer.groups}
-        return [group for group in private.groups() if group not in owned]
+        return [group for group in torch_private.groups() if group not in owned]
 
     def can_recover(self, strays: list[Any]) -> bool:
-        live = private.groups()
+        live = torch_private.groups()
         # A name made from a hash would come up again, and meet its old keys in the store.
         named_in_turn = all(live[group].isdigit() for group in strays)
         can_print = not (sys.stdout.closed or sys.stderr.closed)
-        return can_print and named_in_turn and all(group in live for group in self._base.groups)
+        # torch 2.11's checkpoint leaves its hooks on when the code inside it raises.
+        is_plain = not (torch_private.has_modes_on() or torch.is_inference_mode_enabled())
+        is_whole = all(group in live for group in self._base.groups)
+        return can_print and named_in_turn and is_plain and is_whole
 
     def clear_caches(self) -> None:
-        private.clear_dtensor_caches()
-        private.forget_compiled_code()
+        torch_private.clear_dtensor_caches()
+        torch_private.forget_compiled_code()
 
     def destroy(self, groups: list[Any]) -> None:
         """Only once every rank has finished with them: gloo drops what it has yet to deliver."""
         while groups:
             dist.destroy_process_group(groups.pop())
         if self._device.type == "cuda":
-            self._in_backward_thread(private.clear_dtensor_caches)  # the caches are per thread
+            self._in_backward_thread(
+                torch_private.clear_dtensor_caches
+            )  # the caches are per thread
         gc.collect()  # a group keeps its sockets and threads while a dead mesh refers to it
 
     def _in_backward_thread(self, function: Callable[[], None]) -> None:

@@ -14,9 +14,8 @@ from typing import Any
 import pytest
 import torch
 
-from parcheck import codec
+from parcheck import codec, torch_private
 from parcheck.checks import scope
-from parcheck.launch import private
 from parcheck.launch.link import Message
 from parcheck.launch.rank import Rank
 from parcheck.launch.state import Layer, ProcessState
@@ -61,9 +60,9 @@ class Worker:
         jobs = {"prepare": self._prepare, "run": self._run, "tidy": self._tidy}
         while (job := self._rank.link.receive()) and job["kind"] != "stop":
             self._job, self._reports, self._warnings = job, [], []
-            private.set_group_count(max(job["group_count"], private.group_count()))
+            torch_private.set_group_count(max(job["group_count"], torch_private.group_count()))
             answer = jobs[job["kind"]](job)
-            answer |= {"group_count": private.group_count(), **self._rank.output()}
+            answer |= {"group_count": torch_private.group_count(), **self._rank.output()}
             self._rank.link.send({"kind": "done", **answer})
         try:
             pytest_private.tear_down_towards(session, None)

@@ -13,7 +13,8 @@ from typing import Any
 
 import torch
 
-from parcheck.watch import ops, private
+from parcheck import torch_private
+from parcheck.watch import ops
 from parcheck.watch.ops import Collective
 from parcheck.watch.sites import Owner
 
@@ -167,7 +168,7 @@ def _complete(collective: Collective, inputs: Tensors) -> tuple[Any, Tensors]:
     result = collective.run_on(inputs, outputs)
     queued = collective.call.stream is not None and collective.call.waiting == "blocking"
     if not queued and (work := ops.work_of(result)) is not None:
-        private.unwatched_wait(work)
+        torch_private.unwatched_wait(work)
     return result, outputs
 
 

@@ -13,7 +13,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from parcheck.watch import private, sites, traps
+from parcheck import torch_private
+from parcheck.watch import sites, traps
 from parcheck.watch.ops import Collective
 from parcheck.watch.traps import Span
 
@@ -61,11 +62,11 @@ class _Buffer:
 
     def has_a_twin(self) -> bool:
         """Whether another tensor holds this memory, as `x` does if the call got `x.data`."""
-        known = 1 if private.base(self.tensor) is None else 2
-        return self.is_whole() and private.tensors_on(self.storage) > known
+        known = 1 if torch_private.base(self.tensor) is None else 2
+        return self.is_whole() and torch_private.tensors_on(self.storage) > known
 
     def has_new_version(self) -> bool:
-        return private.version(self.tensor) != self.version
+        return torch_private.version(self.tensor) != self.version
 
     def is_poisoned(self) -> bool:
         start = self.span.start
@@ -83,7 +84,7 @@ class Flight:
         self._fail = fail
         # An output's version also rises by mark_dirty, and when gloo's thread fills a CUDA tensor.
         alone = self.runs_on_copies or self.call.stream is not None
-        self._versions_tell = alone and not private.in_custom_forward()
+        self._versions_tell = alone and not torch_private.in_custom_forward()
         in_place = collective.in_place and collective.outputs
         # gloo's reduce uses every rank's tensor as scratch space.
         scratch = self.call.op == "reduce" and self.call.stream is None
@@ -109,7 +110,7 @@ class Flight:
                 if not buffer.is_whole():
                     buffer.stand_in()
         for buffer in (*self._sent, *self._filled):  # only now: the call itself may write
-            buffer.version = private.version(buffer.tensor)
+            buffer.version = torch_private.version(buffer.tensor)
         tensors = [buffer.tensor for buffer in self._filled]
         if self.by_user and any(buffer.has_a_twin() for buffer in self._filled):
             nearby = traps.among(sites.user_variables(sys._getframe()))
@@ -160,7 +161,7 @@ class Flight:
         return torch.stack(verdicts).any() if verdicts else False
 
     def _is_comparable(self, buffer: _Buffer) -> bool:
-        on_own_stream = private.current_stream(buffer.tensor.device) == self.call.stream
+        on_own_stream = torch_private.current_stream(buffer.tensor.device) == self.call.stream
         return on_own_stream and Span.of(buffer.tensor) == buffer.span
 
     def deliver(self) -> None:

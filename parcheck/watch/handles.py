@@ -17,7 +17,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from parcheck.watch import private, traps
+from parcheck import torch_private
+from parcheck.watch import traps
 from parcheck.watch.flights import Flight
 from parcheck.watch.journal import Journal
 from parcheck.watch.log import Call
@@ -95,7 +96,7 @@ class Handles:
         if endless and handle.call.stream is None:
             self._journal.blocked[thread] = handle.numbers
         elif endless:
-            stream = private.current_stream(handle.device)
+            stream = torch_private.current_stream(handle.device)
             for number in handle.numbers:
                 self._journal.note("wait", number, stream)
         try:
@@ -135,7 +136,7 @@ class Handles:
 
         def deliver(done: Any) -> Any:
             value = done.value()
-            with private.no_torch_function():
+            with torch_private.no_torch_function():
                 for flight in flights:
                     flight.deliver()
                     value = flight.originals(value) if flight.storages else value
@@ -216,7 +217,7 @@ class Handles:
         __tracebackhide__ = True
         if not handle.flights:
             return
-        with private.no_torch_function():
+        with torch_private.no_torch_function():
             for flight in self._release(handle):
                 written = flight.was_written()
                 flight.deliver()

@@ -6,6 +6,7 @@ A line is written before the call that it describes, so it outlives a backend th
     wait     call, stream      that CUDA stream now waits for the call
     unseen   call              its future was taken, so its wait will not be seen
     refused  call              the backend raised
+    broke                      it failed in the middle of a send or receive
     still    the fields of a `Stillness`; repeated for as long as it lasts
     moved                      it no longer does
     found    cause, message    a fault that the rank found by itself

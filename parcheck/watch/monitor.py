@@ -70,7 +70,7 @@ class Monitor:
         self._read()
         self._exchanges.run_streams()
         ended = all(state.ending and not state.late for state in self._ranks)
-        return ended and self._exchanges.all_complete
+        return ended and self._exchanges.all_complete and not self._has_broken
 
     def recent(self, rank: int) -> list[str]:
         """The rank's last calls, oldest first."""
@@ -83,6 +83,7 @@ class Monitor:
         self._disputed: list[tuple[Exchange, str]] = []
         self._found: Finding | None = None  # by a rank itself
         self._finding = None
+        self._has_broken = False  # a backend, in the middle of a send or receive
         self._looks = 0
         self._suspicion: Any = None
         self._pulses_then: dict[int, int] = {}
@@ -110,6 +111,8 @@ class Monitor:
             exchange.unseen.add(rank)
         elif kind == "refused":
             self._exchanges.refused(rank, *values)
+        elif kind == "broke":
+            self._has_broken = True
         elif kind in ("found", "hint"):
             cause, message = values
             finding = Finding(cause, message.replace("\n", f", on rank {rank}\n", 1))
@@ -135,6 +138,9 @@ class Monitor:
         exchanges = self._exchanges
         exchanges.run_streams()
         finished = {r for r, state in enumerate(self._ranks) if state.ending == "finished"}
+        # Where they are its first to that peer, NCCL answers two facing sends with an error.
+        if self._has_broken and (cycle := deadlocks.find(exchanges, {}, set())):
+            return cycle.finding()
         if any(state.ending == "failed" for state in self._ranks):
             return None  # whatever waits now is a consequence
         if certain := deadlocks.abandoned(exchanges, finished) or deadlocks.find(

@@ -11,7 +11,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from parcheck.watch import private, strides
+from parcheck import torch_private
+from parcheck.watch import strides
 from parcheck.watch.log import Call, Waiting
 from parcheck.watch.sites import Origin
 
@@ -65,7 +66,7 @@ class Op:
 
 
 def every_op() -> Iterator[tuple[str, Op]]:
-    for name, arguments, backend in private.c10d_ops(_OPS):
+    for name, arguments, backend in torch_private.c10d_ops(_OPS):
         yield name, Op(name, arguments, backend)
 
 
@@ -88,10 +89,10 @@ def seat() -> tuple[int, int]:
 
 
 def _group(boxed: Any) -> Group | None:
-    group = private.unbox_group(boxed)
+    group = torch_private.unbox_group(boxed)
     known = _groups.get(group)
     if known is None:
-        ranks = private.global_ranks(group)
+        ranks = torch_private.global_ranks(group)
         if ranks is None:
             return None
         pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
@@ -147,7 +148,7 @@ class Collective:
 
 def work_of(result: Any) -> dist.Work | None:
     boxed = result[-1] if isinstance(result, tuple) else result
-    return None if boxed is None else private.unbox_work(boxed)
+    return None if boxed is None else torch_private.unbox_work(boxed)
 
 
 def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective | None:
@@ -162,7 +163,7 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
     backend = group.backends.get(device.type)
     if backend not in ("gloo", "nccl"):
         return None
-    stream = private.current_stream(device) if backend == "nccl" else None
+    stream = torch_private.current_stream(device) if backend == "nccl" else None
     reduce = None
     if op.reduce is not None:
         reduce = args[op.reduce].op() if origin.reduce is None else origin.reduce
@@ -173,7 +174,7 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
     if plain and op.family != "all_to_all" and sys.exception() is None:
         shapes = [tensor.shape for tensor in tensors]
         options = [args[place] for place in op.options]
-        backward = private.in_backward()
+        backward = torch_private.in_backward()
         key = (op, origin, stream, reduce, backward, tensors[0].dtype, *options, *shapes)
     call = group.described.get(key)
     if call is None:
@@ -223,7 +224,7 @@ def _describe(
         stream=stream,
         waiting=waiting,
         site=origin.site,
-        backward=private.in_backward(),
+        backward=torch_private.in_backward(),
         handling="" if handling is None else f"{handling!r:.200}",
         dtype=dtype.removeprefix("torch."),
         shapes=tuple(tuple(tensor.shape) for tensor in agreed),

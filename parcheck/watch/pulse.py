@@ -13,7 +13,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from parcheck.watch import private
+from parcheck import torch_private
 from parcheck.watch.journal import Journal
 from parcheck.watch.log import Stillness
 from parcheck.watch.sites import Owner, owner_of
@@ -68,7 +68,9 @@ def _look(journal: Journal, ignored: set[int | None]) -> tuple[Any, Stillness | 
     )
     # While one thread waits another may yet make the missing call, unless all it does is wait for
     # the first, as backward() does for the thread of a GPU.
-    if (blocked or on_channel) and any(f.f_code.co_name != private.ENGINE_FRAME for f in free):
+    if (blocked or on_channel) and any(
+        f.f_code.co_name != torch_private.ENGINE_FRAME for f in free
+    ):
         return position, None
     return position, Stillness(
         tuple(number for numbers in blocked.values() for number in numbers),

@@ -16,9 +16,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from parcheck import channel
+from parcheck import channel, torch_private
 from parcheck.errors import UsageError
-from parcheck.watch import faults, log, ops, private, pulse, sites, strides
+from parcheck.watch import faults, log, ops, pulse, sites, strides
 from parcheck.watch.faults import paused
 from parcheck.watch.handles import Handle, Handles
 from parcheck.watch.journal import Journal
@@ -65,7 +65,10 @@ class _Test:
             result = self._run(collective, handle, batched)
         except Exception as error:
             journal.blocked.pop(thread, None)
-            journal.note("refused", number)
+            if is_p2p and isinstance(error, dist.DistBackendError):
+                journal.note("broke")
+            else:
+                journal.note("refused", number)
             if message := strides.refused(call, [*collective.inputs, *collective.outputs], error):
                 journal.note("hint", "strided-collective", message)
             raise
@@ -89,7 +92,7 @@ class _Test:
             handle
             and collective.call.waiting == "async"
             and collective.origin.owner is not sites.Owner.TORCH
-            and not private.waits_may_be_in_graph()
+            and not torch_private.waits_may_be_in_graph()
         ):
             return self.handles.take_off(collective, handle)
         return collective.run()
@@ -129,7 +132,7 @@ def end(failed: bool = False) -> None:
     """Only the first call after `begin` counts."""
     if test := _process.test:
         try:
-            with private.no_torch_function():
+            with torch_private.no_torch_function():
                 test.handles.close(failed)
         finally:
             _process.test = None
@@ -169,14 +172,14 @@ def _while_in(rules: list[Any], rule: Any) -> Iterator[None]:
 def _intercept() -> None:
     if _process.remove_kernels is None:
         kernels = {name: _kernel(op) for name, op in ops.every_op()}
-        _process.remove_kernels = private.intercept(kernels)
+        _process.remove_kernels = torch_private.intercept(kernels)
 
 
 def _kernel(op: Op) -> Callable[..., Any]:
-    @private.uncompiled
+    @torch_private.uncompiled
     def kernel(keys: Any, *args: Any) -> Any:
         __tracebackhide__ = True
-        keys = private.below_interception(keys)
+        keys = torch_private.below_interception(keys)
         test = _process.test
         if test is None and _process.log is not None:
             os.write(_process.log[0], log.encode("late"))
@@ -184,13 +187,13 @@ def _kernel(op: Op) -> Callable[..., Any]:
             return op.backend(keys, *args)
         origin = sites.origin(sys._getframe().f_back)
         if _process.forbidding and (
-            threading.get_ident() in _process.forbidding or private.in_backward()
+            threading.get_ident() in _process.forbidding or torch_private.in_backward()
         ):
             raise UsageError(
                 f"the oracle communicates: it calls {op.name} at {origin.site}. An oracle is the "
                 "single-device computation: give it the full tensors and no process group"
             )
-        with private.no_torch_function():
+        with torch_private.no_torch_function():
             collective = ops.read(op, keys, args, origin)
             if collective and _process.gates:
                 _process.gates[-1](collective.call)
@@ -205,11 +208,11 @@ def _wrap_waits() -> None:
     """Everything but the collectives themselves by which a rank waits for another."""
     ways = ("wait", "synchronize", "block_current_stream", "is_completed", "get_future", "result")
     for name in filter(dir(dist.Work).__contains__, ways):
-        private.decorate(dist.Work, name, _through_handles(getattr(Handles, name)))
-    private.decorate_register_work(_through_handles(Handles.register))
-    private.wrap_coalescing(_start_batch, _end_batch)
-    private.wrap_new_group(_new_group)
-    private.wrap_device_synchronize(_synchronize)
+        torch_private.decorate(dist.Work, name, _through_handles(getattr(Handles, name)))
+    torch_private.decorate_register_work(_through_handles(Handles.register))
+    torch_private.wrap_coalescing(_start_batch, _end_batch)
+    torch_private.wrap_new_group(_new_group)
+    torch_private.wrap_device_synchronize(_synchronize)
     channel.waiting_for = _waiting_for
 
 

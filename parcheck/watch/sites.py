@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from parcheck.watch import private
+from parcheck import torch_private
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
 _PARCHECK = str(Path(__file__).parents[1]) + os.sep
@@ -42,11 +42,11 @@ class Origin(NamedTuple):
 @cache
 def owner_of(file: str) -> Owner:
     if file.startswith(_TORCH):
-        passes_on = file == private.C10D_FILE or file.endswith(("c10d_logger.py", "overrides.py"))
+        passes_on = file.endswith((torch_private.C10D_FILE, "c10d_logger.py", "overrides.py"))
         return Owner.PLUMBING if passes_on else Owner.TORCH
     if file.startswith(_PARCHECK):
         part = file.removeprefix(_PARCHECK).split(os.sep)[0]
-        if part == "watch":
+        if part in ("watch", "torch_private.py"):
             return Owner.PLUMBING
         return Owner.USER if part in ("kernels", "catalogue", "bundled") else Owner.HARNESS
     if file.endswith("typing_extensions.py") or file.startswith("<frozen"):
@@ -70,7 +70,7 @@ def _line(frame: FrameType) -> str:
 def origin(frame: FrameType | None) -> Origin:
     """The innermost line of the user's, with the line of the library that acted for it, if any."""
     function, reduce, inner, caller = "", None, "", None
-    if frame is not None and frame.f_code.co_filename == private.C10D_FILE:
+    if frame is not None and frame.f_code.co_filename == torch_private.C10D_FILE:
         function = frame.f_code.co_name
         if "reduce" in function and type(op := frame.f_locals.get("op")) is _RedOpType:
             reduce = int(op)
@@ -79,7 +79,7 @@ def origin(frame: FrameType | None) -> Origin:
         file = code.co_filename
         owner = owner_of(file)
         if owner is _PLUMBING or code.co_name == "__torch_function__":
-            if function and caller is None and file == private.C10D_FILE:
+            if function and caller is None and file == torch_private.C10D_FILE:
                 function = code.co_name
         elif owner is _USER:
             site = f"{inner} from {_line(frame)}" if inner else _line(frame)

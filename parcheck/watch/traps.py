@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from parcheck.watch import private
+from parcheck import torch_private
 from parcheck.watch.strides import is_dense
 
 
@@ -78,10 +78,10 @@ def among(values: list[Any]) -> list[torch.Tensor]:
 
 def set_around(tensors: list[torch.Tensor], owner: Owner) -> None:
     """Compiled code is specialised on its inputs' classes, so there are no traps beside it."""
-    if tensors and private.nothing_compiled(on_compile=_lift_all):
+    if tensors and torch_private.nothing_compiled(on_compile=_lift_all):
         for tensor in tensors:
             _set_on(tensor, owner)
-            if (base := private.base(tensor)) is not None:
+            if (base := torch_private.base(tensor)) is not None:
                 _set_on(base, owner)
 
 
@@ -121,15 +121,15 @@ def _storage(tensor: torch.Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if plain and tensor.layout is torch.strided else None
 
 
-@private.uncompiled
+@torch_private.uncompiled
 def _look(
     cls: type, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     __tracebackhide__ = True
     kwargs = kwargs or {}
-    with private.no_subclass_function():
+    with torch_private.no_subclass_function():
         result = func(*args, **kwargs)
-    with private.no_torch_function():
+    with torch_private.no_torch_function():
         _judge(getattr(func, "__name__", ""), args, kwargs, list(_tensors(result)))
     return result
 

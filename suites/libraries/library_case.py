@@ -9,7 +9,9 @@ from parcheck import randomize
 
 DTYPES = ["float32", "bfloat16"]
 VOCABULARY = 96
-ADAMW = partial(torch.optim.AdamW, lr=0.02)  # enough to move bfloat16 weights without masters
+# This rate moves bfloat16 weights that have no masters. foreach, the default on a GPU, refuses a
+# model that is only partly DTensors.
+ADAMW = partial(torch.optim.AdamW, lr=0.02, foreach=False)
 
 
 def need(module, package):

@@ -53,7 +53,7 @@ def test_state_saved_at_one_world_loads_at_another(ctx, tmp_path):
         batches = oracle.batches(ctx)
         if ctx.rank < world:
             train_a_leg(oracle, batches, group, stage, tmp_path, leg)
-        dist.barrier()
+        dist.barrier(device_ids=[ctx.device.index] if ctx.device.type == "cuda" else None)
 
 
 def train_a_leg(oracle, batches, group, stage, folder, leg):

@@ -58,7 +58,11 @@ def run(suite, ctx, target, **fixtures):
         (STEPS, "test_accumulation_and_clipping", 1),
     ),
     schedule_cut_off=(
-        (ZeroOptimizer._expose_wrapped, "= self._wrapped.param_groups", "= deepcopy(self._wrapped.param_groups)"),
+        (
+            ZeroOptimizer._expose_wrapped,
+            "= self._wrapped.param_groups",
+            "= deepcopy(self._wrapped.param_groups)",
+        ),
         (STEPS, "test_parameter_groups_and_a_schedule"),
     ),
     start_not_broadcast=(
@@ -114,7 +118,9 @@ def test_an_overflow_kept_local_fails_the_zero_suite(ctx, mutate, suite):
 
 @dist_test(world=2, dtype="bfloat16")
 def test_masters_rounded_every_step_fail_the_zero_suite(ctx, mutate, suite):
-    mutate(ZeroOptimizer._follow_model, "== current, shard, current", "== current, current, current")
+    mutate(
+        ZeroOptimizer._follow_model, "== current, shard, current", "== current, current, current"
+    )
     with pytest.raises(Mismatch):
         suite(STEPS).test_sgd(ctx, 2, True)
 

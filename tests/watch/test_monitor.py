@@ -125,6 +125,14 @@ def test_streams_that_wait_for_each_other_though_both_hosts_ran_on():
     assert "rank 0 -> rank 1 -> rank 0" in watch([a, b, END], [b, a, END]).finding().message
 
 
+def test_sends_that_face_each_other_and_break_the_backend():
+    broke = [log.encode("broke"), log.encode("end", True)]
+    sends = [[queued("send", peer=1 - rank), *broke] for rank in range(2)]
+    assert cause(*sends) == "deadlock"
+    paired = watch(sends[0], [queued("recv", peer=0), *broke])
+    assert paired.finding() is None and not paired.in_step()
+
+
 def test_other_streams_and_async_calls_may_take_any_order():
     a, b = queued(group="1", stream=5), queued(group="2", stream=6)
     assert cause([a, b, END], [b, a, END]) is None

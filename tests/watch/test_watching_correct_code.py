@@ -217,7 +217,7 @@ def test_objects_and_an_expected_error(ctx):
     dist.all_gather_object(names := [None] * ctx.world, "rank" * (ctx.rank + 1))
     assert names[1] == "rankrank"
     if ctx.rank == 0:
-        with pytest.raises((RuntimeError, ValueError)):
+        with pytest.raises((RuntimeError, TypeError, ValueError)):
             dist.all_gather_into_tensor(mine(ctx, 3).long(), mine(ctx, 3))
 
 

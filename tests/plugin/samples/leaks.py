@@ -1,6 +1,7 @@
 """Each test makes a mess of its process, and first checks that the one before left none."""
 
 import os
+from contextlib import nullcontext
 
 import psutil
 import pytest
@@ -8,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
+from torch.overrides import BaseTorchFunctionMode, has_torch_function
 
 from parcheck import dist_test
 
 pytestmark = dist_test(world=2)
-SEEN = []
+SEEN, OPEN = [], []
 
 
 def flags():
@@ -49,6 +51,23 @@ def test_flags(ctx, way):
         torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
     if way == "flag":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+
+
+CONTEXTS = {
+    "hooks": lambda: torch.autograd.graph.saved_tensors_hooks(torch.zeros_like, lambda x: x),
+    "inference": torch.inference_mode,
+    "function": BaseTorchFunctionMode,
+    "none": nullcontext,
+}
+
+
+@pytest.mark.parametrize("kind", CONTEXTS)
+def test_contexts_left_open(kind):
+    x = torch.ones(1, requires_grad=True)
+    assert not has_torch_function((x,))
+    assert torch.autograd.grad(x * x, x)[0].item() == 2
+    OPEN.append(CONTEXTS[kind]())
+    OPEN[-1].__enter__()
 
 
 @pytest.mark.parametrize("time", range(6))
