@@ -23,6 +23,10 @@ def default_store() -> dist.Store:
     return c10d._get_default_store()
 
 
+def group_named(name: str) -> dist.ProcessGroup:
+    return _C._distributed_c10d._resolve_process_group(name)
+
+
 def gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, **where: str) -> Any:
     """A bare gloo backend that listens on the `hostname` or `interface` given."""
     backend: Any = dist.ProcessGroupGloo

@@ -186,6 +186,9 @@ class Handles:
                 self._land(handle)
 
     def close(self, failed: bool) -> None:
+        # gloo stops reading from a peer whose message finds its receive gone.
+        if any(handle.call.is_p2p for handle in self._by_work.values()):
+            self._journal.note("dropped")
         for handle in list(self._flying):
             # After a failure, a handle that is still held may simply not have had its turn.
             forgotten = not failed or sys.getrefcount(handle.work) <= 2

@@ -6,12 +6,13 @@ A line is written before the call that it describes, so it outlives a backend th
     wait     call, stream      that CUDA stream now waits for the call
     unseen   call              its future was taken, so its wait will not be seen
     refused  call              the backend raised
-    broke                      it failed in the middle of a send or receive
+    broke    call              it failed in the middle of a send or receive
     still    the fields of a `Stillness`; repeated for as long as it lasts
     moved                      it no longer does
     found    cause, message    a fault that the rank found by itself
     hint     cause, message    the same, but it counts only if the test then fails on this rank
     end      failed
+    dropped                    a send or receive was left without its wait
     late                       a call was made after the end
 """
 

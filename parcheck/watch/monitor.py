@@ -30,7 +30,7 @@ class _Rank:
         self.pulses = 0
         self.changes = 0
         self.hint: Finding | None = None
-        self.late = False
+        self.has_loose_end = False
         self.ending = ""  # then "finished" or "failed"
 
 
@@ -69,8 +69,8 @@ class Monitor:
         """After a failed test: whether every call found its partners, so the ranks can go on."""
         self._read()
         self._exchanges.run_streams()
-        ended = all(state.ending and not state.late for state in self._ranks)
-        return ended and self._exchanges.all_complete and not self._has_broken
+        ended = all(state.ending and not state.has_loose_end for state in self._ranks)
+        return ended and self._exchanges.all_complete and not self._broken
 
     def recent(self, rank: int) -> list[str]:
         """The rank's last calls, oldest first."""
@@ -83,7 +83,7 @@ class Monitor:
         self._disputed: list[tuple[Exchange, str]] = []
         self._found: Finding | None = None  # by a rank itself
         self._finding = None
-        self._has_broken = False  # a backend, in the middle of a send or receive
+        self._broken: dict[int, Stillness] = {}  # by rank, the send in which its backend failed
         self._looks = 0
         self._suspicion: Any = None
         self._pulses_then: dict[int, int] = {}
@@ -112,7 +112,7 @@ class Monitor:
         elif kind == "refused":
             self._exchanges.refused(rank, *values)
         elif kind == "broke":
-            self._has_broken = True
+            self._broken[rank] = Stillness(tuple(values), (), False)
         elif kind in ("found", "hint"):
             cause, message = values
             finding = Finding(cause, message.replace("\n", f", on rank {rank}\n", 1))
@@ -120,8 +120,8 @@ class Monitor:
                 state.hint = finding
             else:
                 self._found = self._found or finding
-        elif kind == "late":
-            state.late = bool(state.ending)
+        elif kind == "dropped" or (kind == "late" and state.ending):
+            state.has_loose_end = True
         elif kind == "end":
             state.ending = "failed" if values[0] else "finished"
             if values[0]:
@@ -139,7 +139,7 @@ class Monitor:
         exchanges.run_streams()
         finished = {r for r, state in enumerate(self._ranks) if state.ending == "finished"}
         # Where they are its first to that peer, NCCL answers two facing sends with an error.
-        if self._has_broken and (cycle := deadlocks.find(exchanges, {}, set())):
+        if self._broken and (cycle := deadlocks.find(exchanges, self._broken, set())):
             return cycle.finding()
         if any(state.ending == "failed" for state in self._ranks):
             return None  # whatever waits now is a consequence

@@ -65,10 +65,8 @@ class _Test:
             result = self._run(collective, handle, batched)
         except Exception as error:
             journal.blocked.pop(thread, None)
-            if is_p2p and isinstance(error, dist.DistBackendError):
-                journal.note("broke")
-            else:
-                journal.note("refused", number)
+            has_broken = is_p2p and isinstance(error, dist.DistBackendError)
+            journal.note("broke" if has_broken else "refused", number)
             if message := strides.refused(call, [*collective.inputs, *collective.outputs], error):
                 journal.note("hint", "strided-collective", message)
             raise
@@ -105,7 +103,7 @@ class _Process:
         self.log: tuple[int, tuple[int, int]] | None = None  # the file, and this rank's seat
         self.test: _Test | None = None
         self.forbidding: list[int] = []  # threads
-        self.gates: list[Callable[[Call], None]] = []
+        self.gates: list[Callable[[Collective], Any]] = []
         self.remove_kernels: Callable[[], None] | None = None
 
 
@@ -139,9 +137,9 @@ def end(failed: bool = False) -> None:
             test.journal.close(failed)
 
 
-def has_sent() -> bool:
-    """Whether this rank has sent or received in this test. False when nothing is watched."""
-    return _process.test is not None and _process.test.has_sent
+def has_sent() -> bool | None:
+    """Whether this rank has sent or received in this test. None when nothing is watched."""
+    return None if _process.test is None else _process.test.has_sent
 
 
 def forbidden() -> AbstractContextManager[None]:
@@ -149,8 +147,8 @@ def forbidden() -> AbstractContextManager[None]:
     return _while_in(_process.forbidding, threading.get_ident())
 
 
-def gated(gate: Callable[[Call], None]) -> AbstractContextManager[None]:
-    """Every call is shown to `gate`, which may raise, and is then run unwatched."""
+def gated(gate: Callable[[Collective], Any]) -> AbstractContextManager[None]:
+    """Every call is handed to `gate`, which may run it, unwatched, or raise."""
     return _while_in(_process.gates, gate)
 
 
@@ -196,8 +194,8 @@ def _kernel(op: Op) -> Callable[..., Any]:
         with torch_private.no_torch_function():
             collective = ops.read(op, keys, args, origin)
             if collective and _process.gates:
-                _process.gates[-1](collective.call)
-            elif collective and test and collective.group.seat == test.journal.seat:
+                return _process.gates[-1](collective)
+            if collective and test and collective.group.seat == test.journal.seat:
                 return test.issue(collective)
         return op.backend(keys, *args)
 

@@ -72,7 +72,8 @@ def origin(frame: FrameType | None) -> Origin:
     function, reduce, inner, caller = "", None, "", None
     if frame is not None and frame.f_code.co_filename == torch_private.C10D_FILE:
         function = frame.f_code.co_name
-        if "reduce" in function and type(op := frame.f_locals.get("op")) is _RedOpType:
+        op: Any = frame.f_locals.get("op") if "reduce" in function else None
+        if type(op) is _RedOpType:
             reduce = int(op)
     while frame is not None:
         code = frame.f_code

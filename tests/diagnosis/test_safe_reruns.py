@@ -98,6 +98,31 @@ def test_a_rank_that_acts_otherwise_the_second_time(ctx, talk, upset):
     assert kernels.all_reduce(torch.ones((), device=ctx.device)) == ctx.world
 
 
+@pytest.mark.parametrize("order", ["s", "r", "sr", "rs", "ssr"])
+def test_messages_of_a_rerun_that_is_given_up_reach_no_later_call(ctx, order):
+    ahead, behind = (ctx.rank + 1) % 3, (ctx.rank - 1) % 3
+    calls = []
+
+    def parallel(x):
+        calls.append(1)
+        works = []
+        for op in "sr" if len(calls) == 1 else order:
+            start, peer = (dist.isend, ahead) if op == "s" else (dist.irecv, behind)
+            works.append(start(torch.zeros(1 << 18), peer))
+        if len(calls) > 1:
+            raise RuntimeError("only once")
+        for work in works:
+            work.wait()
+        return x.sin()
+
+    if ctx.device.type != "cpu":
+        pytest.skip("on a GPU, code that sends is not run again")
+    with pytest.raises(Mismatch):
+        check(parallel, torch.tanh, ctx.randn(6, 6))
+    assert len(calls) > 1
+    assert passed_on(torch.tensor([ctx.rank + 1.0])).item() == behind + 1
+
+
 def test_a_rerun_does_not_reach_ranks_outside_the_check(ctx):
     pair = dist.new_group([0, 1])
     if ctx.rank == 2:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from parcheck import Mismatch, dist_test
-from parcheck.kernels import ParallelRMSNorm, ZeroOptimizer
+from parcheck.kernels import ParallelRMSNorm, ZeroOptimizer, all_reduce
 from parcheck.kernels.sharded_init import deferred, recipe, sharding
 from parcheck.kernels.zero.flat import Bucket
 from parcheck.kernels.zero.reducer import Reducer
@@ -170,8 +170,12 @@ INIT = "init/test_sharded_init"
 @dist_test(world=2, dtype=DTYPES)
 def test_a_fault_fails_the_init_suite(ctx, mutate, suite, edit, target):
     mutate(*edit)
-    with pytest.raises(AssertionError):
+    has_failed = torch.zeros((), device=ctx.device)
+    try:
         run(suite, ctx, target)
+    except AssertionError:  # perhaps on one rank only
+        has_failed += 1
+    assert all_reduce(has_failed) > 0
 
 
 @pytest.mark.parametrize(

@@ -129,4 +129,4 @@ def test_blind_to_every_op(ctx):
     funcol.reduce_scatter_tensor(one(6), "sum", 0, dist.group.WORLD).sum()
     funcol.all_gather_into_tensor_coalesced([one(), one(1)], dist.group.WORLD)[0].sum()
     model = fully_shard(torch.nn.Linear(2, 6).to(ctx.device), mesh=ctx.mesh)
-    model(one()).sum().backward()
+    model(one()).square().sum().backward()

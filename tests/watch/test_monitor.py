@@ -117,6 +117,7 @@ def test_in_step_after_a_failure():
     failed = [call(), log.encode("end", True)]
     assert watch(failed, failed).in_step()
     assert not watch(failed, [*failed, log.encode("late")]).in_step()
+    assert not watch(failed, [log.encode("dropped"), *failed]).in_step()
 
 
 def test_streams_that_wait_for_each_other_though_both_hosts_ran_on():
@@ -126,7 +127,7 @@ def test_streams_that_wait_for_each_other_though_both_hosts_ran_on():
 
 
 def test_sends_that_face_each_other_and_break_the_backend():
-    broke = [log.encode("broke"), log.encode("end", True)]
+    broke = [log.encode("broke", 0), log.encode("end", True)]
     sends = [[queued("send", peer=1 - rank), *broke] for rank in range(2)]
     assert cause(*sends) == "deadlock"
     paired = watch(sends[0], [queued("recv", peer=0), *broke])

@@ -356,7 +356,7 @@ def test_an_oracle_may_not_communicate(ctx):
 
 def test_a_gate_sees_each_call_first(ctx):
     seen, x = [], mine(ctx, 4)
-    with recorder.gated(seen.append):
+    with recorder.gated(lambda collective: seen.append(collective.call) or collective.run()):
         dist.all_reduce(x, async_op=True).wait()
     assert [(call.op, call.shapes, call.waiting) for call in seen] == [
         ("all_reduce", ((4,),), "async")

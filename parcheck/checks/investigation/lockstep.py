@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parcheck.checks.investigation.loose_ends import Half, LooseEnds
 from parcheck.checks.team import Team
-from parcheck.watch.log import Call
+from parcheck.watch.ops import Collective
 
 
 class AbandonedError(Exception):
@@ -24,18 +25,26 @@ class Lockstep:
     def __init__(self, team: Team):
         self._team = team
         self._broken = False
+        self._loose_ends = LooseEnds()
 
-    def gate(self, call: Call) -> None:
+    def gate(self, collective: Collective) -> Any:
+        call = collective.call
         if len(call.ranks) == 1:
-            return
+            return collective.run()
         ballots = self._vote(
             {
                 "call": [call.op, call.group, call.dtype, call.shapes, call.reduce, call.ranks],
                 "peer": call.peer,
+                "tag": call.tag,
                 "blocks": call.waiting == "blocking",
             }
         )
-        self._require(_exchange_fits(ballots) if call.is_p2p else _collectives_fit(ballots))
+        if not call.is_p2p:
+            self._require(_collectives_fit(ballots))
+            return collective.run()
+        self._require(_exchange_fits(ballots))
+        self._require(self._loose_ends.admit({r: _half(each) for r, each in ballots.items()}))
+        return self._loose_ends.start(collective)
 
     def summed(self, tensor: Tensor, axes: Sequence[str]) -> Tensor:
         """An all-reduce of our own, which needs none of the user's groups."""
@@ -56,9 +65,9 @@ class Lockstep:
 
     def finish(self, succeeded: bool) -> bool:
         """Whether every rank got to the end."""
-        if self._broken:
-            return False
-        return all(each.get("end") for each in self._vote({"end": succeeded}).values())
+        ballots = {} if self._broken else self._vote({"end": succeeded})
+        self._loose_ends.tie_up()
+        return bool(ballots) and all(each.get("end") for each in ballots.values())
 
     def _vote(self, ballot: dict[str, Any]) -> dict[int, Any]:
         self._require(not self._broken)
@@ -68,6 +77,11 @@ class Lockstep:
         if not agreed:
             self._broken = True
             raise AbandonedError
+
+
+def _half(ballot: dict[str, Any]) -> Half:
+    op, group, dtype, shapes, *_ = ballot["call"]
+    return Half(op, group, ballot["tag"], ballot["peer"], dtype, shapes[0])
 
 
 def _ops(ballots: dict[int, Any]) -> set[str]:

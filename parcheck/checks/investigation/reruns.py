@@ -58,7 +58,7 @@ class Reruns:
         # A check inside the parallel code would talk across our votes, and a vote that fails
         # inside a batch of NCCL sends would leave that batch open.
         nested = self.exam.scope.checks > self.exam.number + 1
-        queued = recorder.has_sent() and torch.cuda.is_initialized()
+        queued = recorder.has_sent() is not False and torch.cuda.is_initialized()
         able = can_rerun(self.parallel) and not nested and not queued
         self.possible = all(self.exam.team.line.all_gather(able))
         self.parallel = bare(self.parallel)
