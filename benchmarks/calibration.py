@@ -6,7 +6,6 @@ The judge's multiples are set from the even seeds (--tune) and reported on the o
 import argparse
 import multiprocessing
 import random
-from collections import Counter, defaultdict
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -25,8 +24,8 @@ ERRORS = (1e-5, 1e-4, 1e-3, 1e-2, 2e-2, 5e-2, 0.1, 0.3, 1.0)
 TARGETS = dict(zip(DTYPES, (1e-4, 1e-2, 5e-2), strict=True))
 LARGE = 1000  # elements
 RULES = ("parcheck", "assert_close", "2x worst error")
-MULTIPLES = ("MULTIPLE", "JITTERED_MULTIPLE", "LOCAL")
-CANDIDATES = list(product((3, 4), (2, 2.5, 3, 3.5), (0.75, 1)))
+MULTIPLES = ("MULTIPLE", "JITTERED_MULTIPLE", "LOCAL_CAP")
+CANDIDATES = list(product((3, 4), (2, 2.5, 3), (4, 8)))
 
 
 def results(run):
@@ -94,7 +93,7 @@ def measure_one(seed, device, tune):
     passed = [verdicts(references, name, actual[name], sample[name]) for name in actual]
     row = {
         "case": f"seed {seed}: {case.kernel}, world {case.world}, scale {case.scale}",
-        "kernel": case.kernel,
+        "is_hard": case.world > 8 or case.scale > 1,
         "dtype": case.dtype,
         "alarms": [not all(rule) for rule in zip(*passed, strict=True)],
         "used": max(standards[name].measure(actual[name]).used for name in actual),
@@ -106,7 +105,6 @@ def measure_one(seed, device, tune):
     wrong = {}
     if large:
         name = rng.choice(large)
-        row["noise"] = standards[name].noise / standards[name].size
         for key in [(error, in_one_row) for error in ERRORS for in_one_row in (False, True)]:
             wrong[key] = planted(actual[name], standards[name].truth, *key, rng)
             row["caught"][key] = [
@@ -163,6 +161,22 @@ def caught_table(rows):
     return table
 
 
+def missed_table(rows):
+    """At the target error, apart for the cases whose own rounding is near it."""
+    table = Table("missed", "of cases", "spread", "one row")
+    for dtype, target in TARGETS.items():
+        for is_hard in (False, True):
+            own = [
+                row["caught"]
+                for row in rows
+                if row["dtype"] == dtype and row["caught"] and row["is_hard"] == is_hard
+            ]
+            missed = [sum(not each[target, one][0] for each in own) for one in (False, True)]
+            cases = "world 64 or input scale 3" if is_hard else "the rest"
+            table.add_row(f"{target:.2%} in {dtype}", f"{len(own)}, {cases}", *map(str, missed))
+    return table
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--checks", type=int, default=1000)
@@ -183,13 +197,7 @@ def main():
     )
     for row in sorted(rows, key=lambda row: -row["used"])[:10]:
         console.print(f"{row['used']:.0%} of its limit: {row['case']}, {row['dtype']}")
-    missed = defaultdict(Counter)
-    for row in rows:
-        for (error, _), hits in row["caught"].items():
-            if error == TARGETS[row["dtype"]] and not hits[0]:
-                missed[row["dtype"]][row["kernel"]] += 1
-    for dtype, kernels in missed.items():
-        console.print(f"missed at {TARGETS[dtype]:.2%} in {dtype}: {dict(kernels)}")
+    console.print(missed_table(rows))
 
 
 if __name__ == "__main__":

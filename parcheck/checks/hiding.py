@@ -164,7 +164,7 @@ def _is_split(inputs: Inputs) -> bool:
 
 def _shards(inputs: Inputs, grid: Grid) -> list[list[Callable[[], Tensor]]]:
     """For each input that is cut, its distinct pieces, not yet taken: that may copy them."""
-    found = []
+    found: list[list[Callable[[], Tensor]]] = []
     for path, seat in inputs.seats.items():
         layout, full = inputs.layouts[path], inputs.tensors[path].detach()
         if seat.cuts and not any(isinstance(step, Select) for step in layout.steps):

@@ -181,7 +181,8 @@ class _Loop:
         spreads = collect(self._team, [self.held_loss(loss), *held])
 
         info = self._trainer.step() or StepInfo()
-        norm = info.norm.full_tensor() if dtensor.is_dtensor(info.norm) else info.norm
+        norm: Any = info.norm
+        norm = norm.full_tensor() if dtensor.is_dtensor(norm) else norm
         self.infos.append(StepInfo(None if norm is None else float(norm), bool(info.skipped)))
         norms = collect(self._team, [self._scalar(NORM, norm, Replicate())])
         skipped = self._team.line.gather(bool(info.skipped))

@@ -34,8 +34,9 @@ _OPTIONS = [option for option in OPTIONS if option.name in _DEFAULTS]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for option in _OPTIONS:
-        own = {"default": _DEFAULTS[option.name], "help": _HELP.get(option.name, option.help)}
-        parser.add_argument(f"--{option.flag}", **option.argparse_keywords() | own)
+        keywords = option.argparse_keywords()
+        keywords.update(default=_DEFAULTS[option.name], help=_HELP.get(option.name, option.help))
+        parser.add_argument(f"--{option.flag}", **keywords)
     parser.add_argument("-k", metavar="EXPR", help="only the cases whose names match, as in pytest")
     parser.epilog = (
         "Exits with 0 if every fault is caught (95% in 16 bits), 90% are given the right cause, "

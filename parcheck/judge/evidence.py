@@ -89,7 +89,7 @@ def _heat_map(excess: Tensor, owners: Tensor) -> HeatMap:
     vector = excess.dim() < 2
     excess, owners = torch.atleast_2d(excess), torch.atleast_2d(owners)
     edges = [_edges(owners, dim) for dim in range(owners.dim())]
-    ranked = sorted(range(excess.dim()), key=lambda d: (bool(edges[d]), excess.size(d) > 1, d))
+    ranked = sorted(range(excess.dim()), key=lambda d: (bool(edges[d]), excess.shape[d] > 1, d))
     down, across = sorted(ranked[-2:])
     plane = excess.amax(ranked[:-2]) if excess.dim() > 2 else excess
     size = (min(plane.size(0), _MAP_SIZE[0]), min(plane.size(1), _MAP_SIZE[1]))

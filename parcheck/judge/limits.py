@@ -12,8 +12,8 @@ from parcheck.judge.profile import Profile, Vector
 
 MULTIPLE = 4.0  # of the noise
 JITTERED_MULTIPLE = 2.5  # of the noise under jitter, which includes a rounding of the inputs
-LOCAL = 1.0  # a row's, column's or element's multiple, over the whole tensor's
 CAP = 4.0  # jitter widens a large tensor's limit this much at most, however sensitive it is
+LOCAL_CAP = 8.0  # and a row's, since a few rows hold most of the sensitivity
 DOUBT = 32.0  # a large tensor this far past its limit has failed, whatever more samples show
 SMALL = 256  # elements: below this, one run says little about the noise
 
@@ -77,7 +77,7 @@ def expected(truth: Profile, samples: Sequence[Profile], level: float, tiny: flo
         by_column * _tail(by_column, [s.columns for s in samples], width, height),
         by_row * _tail(by_row, peaks, height * width, 1),
     )
-    return Limits(level, local.scaled(LOCAL))
+    return Limits(level, local)
 
 
 def _pooled(samples: Sequence[Vector]) -> Vector:

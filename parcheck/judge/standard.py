@@ -184,8 +184,9 @@ class Standard:
             multiple = limits.JITTERED_MULTIPLE * limits.few_elements(count)
             wider = self._allowed(limits.without_jumps(self.jittered), multiple)
             if count >= limits.SMALL:
-                samples = limits.without_jumps(self.samples + self.resampled)
-                cap = self._allowed(samples, limits.CAP * limits.MULTIPLE)
+                plain = limits.without_jumps(self.samples + self.resampled)
+                usual = self._allowed(plain, limits.MULTIPLE)
+                cap = Limits(usual.rms * limits.CAP, usual.local.scaled(limits.LOCAL_CAP))
                 wider = wider.combined(cap, np.minimum)
             allowed = allowed.combined(wider, np.maximum)
         return allowed

@@ -246,6 +246,17 @@ def test_sensitive_inputs_do_not_excuse_an_error(ctx):
     failed(lambda x: 1.1 * F.layer_norm(x, [64]), lambda x: F.layer_norm(x, [64]), (x,))
 
 
+@dist_test(world=3, dtype=["float16", "bfloat16"])
+def test_large_logits_excuse_unfused_attention_and_not_a_wrong_scale(ctx):
+    def unfused(q, k, v, scale=1.0):
+        return (q @ k.mT * (scale / 8)).softmax(-1) @ v
+
+    for _ in range(6):
+        qkv = tuple((3 * ctx.randn(1, 6, 48, 64)).detach().requires_grad_() for _ in range(3))
+        check(unfused, F.scaled_dot_product_attention, qkv)
+    failed(lambda *qkv: unfused(*qkv, scale=1.05), F.scaled_dot_product_attention, qkv)
+
+
 @dist_test(world=3, dtype=["float32", "float16", "bfloat16"])
 def test_scalars_pass_at_every_seed(ctx):
     for _ in range(25):

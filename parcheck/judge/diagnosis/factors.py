@@ -147,7 +147,8 @@ def offset_along(error: Tensor, kept: Sequence[int]) -> Tensor:
 def bias(case: Case, clues: Clues) -> Finding | None:
     """The usual offsets, which reach most of the tensor on every rank."""
     full = truth(case)
-    for kept in [[]] + [[full.dim() - 1]] * (full.dim() > 1):
+    choices: list[list[int]] = [[], [full.dim() - 1]] if full.dim() > 1 else [[]]
+    for kept in choices:
         if (offset := _offset(case, kept)) is not None:
             felt = (offset.abs() > case.standard.limit / 4).expand(full.shape)
             shards = [case.spread.seats[member].take(felt) for member in case.members]

@@ -106,7 +106,9 @@ def replicas_differ(case: Case, clues: Clues) -> Finding | None:
     spread = case.spread
     if len(case.versions) < 2 or not are_apart(case):
         return None
-    full, right, wrong = truth(case), [], []
+    full = truth(case)
+    right: list[int] = []
+    wrong: list[int] = []
     for member, (seat, piece) in enumerate(zip(spread.seats, spread.pieces, strict=True)):
         if piece is not None and seat.terms == 1:
             alone = full.clone()
