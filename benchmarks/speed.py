@@ -167,13 +167,20 @@ def throughput(tests, world, sample):
         print(f"{harness:26}{seconds:9.1f}{seconds / ours:12.1f}{note}", flush=True)
 
 
-def latency(world):
+def moments(world):
+    """When an import of torch ends, and when a test, a crash and the next test are reported."""
     imports = finish([sys.executable, "-c", IMPORTS], ".", limit=3600)
     _, verdicts = run("parcheck", world, ["", "segfault", ""], limit=3600)
     if [outcome for outcome, _, _ in verdicts] != ["passed", "failed", "passed"]:
         sys.exit(f"wrong verdicts: {verdicts}")
-    first, crash, following = (at for _, at, _ in verdicts)
-    print(f"\nimporting torch, DTensor and FSDP   {imports:6.2f} s")
+    return imports, *(at for _, at, _ in verdicts)
+
+
+def latency(world):
+    samples = [moments(world) for _ in range(5)]
+    imports, first, crash, following = map(statistics.median, zip(*samples, strict=True))
+    print(f"\nWorld {world}, the median of {len(samples)} runs")
+    print(f"importing torch, DTensor and FSDP   {imports:6.2f} s")
     print(f"parcheck's first result             {first:6.2f} s ({first - imports:+.2f})")
     print(f"a crash is reported after           {crash - first:6.2f} s")
     print(f"the next test passes after          {following - crash:6.2f} s")

@@ -5,7 +5,6 @@ import os
 import shutil
 from pathlib import Path
 
-import parcheck
 from parcheck.errors import UsageError
 
 
@@ -36,7 +35,7 @@ def main(args: argparse.Namespace) -> int:
 
 def _bundle() -> Path:
     """Inside the package in a wheel, beside it in a checkout."""
-    package = Path(parcheck.__file__).parent
+    package = Path(__file__).parents[1]
     for folder in (package / "bundled", package.parent):
         if (folder / "suites").is_dir():
             return folder

@@ -44,6 +44,14 @@ class Limits:
         }
 
 
+def least_noise(eps: float) -> float:
+    """Relative: one rounding in 16 bits, and a short sum's worth in wider dtypes.
+
+    Some float32 kernels add up in float64, as cumsum does on a CPU, which no parallel code need.
+    """
+    return eps / 4 if eps > 1e-6 else eps
+
+
 def growth(terms: int, share: float) -> float:
     """Each addition of a rank's term rounds again, and those errors add like a random walk.
 

@@ -205,7 +205,7 @@ class Standard:
     def _level(self, samples: list[Profile]) -> float:
         """The samples' RMS error, and at least that of one rounding of the truth."""
         assert self.dtype is not None
-        rounding = max(torch.finfo(self.dtype).eps / 4, self.least)
+        rounding = max(limits.least_noise(torch.finfo(self.dtype).eps), self.least)
         measured = math.sqrt(sum(sample.rms**2 for sample in samples) / max(1, len(samples)))
         return max(measured, rounding * self.size, self._tiny)
 

@@ -8,13 +8,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map_only as tree_map_only
 
 aten = torch.ops.aten
+
+# For sharded init's tensors with no memory.
+TO_COPY = aten._to_copy.default
+make_wrapper_subclass = Tensor._make_wrapper_subclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
 
 Backward = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor], Sequence[Tensor]]
 """(grad, query, key, value, out, lse) to the gradients of query, key and value."""

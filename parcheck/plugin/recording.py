@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-import parcheck
-from parcheck import codec
+from parcheck import __version__, codec
 from parcheck.errors import UsageError
 from parcheck.launch import machine
 from parcheck.plugin import marker, stash
@@ -49,7 +48,7 @@ class Recording:
             facts = [self._launcher.describe(worlds), f"seed {self._settings.seed}"]
             facts += [plural(len(worlds), "dist test")] if worlds else []
             facts += [] if self._settings.watch else ["collectives not watched"]
-            terminal.write_line(f"parcheck {parcheck.__version__}: {'; '.join(facts)}")
+            terminal.write_line(f"parcheck {__version__}: {'; '.join(facts)}")
 
     def _open_reports(self, worlds: Sequence[int] = ()) -> None:
         if self._settings.out is not None and self.writer is None:
@@ -67,7 +66,7 @@ class Recording:
             self._open_reports()
 
     def _run_info(self, placement: str) -> RunInfo:
-        versions = {"parcheck": parcheck.__version__, "python": platform.python_version()}
+        versions = {"parcheck": __version__, "python": platform.python_version()}
         for name in ("torch", "pytest"):
             with suppress(PackageNotFoundError):
                 versions[name] = version(name)

@@ -257,6 +257,17 @@ def test_large_logits_excuse_unfused_attention_and_not_a_wrong_scale(ctx):
     failed(lambda *qkv: unfused(*qkv, scale=1.05), F.scaled_dot_product_attention, qkv)
 
 
+@dist_test(world=4)
+def test_float32_sums_pass_beside_an_oracle_that_adds_in_float64(ctx):
+    def scan(x):
+        own = x.cumsum(0)
+        return own + all_gather(own[-1:], 0)[: ctx.rank].sum(0)
+
+    rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+    for _ in range(10):
+        check(scan, lambda x: x.cumsum(0), (ctx.randn(480, 8),), **rows)
+
+
 @dist_test(world=3, dtype=["float32", "float16", "bfloat16"])
 def test_scalars_pass_at_every_seed(ctx):
     for _ in range(25):

@@ -1,7 +1,4 @@
-"""Tensors with no memory, which note how a model's constructor initialises them.
-
-All of sharded init's uses of torch's private names are here.
-"""
+"""Tensors with no memory, which note how a model's constructor initialises them."""
 
 from __future__ import annotations
 
@@ -12,9 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from parcheck.kernels import private
+from parcheck.kernels.private import TorchDispatchMode, tree_leaves, tree_map_only
 from parcheck.kernels.sharded_init.recipe import Recipe, Step
 
 SMALLEST = 256  # elements; anything smaller costs less than its recipe
@@ -37,11 +34,11 @@ class Deferred(Tensor):
     """A view of a recipe. An operation that no step can stand for makes the whole tensor."""
 
     recipe: Recipe
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.no_torch_function
 
     @staticmethod
     def __new__(cls: Any, recipe: Recipe, like: Tensor) -> Any:
-        self = Tensor._make_wrapper_subclass(
+        self = private.make_wrapper_subclass(
             cls,
             like.shape,
             like.stride(),
@@ -121,7 +118,7 @@ class Deferred(Tensor):
 
         args, kwargs = tree_map_only(Deferred, Deferred.real_tensor, (args, kwargs))
         result = op(*args, **kwargs)
-        if op is aten._to_copy.default and result.is_cpu:
+        if op is private.TO_COPY and result.is_cpu:
             return Deferred.holding(result)  # or Module.to would replace, and untie, the parameter
         return self if result is args[0] else result
 
