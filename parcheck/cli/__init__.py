@@ -9,7 +9,7 @@ from typing import NoReturn
 from parcheck import __version__
 from parcheck.errors import UsageError
 
-USAGE_ERROR = 4  # pytest's exit code for one
+INTERRUPTED, USAGE_ERROR = 2, 4  # pytest's exit codes
 
 COMMANDS = {
     "run": "run tests on several ranks and write the reports",
@@ -52,3 +52,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except UsageError as error:
         print(f"parcheck: error: {error}", file=sys.stderr)
         return USAGE_ERROR
+    except KeyboardInterrupt:  # before pytest has started, or a second one while it winds up
+        return INTERRUPTED
