@@ -58,7 +58,6 @@ class StepJudge:
 
     def __post_init__(self) -> None:
         self._followers: tuple[Follower, Follower] | None = None
-        self.steps_taken = 0
 
     def judge(self, step: Step) -> None:
         exam = self.exam
@@ -83,7 +82,6 @@ class StepJudge:
             return None
         if skipped:
             return self._judge_unchanged(step)
-        self.steps_taken += 1
         gradients = {n: g for n, g in self._full(step.gradients).items() if n not in unused}
         scale = self._judge_norm(step.norm, list(gradients.values()))
         if not exam.failures:
