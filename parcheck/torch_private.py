@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
+from torch.distributed.device_mesh import DeviceMesh
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -79,6 +81,16 @@ def clear_dtensor_caches() -> None:
         ):
             if cached is not None and hasattr(cached, "cache_clear"):
                 cached.cache_clear()
+
+
+def release_destroyed_groups() -> None:
+    """torch 2.11 never frees a mesh that a DTensor op has used, nor the groups that it holds."""
+    live = groups()
+    for mesh in gc.get_objects():
+        if type(mesh) is DeviceMesh:
+            held = getattr(mesh, "_pg_registry", {})
+            for name in [name for name, group in held.items() if group not in live]:
+                del held[name]
 
 
 def forget_compiled_code() -> None:

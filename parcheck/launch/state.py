@@ -171,6 +171,7 @@ class ProcessState:
             self._in_backward_thread(
                 torch_private.clear_dtensor_caches
             )  # the caches are per thread
+        torch_private.release_destroyed_groups()
         gc.collect()  # a group keeps its sockets and threads while a dead mesh refers to it
 
     def _in_backward_thread(self, function: Callable[[], None]) -> None:
