@@ -101,6 +101,9 @@ def test_no_rank_outlives_the_run(project, number, workers):
     files = [project.folder / f"{rank}.pids" for rank in range(2)]
     project.wait_until(lambda: all(file.exists() for file in files) or process.poll() is not None)
     offspring = [psutil.Process(int(pid)) for file in files for pid in file.read_text().split()]
+    if workers:  # a worker starts its next test while its last result is still on the way
+        results = project.folder / "reports/results.json"
+        project.wait_until(lambda: "test_quick" in results.read_text())
     process.send_signal(number)
     run = project.finish(process)
     project.wait_until(lambda: not any(map(project.is_running, offspring)))
