@@ -60,7 +60,7 @@ class Standard:
     terms: int = 1  # how many partial results were added up, at most
     tolerance: Tolerance = None
     slack: Tensor | None = None  # each element's error is forgiven this much first
-    least: float = 0.0  # a relative noise to assume, where it is above one rounding
+    least: float = 0.0  # a relative noise to assume, where it is above the dtype's least
     samples: list[Profile] = field(default_factory=list)
     jittered: list[Profile] = field(default_factory=list)  # from this truth
     resampled: list[Profile] = field(default_factory=list)  # each from its own
@@ -203,7 +203,7 @@ class Standard:
         return limits.expected(self._truth_profile, samples, self._level(samples), self._tiny)
 
     def _level(self, samples: list[Profile]) -> float:
-        """The samples' RMS error, and at least that of one rounding of the truth."""
+        """The samples' RMS error, and at least the least noise of the dtype."""
         assert self.dtype is not None
         rounding = max(limits.least_noise(torch.finfo(self.dtype).eps), self.least)
         measured = math.sqrt(sum(sample.rms**2 for sample in samples) / max(1, len(samples)))

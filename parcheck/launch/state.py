@@ -167,10 +167,8 @@ class ProcessState:
         """Only once every rank has finished with them: gloo drops what it has yet to deliver."""
         while groups:
             dist.destroy_process_group(groups.pop())
-        if self._device.type == "cuda":
-            self._in_backward_thread(
-                torch_private.clear_dtensor_caches
-            )  # the caches are per thread
+        if self._device.type == "cuda":  # the caches are per thread
+            self._in_backward_thread(torch_private.clear_dtensor_caches)
         torch_private.release_destroyed_groups()
         gc.collect()  # a group keeps its sockets and threads while a dead mesh refers to it
 

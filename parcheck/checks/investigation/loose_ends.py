@@ -42,7 +42,8 @@ class LooseEnds:
     def admit(self, halves: Mapping[int, Half]) -> bool:
         """Enter these calls, unless one does not fit the earlier call that it would meet."""
         for rank, half in halves.items():
-            if (other := self._partner(rank, half)) and other[-2:] != half[-2:]:
+            other = self._partner(rank, half)
+            if other and (other.dtype, other.shape) != (half.dtype, half.shape):
                 return False
         for rank, half in halves.items():
             if self._partner(rank, half):
