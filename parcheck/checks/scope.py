@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from parcheck.errors import Mismatch
 from parcheck.results import Comparison
+
+Searching = Callable[[Mismatch, list[Comparison], float], AbstractContextManager[None]]
 
 
 @dataclass
@@ -26,6 +29,10 @@ class Scope:
     update_golden: bool = False
     dump_dir: Path | None = None
     run_dir: Path | None = None  # temporary, and shared by every rank and worker of this run
+    search: bool = True  # whether a failed check may run anything again to find the cause
+    # `with searching(mismatch, comparisons, seconds):` goes around that search. If a rank crashes,
+    # hangs or raises inside, or the seconds pass, the test is reported as this mismatch.
+    searching: Searching = lambda mismatch, comparisons, seconds: nullcontext()
 
     # A check's first rank records it, so a test's records are those of all its ranks, joined.
     comparisons: list[Comparison] = field(default_factory=list)
