@@ -35,7 +35,7 @@ def results(run):
 
 
 def run_all(case):
-    """The parallel results, the oracle's in the same dtype, and the standards."""
+    """The parallel results, the oracle's in the same dtype, and the baselines."""
     oracle = Oracle(case.oracle)
     first = oracle.rounded(case.inputs, {})
     upstream = {(): torch.randn(first.outputs.shape).to(first.outputs)}
@@ -51,17 +51,17 @@ def run_all(case):
 
 
 def judged(references, name, actual):
-    standard = references.standards[name]
-    measure = standard.measure(actual)
-    if standard.in_doubt(measure):
+    baseline = references.baselines[name]
+    measure = baseline.measure(actual)
+    if baseline.in_doubt(measure):
         references.resample()
-        measure = standard.measure(actual)
+        measure = baseline.measure(actual)
     return measure
 
 
 def verdicts(references, name, actual, sample):
     """Whether each rule passes it."""
-    truth = references.standards[name].truth
+    truth = references.baselines[name].truth
     try:
         torch.testing.assert_close(actual, sample)
         close = True
@@ -87,7 +87,7 @@ def measure_one(seed, device, tune):
     torch.set_num_threads(1)
     case, rng = problem(seed, device), random.Random(seed)
     actual, sample, references = run_all(case)
-    standards = references.standards
+    baselines = references.baselines
     if not all(tensor.isfinite().all() for tensor in [*actual.values(), *sample.values()]):
         return None  # float16 overflowed: that is no correct run
     passed = [verdicts(references, name, actual[name], sample[name]) for name in actual]
@@ -96,17 +96,17 @@ def measure_one(seed, device, tune):
         "is_hard": case.world > 8 or case.scale > 1,
         "dtype": case.dtype,
         "alarms": [not all(rule) for rule in zip(*passed, strict=True)],
-        "used": max(standards[name].measure(actual[name]).used for name in actual),
-        "weak": any(standard.detects >= 1 for standard in standards.values()),
+        "used": max(baselines[name].measure(actual[name]).used for name in actual),
+        "weak": any(baseline.detects >= 1 for baseline in baselines.values()),
         "caught": {},
     }
     # A truth that is zero has no relative error.
-    large = [n for n, s in standards.items() if s.truth.numel() >= LARGE and s.detects > 0]
+    large = [n for n, s in baselines.items() if s.truth.numel() >= LARGE and s.detects > 0]
     wrong = {}
     if large:
         name = rng.choice(large)
         for key in [(error, in_one_row) for error in ERRORS for in_one_row in (False, True)]:
-            wrong[key] = planted(actual[name], standards[name].truth, *key, rng)
+            wrong[key] = planted(actual[name], baselines[name].truth, *key, rng)
             row["caught"][key] = [
                 not ok for ok in verdicts(references, name, wrong[key], sample[name])
             ]
@@ -116,7 +116,7 @@ def measure_one(seed, device, tune):
         row["tuning"] = {}
         for candidate in CANDIDATES:
             with patch.multiple(limits, **dict(zip(MULTIPLES, candidate, strict=True))):
-                fresh = {n: replace(standard) for n, standard in standards.items()}
+                fresh = {n: replace(baseline) for n, baseline in baselines.items()}
                 used = max(fresh[n].measure(actual[n]).used for n in actual)
                 missed = sum(fresh[name].accepts(tensor) for tensor in at_target)
             row["tuning"][candidate] = used, missed, len(at_target)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from parcheck import check, dist_test, randomize
-from parcheck.judge import Standard
+from parcheck.judge import Baseline
 
 
 class Block(nn.Module):
@@ -74,9 +74,9 @@ def test_beside_the_bare_runs(ctx):
 @dist_test(world=1, timeout=600)
 def test_the_judge_as_tensors_grow(ctx):
     def judge(truth, actual):
-        standard = Standard(truth, actual.dtype)
-        standard.observe(actual)
-        assert standard.accepts(actual)
+        baseline = Baseline(truth, actual.dtype)
+        baseline.observe(actual)
+        assert baseline.accepts(actual)
 
     before = None
     for rows in (1_000, 10_000, 100_000):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 Status = Literal["pass", "weak", "fail", "error", "skip", "xfail"]
-Verdict = Literal["pass", "blind", "fail", "ignored"]
+Verdict = Literal["pass", "weak", "blind", "fail", "ignored", "unjudged"]
 
 
 @dataclass
@@ -34,6 +34,7 @@ class Evidence:
     by_rank: list[float | None] = field(default_factory=list)
     heat_map: HeatMap | None = None
     first_module: str = ""
+    line: str = ""  # the file:line that the diagnosis points at
     dump: str = ""  # the safetensors file that --dump wrote
 
 
@@ -42,7 +43,7 @@ class Comparison:
     """One tensor, judged. Errors and limits are absolute, in the tensor's own units."""
 
     name: str
-    kind: str  # weight, output, gradient, loss, norm, update, golden, tensor, replicas, distinct
+    kind: str  # what the tensor is: weight, output, gradient, buffer, update and so on
     verdict: Verdict
     check: int = 0  # which check of the test made it
     step: int | None = None  # of check_training, from 1
@@ -60,6 +61,10 @@ class Comparison:
     golden: str = ""  # the file that it was held to, relative to the golden folder
     cause: str = ""
     evidence: Evidence | None = None
+    statistic: str = ""  # which used most of its allowance: tensor, row, column or element
+    truth: str = ""  # how the truth was computed
+    note: str = ""  # why it is weak, blind or unjudged
+    expected: bool = False  # it failed, and the test caught the Mismatch
 
 
 @dataclass
@@ -104,6 +109,7 @@ class Cell:
     seed: int = 0
     run: int = 0  # which of Results.runs made it
     cause: str = ""
+    line: str = ""  # the file:line that the diagnosis points at
     seconds: float = 0.0
     message: str = ""  # the failure as printed, or the reason for a skip
     rerun: str = ""

@@ -18,11 +18,11 @@ def save(folder: Path, nodeid: str, record: Comparison, case: Case | None) -> No
     """The keys are `truth`, `parallel` (put together, if the pieces fit) and `rank0`, `rank1`..."""
     if case is None or record.evidence is None:
         return
-    pieces = zip(case.spread.grid.ranks, case.spread.pieces, strict=True)
-    tensors = {"truth": case.standard.truth, "parallel": case.actual}
+    pieces = zip(case.sharded.grid.ranks, case.sharded.pieces, strict=True)
+    tensors = {"truth": case.baseline.truth, "parallel": case.actual}
     tensors |= {f"rank{rank}": piece for rank, piece in pieces}
     words = re.sub(r"[^A-Za-z0-9]+", "-", f"{nodeid.rpartition('::')[2]} {record.name}").strip("-")
-    key = repr((nodeid, case.spread.grid.ranks, record.check, record.step, record.name))
+    key = repr((nodeid, case.sharded.grid.ranks, record.check, record.step, record.name))
     path = folder / f"{words[:120]}-{xxhash.xxh32_hexdigest(key.encode())}.safetensors"
     folder.mkdir(parents=True, exist_ok=True)
     stored = {name: storable(tensor) for name, tensor in tensors.items() if tensor is not None}

@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from parcheck.checks import dump, scope
+from parcheck.checks.group import Group
 from parcheck.checks.overrides import Overrides
-from parcheck.checks.team import Team
+from parcheck.diagnose import evidence, wording
+from parcheck.diagnose.values import UNEXPLAINED, Clues, Finding, diagnose
 from parcheck.errors import HiddenBugWarning, Mismatch, UsageError
-from parcheck.judge import Standard, evidence, wording
-from parcheck.judge.case import Case, Spread, Subject
-from parcheck.judge.diagnosis import UNEXPLAINED, Clues, Finding, diagnose
+from parcheck.judge import Baseline
+from parcheck.judge.case import Case, Sharded, Subject, judge
 from parcheck.results import Comparison, Evidence
 
 _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a heat map
@@ -57,8 +58,8 @@ def at_best() -> Iterator[None]:
 class Exam:
     """Only the root has comparisons and failures. `settle` and `conclude` are for every rank."""
 
-    def __init__(self, team: Team, overrides: Overrides | None = None):
-        self.team = team
+    def __init__(self, group: Group, overrides: Overrides | None = None):
+        self.group = group
         self.overrides = overrides or Overrides()
         self.scope = scope.current()
         self.number = self.scope.checks
@@ -81,15 +82,9 @@ class Exam:
             first = next((f for f in alike if f.record.cause not in ("", "unexplained")), first)
         return next((failure for failure in alike if failure.firm), first)
 
-    def compare(
-        self, spread: Spread, standard: Standard, resample: Callable[[], None] | None = None
-    ) -> Case:
-        """`resample` adds jittered samples to the standard. A clear pass needs none."""
-        standard.tolerance = self.overrides.tolerance(spread.subject)
-        case = Case.judged(spread, standard)
-        if resample is not None and standard.in_doubt(case.measure):
-            resample()
-            case = Case.judged(spread, standard)
+    def compare(self, sharded: Sharded, baseline: Baseline) -> Case:
+        baseline.tolerance = self.overrides.tolerance(sharded.subject)
+        case = judge(sharded, baseline)
         self.add(case.record(), case)
         return case
 
@@ -117,7 +112,7 @@ class Exam:
     def skip(self, subject: Subject) -> bool:
         """Whether the user leaves this tensor out, which goes on record."""
         ignored = self.overrides.ignores(subject)
-        if ignored and self.team.is_root:
+        if ignored and self.group.is_root:
             self.add(Comparison(subject.name, subject.kind, "ignored"))
         return ignored
 
@@ -135,10 +130,10 @@ class Exam:
             self._explain()
             return bool(self.failures)
 
-        if self.team.on_root(judged):
+        if self.group.on_root(judged):
             if investigate is not None:
                 investigate()
-            text, cause, names = self.team.on_root(self._word)
+            text, cause, names = self.group.on_root(self._word)
             raise Mismatch(text, cause, tuple(names))
 
     def conclude(self, hiding: Callable[[], Iterable[str]] = list) -> None:
@@ -147,7 +142,7 @@ class Exam:
         Every rank warns, so that where warnings are errors none is left waiting for another.
         """
         __tracebackhide__ = True
-        doubts = self.team.on_root(lambda: [*self._refuse_blind(), *hiding(), bool(self.failures)])
+        doubts = self.group.on_root(lambda: [*self._refuse_blind(), *hiding(), bool(self.failures)])
         if doubts.pop():
             self.settle(list)
         for words in doubts:
@@ -192,7 +187,7 @@ class Exam:
                 continue
             known = record.evidence.explanation if record.evidence else ""
             in_reach = number < _EXPLAINED and searched < _MOST_SEARCHED
-            searched += case.standard.truth.numel()
+            searched += case.baseline.truth.numel()
             if in_reach:
                 with at_best():
                     record.evidence = evidence.locate(case, with_map=number < _MAPPED)
@@ -205,7 +200,7 @@ class Exam:
         failure.adopt(UNEXPLAINED)
         if case := failure.case:
             with at_best():
-                failure.adopt(diagnose(case, self.clues_for(case.spread.subject)))
+                failure.adopt(diagnose(case, self.clues_for(case.sharded.subject)))
 
     def _word(self) -> list[Any]:
         first = self.leading
@@ -218,7 +213,7 @@ class Exam:
             for failure in self.failures[:_EXPLAINED]:
                 dump.save(self.scope.dump_dir, self.scope.nodeid, failure.record, failure.case)
         dtype = self.scope.dtype or first.record.dtype
-        setting = [f"world {len(self.team.grid)}", dtype, f"seed {self.scope.seed}"]
+        setting = [f"world {len(self.group.grid)}", dtype, f"seed {self.scope.seed}"]
         text = wording.message(
             first.case,
             first.record,

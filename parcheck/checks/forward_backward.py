@@ -12,18 +12,17 @@ from parcheck.checks import hiding
 from parcheck.checks.exam import Exam
 from parcheck.checks.golden import hold_oracle
 from parcheck.checks.golden_store import GoldenStore
+from parcheck.checks.group import Group
 from parcheck.checks.inputs import Inputs
 from parcheck.checks.investigation.of_check import investigate
 from parcheck.checks.names import Names
 from parcheck.checks.outputs import subject_at
 from parcheck.checks.overrides import Overrides
 from parcheck.checks.parameters import Parameters, settled_parameters
-from parcheck.checks.references import coarsest
-from parcheck.checks.team import Team
 from parcheck.checks.trial import Trial
+from parcheck.diagnose.values import Clues
 from parcheck.errors import UsageError
-from parcheck.judge.case import Subject
-from parcheck.judge.diagnosis import Clues
+from parcheck.judge.case import Subject, coarsest
 from parcheck.layouts import trees
 from parcheck.oracle import Oracle
 from parcheck.watch import recorder
@@ -64,17 +63,19 @@ def check(
     __tracebackhide__ = True
     if not callable(parallel):
         raise UsageError(f"the parallel side must be a function or a module, not {parallel!r}")
-    team = Team.of(mesh)
-    exam = Exam(team, Overrides(tolerance, ignore))
+    group = Group.of(mesh)
+    exam = Exam(group, Overrides(tolerance, ignore))
     seed = exam.scope.seed if golden is None else golden  # a golden holds under any --seed
     reference = Oracle(oracle, call, truth, compute_dtype, recorder.forbidden)
     if not isinstance(inputs, tuple | list | Mapping):
         inputs = (inputs,)
-    given = Inputs(team, inputs, input_layouts, seed)
-    axes = team.grid.axes(None if grad_average is True else grad_average or (), "grad_average=True")
+    given = Inputs(group, inputs, input_layouts, seed)
+    axes = group.grid.axes(
+        None if grad_average is True else grad_average or (), "grad_average=True"
+    )
 
     weights = Parameters(exam, oracle, names)
-    upstream = Inputs(team, {"grad_outputs": grad_outputs}, None, seed)
+    upstream = Inputs(group, {"grad_outputs": grad_outputs}, None, seed)
     dtypes = [t.dtype for t in [*given.tensors.values(), *weights.oracle.values()]]
     store = None if golden is None else GoldenStore(exam, golden, coarsest(compute_dtype, *dtypes))
     own = settled_parameters(parallel)
@@ -93,14 +94,14 @@ def check(
         output_layouts=output_layouts,
         with_backward=backward,
         grad_outputs=grad_outputs,
-        averaged_over=team.grid.size(axes),
+        averaged_over=group.grid.size(axes),
         after_backward=after_backward,
         seed=seed,
     )
     returned = trial.forward()
     paths = [*trial.outputs.paths, *trees.leaves(returned)]
     subjects = [*map(subject_at, paths), *trial.gradient_subjects(), *weights.subjects("weight")]
-    team.on_root(lambda: exam.overrides.require_matches(subjects))
+    group.on_root(lambda: exam.overrides.require_matches(subjects))
     trial.backward()
     exam.clues = partial(_clues, trial, axes)
     exam.settle(trial.judge, lambda: investigate(trial, names))

@@ -12,17 +12,16 @@ from torch import Tensor
 from parcheck.checks.assertions import few_roundings, require_tensor
 from parcheck.checks.dump import storable
 from parcheck.checks.exam import Exam
-from parcheck.checks.golden_file import Golden
 from parcheck.checks.golden_store import GoldenStore, sketch
+from parcheck.checks.group import Group
 from parcheck.checks.overrides import Overrides
-from parcheck.checks.references import coarsest
-from parcheck.checks.team import Team
-from parcheck.checks.transfer import Held, collect
+from parcheck.checks.transfer import LocalShard, collect
 from parcheck.checks.trial import Trial
 from parcheck.errors import UsageError
-from parcheck.judge import Standard
-from parcheck.judge.case import Case, Spread, Subject
-from parcheck.layouts import Grid, Layout, Seat, as_layout, dtensor, trees
+from parcheck.goldens.file import Golden
+from parcheck.judge import Baseline
+from parcheck.judge.case import Case, Sharded, Subject, coarsest
+from parcheck.layouts import Grid, Layout, Placement, as_layout, dtensor, trees
 from parcheck.layouts.kinds import full_shape
 
 
@@ -40,23 +39,23 @@ def golden(
     `--update-golden` records it. Flat and Select need the full `shape`. Returns `tensor`.
     """
     __tracebackhide__ = True
-    team = Team.of(mesh)
-    exam = Exam(team, Overrides(tolerance))
+    group = Group.of(mesh)
+    exam = Exam(group, Overrides(tolerance))
     if tensor is not None:
         require_tensor(tensor, "golden")
     subject, layout = GoldenStore(exam, name, None).subject, as_layout(layout)
-    shape = _full_shape(team, tensor, layout) if shape is None else shape
-    spreads = collect(team, [Held.of(subject, tensor, layout, shape, team)])
+    shape = _full_shape(group, tensor, layout) if shape is None else shape
+    gathered = collect(group, [LocalShard.of(subject, tensor, layout, shape, group)])
 
     def judge() -> None:
-        spread = spreads[0]
-        if misfit := spread.misfit():
+        sharded = gathered[0]
+        if misfit := sharded.misfit():
             return exam.fail(subject, *misfit)
-        own = coarsest(spread.dtype)
+        own = coarsest(sharded.dtype)
         dtype = own and coarsest(own, getattr(torch, exam.scope.dtype or "float64"))
-        full = spread.full()
+        full = sharded.full()
         # What is recorded must at least agree with itself: no NaN, and replicas alike.
-        case = Case.judged(spread, few_roundings(full, dtype, len(team.grid)))
+        case = Case.judged(sharded, few_roundings(full, dtype, len(group.grid)))
         if not case.measure.passes:
             if not full.isnan().any() and len(case.versions) > 1:
                 return exam.add(case.record(), case).blame(
@@ -65,12 +64,12 @@ def golden(
             return exam.fail(subject, "non-finite", "it holds NaN, or has overflowed.")
         store = GoldenStore(exam, name, own)
         device = full.device if tensor is None else tensor.device
-        new = Golden(store.provenance(device, oracle=False), {"tensor": _kept(full, spread.dtype)})
+        new = Golden(store.provenance(device, oracle=False), {"tensor": _kept(full, sharded.dtype)})
 
         def compare(old: Golden) -> None:
             stored = old.tensors["tensor"]
             stored = torch.view_as_complex(stored) if full.is_complex() else stored
-            exam.compare(spread, few_roundings(stored, dtype, len(team.grid)))
+            exam.compare(sharded, few_roundings(stored, dtype, len(group.grid)))
 
         store.hold(new, compare)
 
@@ -79,14 +78,14 @@ def golden(
     return tensor
 
 
-def _full_shape(team: Team, tensor: Tensor | None, layout: Layout) -> Sequence[int]:
+def _full_shape(group: Group, tensor: Tensor | None, layout: Layout) -> Sequence[int]:
     """A DTensor's shape already spans its own mesh."""
     if dtensor.is_dtensor(tensor):
-        layout = dtensor.declared_outside(tensor, layout, team.grid, team.me)
-    shapes = team.on_each(lambda: None if tensor is None else tensor.shape)
+        layout = dtensor.declared_outside(tensor, layout, group.grid, group.me)
+    shapes = group.on_each(lambda: None if tensor is None else tensor.shape)
     if all(shape is None for shape in shapes):
         raise UsageError("golden was given None on every rank")
-    return full_shape(layout, team.grid, [tuple(shape or ()) for shape in shapes])
+    return full_shape(layout, group.grid, [tuple(shape or ()) for shape in shapes])
 
 
 def _kept(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -101,8 +100,8 @@ def hold_oracle(store: GoldenStore, trial: Trial) -> None:
 
     Truths are compared, not the parallel results, as they are the same on every device and world.
     """
-    standards = {subject.name: each for subject, each in trial.references.standards.items()}
-    truths = {name: standard.truth for name, standard in standards.items()}
+    baselines = {subject.name: each for subject, each in trial.references.baselines.items()}
+    truths = {name: baseline.truth for name, baseline in baselines.items()}
     if trial.has_split_values:
         run = trial.oracle.exact(trial.inputs.values, {}).backward(trial.upstream)
         truths = {subject.name: truth for subject, truth in trial.results(run).items()}
@@ -112,8 +111,8 @@ def hold_oracle(store: GoldenStore, trial: Trial) -> None:
     given |= {f"upstream gradient {'.'.join(at)}".strip(): t for at, t in trial.upstream.items()}
     new = Golden(
         store.provenance(next(iter(truths.values())).device, oracle=True),
-        {name: _kept(truth, standards[name].dtype) for name, truth in truths.items()},
-        {name: standard.noise for name, standard in standards.items()},
+        {name: _kept(truth, baselines[name].dtype) for name, truth in truths.items()},
+        {name: baseline.noise for name, baseline in baselines.items()},
         {
             name: sketch(value) if isinstance(value, Tensor) else repr(value)
             for name, value in given.items()
@@ -124,10 +123,12 @@ def hold_oracle(store: GoldenStore, trial: Trial) -> None:
     def compare(old: Golden) -> None:
         for name, truth in truths.items():
             truth = storable(truth)
-            standard = Standard(old.tensors[name], standards[name].dtype)
-            standard.observe(old.tensors[name].double() + old.noise[name])
+            baseline = Baseline(old.tensors[name], baselines[name].dtype)
+            baseline.observe(old.tensors[name].double() + old.noise[name])
             subject = Subject("golden", f"{store.subject.name}: {name}")
-            whole = Spread(subject, "oracle", Grid.of(world=1), [Seat(tuple(truth.shape))], [truth])
-            store.exam.compare(replace(whole, stored=standards[name].dtype), standard)
+            whole = Sharded(
+                subject, "oracle", Grid.of(world=1), [Placement(tuple(truth.shape))], [truth]
+            )
+            store.exam.compare(replace(whole, stored=baselines[name].dtype), baseline)
 
     store.hold(new, compare)

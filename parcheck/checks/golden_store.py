@@ -14,10 +14,10 @@ import torch
 import xxhash
 from torch import Tensor
 
-from parcheck.checks import golden_file
 from parcheck.checks.dump import storable
 from parcheck.checks.exam import Exam
-from parcheck.checks.golden_file import Golden, Provenance
+from parcheck.goldens import file as golden_file
+from parcheck.goldens.file import Golden, Provenance
 from parcheck.judge.case import Subject, dtype_name
 from parcheck.results import Comparison
 

@@ -59,7 +59,7 @@ _EQUAL_TOKENS = (
 
 
 def in_check(trial: Trial, averaged: Sequence[str]) -> Iterator[str]:
-    grid, inputs = trial.exam.team.grid, trial.inputs
+    grid, inputs = trial.exam.group.grid, trial.inputs
     if len(grid) == 1:
         return
     yield from _in_any(trial.exam, trial.parameters, inputs)
@@ -95,7 +95,7 @@ class Habits:
     def note(self, step: Step) -> None:
         self._batches.append(step.batch)
         if self.clip is not None and self._largest_norm <= self.clip:
-            whole = [spread.full() for spread in step.gradients if not spread.misfit()]
+            whole = [sharded.full() for sharded in step.gradients if not sharded.misfit()]
             norm = math.hypot(*(float(each.float().norm()) for each in whole))
             self._largest_norm = max(self._largest_norm, norm if math.isfinite(norm) else 0.0)
 
@@ -110,7 +110,7 @@ class Habits:
                 f"clipping never fired, so it is not tested: clip={self.clip:g}, but the largest "
                 f"gradient norm was {self._largest_norm:.3g}. Lower clip= below that."
             )
-        grid, first = self.exam.team.grid, self._batches[0]
+        grid, first = self.exam.group.grid, self._batches[0]
         if len(grid) == 1:
             return
         yield from _in_any(self.exam, self.weights, first)
@@ -165,11 +165,13 @@ def _is_split(inputs: Inputs) -> bool:
 def _shards(inputs: Inputs, grid: Grid) -> list[list[Callable[[], Tensor]]]:
     """For each input that is cut, its distinct pieces, not yet taken: that may copy them."""
     found: list[list[Callable[[], Tensor]]] = []
-    for path, seat in inputs.seats.items():
+    for path, placement in inputs.placements.items():
         layout, full = inputs.layouts[path], inputs.tensors[path].detach()
-        if seat.cuts and not any(isinstance(step, Select) for step in layout.steps):
-            seats = dict.fromkeys(layout.seat(full.shape, grid, m) for m in range(len(grid)))
-            found.append([partial(each.take, full) for each in seats])
+        if placement.cuts and not any(isinstance(step, Select) for step in layout.steps):
+            placements = dict.fromkeys(
+                layout.placement(full.shape, grid, m) for m in range(len(grid))
+            )
+            found.append([partial(each.take, full) for each in placements])
     return [pieces for pieces in found if len(pieces) > 1]
 
 

@@ -9,11 +9,11 @@ import torch
 import xxhash
 from torch import Tensor
 
-from parcheck.checks.team import Team
+from parcheck.checks.group import Group
 from parcheck.checks.transfer import digest
 from parcheck.errors import UsageError
 from parcheck.layouts import dtensor, trees
-from parcheck.layouts.pieces import deal
+from parcheck.layouts.pieces import split_terms
 from parcheck.layouts.trees import Path
 from parcheck.oracle.runs import with_leaves
 
@@ -28,9 +28,9 @@ def generator_for(*words: object) -> torch.Generator:
 
 
 class Inputs:
-    def __init__(self, team: Team, values: Any, layouts: Any, seed: object):
+    def __init__(self, group: Group, values: Any, layouts: Any, seed: object):
         self.values = values
-        self.layouts = trees.spread(layouts, values, "input_layouts")
+        self.layouts = trees.broadcast(layouts, values, "input_layouts")
         self.tensors = {at: v for at, v in trees.leaves(values).items() if isinstance(v, Tensor)}
         for path, tensor in self.tensors.items():
             if dtensor.is_dtensor(tensor):
@@ -38,12 +38,12 @@ class Inputs:
                     f"{self.name(path)} is a DTensor, but inputs are full values: pass its "
                     ".full_tensor(), and wrap the piece with DTensor.from_local in parallel_call="
                 )
-        self.seats = {
-            path: self.layouts[path].seat(tensor.shape, team.grid, team.me)
+        self.placements = {
+            path: self.layouts[path].placement(tensor.shape, group.grid, group.me)
             for path, tensor in self.tensors.items()
         }
         self._dealt = {
-            path: deal(tensor, self.seats[path], seed_for(seed, "input", path))
+            path: split_terms(tensor, self.placements[path], seed_for(seed, "input", path))
             for path, tensor in self.tensors.items()
         }
 
@@ -60,7 +60,9 @@ class Inputs:
 
     def local(self) -> tuple[Any, dict[Path, Tensor]]:
         """This rank's pieces, and the leaves that will receive their gradients."""
-        return with_leaves(self.values, lambda path, _: self._dealt[path].piece(self.seats[path]))
+        return with_leaves(
+            self.values, lambda path, _: self._dealt[path].piece(self.placements[path])
+        )
 
     def exact(self) -> dict[Path, Tensor]:
         """What the inputs that were dealt as terms add up to."""
@@ -70,13 +72,13 @@ class Inputs:
         return {path: dealt.rounded() for path, dealt in self._dealt.items() if dealt.is_split}
 
 
-def refuse_differing(team: Team, digests: Sequence[Mapping[str, str]], fix: str) -> None:
+def refuse_differing(group: Group, digests: Sequence[Mapping[str, str]], fix: str) -> None:
     """`digests` has each member's. The oracle runs on one rank, so it must be the same on all."""
-    for rank, theirs in zip(team.grid.ranks, digests, strict=True):
+    for rank, theirs in zip(group.grid.ranks, digests, strict=True):
         for name in {**digests[0], **theirs}:
             if theirs.get(name) != digests[0].get(name):
                 raise UsageError(
-                    f"{name} differs between rank {team.grid.ranks[0]} and rank {rank}. {fix}"
+                    f"{name} differs between rank {group.grid.ranks[0]} and rank {rank}. {fix}"
                 )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parcheck.checks.exam import Exam
 from parcheck.checks.inputs import generator_for
-from parcheck.checks.transfer import Held
+from parcheck.checks.transfer import LocalShard
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject, dtype_name
 from parcheck.layouts import Layout, trees
@@ -56,10 +56,10 @@ class Outputs:
         """Every rank builds this from the root's `describe`."""
         outline, tensors = description
         self._exam = exam
-        spread = trees.spread(layouts, outline, "output_layouts")
-        self.paths = list(spread)
+        sharded = trees.broadcast(layouts, outline, "output_layouts")
+        self.paths = list(sharded)
         self.compared = [
-            Output(tuple(path), tuple(shape), getattr(torch, dtype), spread[tuple(path)])
+            Output(tuple(path), tuple(shape), getattr(torch, dtype), sharded[tuple(path)])
             for path, shape, dtype in tensors
         ]
 
@@ -73,13 +73,13 @@ class Outputs:
         ]
         return [trees.outline(returned), tensors]
 
-    def held(self, returned: Any) -> list[Held]:
+    def held(self, returned: Any) -> list[LocalShard]:
         """This rank's side of each output."""
-        leaves, team = trees.leaves(returned), self._exam.team
+        leaves, group = trees.leaves(returned), self._exam.group
         tensors = []
         for out in self.compared:
             value = as_tensor(leaves.get(out.path), out.path, "the parallel side")
-            tensors.append(Held.of(out.subject, value, out.layout, out.shape, team))
+            tensors.append(LocalShard.of(out.subject, value, out.layout, out.shape, group))
         known = {out.path for out in self.compared}
         extra = [
             subject_at(path).name
@@ -88,7 +88,7 @@ class Outputs:
             and path not in known
             and not self._exam.overrides.ignores(subject_at(path))
         ]
-        if extra and any(held.seat.held for held in tensors):
+        if extra and any(held.placement.held for held in tensors):
             names = ", ".join(out.subject.name for out in self.compared)
             raise UsageError(
                 f"the parallel side returns {', '.join(extra)}, but the oracle returns {names}. "

@@ -14,9 +14,9 @@ from parcheck.checks.inference import infer_layouts
 from parcheck.checks.inputs import SAME_INPUTS, refuse_differing
 from parcheck.checks.names import Names, oracle_name, unwrapped
 from parcheck.checks.overrides import matches, refuse_unmatched
-from parcheck.checks.transfer import Held, collect, digest
+from parcheck.checks.transfer import LocalShard, collect, digest
 from parcheck.errors import UsageError
-from parcheck.judge import Standard
+from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, dtype_name
 from parcheck.layouts import Layout, as_layout, dtensor, infer
 from parcheck.oracle.runs import Run, parameters
@@ -41,7 +41,7 @@ class Parameters:
     """Keyed by the oracle's names. A tied parameter is listed once, unless the ranks untied it."""
 
     def __init__(self, exam: Exam, oracle: Any, names: Names):
-        self._exam, self._team, self._names = exam, exam.team, names
+        self._exam, self._group, self._names = exam, exam.group, names
         self.oracle = {unwrapped(name): weight for name, weight in parameters(oracle).items()}
         self.source = {unwrapped(name): name for name in parameters(oracle)}
         self.layouts: dict[str, Layout] = {}
@@ -69,9 +69,9 @@ class Parameters:
     ) -> None:
         """One exchange also shows whether all ranks have the same oracle and `inputs` (digests)."""
         own = self.rename(tensors)
-        said = self._team.on_each(lambda: self._describe(tensors, own) | {"inputs": inputs})
-        refuse_differing(self._team, [each["inputs"] for each in said], SAME_INPUTS)
-        refuse_differing(self._team, [each["oracle"] for each in said], _SAME_WEIGHTS)
+        said = self._group.on_each(lambda: self._describe(tensors, own) | {"inputs": inputs})
+        refuse_differing(self._group, [each["inputs"] for each in said], SAME_INPUTS)
+        refuse_differing(self._group, [each["oracle"] for each in said], _SAME_WEIGHTS)
         holdings = [each["own"] for each in said]
         self._holds = set(own)
         self._every_name = [*self.oracle, *(name for each in said for name in each["extra"])]
@@ -82,7 +82,7 @@ class Parameters:
                 (v for a in [name, *self.aliases(name)] for g, v in declared if matches(a, g)), None
             )
             theirs = [holding.get(name) for holding in holdings]
-            self.layouts[name] = layout or infer.presence(self._team.grid, list(map(bool, theirs)))
+            self.layouts[name] = layout or infer.presence(self._group.grid, list(map(bool, theirs)))
             if layout is None:
                 self._inferred.add(name)
                 shapes = tuple(each and tuple(each["shape"]) for each in theirs)
@@ -96,7 +96,7 @@ class Parameters:
                 f'pieces of: add it to param_layouts, as in {{"{names[0]}": Shard(0)}}'
             )
         if to_infer:
-            for name, layout in infer_layouts(self._team, self.oracle, own, to_infer).items():
+            for name, layout in infer_layouts(self._group, self.oracle, own, to_infer).items():
                 whole_grid = isinstance(layout, infer.Listed)
                 self.layouts[name] = layout if whole_grid else self.layouts[name] & layout
 
@@ -162,15 +162,19 @@ class Parameters:
         refuse_unmatched("param_layouts", declared, self.oracle)
         return [(glob, as_layout(layout)) for glob, layout in declared.items()]
 
-    def held(self, kind: str, name: str, tensor: Tensor | None, like: Tensor | None = None) -> Held:
+    def held(
+        self, kind: str, name: str, tensor: Tensor | None, like: Tensor | None = None
+    ) -> LocalShard:
         """This rank's weight or gradient. A missing gradient is zeros, placed `like` its weight."""
         layout = self.layouts[name].gradient() if kind == "gradient" else self.layouts[name]
         full, placed = self.oracle[name], like if tensor is None else tensor
-        held = Held.of(Subject(kind, name), placed, layout, full.shape, self._team)
+        held = LocalShard.of(Subject(kind, name), placed, layout, full.shape, self._group)
         if name in self._inferred and name not in self._holds:
-            held.seat = replace(held.seat, held=False)
-        if tensor is None and kind == "gradient" and held.seat.held:
-            held.piece = (full if held.piece is None else held.piece).new_zeros(held.seat.shape)
+            held.placement = replace(held.placement, held=False)
+        if tensor is None and kind == "gradient" and held.placement.held:
+            held.piece = (full if held.piece is None else held.piece).new_zeros(
+                held.placement.shape
+            )
         if name in self._inferred and layout.steps and not dtensor.is_dtensor(placed):
             held.layout += ", inferred"
         return held
@@ -188,10 +192,10 @@ class Parameters:
         own = self.rename(parameters(parallel))
         for name in self.layouts.keys() & own.keys():
             held = self.held("weight", name, own[name])
-            if held.piece is not None and held.piece.shape == held.seat.shape:
+            if held.piece is not None and held.piece.shape == held.placement.shape:
                 # The first term of a sum takes all of it, which is exact; a mean's take it each.
-                is_zero = held.seat.term > 0 and held.seat.weight == 1
-                held.piece.copy_(held.seat.take(self.oracle[name].detach()) * (not is_zero))
+                is_zero = held.placement.term > 0 and held.placement.weight == 1
+                held.piece.copy_(held.placement.take(self.oracle[name].detach()) * (not is_zero))
         if isinstance(parallel, nn.Module) and isinstance(oracle, nn.Module):
             buffers = {unwrapped(name): buffer for name, buffer in oracle.named_buffers()}
             for name, buffer in parallel.named_buffers():
@@ -220,20 +224,20 @@ class Parameters:
             full = self.oracle[name].detach()
             return full.to(dtype) if dtype is not None and dtype == compute_dtype else full
 
-        def note(held: Held) -> list[Any]:
+        def note(held: LocalShard) -> list[Any]:
             if held.piece is None:
-                return [not held.seat.held, "", ""]
-            theirs = held.seat.take(expected(held.subject.of, held.piece.dtype))
+                return [not held.placement.held, "", ""]
+            theirs = held.placement.take(expected(held.subject.of, held.piece.dtype))
             is_master = masters and held.piece.itemsize > theirs.itemsize
             ours = held.piece.to(theirs.device, theirs.dtype if is_master else None)
-            same = held.seat.terms == 1 and torch.equal(theirs, ours)
+            same = held.placement.terms == 1 and torch.equal(theirs, ours)
             return [same, dtype_name(held.piece.dtype), held.layout]
 
-        notes = list(zip(*self._team.on_each(lambda: list(map(note, weights))), strict=True))
+        notes = list(zip(*self._group.on_each(lambda: list(map(note, weights))), strict=True))
         agreed = [all(same for same, *_ in row) and any(d for _, d, _ in row) for row in notes]
         doubtful = [held for held, fine in zip(weights, agreed, strict=True) if not fine]
         for name, row, fine in zip(names, notes, agreed, strict=True):
-            if fine and self._team.is_root:
+            if fine and self._group.is_root:
                 _, dtype, layout = next(each for each in row if each[1])
                 shape = list(self.oracle[name].shape)
                 exam.add(
@@ -243,13 +247,13 @@ class Parameters:
                 )
         if not doubtful:
             return
-        spreads = collect(self._team, doubtful)
+        gathered = collect(self._group, doubtful)
 
         def judge() -> None:
-            for spread in spreads:
-                terms = max(seat.terms for seat in spread.seats)
-                full = expected(spread.subject.of, spread.dtype)
-                exam.compare(spread, Standard(full, spread.dtype if terms > 1 else None, terms))
+            for sharded in gathered:
+                terms = max(placement.terms for placement in sharded.placements)
+                full = expected(sharded.subject.of, sharded.dtype)
+                exam.compare(sharded, Baseline(full, sharded.dtype if terms > 1 else None, terms))
 
         exam.settle(judge)
 

@@ -1,4 +1,4 @@
-"""On the root: the oracle's runs for one set of inputs, as a standard for each tensor."""
+"""On the root: the oracle's runs for one set of inputs, as a baseline for each tensor."""
 
 from __future__ import annotations
 
@@ -9,17 +9,12 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.exam import Exam
-from parcheck.judge import Standard
-from parcheck.judge.case import Spread, Subject
+from parcheck.judge import Baseline
+from parcheck.judge.case import Sharded, Subject, coarsest
 
 JITTERED_RUNS, JITTERED_TRUTHS = 8, 4
 
 Results = Mapping[Subject, Tensor]
-
-
-def coarsest(*dtypes: torch.dtype | None) -> torch.dtype | None:
-    floats = [dtype for dtype in dtypes if dtype and (dtype.is_floating_point or dtype.is_complex)]
-    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
 
 class References:
@@ -38,26 +33,28 @@ class References:
         compute_dtype: torch.dtype | None,
     ):
         self._given = given
-        self.standards: dict[Subject, Standard] = {}
+        self.baselines: dict[Subject, Baseline] = {}
         for subject, exact in truth.items():
             dtype = coarsest(sample[subject].dtype)
-            self.standards[subject] = Standard(
+            self.baselines[subject] = Baseline(
                 exact, dtype and coarsest(dtype, compute_dtype), terms
             )
-            self.standards[subject].observe(sample[subject])
+            self.baselines[subject].observe(sample[subject])
 
         @cache
         def resample() -> None:
             for seed in range(JITTERED_RUNS):
                 own_truth = jittered(seed, True) if seed < JITTERED_TRUTHS else {}
                 for subject, result in jittered(seed, False).items():
-                    self.standards[subject].observe_jittered(result, own_truth.get(subject))
+                    self.baselines[subject].observe_jittered(result, own_truth.get(subject))
 
         self.resample = resample
+        for baseline in self.baselines.values():
+            baseline.resample = resample
 
-    def judge(self, exam: Exam, spread: Spread) -> None:
-        standard = self.standards[spread.subject]
+    def judge(self, exam: Exam, sharded: Sharded) -> None:
+        baseline = self.baselines[sharded.subject]
         # A result may be rounded to the test's dtype where the oracle's is not, but to no less.
-        if standard.dtype is not None and spread.dtype in self._given:
-            standard.dtype = coarsest(standard.dtype, spread.dtype)
-        exam.compare(spread, standard, self.resample)
+        if baseline.dtype is not None and sharded.dtype in self._given:
+            baseline.dtype = coarsest(baseline.dtype, sharded.dtype)
+        exam.compare(sharded, baseline)

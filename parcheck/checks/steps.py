@@ -14,8 +14,8 @@ from parcheck.checks.inputs import Inputs
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.references import References, Results, coarsest
 from parcheck.errors import UsageError
-from parcheck.judge import Standard
-from parcheck.judge.case import Spread, Subject
+from parcheck.judge import Baseline
+from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts.pieces import widened
 from parcheck.layouts.trees import Path
 from parcheck.oracle import Oracle, Run
@@ -39,12 +39,12 @@ class Step:
     """What the ranks did with one batch."""
 
     batch: Inputs
-    before: list[Spread]
-    loss: Spread | None
-    gradients: list[Spread]
-    norm: Spread | None
+    before: list[Sharded]
+    loss: Sharded | None
+    gradients: list[Sharded]
+    norm: Sharded | None
     skipped: list[bool]
-    after: list[Spread]
+    after: list[Sharded]
 
 
 @dataclass
@@ -63,7 +63,7 @@ class StepJudge:
         exam = self.exam
         if len(set(step.skipped)) > 1:
             ranks = [
-                r for r, skipped in zip(exam.team.grid.ranks, step.skipped, strict=True) if skipped
+                r for r, skipped in zip(exam.group.grid.ranks, step.skipped, strict=True) if skipped
             ]
             words = f"only ranks {ranks} skipped the step. All ranks must agree on an overflow."
             return exam.fail(STEP, "replicas-differ", words)
@@ -74,9 +74,9 @@ class StepJudge:
         skipped = step.skipped[0]
         judged = [step.loss, *([] if skipped and overflowed else step.gradients)]
         self.references, unused = self.references_at(step.batch, weights)
-        for spread in judged:
-            if spread is not None and not exam.skip(spread.subject):
-                self.references.judge(exam, spread)
+        for sharded in judged:
+            if sharded is not None and not exam.skip(sharded.subject):
+                self.references.judge(exam, sharded)
         self.parameters.blame_untied(compared=True)
         if exam.failures:
             return None
@@ -87,19 +87,19 @@ class StepJudge:
         if not exam.failures:
             self._judge_updates(step, weights, gradients, scale)
 
-    def _full(self, spreads: list[Spread]) -> dict[str, Tensor]:
+    def _full(self, gathered: list[Sharded]) -> dict[str, Tensor]:
         """By the name under which the oracle first lists each parameter."""
         source, oracle = self.parameters.source, self.parameters.oracle
         return {
-            source[self.parameters.aliases(name)[0]]: spread.to(oracle[name].device).full()
-            for spread in spreads
-            if (name := spread.subject.of) and not spread.misfit()
+            source[self.parameters.aliases(name)[0]]: sharded.to(oracle[name].device).full()
+            for sharded in gathered
+            if (name := sharded.subject.of) and not sharded.misfit()
         }
 
     def references_at(
         self, batch: Inputs, weights: dict[str, Tensor]
     ) -> tuple[References, set[str]]:
-        """The standards for a batch at these weights, and the parameters that it does not use."""
+        """The baselines for a batch at these weights, and the parameters that it does not use."""
         own = dict(self.oracle.target.named_parameters())
         # Master weights are rounded to the model's dtype before its forward pass sees them.
         weights = own | {name: weight.to(own[name].dtype) for name, weight in weights.items()}
@@ -125,16 +125,16 @@ class StepJudge:
         )
         return references, {name for name, gradient in first.gradients.items() if gradient is None}
 
-    def _judge_norm(self, reported: Spread | None, gradients: list[Tensor]) -> float:
+    def _judge_norm(self, reported: Sharded | None, gradients: list[Tensor]) -> float:
         """Returns the factor that clipping applies."""
         if self.clip is None:
             return 1.0
         norm = total_norm(gradients, torch.float64)
         if reported is not None and not self.exam.skip(NORM):
             dtype = coarsest(reported.dtype, *(gradient.dtype for gradient in gradients))
-            standard = Standard(norm, dtype, self.terms, least=_least_for_norm(dtype))
-            standard.observe(total_norm(gradients, None))
-            case = self.exam.compare(reported, standard)
+            baseline = Baseline(norm, dtype, self.terms, least=_least_for_norm(dtype))
+            baseline.observe(total_norm(gradients, None))
+            case = self.exam.compare(reported, baseline)
             if case.actual is not None:
                 norm = case.actual  # its rounding is the run's own, and not the optimizer's error
             if not case.measure.passes and case.actual is not None and case.actual.isfinite():
@@ -159,7 +159,7 @@ class StepJudge:
             name = self.parameters.source[self.parameters.aliases(subject.of)[0]]
             old, stored = widened(weights[name]), weights[name].dtype
             # The update is judged against its own size. Storing the sum costs up to one spacing.
-            standard = Standard(
+            baseline = Baseline(
                 exact[name] - old,
                 coarsest(stored, gradient.dtype),
                 slack=spacing(torch.maximum(old.abs(), exact[name].abs()), stored)
@@ -168,8 +168,8 @@ class StepJudge:
                 else None,
                 least=_HYPERPARAMETER_ROUNDING,
             )
-            standard.observe(widened(rounded[name]) - old)
-            case = self.exam.compare(_difference(subject, before, after), standard)
+            baseline.observe(widened(rounded[name]) - old)
+            case = self.exam.compare(_difference(subject, before, after), baseline)
             if case.measure.passes and _copies(after) > max(_copies(before), _copies(gradient)):
                 self.exam.fail(
                     Subject("replicas", f"weight {subject.of}"), "replicas-differ", _DRIFT
@@ -180,8 +180,8 @@ class StepJudge:
             subject = Subject("update", before.subject.of)
             if not self.exam.skip(subject):
                 change = _difference(subject, before, after)
-                nothing = torch.zeros(before.seats[0].full_shape, dtype=torch.float64)
-                if not self.exam.compare(change, Standard(nothing, None)).measure.passes:
+                nothing = torch.zeros(before.placements[0].full_shape, dtype=torch.float64)
+                if not self.exam.compare(change, Baseline(nothing, None)).measure.passes:
                     self.exam.failures[-1].blame(
                         "wrong-update", "the step was skipped, yet it changed."
                     )
@@ -192,11 +192,11 @@ def _least_for_norm(dtype: torch.dtype | None) -> float:
     return 0.0 if dtype is None else torch.finfo(dtype).eps * (16 if dtype.itemsize > 2 else 0.5)
 
 
-def _copies(spread: Spread) -> int:
-    return len(spread.versions())
+def _copies(sharded: Sharded) -> int:
+    return len(sharded.versions())
 
 
-def _difference(subject: Subject, before: Spread, after: Spread) -> Spread:
+def _difference(subject: Subject, before: Sharded, after: Sharded) -> Sharded:
     made: dict[tuple[int, int], Tensor] = {}
     pieces: list[Tensor | None] = []
     for old, new in zip(before.pieces, after.pieces, strict=True):

@@ -11,18 +11,18 @@ from torch import Tensor, nn
 
 from parcheck.checks import hiding
 from parcheck.checks.exam import Exam
+from parcheck.checks.group import Group
 from parcheck.checks.inputs import Inputs
 from parcheck.checks.investigation.of_training import Investigator
 from parcheck.checks.names import Names
 from parcheck.checks.overrides import Overrides
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.steps import LOSS, NORM, STEP, Step, StepJudge
-from parcheck.checks.team import Team
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
-from parcheck.checks.transfer import Held, collect
+from parcheck.checks.transfer import LocalShard, collect
+from parcheck.diagnose.values import Clues
 from parcheck.errors import UsageError
-from parcheck.judge.case import Spread, Subject
-from parcheck.judge.diagnosis import Clues
+from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Layout, OnRank, Partial, Replicate, Select, as_layout, dtensor, trees
 from parcheck.oracle import Oracle
 from parcheck.watch import recorder
@@ -83,10 +83,10 @@ def check_training(
             "parallel must be a module, or a Trainer: backward, grads, step and params"
         )
 
-    team = Team.of(mesh)
-    exam = Exam(team, Overrides(tolerance, ignore))
+    group = Group.of(mesh)
+    exam = Exam(group, Overrides(tolerance, ignore))
     dealt = [
-        Inputs(team, (batch,), (input_layouts,), (exam.scope.seed, n))
+        Inputs(group, (batch,), (input_layouts,), (exam.scope.seed, n))
         for n, batch in enumerate(batches)
     ]
     digests = {f"batch {n}'s {k}": v for n, b in enumerate(dealt) for k, v in b.digests().items()}
@@ -97,10 +97,10 @@ def check_training(
         weights.load(parallel, oracle)
     weights.compare_weights(trainer.params(), compute_dtype, masters=True)
 
-    loop = _Loop(team, trainer, weights, accumulate, _loss_layout(team, loss_layout, dealt[0]))
+    loop = _Loop(group, trainer, weights, accumulate, _loss_layout(group, loss_layout, dealt[0]))
     habits = hiding.Habits(exam, parallel, weights, clip)
     reference = Oracle(oracle, habits.watching(loss), truth, compute_dtype, recorder.forbidden)
-    judge = StepJudge(exam, reference, weights, optimizer, clip, len(team.grid) * accumulate)
+    judge = StepJudge(exam, reference, weights, optimizer, clip, len(group.grid) * accumulate)
     investigator = Investigator(judge, trainer, accumulate, names, loop.held_loss)
     exam.clues = lambda subject: Clues(microbatches=accumulate if subject.kind == "gradient" else 1)
     for exam.step, batch in enumerate(dealt, 1):
@@ -140,36 +140,36 @@ def _validated(
     return list(batches)
 
 
-def _loss_layout(team: Team, declared: Any, batch: Inputs) -> Layout:
+def _loss_layout(group: Group, declared: Any, batch: Inputs) -> Layout:
     """By default each rank's loss is the mean over its piece of the batch."""
     if declared is not None:
         return as_layout(declared)
     axes: set[str] = set()
     for step in (step for path in batch.tensors for step in batch.layouts[path].steps):
         if isinstance(step, Select):
-            axes.update(step.axes(team.grid) or team.grid.names)
+            axes.update(step.axes(group.grid) or group.grid.names)
         elif not isinstance(step, Replicate | Partial | OnRank):
-            axes.update(step.axes(team.grid))
-    ordered = tuple(name for name in team.grid.names if name in axes)
+            axes.update(step.axes(group.grid))
+    ordered = tuple(name for name in group.grid.names if name in axes)
     if not ordered:
         return Replicate()
-    return Partial("avg", axis=ordered if len(team.grid.names) > 1 else None)
+    return Partial("avg", axis=ordered if len(group.grid.names) > 1 else None)
 
 
 class _Loop:
     """Runs the parallel side, and brings what it does to the root."""
 
     def __init__(
-        self, team: Team, trainer: Any, weights: Parameters, accumulate: int, loss_layout: Layout
+        self, group: Group, trainer: Any, weights: Parameters, accumulate: int, loss_layout: Layout
     ):
-        self._team, self._trainer, self._weights = team, trainer, weights
+        self._group, self._trainer, self._weights = group, trainer, weights
         self._accumulate, self._loss_layout = accumulate, loss_layout
         self._current = self._collect_weights()
         self.infos: list[StepInfo] = []
 
     def step(self, batch: Inputs) -> Step:
         microbatches: list[Any] = []
-        self._team.on_each(
+        self._group.on_each(
             lambda: microbatches.extend(_split(batch.local()[0][0], self._accumulate))
         )
         loss = self._trainer.backward(microbatches)
@@ -178,31 +178,37 @@ class _Loop:
             self._weights.held("gradient", n, found.get(n), self._own.get(n))
             for n in self._weights.layouts
         ]
-        spreads = collect(self._team, [self.held_loss(loss), *held])
+        gathered = collect(self._group, [self.held_loss(loss), *held])
 
         info = self._trainer.step() or StepInfo()
         norm: Any = info.norm
         norm = norm.full_tensor() if dtensor.is_dtensor(norm) else norm
         self.infos.append(StepInfo(None if norm is None else float(norm), bool(info.skipped)))
-        norms = collect(self._team, [self._scalar(NORM, norm, Replicate())])
-        skipped = self._team.line.gather(bool(info.skipped))
+        norms = collect(self._group, [self._scalar(NORM, norm, Replicate())])
+        skipped = self._group.channel.gather(bool(info.skipped))
         before, self._current = self._current, self._collect_weights()
         return Step(
-            batch, before, _if_any(spreads[:1]), spreads[1:], _if_any(norms), skipped, self._current
+            batch,
+            before,
+            _if_any(gathered[:1]),
+            gathered[1:],
+            _if_any(norms),
+            skipped,
+            self._current,
         )
 
-    def held_loss(self, loss: Any) -> Held:
+    def held_loss(self, loss: Any) -> LocalShard:
         return self._scalar(LOSS, loss, self._loss_layout)
 
-    def _collect_weights(self) -> list[Spread]:
+    def _collect_weights(self) -> list[Sharded]:
         self._own = self._weights.rename(self._trainer.params())
         held = [
             self._weights.held("weight", name, self._own.get(name))
             for name in self._weights.layouts
         ]
-        return collect(self._team, held)
+        return collect(self._group, held)
 
-    def _scalar(self, subject: Subject, value: Any, layout: Layout) -> Held:
+    def _scalar(self, subject: Subject, value: Any, layout: Layout) -> LocalShard:
         """A rank that has none, such as an early pipeline stage, is left out."""
         tensor = (
             None
@@ -211,16 +217,16 @@ class _Loop:
             if isinstance(value, Tensor)
             else torch.tensor(value, dtype=torch.float64)
         )
-        held = Held.of(subject, tensor, layout, (), self._team)
+        held = LocalShard.of(subject, tensor, layout, (), self._group)
         if held.piece is None:
-            held.seat = replace(held.seat, held=False)
+            held.placement = replace(held.placement, held=False)
         elif held.piece.numel() == 1:
             held.piece = held.piece.reshape(())
         return held
 
 
-def _if_any(spreads: list[Spread]) -> Spread | None:
-    return next((spread for spread in spreads if spread.dtype is not None), None)
+def _if_any(gathered: list[Sharded]) -> Sharded | None:
+    return next((sharded for sharded in gathered if sharded.dtype is not None), None)
 
 
 def _split(batch: Any, count: int) -> list[Any]:

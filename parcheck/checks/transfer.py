@@ -13,20 +13,20 @@ import xxhash
 from torch import Tensor
 
 from parcheck.channel import bytes_of
-from parcheck.checks.team import Team
-from parcheck.judge.case import Spread, Subject, dtype_name
-from parcheck.layouts import Layout, Seat, dtensor
+from parcheck.checks.group import Group
+from parcheck.judge.case import Sharded, Subject, dtype_name
+from parcheck.layouts import Layout, Placement, dtensor
 
 _BLOCK, _BLOCKS_AT_ONCE = 4096, 4096
 
 
 @dataclass
-class Held:
+class LocalShard:
     """This rank's side of one tensor."""
 
     subject: Subject
     piece: Tensor | None
-    seat: Seat
+    placement: Placement
     layout: str
 
     @classmethod
@@ -36,11 +36,11 @@ class Held:
         tensor: Tensor | None,
         layout: Layout,
         shape: Sequence[int],
-        team: Team,
-    ) -> Held:
-        seat, name = dtensor.place(tensor, layout, shape, team.grid, team.me)
+        group: Group,
+    ) -> LocalShard:
+        placement, name = dtensor.place(tensor, layout, shape, group.grid, group.me)
         piece = None if tensor is None else dtensor.local(tensor).detach()
-        return cls(subject, piece if seat.held else None, seat, name)
+        return cls(subject, piece if placement.held else None, placement, name)
 
 
 def digest(tensor: Tensor) -> str:
@@ -66,9 +66,9 @@ def _multipliers(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_BLOCK,), generator=generator, device="cpu") * 2 + 1).to(device)
 
 
-def collect(team: Team, tensors: Sequence[Held]) -> list[Spread]:
+def collect(group: Group, tensors: Sequence[LocalShard]) -> list[Sharded]:
     """Snapshots of the tensors on the root, and nothing elsewhere. All list the same subjects."""
-    offers = team.line.gather([_offer(held) for held in tensors])
+    offers = group.channel.gather([_offer(held) for held in tensors])
     # For each tensor, the first member to offer each digest sends it.
     senders = [
         {
@@ -78,31 +78,31 @@ def collect(team: Team, tensors: Sequence[Held]) -> list[Spread]:
         }
         for row in zip(*offers, strict=True)
     ]
-    wanted = team.line.broadcast([sorted(row.values()) for row in senders])
-    if not team.is_root:
+    wanted = group.channel.broadcast([sorted(row.values()) for row in senders])
+    if not group.is_root:
         for held, members in zip(tensors, wanted, strict=True):
-            if team.me in members and held.piece is not None:
-                team.line.send_tensor(held.piece, 0)
+            if group.me in members and held.piece is not None:
+                group.channel.send_tensor(held.piece, 0)
         return []
-    spreads = []
+    gathered = []
     for held, row, sender in zip(tensors, zip(*offers, strict=True), senders, strict=True):
-        arrived = {key: _fetch(team, held, row[m], m) for key, m in sender.items()}
+        arrived = {key: _fetch(group, held, row[m], m) for key, m in sender.items()}
         pieces = [arrived.get(offer["digest"]) for offer in row]
         layout = next((offer["layout"] for offer in row if offer["digest"]), held.layout)
-        seats = [Seat.decode(offer["seat"]) for offer in row]
-        spreads.append(Spread(held.subject, layout, team.grid, seats, pieces))
-    return spreads
+        placements = [Placement.decode(offer["placement"]) for offer in row]
+        gathered.append(Sharded(held.subject, layout, group.grid, placements, pieces))
+    return gathered
 
 
-def _offer(held: Held) -> dict[str, Any]:
-    offer = {"seat": held.seat.encode(), "layout": held.layout, "digest": None}
+def _offer(held: LocalShard) -> dict[str, Any]:
+    offer = {"placement": held.placement.encode(), "layout": held.layout, "digest": None}
     if held.piece is None:
         return offer
     piece = held.piece
     return offer | {"digest": digest(piece), "shape": piece.shape, "dtype": dtype_name(piece.dtype)}
 
 
-def _fetch(team: Team, held: Held, offer: dict[str, Any], member: int) -> Tensor:
-    if member == team.me and held.piece is not None:
+def _fetch(group: Group, held: LocalShard, offer: dict[str, Any], member: int) -> Tensor:
+    if member == group.me and held.piece is not None:
         return held.piece.clone()
-    return team.line.receive_tensor(offer["shape"], getattr(torch, offer["dtype"]), member)
+    return group.channel.receive_tensor(offer["shape"], getattr(torch, offer["dtype"]), member)

@@ -14,10 +14,10 @@ from parcheck.checks.inputs import Inputs, seed_for
 from parcheck.checks.outputs import Outputs, as_tensor
 from parcheck.checks.parameters import Parameters, settled_parameters
 from parcheck.checks.references import References, Results, coarsest
-from parcheck.checks.transfer import Held, collect
-from parcheck.judge.case import Spread, Subject, dtype_name
+from parcheck.checks.transfer import LocalShard, collect
+from parcheck.judge.case import Sharded, Subject, dtype_name
 from parcheck.layouts import dtensor, trees
-from parcheck.layouts.pieces import Dealt, deal
+from parcheck.layouts.pieces import Terms, split_terms
 from parcheck.layouts.trees import Path
 from parcheck.oracle import Oracle, Run, guards
 from parcheck.oracle.runs import invoke, parameters
@@ -40,21 +40,21 @@ class Trial:
     after_backward: Callable[[Any], Any] | None
     seed: object
 
-    spreads: list[Spread] = field(default_factory=list)
+    gathered: list[Sharded] = field(default_factory=list)
     upstream: dict[Path, Tensor] = field(default_factory=dict)
-    _dealt: dict[Path, Dealt] = field(default_factory=dict)
+    _dealt: dict[Path, Terms] = field(default_factory=dict)
 
     def forward(self) -> Any:
-        team = self.exam.team
-        self.outputs = Outputs(self.exam, team.on_root(self._start_oracle), self.output_layouts)
+        group = self.exam.group
+        self.outputs = Outputs(self.exam, group.on_root(self._start_oracle), self.output_layouts)
         for weight in parameters(self.parallel).values():
             weight.grad = None
         with torch.set_grad_enabled(self.with_backward or torch.is_grad_enabled()):
             local, self._leaves = self.inputs.local()
             self.returned = invoke(self.parallel, self.call, local)
-        held: list[Held] = []
-        team.on_each(lambda: held.extend(self._held_outputs()))
-        self.spreads = collect(team, held)
+        held: list[LocalShard] = []
+        group.on_each(lambda: held.extend(self._held_outputs()))
+        self.gathered = collect(group, held)
         return self.returned
 
     def _start_oracle(self) -> list[Any]:
@@ -63,7 +63,7 @@ class Trial:
             self._sample.refuse_hidden()
         return Outputs.describe(self.exam, self._sample.outputs)
 
-    def _held_outputs(self) -> list[Held]:
+    def _held_outputs(self) -> list[LocalShard]:
         # A module may compute with stand-ins for its parameters, as FSDP does; a function has none.
         if self.with_backward and not isinstance(self.parallel, nn.Module):
             leaves = guards.trainable_leaves(trees.leaves(self.returned).values())
@@ -79,7 +79,7 @@ class Trial:
     def backward(self) -> None:
         if not self.gradient_subjects():
             return
-        dtypes = self.exam.team.on_root(self._upstream_dtypes)
+        dtypes = self.exam.group.on_root(self._upstream_dtypes)
         if dtypes is None:
             return
         dtypes = {tuple(path): getattr(torch, name) for path, name in dtypes}
@@ -90,54 +90,58 @@ class Trial:
             torch.autograd.backward(roots, seeds)
         if self.after_backward is not None:
             self.after_backward(self.parallel)
-        self.spreads += collect(self.exam.team, self._held_gradients())
+        self.gathered += collect(self.exam.group, self._held_gradients())
 
     def _upstream_dtypes(self) -> list[Any] | None:
         """Ones that both sides can hold exactly. None if the outputs are too wrong to go on."""
-        if any(spread.misfit() for spread in self.spreads):
+        if any(sharded.misfit() for sharded in self.gathered):
             return None
-        pairs = zip(self.outputs.compared, self.spreads, strict=True)
+        pairs = zip(self.outputs.compared, self.gathered, strict=True)
         return [
-            [out.path, dtype_name(coarsest(out.dtype, spread.dtype))]
-            for out, spread in pairs
+            [out.path, dtype_name(coarsest(out.dtype, sharded.dtype))]
+            for out, sharded in pairs
             if coarsest(out.dtype)
         ]
 
     def _roots(self) -> tuple[list[Tensor], list[Tensor]]:
-        team, returned = self.exam.team, trees.leaves(self.returned)
+        group, returned = self.exam.group, trees.leaves(self.returned)
         roots, seeds = [], []
         for out in self.outputs.compared:
             if out.path not in self.upstream:
                 continue
             tensor, layout = returned.get(out.path), out.layout.gradient()
-            seat, _ = dtensor.place(tensor, layout, out.shape, team.grid, team.me, upstream=True)
-            dealt = deal(self.upstream[out.path], seat, seed_for(self.seed, "terms", out.path))
+            placement, _ = dtensor.place(
+                tensor, layout, out.shape, group.grid, group.me, upstream=True
+            )
+            dealt = split_terms(
+                self.upstream[out.path], placement, seed_for(self.seed, "terms", out.path)
+            )
             self._dealt[out.path] = dealt
             if isinstance(tensor, Tensor) and tensor.requires_grad:
-                root, piece = dtensor.local(tensor), dealt.piece(seat)
+                root, piece = dtensor.local(tensor), dealt.piece(placement)
                 roots.append(root)
                 # A rank that holds no output still takes part in the collectives of backward.
                 seeds.append(torch.zeros_like(root) if piece is None else piece.to(root))
         return roots, seeds
 
-    def _held_gradients(self) -> list[Held]:
-        team, found = self.exam.team, []
+    def _held_gradients(self) -> list[LocalShard]:
+        group, found = self.exam.group, []
         for path, full in self.inputs.tensors.items():
             subject = Subject("gradient", self.inputs.name(path))
             if full.requires_grad and not self.exam.skip(subject):
                 gradient = self._leaves[path].grad if path in self._leaves else None
-                held = Held.of(
-                    subject, gradient, self.inputs.layouts[path].gradient(), full.shape, team
+                held = LocalShard.of(
+                    subject, gradient, self.inputs.layouts[path].gradient(), full.shape, group
                 )
-                if gradient is None and held.seat.held:
-                    held.piece = full.new_zeros(held.seat.shape)
+                if gradient is None and held.placement.held:
+                    held.piece = full.new_zeros(held.placement.shape)
                 found.append(held)
         own = self.parameters.rename(settled_parameters(self.parallel))
         for name in self.parameters.layouts:
             if not self.exam.skip(Subject("gradient", name)):
                 weight = own.get(name)
                 held = self.parameters.held("gradient", name, getattr(weight, "grad", None), weight)
-                held.seat = held.seat.scaled(self.averaged_over)
+                held.placement = held.placement.scaled(self.averaged_over)
                 found.append(held)
         return found
 
@@ -156,11 +160,11 @@ class Trial:
         truth = self.results(oracle.exact(inputs.values, inputs.exact()).backward(exact))
         given = {t.dtype for t in [*inputs.tensors.values(), *self.parameters.oracle.values()]}
         self.references = References(
-            truth, sample, jittered, len(self.exam.team.grid), given, oracle.compute_dtype
+            truth, sample, jittered, len(self.exam.group.grid), given, oracle.compute_dtype
         )
         del sample
-        for spread in self.spreads:
-            self.references.judge(self.exam, spread)
+        for sharded in self.gathered:
+            self.references.judge(self.exam, sharded)
         self.parameters.blame_untied(compared=bool(self.upstream))
 
     @property
@@ -180,7 +184,7 @@ class Trial:
                 gradient, self.inputs.tensors[path]
             )
         found |= self.parameters.gradients(run)
-        return {spread.subject: found[spread.subject] for spread in self.spreads}
+        return {sharded.subject: found[sharded.subject] for sharded in self.gathered}
 
 
 def _or_zeros(gradient: Tensor | None, like: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from parcheck.checks import golden_file
-from parcheck.checks.golden_file import Provenance
 from parcheck.errors import UsageError
+from parcheck.goldens import file as golden_file
+from parcheck.goldens.file import Provenance
 from parcheck.plugin.options import OPTIONS, read_settings
 from parcheck.report import store
 from parcheck.results import Cell

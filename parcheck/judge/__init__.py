@@ -1,5 +1,5 @@
 """Verdict and diagnosis: pure functions of tensors, which know nothing of any test."""
 
-from parcheck.judge.standard import Fixed, Measure, Standard, Tolerance
+from parcheck.judge.baseline import Baseline, Fixed, Measure, Tolerance
 
-__all__ = ["Fixed", "Measure", "Standard", "Tolerance"]
+__all__ = ["Baseline", "Fixed", "Measure", "Tolerance"]

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from parcheck.judge.standard import Measure, Standard
-from parcheck.layouts import Grid, Seat
+from parcheck.judge.baseline import Baseline, Measure
+from parcheck.layouts import Grid, Placement
 from parcheck.layouts.pieces import assemble, versions
 from parcheck.results import Comparison
 
@@ -28,37 +28,41 @@ class Subject:
 
 
 @dataclass
-class Spread:
+class Sharded:
     """Every member's piece. Pieces with the same bits are one object."""
 
     subject: Subject
     layout: str
     grid: Grid
-    seats: list[Seat]
+    placements: list[Placement]
     pieces: list[Tensor | None]
     stored: torch.dtype | None = None  # the ranks' dtype, where the pieces are derived in another
 
-    def to(self, device: torch.device) -> Spread:
+    def to(self, device: torch.device) -> Sharded:
         moved = {id(piece): piece.to(device) for piece in self.pieces if piece is not None}
         return replace(self, pieces=[moved.get(id(piece)) for piece in self.pieces])
 
     def misfit(self) -> tuple[str, str] | None:
         """The cause and the words, if the pieces cannot make up the full tensor."""
-        for rank, seat, piece in zip(self.grid.ranks, self.seats, self.pieces, strict=True):
-            where = f"{self.layout} of {list(seat.full_shape)} gives it {list(seat.shape)}"
-            if seat.held and piece is None:
+        for rank, placement, piece in zip(
+            self.grid.ranks, self.placements, self.pieces, strict=True
+        ):
+            where = (
+                f"{self.layout} of {list(placement.full_shape)} gives it {list(placement.shape)}"
+            )
+            if placement.held and piece is None:
                 return "missing-tensor", f"rank {rank} has none, but {where}."
-            if piece is not None and piece.shape != seat.shape:
+            if piece is not None and piece.shape != placement.shape:
                 return "wrong-shape", f"rank {rank} has shape {list(piece.shape)}, but {where}."
         if all(piece is None for piece in self.pieces):
             return "missing-tensor", "no rank holds it."
         return None
 
     def versions(self) -> list[list[int]]:
-        return list(versions(self.seats, self.pieces))
+        return list(versions(self.placements, self.pieces))
 
     def full(self, members: list[int] | None = None) -> Tensor:
-        return assemble(self.seats, self.pieces, members or self.versions()[0])
+        return assemble(self.placements, self.pieces, members or self.versions()[0])
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -67,46 +71,60 @@ class Spread:
 
 @dataclass
 class Case:
-    """A tensor beside its standard. Where replicas differ, `actual` is the worst version."""
+    """A tensor beside its baseline. Where replicas differ, `actual` is the worst version."""
 
-    spread: Spread
-    standard: Standard
+    sharded: Sharded
+    baseline: Baseline
     measure: Measure
     actual: Tensor | None = None  # None if the pieces do not fit
     members: list[int] = field(default_factory=list)  # whose pieces make up `actual`
     versions: list[Measure] = field(default_factory=list)
 
     @classmethod
-    def judged(cls, spread: Spread, standard: Standard) -> Case:
-        spread = spread.to(standard.truth.device)
-        case = cls(spread, standard, Measure(torch.inf, torch.inf))
-        for members in [] if spread.misfit() else spread.versions():
-            actual = spread.full(members)
-            measure = standard.measure(actual)
+    def judged(cls, sharded: Sharded, baseline: Baseline) -> Case:
+        sharded = sharded.to(baseline.truth.device)
+        case = cls(sharded, baseline, Measure(torch.inf, torch.inf))
+        for members in [] if sharded.misfit() else sharded.versions():
+            actual = sharded.full(members)
+            measure = baseline.measure(actual)
             if case.actual is None or not measure.used <= case.measure.used:
                 case.measure, case.actual, case.members = measure, actual, members
             case.versions.append(measure)
         return case
 
     def record(self) -> Comparison:
-        standard, subject = self.standard, self.spread.subject
-        detects, fixed = standard.detects, standard.equivalent
+        baseline, subject = self.baseline, self.sharded.subject
+        detects, fixed = baseline.detects, baseline.equivalent
         return Comparison(
             name=subject.name,
             kind=subject.kind,
             verdict="fail" if not self.measure.passes else "pass" if detects < 1 else "blind",
-            shape=list(standard.truth.shape),
-            dtype=dtype_name(self.spread.dtype),
-            layout=self.spread.layout,
+            shape=list(baseline.truth.shape),
+            dtype=dtype_name(self.sharded.dtype),
+            layout=self.sharded.layout,
             error=self.measure.error,
-            noise=standard.noise,
-            limit=standard.limit,
+            noise=baseline.noise,
+            limit=baseline.limit,
             used=self.measure.used,
             detects=detects,
             rtol=fixed.rtol,
             atol=fixed.atol,
-            tolerance=tolerance_name(standard.tolerance),
+            tolerance=tolerance_name(baseline.tolerance),
         )
+
+
+def judge(sharded: Sharded, baseline: Baseline) -> Case:
+    """The verdict on one tensor, with a second opinion on the noise if it fails narrowly."""
+    case = Case.judged(sharded, baseline)
+    if baseline.resample is not None and baseline.in_doubt(case.measure):
+        baseline.resample()
+        case = Case.judged(sharded, baseline)
+    return case
+
+
+def coarsest(*dtypes: torch.dtype | None) -> torch.dtype | None:
+    floats = [dtype for dtype in dtypes if dtype and (dtype.is_floating_point or dtype.is_complex)]
+    return max(floats, key=lambda dtype: torch.finfo(dtype).eps, default=None)
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:

@@ -15,7 +15,7 @@ from parcheck.layouts.kinds import (
     Zigzag,
     as_layout,
 )
-from parcheck.layouts.seat import Seat
+from parcheck.layouts.placement import Placement
 
 __all__ = [
     "Flat",
@@ -25,8 +25,8 @@ __all__ = [
     "Packed",
     "Partial",
     "PerRank",
+    "Placement",
     "Replicate",
-    "Seat",
     "Select",
     "Shard",
     "Striped",

@@ -14,14 +14,14 @@ from torch import Tensor
 from parcheck.errors import UsageError
 from parcheck.layouts.cuts import Shape, Slices, Spans
 from parcheck.layouts.grid import Grid
-from parcheck.layouts.kinds import Chain, Flat, Layout, OnRank, Packed, Shard, Step, Striped
-from parcheck.layouts.seat import Seat
+from parcheck.layouts.kinds import AxisLayout, Chain, Flat, Layout, OnRank, Packed, Shard, Striped
+from parcheck.layouts.placement import Placement
 
 _PARTS = (2, 3, 4)  # gate and up; q, k and v; an LSTM's gates
 
 
 @dataclass(frozen=True, repr=False)
-class Listed(Step):
+class Listed(AxisLayout):
     """Each member's own spans of one dimension, such as key heads repeated over several ranks."""
 
     dim: int
@@ -30,11 +30,11 @@ class Listed(Step):
     def axes(self, grid: Grid) -> tuple[str, ...]:
         return grid.names
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
         spans = self.spans[position]
         if not spans:
-            return replace(seat, held=False)
-        return replace(seat.cut(Slices(self.dim, spans)), irregular=True)
+            return replace(placement, held=False)
+        return replace(placement.cut(Slices(self.dim, spans)), irregular=True)
 
     def __repr__(self) -> str:
         each = ["+".join(f"{at}:{at + n}" for at, n in spans) or "-" for spans in self.spans]
@@ -53,7 +53,9 @@ def candidates(grid: Grid, full: Shape, shapes: tuple[Shape | None, ...]) -> lis
     return found
 
 
-def _steps(grid: Grid, name: str, full: Shape, shapes: Sequence[Shape | None]) -> Iterator[Step]:
+def _steps(
+    grid: Grid, name: str, full: Shape, shapes: Sequence[Shape | None]
+) -> Iterator[AxisLayout]:
     axis = name if len(grid.names) > 1 else None
     holder = next(member for member, shape in enumerate(shapes) if shape is not None)
     line = [shapes[member] or () for member in grid.peers(holder, [name])]
@@ -69,7 +71,7 @@ def _steps(grid: Grid, name: str, full: Shape, shapes: Sequence[Shape | None]) -
 def _gives(layout: Layout, grid: Grid, full: Shape, shapes: Sequence[Shape | None]) -> bool:
     try:
         return all(
-            shape is None or layout.seat(full, grid, member).shape == shape
+            shape is None or layout.placement(full, grid, member).shape == shape
             for member, shape in enumerate(shapes)
         )
     except UsageError:
@@ -118,7 +120,7 @@ def from_spans(grid: Grid, full: Shape, dim: int, spans: Sequence[Spans]) -> Lay
         sizes = tuple(length * grid.size([name]) for _, length in spans[0])
         packed = Packed(dim, sizes, axis=name if len(grid.names) > 1 else None)
         if sum(sizes) == full[dim] and all(
-            packed.seat(full, grid, member).cuts == (Slices(dim, own),)
+            packed.placement(full, grid, member).cuts == (Slices(dim, own),)
             for member, own in enumerate(spans)
         ):
             return packed

@@ -14,14 +14,14 @@ from torch import Tensor
 from parcheck.errors import UsageError
 from parcheck.layouts.cuts import Elements, Shape, Slices, Stripe, chunk
 from parcheck.layouts.grid import Axis, Grid
-from parcheck.layouts.seat import Seat, numbered
+from parcheck.layouts.placement import Placement, numbered
 
 
 class Layout:
     """Which piece of a full tensor each rank holds. `a & b` applies one after the other."""
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[AxisLayout, ...]:
         raise NotImplementedError
 
     def __and__(self, other: object) -> Layout:
@@ -34,24 +34,24 @@ class Layout:
         """The layout of this tensor's gradient."""
         return Chain(tuple(part for step in self.steps for part in step.gradient_steps()))
 
-    def seat(self, shape: Sequence[int], grid: Grid, member: int) -> Seat:
-        seat, used = Seat(tuple(shape)), set[str]()
+    def placement(self, shape: Sequence[int], grid: Grid, member: int) -> Placement:
+        placement, used = Placement(tuple(shape)), set[str]()
         for step in self.steps:
             axes = step.axes(grid)
             if type(step) is not Replicate:
                 if twice := used.intersection(axes):
                     raise UsageError(f"{self} uses the mesh axis {twice.pop()!r} twice")
                 used.update(axes)
-            seat = step.apply(seat, grid.position(member, axes), grid.size(axes))
-        return seat
+            placement = step.apply(placement, grid.position(member, axes), grid.size(axes))
+        return placement
 
 
 @dataclass(frozen=True)
 class Chain(Layout):
-    parts: tuple[Step, ...]
+    parts: tuple[AxisLayout, ...]
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[AxisLayout, ...]:
         return self.parts
 
     def __repr__(self) -> str:
@@ -59,7 +59,7 @@ class Chain(Layout):
 
 
 @dataclass(frozen=True, repr=False)
-class Step(Layout):
+class AxisLayout(Layout):
     """A layout along one mesh axis, or several taken as one."""
 
     _: KW_ONLY
@@ -67,20 +67,20 @@ class Step(Layout):
     grad: Any = None
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def steps(self) -> tuple[AxisLayout, ...]:
         return (self,)
 
     def axes(self, grid: Grid) -> tuple[str, ...]:
         return grid.axes(self.axis, self)
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
         raise NotImplementedError
 
     def joined(self, shapes: Sequence[Shape]) -> Shape:
         """The shape before this step, from the shapes after it at each position."""
         return shapes[0]
 
-    def gradient_steps(self) -> tuple[Step, ...]:
+    def gradient_steps(self) -> tuple[AxisLayout, ...]:
         if self.grad is None:
             return (self,)
         steps = as_layout(self.grad).steps
@@ -97,18 +97,18 @@ class Step(Layout):
 
 
 @dataclass(frozen=True, repr=False)
-class Replicate(Step):
+class Replicate(AxisLayout):
     """Every rank holds all of it."""
 
     def axes(self, grid: Grid) -> tuple[str, ...]:
         return () if self.axis is None else super().axes(grid)
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
-        return seat
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
+        return placement
 
 
 @dataclass(frozen=True, repr=False)
-class Partial(Step):
+class Partial(AxisLayout):
     """Each rank holds a term: their sum, or with "avg" their mean, is the full tensor."""
 
     op: str = "sum"
@@ -117,26 +117,28 @@ class Partial(Step):
         if self.op not in ("sum", "avg"):
             raise UsageError(f'Partial takes "sum" or "avg", not {self.op!r}')
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
-        seat = replace(seat, term=seat.term * count + position, terms=seat.terms * count)
-        return seat.scaled(1 / count) if self.op == "avg" else seat
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
+        placement = replace(
+            placement, term=placement.term * count + position, terms=placement.terms * count
+        )
+        return placement.scaled(1 / count) if self.op == "avg" else placement
 
-    def gradient_steps(self) -> tuple[Step, ...]:
+    def gradient_steps(self) -> tuple[AxisLayout, ...]:
         if self.grad is not None:
             return super().gradient_steps()
         return (Share(axis=self.axis) if self.op == "avg" else Replicate(axis=self.axis),)
 
 
 @dataclass(frozen=True, repr=False)
-class Share(Step):
+class Share(AxisLayout):
     """Every rank holds 1/W of all of it: the gradient of a term of a mean."""
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
-        return seat.scaled(count)
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
+        return placement.scaled(count)
 
 
 @dataclass(frozen=True, repr=False)
-class _AlongDim(Step):
+class _AlongDim(AxisLayout):
     dim: int
 
     def __post_init__(self) -> None:
@@ -145,12 +147,12 @@ class _AlongDim(Step):
                 f"{self}: dim is a tensor dimension, an int; a mesh axis goes in axis="
             )
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
-        shape = seat.shape
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
+        shape = placement.shape
         if not -len(shape) <= self.dim < len(shape):
             raise UsageError(f"{self} does not fit a tensor of shape {list(shape)}")
         dim = self.dim % len(shape)
-        return seat.cut(self.cut(dim, shape[dim], position, count))
+        return placement.cut(self.cut(dim, shape[dim], position, count))
 
     def cut(self, dim: int, length: int, position: int, count: int) -> Slices | Stripe:
         raise NotImplementedError
@@ -220,51 +222,51 @@ class Striped(_AlongDim):
 
 
 @dataclass(frozen=True, repr=False)
-class Flat(Step):
+class Flat(AxisLayout):
     """Each rank holds its chunk of the flattened tensor, padded with zeros to divide evenly."""
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
-        total = math.prod(seat.shape)
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
+        total = math.prod(placement.shape)
         size = math.ceil(total / count)
         start, length = chunk(total, position, count)
-        return seat.cut(Elements(((start, length), (-1, size - length)), (size,)))
+        return placement.cut(Elements(((start, length), (-1, size - length)), (size,)))
 
     def joined(self, shapes: Sequence[Shape]) -> Shape:
         raise UsageError(f"the pieces of {self} do not tell the full shape: pass shape=")
 
 
 @dataclass(frozen=True, repr=False)
-class PerRank(Step):
+class PerRank(AxisLayout):
     """Rank r holds `full[r]`."""
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
-        shape = seat.shape
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
+        shape = placement.shape
         if shape[:1] != (count,):
             raise UsageError(f"{self} needs a first dimension of {count}, not shape {list(shape)}")
         size = math.prod(shape[1:])
-        return seat.cut(Elements(((position * size, size),), shape[1:]))
+        return placement.cut(Elements(((position * size, size),), shape[1:]))
 
     def joined(self, shapes: Sequence[Shape]) -> Shape:
         return (len(shapes), *shapes[0])
 
 
 @dataclass(frozen=True, repr=False)
-class OnRank(Step):
+class OnRank(AxisLayout):
     """One rank of the axis (-1 is the last) holds all of it; elsewhere it is absent or None."""
 
     rank: int
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
         if not -count <= self.rank < count:
             raise UsageError(f"{self} does not fit an axis of {count} ranks")
-        return replace(seat, held=seat.held and position == self.rank % count)
+        return replace(placement, held=placement.held and position == self.rank % count)
 
     def joined(self, shapes: Sequence[Shape]) -> Shape:
         return shapes[self.rank % len(shapes)]
 
 
 @dataclass(frozen=True, repr=False)
-class Select(Step):
+class Select(AxisLayout):
     """Each rank holds `fn(full)`. It may pick, repeat, reorder and zero-pad, but not compute."""
 
     fn: Callable[[Tensor], Tensor]
@@ -272,8 +274,8 @@ class Select(Step):
     def axes(self, grid: Grid) -> tuple[str, ...]:
         return () if self.axis is None else super().axes(grid)  # fn knows its own rank
 
-    def apply(self, seat: Seat, position: int, count: int) -> Seat:
-        numbers = numbered(seat.shape)
+    def apply(self, placement: Placement, position: int, count: int) -> Placement:
+        numbers = numbered(placement.shape)
         try:
             picked = self.fn(numbers.clone())
         except RuntimeError:  # it may index with tensors on the GPU
@@ -292,7 +294,7 @@ class Select(Step):
                 f"{self} must only pick elements, whatever the tensor's dtype: parcheck applies it "
                 "to an int64 tensor of positions to learn where each element comes from"
             )
-        return replace(seat.cut(Elements.at(picked - 1)), irregular=True)
+        return replace(placement.cut(Elements.at(picked - 1)), irregular=True)
 
     joined = Flat.joined
 
@@ -304,14 +306,14 @@ def as_layout(value: object) -> Layout:
     if isinstance(value, Layout):
         return value
     if type(value).__module__.startswith("torch."):
-        placement: Any = value
+        theirs: Any = value
         match type(value).__name__:
             case "Replicate":
                 return Replicate()
             case "Shard":
-                return Shard(placement.dim)
+                return Shard(theirs.dim)
             case "Partial":
-                return Partial(placement.reduce_op)
+                return Partial(theirs.reduce_op)
     if isinstance(value, type) and issubclass(value, Layout):
         raise UsageError(f"{value.__name__} is a class: write {value.__name__}(...)")
     raise UsageError(f"{value!r} is not a layout, such as Replicate(), Shard(0) or Partial()")

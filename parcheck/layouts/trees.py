@@ -60,7 +60,7 @@ def outline(value: Any) -> Any:
     return None if children is None else {str(k): outline(child) for k, child in children.items()}
 
 
-def spread(layouts: Any, value: Any, option: str, path: Path = ()) -> dict[Path, Layout]:
+def broadcast(layouts: Any, value: Any, option: str, path: Path = ()) -> dict[Path, Layout]:
     """Each leaf's layout. One layout covers all below it, and a dict may leave keys out."""
     if not isinstance(layouts, Mapping | tuple | list):
         return dict.fromkeys(leaves(value, path), as_layout(layouts))
@@ -80,5 +80,5 @@ def spread(layouts: Any, value: Any, option: str, path: Path = ()) -> dict[Path,
         )
     found: dict[Path, Layout] = {}
     for key, child in children.items():
-        found |= spread(given.get(key), child, option, (*path, key) if key else path)
+        found |= broadcast(given.get(key), child, option, (*path, key) if key else path)
     return found

@@ -342,8 +342,10 @@ def test_layouts_are_inferred_from_the_values(ctx, layout, shown):
     from parcheck.layouts import Grid
 
     oracle, parallel = built(ctx, nn.Linear(6, 18, bias=False)), nn.Module()
-    seat = layout.seat([18, 6], Grid.of(world=3), ctx.rank)
-    parallel.weight = nn.Parameter(seat.take(oracle.weight.detach()).clone()) if seat.held else None
+    placement = layout.placement([18, 6], Grid.of(world=3), ctx.rank)
+    parallel.weight = (
+        nn.Parameter(placement.take(oracle.weight.detach()).clone()) if placement.held else None
+    )
 
     def squares(module):
         return None if module.weight is None else module.weight.square()

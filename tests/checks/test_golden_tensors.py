@@ -9,7 +9,8 @@ import torch.distributed as dist
 from safetensors.torch import save_file
 
 from parcheck import Flat, Mismatch, Partial, Shard, UsageError, check, dist_test, golden
-from parcheck.checks import golden_file, scope
+from parcheck.checks import scope
+from parcheck.goldens import file as golden_file
 from parcheck.kernels import all_reduce
 
 pytestmark = pytest.mark.filterwarnings("ignore::parcheck.HiddenBugWarning")

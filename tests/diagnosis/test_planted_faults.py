@@ -7,11 +7,11 @@ import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from parcheck.judge import Standard
-from parcheck.judge.case import Case, Spread, Subject
-from parcheck.judge.diagnosis import Clues, diagnose
+from parcheck.diagnose.values import Clues, diagnose
+from parcheck.judge import Baseline
+from parcheck.judge.case import Case, Sharded, Subject
 from parcheck.layouts import Grid, Layout, Packed, Partial, Replicate, Shard, Striped, Zigzag
-from parcheck.layouts.pieces import deal
+from parcheck.layouts.pieces import split_terms
 
 seeded = settings(
     max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -47,20 +47,22 @@ class Setting:
         size = self.truth.square().mean().sqrt()
         return torch.randn(shape or self.truth.shape, generator=self.generator).double() * size
 
-    def seats(self, layout: Layout, shape=None):
+    def placements(self, layout: Layout, shape=None):
         shape = shape or self.truth.shape
-        return [layout.seat(shape, self.grid, member) for member in range(len(self.grid))]
+        return [layout.placement(shape, self.grid, member) for member in range(len(self.grid))]
 
     def pieces(self, full, layout):
-        seats = self.seats(layout, full.shape)
-        dealt = deal(full, seats[0], seed=0)
-        return [dealt.piece(seat).to(self.dtype) for seat in seats]
+        placements = self.placements(layout, full.shape)
+        dealt = split_terms(full, placements[0], seed=0)
+        return [dealt.piece(placement).to(self.dtype) for placement in placements]
 
     def named(self, pieces, layout, kind="output", clues=None):
-        standard = Standard(self.truth, self.dtype, len(self.grid))
-        standard.observe(self.truth.to(self.dtype))
-        spread = Spread(Subject(kind, "x"), repr(layout), self.grid, self.seats(layout), pieces)
-        case = Case.judged(spread, standard)
+        baseline = Baseline(self.truth, self.dtype, len(self.grid))
+        baseline.observe(self.truth.to(self.dtype))
+        sharded = Sharded(
+            Subject(kind, "x"), repr(layout), self.grid, self.placements(layout), pieces
+        )
+        case = Case.judged(sharded, baseline)
         assume(not case.measure.passes)
         return diagnose(case, clues)
 
@@ -134,8 +136,8 @@ def test_pieces_cut_by_another_layout(s, cut, kind):
 @seeded
 @given(settings_())
 def test_pieces_joined_in_the_wrong_way(s):
-    seats = s.seats(s.layout)
-    joined = torch.cat([seats[m].take(s.truth) for m in s.grid.groups([s.axis])[0]], s.dim)
+    placements = s.placements(s.layout)
+    joined = torch.cat([placements[m].take(s.truth) for m in s.grid.groups([s.axis])[0]], s.dim)
     assert s.named_whole(joined, Replicate()).cause == "permuted"
 
 
@@ -149,7 +151,7 @@ def test_rows_in_any_order(s):
 @seeded
 @given(settings_(), st.integers(0, 7), st.sampled_from(["noise", "offset", "factor", "zeros"]))
 def test_one_shard_is_wrong(s, position, how):
-    seat = s.seats(s.layout)[s.grid.groups([s.axis])[0][position % s.count]]
+    placement = s.placements(s.layout)[s.grid.groups([s.axis])[0][position % s.count]]
     size = s.truth.std()
     spoilt = {
         "noise": s.draw(),
@@ -158,7 +160,7 @@ def test_one_shard_is_wrong(s, position, how):
         "zeros": 0 * s.truth,
     }
     wrong = s.truth.clone()
-    seat.put(wrong, seat.take(spoilt[how]))
+    placement.put(wrong, placement.take(spoilt[how]))
     assume(s.truth.dim() > 1 or s.dtype == torch.float32)
     assert s.named_whole(wrong).cause == "some-ranks"
 
@@ -248,9 +250,9 @@ def test_a_scalar_is_scaled_only_by_an_axis_size(dtype, factor, cause):
     truth = torch.tensor(0.731, dtype=torch.float64)
     s = Setting(Grid.of(world=4), "world", 0, "shard", dtype, truth, torch.Generator())
     pieces = [(truth * factor).to(dtype)] * 4
-    seats = s.seats(Replicate())
-    spread = Spread(Subject("loss", "loss"), "Replicate()", s.grid, seats, pieces)
-    assert diagnose(Case.judged(spread, Standard(truth, dtype))).cause == cause
+    placements = s.placements(Replicate())
+    sharded = Sharded(Subject("loss", "loss"), "Replicate()", s.grid, placements, pieces)
+    assert diagnose(Case.judged(sharded, Baseline(truth, dtype))).cause == cause
 
 
 @pytest.mark.parametrize(
@@ -264,17 +266,17 @@ def test_a_scalar_is_scaled_only_by_an_axis_size(dtype, factor, cause):
 )
 def test_integers(fault, cause):
     truth, grid = torch.arange(32).view(8, 4), Grid.of(world=2)
-    seats = [Shard(0).seat(truth.shape, grid, member) for member in range(2)]
-    pieces = [seat.take(fault(truth)) for seat in seats]
-    spread = Spread(Subject("tensor", "tensor"), "Shard(0)", grid, seats, pieces)
-    assert diagnose(Case.judged(spread, Standard(truth, None))).cause == cause
+    placements = [Shard(0).placement(truth.shape, grid, member) for member in range(2)]
+    pieces = [placement.take(fault(truth)) for placement in placements]
+    sharded = Sharded(Subject("tensor", "tensor"), "Shard(0)", grid, placements, pieces)
+    assert diagnose(Case.judged(sharded, Baseline(truth, None))).cause == cause
 
 
 def test_masked_scores_are_diagnosed_around_their_fills():
     scores = torch.randn(8, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
     truth = scores.masked_fill(torch.ones(8, 8).triu(1).bool(), -torch.inf)
     s = Setting(Grid.of(world=2), "world", 0, "shard", torch.float32, truth, torch.Generator())
-    seats = s.seats(s.layout)
-    pieces = [seat.take(truth * 2).float() for seat in seats]
-    spread = Spread(Subject("output", "output"), "Shard(0)", s.grid, seats, pieces)
-    assert diagnose(Case.judged(spread, Standard(truth, torch.float32))).cause == "scaled"
+    placements = s.placements(s.layout)
+    pieces = [placement.take(truth * 2).float() for placement in placements]
+    sharded = Sharded(Subject("output", "output"), "Shard(0)", s.grid, placements, pieces)
+    assert diagnose(Case.judged(sharded, Baseline(truth, torch.float32))).cause == "scaled"

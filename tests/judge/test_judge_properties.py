@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from parcheck import Fixed, UsageError
-from parcheck.judge import Standard
+from parcheck.judge import Baseline
 
 quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
 CAUGHT = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
@@ -16,18 +16,18 @@ scales = st.sampled_from([1e-2, 1.0, 50.0])
 
 
 def product(seed, dtype, rows, columns, scale=1.0, world=8):
-    """A matrix product's standard, and the product added up over `world` ranks."""
+    """A matrix product's baseline, and the product added up over `world` ranks."""
     torch.manual_seed(seed)
     a, b = (torch.randn(rows, 64) * scale).to(dtype), torch.randn(64, columns).to(dtype)
-    standard = Standard(a.double() @ b.double(), dtype, world)
-    standard.observe(a @ b)
-    return standard, sum(x @ y for x, y in zip(a.chunk(world, 1), b.chunk(world), strict=True))
+    baseline = Baseline(a.double() @ b.double(), dtype, world)
+    baseline.observe(a @ b)
+    return baseline, sum(x @ y for x, y in zip(a.chunk(world, 1), b.chunk(world), strict=True))
 
 
-def standard_of(truth, dtype=torch.float32, **options):
-    standard = Standard(truth.double(), dtype, **options)
-    standard.observe(truth.to(dtype))
-    return standard
+def baseline_of(truth, dtype=torch.float32, **options):
+    baseline = Baseline(truth.double(), dtype, **options)
+    baseline.observe(truth.to(dtype))
+    return baseline
 
 
 @quick
@@ -35,26 +35,26 @@ def standard_of(truth, dtype=torch.float32, **options):
     seeds, dtypes, st.integers(16, 80), st.integers(16, 80), scales, st.sampled_from([1, 2, 8, 64])
 )
 def test_a_sum_over_ranks_passes(seed, dtype, rows, columns, scale, world):
-    standard, actual = product(seed, dtype, rows, columns, scale, world)
-    assert standard.accepts(actual)
+    baseline, actual = product(seed, dtype, rows, columns, scale, world)
+    assert baseline.accepts(actual)
 
 
 @quick
 @given(seeds, dtypes, scales, st.sampled_from(["all", "row", "column"]))
 def test_a_small_error_fails_wherever_it_lies(seed, dtype, scale, where):
-    standard, actual = product(seed, dtype, 40, 50, scale)
+    baseline, actual = product(seed, dtype, 40, 50, scale)
     part = {"all": ..., "row": seed % 40, "column": (..., seed % 50)}[where]
     wrong = actual.double()
-    wrong[part] += CAUGHT[dtype] * standard.size * torch.randn_like(wrong[part]).sign()
-    assert not standard.accepts(wrong.to(dtype))
+    wrong[part] += CAUGHT[dtype] * baseline.size * torch.randn_like(wrong[part]).sign()
+    assert not baseline.accepts(wrong.to(dtype))
 
 
 @quick
 @given(seeds, dtypes, st.integers(1, 40), st.integers(1, 40))
 def test_detects_is_the_edge_between_pass_and_fail(seed, dtype, rows, columns):
-    standard, _ = product(seed, dtype, rows, columns)
-    assert standard.accepts(standard.truth * (1 + 0.99 * standard.detects))
-    assert not standard.accepts(standard.truth * (1 + 1.01 * standard.detects))
+    baseline, _ = product(seed, dtype, rows, columns)
+    assert baseline.accepts(baseline.truth * (1 + 0.99 * baseline.detects))
+    assert not baseline.accepts(baseline.truth * (1 + 1.01 * baseline.detects))
 
 
 @quick
@@ -65,19 +65,19 @@ def test_detects_is_the_edge_between_pass_and_fail(seed, dtype, rows, columns):
     st.sampled_from([None, 1e9, Fixed(1, 1e9)]),
 )
 def test_one_non_finite_element_fails_at_any_tolerance(seed, dtype, value, tolerance):
-    standard, actual = product(seed, dtype, 9, 7)
-    standard.tolerance = tolerance
+    baseline, actual = product(seed, dtype, 9, 7)
+    baseline.tolerance = tolerance
     actual.view(-1)[seed % 63] = value
-    assert not standard.accepts(actual)
+    assert not baseline.accepts(actual)
 
 
 @quick
 @given(seeds, dtypes)
 def test_the_equivalent_fixed_tolerance_admits_a_passing_result(seed, dtype):
-    standard, actual = product(seed, dtype, 30, 30)
-    fixed = standard.equivalent
-    assert torch.allclose(actual.double(), standard.truth, fixed.rtol, 2 * fixed.atol)
-    assert not torch.allclose(1.2 * actual.double(), standard.truth, fixed.rtol, fixed.atol)
+    baseline, actual = product(seed, dtype, 30, 30)
+    fixed = baseline.equivalent
+    assert torch.allclose(actual.double(), baseline.truth, fixed.rtol, 2 * fixed.atol)
+    assert not torch.allclose(1.2 * actual.double(), baseline.truth, fixed.rtol, fixed.atol)
 
 
 def test_a_quiet_block_does_not_hide_behind_a_loud_one():
@@ -85,68 +85,68 @@ def test_a_quiet_block_does_not_hide_behind_a_loud_one():
     truth[:128] *= 0.004
     wrong = truth.bfloat16()
     wrong[:128] = 0
-    measure = standard_of(truth, torch.bfloat16).measure(wrong)
+    measure = baseline_of(truth, torch.bfloat16).measure(wrong)
     assert not measure.passes and measure.statistic == "row"
 
 
 def test_nan_in_the_truth_never_passes():
     truth = torch.tensor([1.0, math.nan])
-    assert not standard_of(truth).accepts(truth)
+    assert not baseline_of(truth).accepts(truth)
 
 
 def test_mask_values_must_match_and_earn_no_allowance():
     for fill in (lambda dtype: -math.inf, lambda dtype: torch.finfo(dtype).min):
         right = torch.tensor([1.0, 2.0, fill(torch.float16)], dtype=torch.float16)
-        standard = Standard(
+        baseline = Baseline(
             torch.tensor([1, 2, fill(torch.float64)], dtype=torch.float64), torch.float16
         )
-        standard.observe(right)
-        assert standard.accepts(right)
-        assert not standard.accepts(right * torch.tensor([1.1, 1, 1]))
-        assert not standard.accepts(torch.tensor([1.0, 2.0, 0.0]))
+        baseline.observe(right)
+        assert baseline.accepts(right)
+        assert not baseline.accepts(right * torch.tensor([1.1, 1, 1]))
+        assert not baseline.accepts(torch.tensor([1.0, 2.0, 0.0]))
 
 
 def test_an_overflow_in_the_oracle_earns_no_allowance():
-    standard = Standard(torch.tensor([1.0, 2.0]).double(), torch.float16)
-    standard.observe(torch.tensor([1.0, math.inf]))
-    assert not standard.accepts(torch.tensor([1.0, 2.1]))
+    baseline = Baseline(torch.tensor([1.0, 2.0]).double(), torch.float16)
+    baseline.observe(torch.tensor([1.0, math.inf]))
+    assert not baseline.accepts(torch.tensor([1.0, 2.1]))
 
 
 @pytest.mark.parametrize("values", [[2**60, 1], [True, False]])
 def test_integers_and_booleans_are_exact(values):
     truth = torch.tensor(values)
     wrong = ~truth if truth.dtype == torch.bool else truth + torch.tensor([1, 0])
-    assert Standard(truth, None).accepts(truth.clone())
-    assert not Standard(truth, None).accepts(wrong)
+    assert Baseline(truth, None).accepts(truth.clone())
+    assert not Baseline(truth, None).accepts(wrong)
 
 
 def test_a_truth_that_is_zero_in_exact_arithmetic_is_not_blind():
     torch.manual_seed(0)
-    standard = Standard(torch.randn(500).double() * 1e-16, torch.float32)
-    standard.observe(torch.randn(500) * 1e-7)
-    assert standard.accepts(torch.randn(500) * 1.5e-7) and standard.detects == 0
-    assert not standard.accepts(torch.randn(500) * 1e-4)
+    baseline = Baseline(torch.randn(500).double() * 1e-16, torch.float32)
+    baseline.observe(torch.randn(500) * 1e-7)
+    assert baseline.accepts(torch.randn(500) * 1.5e-7) and baseline.detects == 0
+    assert not baseline.accepts(torch.randn(500) * 1e-4)
 
 
 def test_blind_where_zeros_would_pass():
     gradient = torch.randn(100) * 1e-3
-    assert standard_of(gradient, tolerance=Fixed(atol=1e-2)).detects >= 1
-    assert standard_of(gradient * 1e-6, torch.float16).detects >= 1  # it underflows
-    assert standard_of(gradient).detects < 1e-5
+    assert baseline_of(gradient, tolerance=Fixed(atol=1e-2)).detects >= 1
+    assert baseline_of(gradient * 1e-6, torch.float16).detects >= 1  # it underflows
+    assert baseline_of(gradient).detects < 1e-5
 
 
 def test_a_multiple_replaces_the_default_one():
-    standard = standard_of(torch.randn(1000), tolerance=10)
-    assert standard.limit == pytest.approx(10 * standard.noise)
+    baseline = baseline_of(torch.randn(1000), tolerance=10)
+    assert baseline.limit == pytest.approx(10 * baseline.noise)
 
 
 def test_empty_long_and_complex_tensors():
-    assert standard_of(torch.ones(0, 3)).accepts(torch.ones(0, 3))
+    assert baseline_of(torch.ones(0, 3)).accepts(torch.ones(0, 3))
     long = torch.randn(100_001)
-    assert not standard_of(long).accepts(torch.cat([long[:-1], long[-1:] + 1e-3]))
+    assert not baseline_of(long).accepts(torch.cat([long[:-1], long[-1:] + 1e-3]))
     waves = torch.randn(50, dtype=torch.complex64)
-    standard = Standard(waves.to(torch.complex128), torch.complex64)
-    assert standard.accepts(waves) and not standard.accepts(waves.conj())
+    baseline = Baseline(waves.to(torch.complex128), torch.complex64)
+    assert baseline.accepts(waves) and not baseline.accepts(waves.conj())
 
 
 @pytest.mark.parametrize("rtol", [-1, math.nan, math.inf, "1e-3"])

@@ -16,16 +16,18 @@ from parcheck import (
     UsageError,
     Zigzag,
 )
-from parcheck.layouts import Grid, Seat, as_layout, infer, trees
+from parcheck.layouts import Grid, Placement, as_layout, infer, trees
 from parcheck.layouts.kinds import full_shape
-from parcheck.layouts.pieces import assemble, deal, versions
+from parcheck.layouts.pieces import assemble, split_terms, versions
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
 
 def pieces_of(layout, full, grid):
-    seats = [layout.seat(full.shape, grid, member) for member in range(len(grid))]
-    return seats, [deal(full, seat, seed=0).piece(seat) for seat in seats]
+    placements = [layout.placement(full.shape, grid, member) for member in range(len(grid))]
+    return placements, [
+        split_terms(full, placement, seed=0).piece(placement) for placement in placements
+    ]
 
 
 def listed(layout, full, **axes):
@@ -46,7 +48,7 @@ def situations(draw):
         longer = layout & draw(st.sampled_from(steps))
         try:
             for member in range(len(grid)):
-                longer.seat(shape, grid, member)
+                longer.placement(shape, grid, member)
         except UsageError:
             continue
         layout = longer
@@ -57,26 +59,28 @@ def situations(draw):
 @given(situations())
 def test_pieces_make_up_what_was_dealt(situation):
     layout, full, grid = situation
-    seats, pieces = pieces_of(layout, full, grid)
-    exact = deal(full, seats[0], seed=0).exact()
+    placements, pieces = pieces_of(layout, full, grid)
+    exact = split_terms(full, placements[0], seed=0).exact()
     torch.testing.assert_close(exact, full.double(), atol=1e-5, rtol=0, check_dtype=False)
-    for members in versions(seats, pieces):
-        torch.testing.assert_close(assemble(seats, pieces, members).double(), exact.double())
-    assert all(p is None or p.shape == s.shape for s, p in zip(seats, pieces, strict=True))
-    assert [Seat.decode(seat.encode()) for seat in seats] == seats
+    for members in versions(placements, pieces):
+        torch.testing.assert_close(assemble(placements, pieces, members).double(), exact.double())
+    assert all(p is None or p.shape == s.shape for s, p in zip(placements, pieces, strict=True))
+    assert [Placement.decode(placement.encode()) for placement in placements] == placements
 
 
 @quick
 @given(situations(), st.randoms())
 def test_a_change_to_any_held_element_shows_in_some_version(situation, rng):
     layout, full, grid = situation
-    seats, pieces = pieces_of(layout, full, grid)
+    placements, pieces = pieces_of(layout, full, grid)
     member = rng.randrange(len(grid))
-    real = (seats[member].positions() >= 0).nonzero()
+    real = (placements[member].positions() >= 0).nonzero()
     if pieces[member] is None or not len(real):
         return
     pieces[member][tuple(rng.choice(real))] += 100
-    errors = [(assemble(seats, pieces, m) - full).abs().max() for m in versions(seats, pieces)]
+    errors = [
+        (assemble(placements, pieces, m) - full).abs().max() for m in versions(placements, pieces)
+    ]
     assert max(errors) > 1
 
 
@@ -125,22 +129,24 @@ def test_terms_differ_and_integer_terms_are_exact():
 
 def test_overlapping_selections_are_all_seen():
     grid, full = Grid.of(world=3), torch.zeros(5)
-    seats = [Select(lambda t, r=r: t[r : r + 3]).seat([5], grid, r) for r in range(3)]
-    pieces = [seat.take(full).clone() for seat in seats]
+    placements = [Select(lambda t, r=r: t[r : r + 3]).placement([5], grid, r) for r in range(3)]
+    pieces = [placement.take(full).clone() for placement in placements]
     pieces[1][1] = 1.0  # an element that both neighbours hold too
-    assert any(assemble(seats, pieces, members).any() for members in versions(seats, pieces))
+    assert any(
+        assemble(placements, pieces, members).any() for members in versions(placements, pieces)
+    )
 
 
 def test_gradient_layouts():
     grid = Grid.of(dp=2, tp=4)
 
-    def seat(layout):
-        return layout.gradient().seat([8], grid, 5)
+    def placement(layout):
+        return layout.gradient().placement([8], grid, 5)
 
-    assert seat(Shard(0, axis="tp")).shape == (2,)
-    assert seat(Partial(axis="tp")) == Seat((8,))
-    assert seat(Partial("avg", axis="tp")) == Seat((8,), weight=4)
-    assert seat(Replicate(axis="tp", grad=Partial())) == Seat((8,), term=1, terms=4)
+    assert placement(Shard(0, axis="tp")).shape == (2,)
+    assert placement(Partial(axis="tp")) == Placement((8,))
+    assert placement(Partial("avg", axis="tp")) == Placement((8,), weight=4)
+    assert placement(Replicate(axis="tp", grad=Partial())) == Placement((8,), term=1, terms=4)
 
 
 def test_torch_placements_are_layouts():
@@ -174,13 +180,13 @@ def test_full_shape_from_pieces():
 )
 def test_a_layout_that_does_not_fit_names_the_numbers(layout, words):
     with pytest.raises(UsageError, match=words):
-        layout.seat([10, 4], Grid.of(dp=2, tp=2), 0)
+        layout.placement([10, 4], Grid.of(dp=2, tp=2), 0)
 
 
 def test_a_sequence_of_layouts_matches_values_not_axes():
     with pytest.raises(UsageError, match="never mesh axes"):
-        trees.spread([Shard(0), Shard(1)], (torch.ones(2),), "input_layouts")
-    found = trees.spread({"a": Shard(0)}, {"a": (1, 2), "b": 3}, "input_layouts")
+        trees.broadcast([Shard(0), Shard(1)], (torch.ones(2),), "input_layouts")
+    found = trees.broadcast({"a": Shard(0)}, {"a": (1, 2), "b": 3}, "input_layouts")
     assert found == {("a", "0"): Shard(0), ("a", "1"): Shard(0), ("b",): Replicate()}
 
 

@@ -13,10 +13,10 @@ from torch.autograd.function import BackwardCFunction
 from parcheck.checks.exam import Exam, at_best
 from parcheck.checks.investigation.lockstep import Lockstep
 from parcheck.checks.investigation.reruns import Rerun, Reruns, graph_nodes
-from parcheck.judge import Standard
+from parcheck.diagnose.values import diagnose
+from parcheck.diagnose.values.finding import axis_sets, name_axes
+from parcheck.judge import Baseline
 from parcheck.judge.case import Case, dtype_name
-from parcheck.judge.diagnosis import diagnose
-from parcheck.judge.diagnosis.finding import axis_sets, name_axes
 
 _GONE = 0.05  # of a 16-bit limit: what float32 may leave of an error that was only rounding
 _FLOAT32 = 1e-5  # a generous relative noise, as no float32 oracle has been run
@@ -29,8 +29,8 @@ def try_float32(reruns: Reruns, control: Rerun) -> None:
     if (wide := reruns.run(wide=True)) is None:
         return
     pairs = zip(control.choices, wide.choices, strict=False)
-    flips = exam.team.line.gather(any(not ours.equal(theirs) for ours, theirs in pairs))
-    if exam.team.is_root:
+    flips = exam.group.channel.gather(any(not ours.equal(theirs) for ours, theirs in pairs))
+    if exam.group.is_root:
         with at_best():
             _blame_precision(exam, wide, any(flips))
 
@@ -38,7 +38,7 @@ def try_float32(reruns: Reruns, control: Rerun) -> None:
 def _blame_precision(exam: Exam, wide: Rerun, flipped: bool) -> None:
     case = exam.leading.case
     assert case is not None
-    dtype = case.standard.dtype or case.spread.dtype
+    dtype = case.baseline.dtype or case.sharded.dtype
     narrow = dtype is not None and dtype.is_floating_point and dtype.itemsize < 4
     if not all(wide.used(each) <= (_GONE if narrow else 1) for each in exam.failures if each.case):
         return _look_closer(exam, wide) if narrow else None
@@ -70,11 +70,11 @@ def _look_closer(exam: Exam, wide: Rerun) -> None:
     """It is wrong in float32 too, where the noise hides less of the pattern."""
     lead = exam.leading
     assert lead.case is not None
-    blunt = wide.cases[lead.case.spread.subject]
+    blunt = wide.cases[lead.case.sharded.subject]
     if lead.record.cause != "unexplained" or blunt.measure.passes:
         return
-    standard = Standard(blunt.standard.truth, torch.float32, blunt.standard.terms, least=_FLOAT32)
-    found = diagnose(Case.judged(blunt.spread, standard), exam.clues(blunt.spread.subject))
+    baseline = Baseline(blunt.baseline.truth, torch.float32, blunt.baseline.terms, least=_FLOAT32)
+    found = diagnose(Case.judged(blunt.sharded, baseline), exam.clues(blunt.sharded.subject))
     if found.cause != "precision":
         lead.adopt(replace(found, words=f"{found.words} It is wrong in float32 too."))
 
@@ -82,22 +82,22 @@ def _look_closer(exam: Exam, wide: Rerun) -> None:
 def _is_gross(case: Case) -> bool:
     """Whether the worst error is as large as the values: no rounding, but another branch."""
     assert case.actual is not None
-    return float((case.actual - case.standard.truth).abs().max()) > case.standard.size / 2
+    return float((case.actual - case.baseline.truth).abs().max()) > case.baseline.size / 2
 
 
 def try_sums_in_backward(reruns: Reruns) -> None:
     """Add the all-reduce that a hand-written gather or copy may have left out of its backward."""
     exam, names = reruns.exam, set[str]()
     reruns.run(before_backward=lambda roots, _: names.update(map(_name, graph_nodes(roots))))
-    everywhere = set.intersection(*map(set, exam.team.line.all_gather(sorted(names)))) - {""}
-    attempts = [(name, axes) for axes in axis_sets(exam.team.grid) for name in sorted(everywhere)]
+    everywhere = set.intersection(*map(set, exam.group.channel.all_gather(sorted(names)))) - {""}
+    attempts = [(name, axes) for axes in axis_sets(exam.group.grid) for name in sorted(everywhere)]
     for name, axes in attempts[:_MOST_SUMS]:
         rerun = reruns.run(before_backward=partial(_sum_before, name, axes))
         cured = rerun is not None and all(rerun.used(failure) <= 1 for failure in exam.failures)
-        if exam.team.line.broadcast(cured):
+        if exam.group.channel.broadcast(cured):
             words = (
                 f"the backward of {name} uses only this rank's gradient: with the ranks' gradients "
-                f"summed over {name_axes(exam.team.grid, axes)} there, all match the oracle. When "
+                f"summed over {name_axes(exam.group.grid, axes)} there, all match the oracle. When "
                 "the loss differs by rank, a gather's backward is a reduce-scatter, and a copy's "
                 "an all-reduce."
             )

@@ -13,12 +13,11 @@ from torch import Tensor
 
 from parcheck.checks.exam import Exam, Failure
 from parcheck.checks.investigation.tracing import Spot, Trace
-from parcheck.checks.references import coarsest
-from parcheck.judge import Standard
-from parcheck.judge.case import Case, Spread
-from parcheck.judge.diagnosis import UNEXPLAINED, Clues, Finding, diagnose
-from parcheck.judge.diagnosis.factors import scaled_part
-from parcheck.judge.diagnosis.readings import readings
+from parcheck.diagnose.values import UNEXPLAINED, Clues, Finding, diagnose
+from parcheck.diagnose.values.factors import scaled_part
+from parcheck.diagnose.values.readings import readings
+from parcheck.judge import Baseline
+from parcheck.judge.case import Case, Sharded, coarsest
 
 _TOLERANCE = 8.0  # times the noise: one sample of it, and no rerun to settle a near miss
 _GROSS = 0.3  # relative error: what a right tensor scores when read by the wrong layout
@@ -29,26 +28,26 @@ _EXACT = ("missing-reduction", "scaled", "constant-offset")
 @dataclass
 class _Activation:
     spot: Spot
-    spread: Spread | None
+    sharded: Sharded | None
     truth: Tensor | None
     sample: Tensor | None
 
     @cached_property
     def cases(self) -> list[Case]:
         """The reading that is right, or else all, the nearest first. None for a foreign shape."""
-        spread, truth, sample = self.spread, self.truth, self.sample
-        if spread is None or truth is None or sample is None or spread.dtype is None:
+        sharded, truth, sample = self.sharded, self.truth, self.sample
+        if sharded is None or truth is None or sample is None or sharded.dtype is None:
             return []
-        dtype = coarsest(sample.dtype, spread.dtype)
-        standard = Standard(truth, dtype, len(spread.grid), _TOLERANCE)
-        standard.observe(sample)
-        distinct, found = len({id(piece) for piece in spread.pieces}), []
-        for reading in readings(spread.to(truth.device), sums=True):
-            if reading.seats[0].terms <= distinct:  # copies of one tensor are not terms
-                found.append(Case.judged(reading, standard))
+        dtype = coarsest(sample.dtype, sharded.dtype)
+        baseline = Baseline(truth, dtype, len(sharded.grid), _TOLERANCE)
+        baseline.observe(sample)
+        distinct, found = len({id(piece) for piece in sharded.pieces}), []
+        for reading in readings(sharded.to(truth.device), sums=True):
+            if reading.placements[0].terms <= distinct:  # copies of one tensor are not terms
+                found.append(Case.judged(reading, baseline))
                 if found[-1].measure.passes:
                     return found[-1:]
-        if any(piece is None for piece in spread.pieces):
+        if any(piece is None for piece in sharded.pieces):
             return []  # the other ranks' share is unknown
         return sorted(found, key=lambda case: case.measure.error)
 
@@ -62,17 +61,17 @@ class _Activation:
 
     @property
     def is_partial(self) -> bool:
-        return self.is_right and self.cases[0].spread.seats[0].terms > 1
+        return self.is_right and self.cases[0].sharded.placements[0].terms > 1
 
 
 @dataclass
 class Search:
-    """`spreads` are the ranks' activations, or gradients, in a rerun. There may be none."""
+    """`gathered` are the ranks' activations, or gradients, in a rerun. There may be none."""
 
     exam: Exam
     truth: Trace
     sample: Trace
-    spreads: Mapping[Spot, Spread]
+    gathered: Mapping[Spot, Sharded]
     backward: bool
     _passed: list[_Activation] = field(default_factory=list)
 
@@ -82,7 +81,7 @@ class Search:
         )
         self._lead = self.exam.leading
         self._all = [
-            _Activation(spot, self.spreads.get(spot), truth.get(spot), sample.get(spot))
+            _Activation(spot, self.gathered.get(spot), truth.get(spot), sample.get(spot))
             for spot in self._order()
         ]
         for at, each in enumerate(self._all):
@@ -107,11 +106,11 @@ class Search:
     def _is_misread(self, suspect: _Activation, later: list[_Activation]) -> bool:
         """If what is computed from it is right, it only has a layout that we do not know."""
         case = suspect.cases[0]
-        if not case.measure.error > _GROSS * case.standard.size:
+        if not case.measure.error > _GROSS * case.baseline.size:
             return False
         for each in later[:32]:
             pair = (each.spot, suspect.spot) if self.backward else (suspect.spot, each.spot)
-            if self.truth.feeds(*pair) and each.is_right and each.cases[0].standard.size:
+            if self.truth.feeds(*pair) and each.is_right and each.cases[0].baseline.size:
                 return True
         return False
 
@@ -190,7 +189,7 @@ class Search:
 
     def _known(self) -> dict[str, Tensor]:
         assert self._lead.case is not None
-        known = dict(self.exam.clues(self._lead.case.spread.subject).known)
+        known = dict(self.exam.clues(self._lead.case.sharded.subject).known)
         for each in self._passed[-16:]:
             if each.truth is not None and each.spot.side == (
                 "output" if self.backward else "input"
@@ -220,7 +219,7 @@ class Search:
                 makers.append(each)
         if not makers:
             return False
-        module, layout = makers[-1].spot.module, makers[-1].cases[0].spread.layout
+        module, layout = makers[-1].spot.module, makers[-1].cases[0].sharded.layout
         what = f"gradient that leaves {module}" if self.backward else f"output of {module}"
         self._lead.point_at(module, f"the {what} is {layout}, and is never summed.")
         words = "the ranks hold terms that add up to the oracle's, and go on with them as they are."

@@ -14,9 +14,9 @@ from parcheck.checks.investigation.first_module import Search
 from parcheck.checks.investigation.reruns import Rerun, Reruns
 from parcheck.checks.investigation.tracing import Spot, Trace
 from parcheck.checks.names import Names, oracle_name, unwrapped
-from parcheck.checks.transfer import Held, collect
-from parcheck.judge.case import Spread, Subject
-from parcheck.layouts import Seat
+from parcheck.checks.transfer import LocalShard, collect
+from parcheck.judge.case import Sharded, Subject
+from parcheck.layouts import Placement
 from parcheck.oracle import Oracle
 from parcheck.oracle.runs import parameters
 
@@ -32,20 +32,22 @@ def is_worth_it(exam: Exam) -> bool:
         passes = lead.record.kind in ("output", "loss", "gradient")
         return compared and passes and lead.record.cause not in ("untied-weights", "accumulation")
 
-    return bool(exam.team.on_root(decide))
+    return bool(exam.group.on_root(decide))
 
 
 def inquire(
     reruns: Reruns, oracle: Oracle, run_oracle: RunOracle, names: Names, scale: float = 1.0
 ) -> None:
     """`scale` times the ranks' gradients of activations are the oracle's."""
-    exam, team = reruns.exam, reruns.exam.team
+    exam, group = reruns.exam, reruns.exam.group
     traces: list[Trace] = []
-    if team.is_root and isinstance(oracle.target, nn.Module) and any(oracle.target.children()):
+    if group.is_root and isinstance(oracle.target, nn.Module) and any(oracle.target.children()):
         with at_best():
             traces = [_trace_oracle(oracle, run_oracle, exact) for exact in (True, False)]
-    spots = [Spot(*spot) for spot in team.line.broadcast(list(traces[0].values) if traces else [])]
-    backward, firm = team.on_root(
+    spots = [
+        Spot(*spot) for spot in group.channel.broadcast(list(traces[0].values) if traces else [])
+    ]
+    backward, firm = group.on_root(
         lambda: [exam.leading.record.kind == "gradient", exam.leading.firm]
     )
 
@@ -53,16 +55,16 @@ def inquire(
     if spots or not firm:
         modules = _paired(reruns.parallel, oracle.target, names)
         control = reruns.run(around_forward=lambda: own.following(modules))
-        if not team.on_root(lambda: _reproduces(control, exam)):
+        if not group.on_root(lambda: _reproduces(control, exam)):
             control = None
-    spreads = _collect(exam, own, spots if control else [], traces, backward, scale)
+    gathered = _collect(exam, own, spots if control else [], traces, backward, scale)
     if traces:
         with at_best():
-            Search(exam, traces[0], traces[1], spreads, backward).run()
+            Search(exam, traces[0], traces[1], gathered, backward).run()
 
-    if control and not team.on_root(lambda: exam.leading.firm):
+    if control and not group.on_root(lambda: exam.leading.firm):
         experiments.try_float32(reruns, control)
-    if control and backward and not team.on_root(lambda: exam.leading.firm):
+    if control and backward and not group.on_root(lambda: exam.leading.firm):
         experiments.try_sums_in_backward(reruns)
 
 
@@ -113,16 +115,21 @@ def _paired(parallel: Any, oracle: Any, names: Names) -> dict[str, nn.Module]:
 
 def _collect(
     exam: Exam, own: Trace, spots: list[Spot], traces: list[Trace], backward: bool, scale: float
-) -> dict[Spot, Spread]:
+) -> dict[Spot, Sharded]:
     pieces = (
         {spot: each * scale for spot, each in own.gradients.items()} if backward else own.values
     )
     kind = "gradient" if backward else "output"
-    held = [Held(Subject(kind, spot.module), pieces.get(spot), Seat(()), "") for spot in spots]
-    calls = exam.team.line.gather(own.calls)
+    held = [
+        LocalShard(Subject(kind, spot.module), pieces.get(spot), Placement(()), "")
+        for spot in spots
+    ]
+    calls = exam.group.channel.gather(own.calls)
     return {
-        spot: replace(spread, seats=[Seat(tuple(traces[0].values[spot].shape))] * len(calls))
-        for spot, spread in zip(spots, collect(exam.team, held), strict=False)
+        spot: replace(
+            sharded, placements=[Placement(tuple(traces[0].values[spot].shape))] * len(calls)
+        )
+        for spot, sharded in zip(spots, collect(exam.group, held), strict=False)
         # A module that the ranks call more often, as on chunks, has no one tensor to compare.
         if all(each.get(spot.module, 0) in (0, traces[0].calls[spot.module]) for each in calls)
     }

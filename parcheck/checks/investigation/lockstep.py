@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parcheck.checks.group import Group
 from parcheck.checks.investigation.loose_ends import Half, LooseEnds
-from parcheck.checks.team import Team
 from parcheck.watch.ops import Collective
 
 
@@ -22,8 +22,8 @@ class AbandonedError(Exception):
 
 
 class Lockstep:
-    def __init__(self, team: Team):
-        self._team = team
+    def __init__(self, group: Group):
+        self._group = group
         self._broken = False
         self._loose_ends = LooseEnds()
 
@@ -49,14 +49,14 @@ class Lockstep:
     def summed(self, tensor: Tensor, axes: Sequence[str]) -> Tensor:
         """An all-reduce of our own, which needs none of the user's groups."""
         ballots = self._vote({"sum": [tensor.shape, str(tensor.dtype)]})
-        self._require(all(each == ballots[self._team.grid.ranks[0]] for each in ballots.values()))
-        line, like = self._team.line, (tensor.shape, tensor.dtype)
+        self._require(all(each == ballots[self._group.grid.ranks[0]] for each in ballots.values()))
+        line, like = self._group.channel, (tensor.shape, tensor.dtype)
         if not line.is_root:
             line.send_tensor(tensor, 0)
             return line.receive_tensor(*like, 0).to(tensor.device)
         terms = [tensor.cpu(), *(line.receive_tensor(*like, m) for m in range(1, line.size))]
         totals = [
-            torch.stack([terms[peer] for peer in self._team.grid.peers(member, axes)]).sum(0)
+            torch.stack([terms[peer] for peer in self._group.grid.peers(member, axes)]).sum(0)
             for member in range(line.size)
         ]
         for member in range(1, line.size):
@@ -71,7 +71,9 @@ class Lockstep:
 
     def _vote(self, ballot: dict[str, Any]) -> dict[int, Any]:
         self._require(not self._broken)
-        return dict(zip(self._team.grid.ranks, self._team.line.all_gather(ballot), strict=True))
+        return dict(
+            zip(self._group.grid.ranks, self._group.channel.all_gather(ballot), strict=True)
+        )
 
     def _require(self, agreed: bool) -> None:
         if not agreed:

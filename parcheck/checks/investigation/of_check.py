@@ -16,7 +16,7 @@ from parcheck.checks.investigation.reruns import Reruns, edges
 from parcheck.checks.investigation.what_if import WhatIf, gather_shares
 from parcheck.checks.names import Names
 from parcheck.checks.parameters import settled_parameters
-from parcheck.checks.transfer import Held
+from parcheck.checks.transfer import LocalShard
 from parcheck.checks.trial import Trial
 from parcheck.oracle import Oracle
 from parcheck.oracle.runs import invoke, with_leaves
@@ -27,8 +27,10 @@ def investigate(trial: Trial, names: Names) -> None:
     if not is_worth_it(exam):
         return
     own = weights.rename(settled_parameters(trial.parallel))
-    seats = {weights.source[n]: weights.held("weight", n, own.get(n)).seat for n in weights.layouts}
-    if shares := gather_shares(exam, inputs.seats, seats):
+    placements = {
+        weights.source[n]: weights.held("weight", n, own.get(n)).placement for n in weights.layouts
+    }
+    if shares := gather_shares(exam, inputs.placements, placements):
         WhatIf(trial, shares).try_all()
     again = _Again.of(trial)
     inquire(Reruns(exam, trial.parallel, again), trial.oracle, again.run_oracle, names)
@@ -60,7 +62,7 @@ class _Again(Trial):
         self._starts = self._roots()
         return self._starts[0]
 
-    def play_backward(self) -> list[Held]:
+    def play_backward(self) -> list[LocalShard]:
         if not self.upstream:
             return self._held
         roots, seeds = self._starts

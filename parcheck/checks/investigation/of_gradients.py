@@ -12,9 +12,9 @@ from torch import Tensor
 from parcheck.checks.exam import Failure, at_best
 from parcheck.checks.investigation.what_if import MEAN_OF_MEANS, Share, blame_if_predicted
 from parcheck.checks.steps import LOSS, Step, StepJudge
-from parcheck.judge.case import Spread, Subject
-from parcheck.judge.diagnosis import Finding
-from parcheck.judge.diagnosis.finding import actual, truth
+from parcheck.diagnose.values import Finding
+from parcheck.diagnose.values.finding import actual, truth
+from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts.trees import Path
 from parcheck.oracle import Oracle
 
@@ -24,13 +24,13 @@ _IGNORED_LABEL = -100
 Results = dict[Subject, Tensor]
 
 
-def by_source(judge: StepJudge, spreads: Sequence[Spread]) -> dict[str, Spread]:
+def by_source(judge: StepJudge, gathered: Sequence[Sharded]) -> dict[str, Sharded]:
     """On the oracle's device, under the name by which it first lists each parameter."""
     weights = judge.parameters
     return {
-        weights.source[weights.aliases(name)[0]]: spread.to(weights.oracle[name].device)
-        for spread in spreads
-        if (name := spread.subject.of) and not spread.misfit()
+        weights.source[weights.aliases(name)[0]]: sharded.to(weights.oracle[name].device)
+        for sharded in gathered
+        if (name := sharded.subject.of) and not sharded.misfit()
     }
 
 
@@ -53,7 +53,7 @@ class WrongGradients:
     def weights_before(self, step: Step) -> dict[str, Tensor]:
         own = dict(self.judge.oracle.target.named_parameters())
         held = by_source(self.judge, step.before)
-        return own | {name: spread.full().to(own[name].dtype) for name, spread in held.items()}
+        return own | {name: sharded.full().to(own[name].dtype) for name, sharded in held.items()}
 
     def run_oracle(self, oracle: Oracle, exact: bool) -> None:
         batch, weights = self.steps[-1].batch, self.weights_before(self.steps[-1])
@@ -103,11 +103,11 @@ class WrongGradients:
     def _not_cleared(self) -> None:
         if len(self.steps) < 2:
             return
-        earlier = {spread.subject: spread for spread in self.steps[-2].gradients}
+        earlier = {sharded.subject: sharded for sharded in self.steps[-2].gradients}
         cases = [each.case for each in self._gradients if each.case]
         predictions = {
-            case.spread.subject: truth(case)
-            + earlier[case.spread.subject].to(truth(case).device).full()
+            case.sharded.subject: truth(case)
+            + earlier[case.sharded.subject].to(truth(case).device).full()
             for case in cases
         }
         words = "it is the oracle's plus the last step's: gradients are not cleared between steps."
@@ -122,9 +122,9 @@ class WrongGradients:
         return [
             [
                 {
-                    path: seat.positions().tensor_split(self.accumulate)[index]
-                    for path, seat in share.inputs.items()
-                    if seat.shape
+                    path: placement.positions().tensor_split(self.accumulate)[index]
+                    for path, placement in share.inputs.items()
+                    if placement.shape
                 }
                 for share in distinct
             ]
@@ -176,13 +176,13 @@ class WrongGradients:
         if count < 2 or not self._regions or sum(truth(c).numel() for c in cases) < 4 * count:
             return
         parts = [
-            torch.stack([each[case.spread.subject].double() for each in self._microbatches], -1)
+            torch.stack([each[case.sharded.subject].double() for each in self._microbatches], -1)
             for case in cases
         ]
         columns = [
-            p.reshape(-1, count) / c.standard.limit for p, c in zip(parts, cases, strict=True)
+            p.reshape(-1, count) / c.baseline.limit for p, c in zip(parts, cases, strict=True)
         ]
-        wanted = [actual(case).reshape(-1, 1) / case.standard.limit for case in cases]
+        wanted = [actual(case).reshape(-1, 1) / case.baseline.limit for case in cases]
         weights = torch.linalg.lstsq(torch.cat(columns).cpu(), torch.cat(wanted).cpu()).solution[
             :, 0
         ]
@@ -197,7 +197,7 @@ class WrongGradients:
             f"Is the running gradient {fault}?"
         )
         predictions = {
-            c.spread.subject: p @ weights.to(p) for c, p in zip(cases, parts, strict=True)
+            c.sharded.subject: p @ weights.to(p) for c, p in zip(cases, parts, strict=True)
         }
         blame_if_predicted(self._gradients, predictions, Finding("accumulation", words))
 

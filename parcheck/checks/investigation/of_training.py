@@ -20,7 +20,7 @@ from parcheck.checks.names import Names
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.steps import Step, StepJudge
 from parcheck.checks.trainer import ModuleTrainer
-from parcheck.checks.transfer import Held
+from parcheck.checks.transfer import LocalShard
 from parcheck.judge.case import dtype_name
 from parcheck.layouts import dtensor
 from parcheck.oracle.runs import parameters, with_leaves
@@ -36,7 +36,7 @@ class Investigator:
     trainer: Any
     accumulate: int
     names: Names
-    held_loss: Callable[[Any], Held]
+    held_loss: Callable[[Any], LocalShard]
     _steps: list[Step] = field(default_factory=list)
     _whole: bool = True
 
@@ -51,26 +51,26 @@ class Investigator:
     def investigate(self) -> None:
         exam, batch = self.judge.exam, self._steps[-1].batch
         if not is_worth_it(exam):
-            if exam.team.is_root:
+            if exam.group.is_root:
                 WrongUpdates(self.judge, self._steps, self._whole).try_all()
             return
-        shares = gather_shares(exam, batch.seats, {})
+        shares = gather_shares(exam, batch.placements, {})
         gradients = WrongGradients(self.judge, self._steps, shares, self.accumulate)
-        if exam.team.is_root:
+        if exam.group.is_root:
             gradients.try_all()
-        cause = exam.team.on_root(lambda: exam.leading.record.cause)
+        cause = exam.group.on_root(lambda: exam.leading.record.cause)
         of_the_loop = cause in ("accumulation", "wrong-update", "local-statistic")
         if isinstance(self.trainer, ModuleTrainer) and not of_the_loop:
             play = _Pass(self.trainer, batch, self.judge.parameters, self.held_loss)
             reruns = Reruns(exam, self.trainer.module, play)
             if reruns.possible:
                 reruns.weights = self._weights_before()
-            scale = self.held_loss(None).seat.weight
+            scale = self.held_loss(None).placement.weight
             inquire(reruns, self.judge.oracle, gradients.run_oracle, self.names, scale)
 
     def _weights_before(self) -> dict[int, Tensor]:
         """The ranks have stepped since, and only the root has what they held before."""
-        line, before = self.judge.exam.team.line, self._steps[-1].before
+        line, before = self.judge.exam.group.channel, self._steps[-1].before
         own = self.judge.parameters.rename(self.trainer.params())
         outline = line.broadcast(
             [
@@ -100,7 +100,7 @@ class _Pass:
     trainer: ModuleTrainer
     batch: Inputs
     weights: Parameters
-    held_loss: Callable[[Any], Held]
+    held_loss: Callable[[Any], LocalShard]
 
     def play_forward(self, parallel: Any, wide: bool) -> list[Tensor]:
         local = self.batch.local()[0]
@@ -109,7 +109,7 @@ class _Pass:
         self._module, self._loss = parallel, dtensor.local(self.trainer.loss(parallel, local[0]))
         return [self._loss]
 
-    def play_backward(self) -> list[Held]:
+    def play_backward(self) -> list[LocalShard]:
         torch.autograd.backward(edges([self._loss]), [torch.ones_like(self._loss)])
         if self.trainer.after_backward is not None:
             self.trainer.after_backward(self._module)

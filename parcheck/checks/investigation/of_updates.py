@@ -17,13 +17,13 @@ from parcheck.checks.exam import at_best
 from parcheck.checks.investigation.of_gradients import by_source
 from parcheck.checks.investigation.what_if import blame_if_predicted
 from parcheck.checks.steps import NORM, Step, StepJudge
-from parcheck.judge.case import Case, Spread, Subject
-from parcheck.judge.diagnosis import Finding
-from parcheck.judge.diagnosis.finding import actual, as_predicted, explains, fits, truth
+from parcheck.diagnose.values import Finding
+from parcheck.diagnose.values.finding import actual, as_predicted, explains, fits, truth
+from parcheck.judge.case import Case, Sharded, Subject
 from parcheck.layouts.pieces import assemble
 from parcheck.oracle.updates import Follower
 
-Gradients = Mapping[str, Spread]
+Gradients = Mapping[str, Sharded]
 Norm = Callable[[Gradients, int], float]  # as one member works it out
 
 
@@ -32,15 +32,15 @@ def _squares(tensor: Tensor | None) -> float:
 
 
 def _true_norm(gradients: Gradients, member: int) -> float:
-    return math.sqrt(sum(_squares(spread.full()) for spread in gradients.values()))
+    return math.sqrt(sum(_squares(sharded.full()) for sharded in gradients.values()))
 
 
 def _own_norm(gradients: Gradients, member: int) -> float:
-    return math.sqrt(sum(_squares(spread.pieces[member]) for spread in gradients.values()))
+    return math.sqrt(sum(_squares(sharded.pieces[member]) for sharded in gradients.values()))
 
 
 def _overcounted_norm(gradients: Gradients, member: int) -> float:
-    return math.sqrt(sum(_squares(p) for spread in gradients.values() for p in spread.pieces))
+    return math.sqrt(sum(_squares(p) for sharded in gradients.values() for p in sharded.pieces))
 
 
 _WRONG_NORMS: dict[str, Norm] = {
@@ -83,7 +83,7 @@ class WrongUpdates:
         lead, gradients = self.judge.exam.leading, by_source(self.judge, self.steps[-1].gradients)
         (case,) = self._cases
         for words, norm in _WRONG_NORMS.items():
-            told = [(m, piece) for m, piece in enumerate(case.spread.pieces) if piece is not None]
+            told = [(m, piece) for m, piece in enumerate(case.sharded.pieces) if piece is not None]
             if all(fits(case, truth(case) + piece - norm(gradients, m)) for m, piece in told):
                 lead.blame("clipping", words)
                 return True
@@ -98,15 +98,15 @@ class WrongUpdates:
     def _updates(self, norm: Norm, on_shards: bool = False) -> list[dict[Subject, Tensor]]:
         """Each member's piece of each update."""
         found = []
-        for member in range(len(self.judge.exam.team.grid)):
+        for member in range(len(self.judge.exam.group.grid)):
             follower = None
             for step in (step for step in self.steps if not step.skipped[0]):
                 before, gradients = (
                     by_source(self.judge, s) for s in (step.before, step.gradients)
                 )
-                cut = {name: spread.seats[member].take for name, spread in before.items()}
+                cut = {name: sharded.placements[member].take for name, sharded in before.items()}
                 first = cut if on_shards else dict.fromkeys(cut, lambda full: full)
-                weights = {name: first[name](spread.full()) for name, spread in before.items()}
+                weights = {name: first[name](sharded.full()) for name, sharded in before.items()}
                 own = dict(self.judge.oracle.target.named_parameters())
                 follower = follower or Follower(
                     self.judge.make_optimizer, own, weights, torch.float64
@@ -131,8 +131,10 @@ class WrongUpdates:
     def _blame(self, updates: list[dict[Subject, Tensor]], finding: Finding) -> bool:
         predictions = {}
         for case in self._cases:
-            pieces = [each[case.spread.subject] for each in updates]
-            predictions[case.spread.subject] = assemble(case.spread.seats, pieces, case.members)
+            pieces = [each[case.sharded.subject] for each in updates]
+            predictions[case.sharded.subject] = assemble(
+                case.sharded.placements, pieces, case.members
+            )
         return blame_if_predicted(self.judge.exam.failures, predictions, finding)
 
     def _clipping(self) -> bool:
@@ -155,8 +157,8 @@ class WrongUpdates:
         norms = {s.subject.of: math.sqrt(_squares(s.full())) for s in gradients.values()}
         right = min(1.0, clip / _true_norm(gradients, 0))
         predictions = {
-            case.spread.subject: truth(case)
-            * min(1.0, clip / norms[case.spread.subject.of])
+            case.sharded.subject: truth(case)
+            * min(1.0, clip / norms[case.sharded.subject.of])
             / right
             for case in self._cases
         }
@@ -164,7 +166,7 @@ class WrongUpdates:
         return blame_if_predicted(self.judge.exam.failures, predictions, finding)
 
     def _on_shards(self) -> bool:
-        if not any(seat.cuts for case in self._cases for seat in case.spread.seats):
+        if not any(placement.cuts for case in self._cases for placement in case.sharded.placements):
             return False
         words = (
             "it is the step that the optimizer takes on each rank's shard alone. Its norms span "

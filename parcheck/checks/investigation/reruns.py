@@ -15,7 +15,7 @@ from parcheck.checks import scope
 from parcheck.checks.exam import Exam, Failure, at_best
 from parcheck.checks.investigation.isolation import bare, can_rerun, isolated
 from parcheck.checks.investigation.lockstep import Lockstep
-from parcheck.checks.transfer import Held, collect
+from parcheck.checks.transfer import LocalShard, collect
 from parcheck.judge.case import Case, Subject
 from parcheck.oracle.precision import at_least
 from parcheck.watch import recorder
@@ -29,7 +29,7 @@ class Play(Protocol):
     def play_forward(self, parallel: Any, wide: bool) -> list[Tensor]:
         """Returns the tensors from which backward will start."""
 
-    def play_backward(self) -> list[Held]:
+    def play_backward(self) -> list[LocalShard]:
         """Returns everything that the check compares."""
 
 
@@ -41,7 +41,7 @@ class Rerun:
     choices: list[Tensor]
 
     def used(self, failure: Failure) -> float:
-        case = failure.case and self.cases.get(failure.case.spread.subject)
+        case = failure.case and self.cases.get(failure.case.sharded.subject)
         return case.measure.used if case else float("nan")
 
 
@@ -60,10 +60,10 @@ class Reruns:
         nested = self.exam.scope.checks > self.exam.number + 1
         queued = recorder.has_sent() is not False and torch.cuda.is_initialized()
         able = can_rerun(self.parallel) and not nested and not queued
-        self.possible = all(self.exam.team.line.all_gather(able))
+        self.possible = all(self.exam.group.channel.all_gather(able))
         self.parallel = bare(self.parallel)
-        self._failed = {f.case.spread.subject: f.case for f in self.exam.failures if f.case}
-        names = self.exam.team.line.broadcast([subject.name for subject in self._failed])
+        self._failed = {f.case.sharded.subject: f.case for f in self.exam.failures if f.case}
+        names = self.exam.group.channel.broadcast([subject.name for subject in self._failed])
         self._names = set(names)
 
     def run(
@@ -76,9 +76,9 @@ class Reruns:
         """`wide` runs it in float32, whatever casts its author wrote."""
         if not self.possible:
             return None
-        lockstep, observer = Lockstep(self.exam.team), _Observer(wide)
+        lockstep, observer = Lockstep(self.exam.group), _Observer(wide)
 
-        def work() -> list[Held]:
+        def work() -> list[LocalShard]:
             with at_least(torch.float32) if wide else nullcontext(), torch.enable_grad():
                 with observer, around_forward():
                     roots = self.play.play_forward(self.parallel, wide)
@@ -94,11 +94,15 @@ class Reruns:
             held = isolated(self.parallel, work, wide, self.weights)
         if not lockstep.finish(held is not None):
             return None
-        spreads = collect(self.exam.team, [h for h in held or () if h.subject.name in self._names])
+        gathered = collect(
+            self.exam.group, [h for h in held or () if h.subject.name in self._names]
+        )
         cases = {}
         with at_best():
-            for spread in spreads:
-                cases[spread.subject] = Case.judged(spread, self._failed[spread.subject].standard)
+            for sharded in gathered:
+                cases[sharded.subject] = Case.judged(
+                    sharded, self._failed[sharded.subject].baseline
+                )
         return Rerun(cases, observer.choices)
 
 

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from parcheck.checks.exam import Exam, Failure, at_best
 from parcheck.checks.trial import Trial
-from parcheck.judge.case import Case, Spread, Subject
-from parcheck.judge.diagnosis import Finding
-from parcheck.judge.diagnosis.finding import as_predicted, explains, fits
-from parcheck.judge.diagnosis.readings import readings
-from parcheck.layouts import Seat, trees
+from parcheck.diagnose.values import Finding
+from parcheck.diagnose.values.finding import as_predicted, explains, fits
+from parcheck.diagnose.values.readings import readings
+from parcheck.judge.case import Case, Sharded, Subject
+from parcheck.layouts import Placement, trees
 from parcheck.layouts.pieces import assemble
 from parcheck.layouts.trees import Path
 from parcheck.oracle.runs import parameters
@@ -35,9 +35,11 @@ def blame_if_predicted(
 ) -> bool:
     """The prediction must hold for every failed tensor that it covers."""
     pairs = [
-        (failure, case, as_predicted(case, predictions[case.spread.subject]))
+        (failure, case, as_predicted(case, predictions[case.sharded.subject]))
         for failure in failures
-        if (case := failure.case) and case.actual is not None and case.spread.subject in predictions
+        if (case := failure.case)
+        and case.actual is not None
+        and case.sharded.subject in predictions
     ]
     if not all(fits(case, repaired) for _, case, repaired in pairs):
         return False
@@ -50,23 +52,26 @@ def blame_if_predicted(
 
 @dataclass(frozen=True)
 class Share:
-    """One member's seats at the inputs, by path, and at the weights, by the oracle's name."""
+    """One member's placements at the inputs, by path, and at the weights, by the oracle's name."""
 
-    inputs: Mapping[Path, Seat]
-    weights: Mapping[str, Seat]
+    inputs: Mapping[Path, Placement]
+    weights: Mapping[str, Placement]
 
 
 def gather_shares(
-    exam: Exam, inputs: Mapping[Path, Seat], weights: Mapping[str, Seat]
+    exam: Exam, inputs: Mapping[Path, Placement], weights: Mapping[str, Placement]
 ) -> list[Share]:
-    """Every rank calls this: a seat by Select is known to its own rank alone."""
-    own = [[seat.encode() for seat in seats.values()] for seats in (inputs, weights)]
+    """Every rank calls this: a placement by Select is known to its own rank alone."""
+    own = [
+        [placement.encode() for placement in placements.values()]
+        for placements in (inputs, weights)
+    ]
     return [
         Share(
-            dict(zip(inputs, map(Seat.decode, theirs[0]), strict=True)),
-            dict(zip(weights, map(Seat.decode, theirs[1]), strict=True)),
+            dict(zip(inputs, map(Placement.decode, theirs[0]), strict=True)),
+            dict(zip(weights, map(Placement.decode, theirs[1]), strict=True)),
         )
-        for theirs in exam.team.line.gather(own)
+        for theirs in exam.group.channel.gather(own)
     ]
 
 
@@ -92,23 +97,34 @@ class WhatIf:
         """Of the inputs and weights that are cut."""
         inputs, weights = self.trial.inputs.tensors, parameters(self.trial.oracle.target)
         return (
-            {at: seat.take(inputs[at].detach()) for at, seat in share.inputs.items() if seat.cuts},
-            {n: seat.take(weights[n].detach()) for n, seat in share.weights.items() if seat.cuts},
+            {
+                at: placement.take(inputs[at].detach())
+                for at, placement in share.inputs.items()
+                if placement.cuts
+            },
+            {
+                n: placement.take(weights[n].detach())
+                for n, placement in share.weights.items()
+                if placement.cuts
+            },
         )
 
     def _shard_alone(self) -> None:
         lead = self.trial.exam.leading
         if lead.record.kind != "output" or lead.case is None or len(self.shares) > _MOST_RUNS:
             return
-        case, spread = lead.case, lead.case.spread
+        case, sharded = lead.case, lead.case.sharded
         if not any(self._pieces(self.shares[0])):
             return
-        alone = [self._outputs(*self._pieces(share))[spread.subject] for share in self.shares]
-        if all(alone[m].shape == spread.seats[m].shape for m in case.members):
+        alone = [self._outputs(*self._pieces(share))[sharded.subject] for share in self.shares]
+        if all(alone[m].shape == sharded.placements[m].shape for m in case.members):
             if _predicts(case, alone):
                 self._blame_local(lead)
-        elif all(each.shape == case.standard.truth.shape for each in alone):
-            own = [seat.take(each) for seat, each in zip(spread.seats, alone, strict=True)]
+        elif all(each.shape == case.baseline.truth.shape for each in alone):
+            own = [
+                placement.take(each)
+                for placement, each in zip(sharded.placements, alone, strict=True)
+            ]
             if _predicts(case, own) and fits(case, sum(alone[m] for m in case.members)):  # type: ignore[arg-type]
                 words = (
                     "each rank holds its slice of its own partial sum: the oracle on each shard "
@@ -123,7 +139,7 @@ class WhatIf:
             where = lead.record.evidence.explanation.partition(" Look")[0].partition(": look")[0]
             advice = "positions restart on each shard, or nothing is carried over from the others."
             lead.blame(lead.record.cause, f"{where.rstrip('.')}. It is {words}: {advice}")
-        elif lead.case.spread.seats[0].weight < 1:
+        elif lead.case.sharded.placements[0].weight < 1:
             lead.adopt(MEAN_OF_MEANS)
         else:
             advice = "A mean, norm, maximum or softmax that spans the shards is taken on one."
@@ -176,17 +192,25 @@ class WhatIf:
 
     def _misreadings(self) -> Iterator[tuple[str, str, dict[Any, Tensor]]]:
         """Of tensors cut together: a weight and its bias, and that layer in every block."""
-        trial, grid = self.trial, self.trial.exam.team.grid
+        trial, grid = self.trial, self.trial.exam.group.grid
         fulls: dict[Any, Tensor] = {**parameters(trial.oracle.target), **trial.inputs.tensors}
-        seats: list[dict[Any, Seat]] = [{**share.weights, **share.inputs} for share in self.shares]
-        groups: dict[Any, dict[str, dict[Any, Spread]]] = defaultdict(lambda: defaultdict(dict))
-        for key in (key for key, seat in seats[0].items() if seat.cuts and seat.terms == 1):
-            own, full = [each[key] for each in seats], fulls[key].detach()
+        placements: list[dict[Any, Placement]] = [
+            {**share.weights, **share.inputs} for share in self.shares
+        ]
+        groups: dict[Any, dict[str, dict[Any, Sharded]]] = defaultdict(lambda: defaultdict(dict))
+        for key in (
+            key
+            for key, placement in placements[0].items()
+            if placement.cuts and placement.terms == 1
+        ):
+            own, full = [each[key] for each in placements], fulls[key].detach()
             layer = key.split(".")[-2:-1] if isinstance(key, str) else []
             lengths = [n for n, m in zip(full.shape, own[0].shape, strict=False) if n != m]
-            spread = Spread(Subject("", ""), "", grid, own, [seat.take(full) for seat in own])
-            for other in readings(spread):
-                if other.seats != own and "&" not in other.layout:
+            sharded = Sharded(
+                Subject("", ""), "", grid, own, [placement.take(full) for placement in own]
+            )
+            for other in readings(sharded):
+                if other.placements != own and "&" not in other.layout:
                     groups[(*layer, *lengths)][other.layout][key] = other
         for likely in (", 3", ", 2", "Shard"):
             for layout, members in (each for group in groups.values() for each in group.items()):
@@ -197,4 +221,6 @@ class WhatIf:
 
 
 def _predicts(case: Case, pieces: Sequence[Tensor]) -> bool:
-    return explains(case, as_predicted(case, assemble(case.spread.seats, pieces, case.members)))
+    return explains(
+        case, as_predicted(case, assemble(case.sharded.placements, pieces, case.members))
+    )

@@ -7,20 +7,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from parcheck.diagnose.values.finding import Finding, axis_sets, name_numbers, truth
 from parcheck.judge.case import Case
-from parcheck.judge.diagnosis.finding import Finding, axis_sets, name_numbers, truth
 from parcheck.layouts.cuts import chunk
 from parcheck.layouts.pieces import widened
 
 
 def misfit(case: Case) -> Finding | None:
-    if not (found := case.spread.misfit()):
+    if not (found := case.sharded.misfit()):
         return None
     return (_dropped_rows(case) if found[0] == "wrong-shape" else None) or Finding(*found)
 
 
 def _dropped_rows(case: Case) -> Finding | None:
-    grid, full = case.spread.grid, truth(case)
+    grid, full = case.sharded.grid, truth(case)
     for axes in axis_sets(grid):
         count = grid.size(axes)
         for dim, length in enumerate(full.shape):
@@ -48,8 +48,10 @@ def _dropped_rows(case: Case) -> Finding | None:
 
 def _joined(case: Case, axes: tuple[str, ...], dim: int, length: int) -> Iterator[Tensor]:
     """What the first ranks along these axes hold, if it is `length` rows."""
-    line = [p for m in case.spread.grid.groups(axes)[0] if (p := case.spread.pieces[m]) is not None]
-    shape = list(case.standard.truth.shape)
+    line = [
+        p for m in case.sharded.grid.groups(axes)[0] if (p := case.sharded.pieces[m]) is not None
+    ]
+    shape = list(case.baseline.truth.shape)
     if all(
         p.dim() == len(shape) and all(p.size(d) == n for d, n in enumerate(shape) if d != dim)
         for p in line
@@ -62,4 +64,4 @@ def _joined(case: Case, axes: tuple[str, ...], dim: int, length: int) -> Iterato
 def _matches(case: Case, held: Tensor, dim: int, rows: list[int]) -> bool:
     full = truth(case)
     index = torch.tensor(rows, device=full.device)
-    return case.standard.accepts(full.index_copy(dim, index, widened(held).to(full)))
+    return case.baseline.accepts(full.index_copy(dim, index, widened(held).to(full)))

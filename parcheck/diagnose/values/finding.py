@@ -45,7 +45,7 @@ def actual(case: Case) -> Tensor:
 
 
 def truth(case: Case) -> Tensor:
-    return widened(case.standard.truth)
+    return widened(case.baseline.truth)
 
 
 def fits(case: Case, repaired: Tensor) -> bool:
@@ -60,21 +60,21 @@ def explains(case: Case, repaired: Tensor) -> bool:
 
 def as_predicted(case: Case, prediction: Tensor) -> Tensor:
     """The repair for "the ranks computed `prediction` in place of the truth"."""
-    if prediction.shape != case.standard.truth.shape:
+    if prediction.shape != case.baseline.truth.shape:
         return prediction
-    return actual(case) - prediction.to(case.standard.truth.device) + truth(case)
+    return actual(case) - prediction.to(case.baseline.truth.device) + truth(case)
 
 
 def _used(case: Case, repaired: Tensor) -> float:
-    if repaired.shape != case.standard.truth.shape:
+    if repaired.shape != case.baseline.truth.shape:
         return float("nan")
-    standard = case.standard
-    if repaired.numel() > _GLANCE and standard.slack is None and repaired.is_contiguous():
+    baseline = case.baseline
+    if repaired.numel() > _GLANCE and baseline.slack is None and repaired.is_contiguous():
         step = repaired.numel() // _GLANCE | 1  # most repairs fail, which a few elements show
-        error = repaired.view(-1)[::step] - standard.truth.reshape(-1)[::step]
-        if error.abs().median() > 4 * _WIDEST * standard.limit:
+        error = repaired.view(-1)[::step] - baseline.truth.reshape(-1)[::step]
+        if error.abs().median() > 4 * _WIDEST * baseline.limit:
             return float("inf")
-    return standard.measure(repaired).used
+    return baseline.measure(repaired).used
 
 
 def _allowance(case: Case) -> float:

@@ -9,43 +9,43 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from parcheck import channel
+from parcheck.channel import Channel, among, require_process_group
 from parcheck.checks import scope
 from parcheck.errors import UsageError
 from parcheck.layouts import Grid
 
 
 @dataclass
-class Team:
+class Group:
     grid: Grid
-    line: channel.Channel
+    channel: Channel
 
     @classmethod
-    def of(cls, mesh: Any) -> Team:
+    def of(cls, mesh: Any) -> Group:
         """From a DeviceMesh, a group or {axis: group}; else the test's mesh, or the world."""
-        channel.require_process_group()
+        require_process_group()
         grid = _grid(scope.current().mesh() if mesh is None else mesh)
-        return cls(grid, channel.among(grid.ranks))
+        return cls(grid, among(grid.ranks))
 
     @property
     def me(self) -> int:
-        return self.line.me
+        return self.channel.me
 
     @property
     def is_root(self) -> bool:
-        return self.line.is_root
+        return self.channel.is_root
 
     def on_each(self, work: Callable[[], Any]) -> list[Any]:
         """Every member's result. A refusal on any rank is raised on all."""
         result, refusal = _attempt(work)
-        answers = self.line.all_gather([result, refusal and str(refusal)])
+        answers = self.channel.all_gather([result, refusal and str(refusal)])
         _raise_first(refusal, [words for _, words in answers])
         return [result for result, _ in answers]
 
     def on_root(self, work: Callable[[], Any]) -> Any:
         """The root's result, on every member, and likewise its refusal."""
         result, refusal = _attempt(work) if self.is_root else (None, None)
-        result, words = self.line.broadcast([result, refusal and str(refusal)])
+        result, words = self.channel.broadcast([result, refusal and str(refusal)])
         _raise_first(refusal, [words])
         return result
 
@@ -82,7 +82,7 @@ def _grid(mesh: Any) -> Grid:
         if len(ranks) == 1:
             ranks = line
         else:
-            ranks = tuple(r for block in channel.among(line).all_gather(ranks) for r in block)
+            ranks = tuple(r for block in among(line).all_gather(ranks) for r in block)
     if len(set(ranks)) < len(ranks):
         raise UsageError(f"the groups {lines} are not the axes of a mesh: they overlap")
     return Grid(tuple(lines), tuple(map(len, lines.values())), ranks)

@@ -9,8 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from parcheck.judge.case import Case
-from parcheck.judge.diagnosis.finding import (
+from parcheck.diagnose.values.finding import (
     Clues,
     Finding,
     actual,
@@ -20,6 +19,7 @@ from parcheck.judge.diagnosis.finding import (
     runs,
     truth,
 )
+from parcheck.judge.case import Case
 from parcheck.judge.evidence import owners_of
 
 _GAP = 4.0  # how much worse than every right part the typical wrong part must be
@@ -41,8 +41,8 @@ def confined(case: Case, clues: Clues) -> Finding | None:
     assert case.actual is not None
     if case.actual.numel() < 2:
         return None
-    squares = case.standard.excess(case.actual).square()
-    is_sum = any(seat.terms > 1 for seat in case.spread.seats)
+    squares = case.baseline.excess(case.actual).square()
+    is_sum = any(placement.terms > 1 for placement in case.sharded.placements)
     owners = owners_of(case).long() * (not is_sum)
     members = _wrong_members(case, squares, owners)
     on_them = torch.isin(owners, torch.tensor(members or case.members, device=owners.device))
@@ -54,13 +54,13 @@ def confined(case: Case, clues: Clues) -> Finding | None:
         rows = next((each for each in split if not _covers(each, on_them)), None)
         if rows is None:
             others = set(case.members) - set(members)
-            grid = case.spread.grid
+            grid = case.sharded.grid
             words = f"it is wrong on {name_ranks(grid, members)} only, and right on "
             advice = "Look for an offset, a position or an index that depends on the rank."
             return Finding("some-ranks", f"{words}{name_ranks(grid, others)}. {advice}", firm=False)
     if rows is None:
         return None
-    held = f", on {name_ranks(case.spread.grid, members)}" if members else ""
+    held = f", on {name_ranks(case.sharded.grid, members)}" if members else ""
     several = len(rows.wrong) > 1
     words = (
         f"only row{'s' * several} {name_numbers(rows.wrong)} of dim {rows.dim} "
@@ -71,7 +71,7 @@ def confined(case: Case, clues: Clues) -> Finding | None:
 
 def _wrong_members(case: Case, squares: Tensor, owners: Tensor) -> list[int]:
     labels = owners.flatten() + 1
-    sums = torch.zeros(len(case.spread.grid) + 1, dtype=squares.dtype, device=squares.device)
+    sums = torch.zeros(len(case.sharded.grid) + 1, dtype=squares.dtype, device=squares.device)
     sizes = sums.index_add(0, labels, torch.ones_like(squares).flatten())
     levels = (sums.index_add(0, labels, squares.flatten()) / sizes.clamp(min=1)).sqrt()
     holders = [member for member in case.members if sizes[member + 1]]
@@ -125,11 +125,11 @@ def _gap(parts: int, wrong: int, elements: int) -> float:
 
 def _right_outside(case: Case, mask: Tensor) -> bool:
     """And right for a reason: where the truth is zero, any multiple of it is right too."""
-    full, standard = truth(case), case.standard
-    if not standard.accepts(torch.where(mask, full, actual(case))):
+    full, baseline = truth(case), case.baseline
+    if not baseline.accepts(torch.where(mask, full, actual(case))):
         return False
-    is_zero = standard.accepts(torch.where(mask, full, 0))
-    return not is_zero or standard.accepts(torch.where(mask, 0, full))
+    is_zero = baseline.accepts(torch.where(mask, full, 0))
+    return not is_zero or baseline.accepts(torch.where(mask, 0, full))
 
 
 def _covers(rows: _Rows, region: Tensor) -> bool:
@@ -143,7 +143,7 @@ def _edges(owners: Tensor, dim: int) -> list[int]:
 
 
 def _at_edges(case: Case, rows: _Rows, owners: Tensor) -> str:
-    grid, length = case.spread.grid, rows.length
+    grid, length = case.sharded.grid, rows.length
     counts = [grid.size(axes) for axes in axis_sets(grid)]
     for count in counts:
         if length > count and rows.wrong == list(range(length // count * count, length)):

@@ -8,37 +8,45 @@ from functools import lru_cache
 from itertools import permutations, product
 
 from parcheck.errors import UsageError
-from parcheck.judge.case import Spread
-from parcheck.layouts import Flat, Grid, Layout, Packed, Partial, Seat, Shard, Striped, Zigzag
+from parcheck.judge.case import Sharded
+from parcheck.layouts import Flat, Grid, Layout, Packed, Partial, Placement, Shard, Striped, Zigzag
 from parcheck.layouts.cuts import Shape
-from parcheck.layouts.kinds import Chain, Step
+from parcheck.layouts.kinds import AxisLayout, Chain
 
 _MOST = 96  # readings of one tensor
 
 
-def readings(spread: Spread, sums: bool = False) -> Iterator[Spread]:
+def readings(sharded: Sharded, sums: bool = False) -> Iterator[Sharded]:
     """The simplest first. With `sums`, ranks may also hold terms."""
-    shapes = tuple(None if piece is None else tuple(piece.shape) for piece in spread.pieces)
-    weight = 1.0 if sums else spread.seats[0].weight
-    for layout, seats in _layouts(spread.grid, spread.seats[0].full_shape, shapes, sums):
-        yield replace(spread, layout=repr(layout), seats=[seat.scaled(weight) for seat in seats])
+    shapes = tuple(None if piece is None else tuple(piece.shape) for piece in sharded.pieces)
+    weight = 1.0 if sums else sharded.placements[0].weight
+    for layout, placements in _layouts(
+        sharded.grid, sharded.placements[0].full_shape, shapes, sums
+    ):
+        yield replace(
+            sharded,
+            layout=repr(layout),
+            placements=[placement.scaled(weight) for placement in placements],
+        )
 
 
 @lru_cache(maxsize=256)
 def _layouts(
     grid: Grid, full: Shape, shapes: tuple[Shape | None, ...], sums: bool
-) -> list[tuple[Layout, list[Seat]]]:
+) -> list[tuple[Layout, list[Placement]]]:
     axes = [name for name in grid.names if grid.size([name]) > 1]
-    found: dict[tuple[Seat, ...], Layout] = {}
+    found: dict[tuple[Placement, ...], Layout] = {}
     for count in range(min(len(axes), 3) + 1):
         for names in permutations(axes, count):
             for steps in product(*(_steps(grid, name, full, sums, count > 2) for name in names)):
-                if len(found) < _MOST and (seats := _seats(Chain(steps), grid, full, shapes)):
-                    found.setdefault(seats, Chain(steps))
-    return [(layout, list(seats)) for seats, layout in found.items()]
+                if len(found) < _MOST and (
+                    placements := _placements(Chain(steps), grid, full, shapes)
+                ):
+                    found.setdefault(placements, Chain(steps))
+    return [(layout, list(placements)) for placements, layout in found.items()]
 
 
-def _steps(grid: Grid, name: str, full: Shape, sums: bool, few: bool) -> Iterator[Step]:
+def _steps(grid: Grid, name: str, full: Shape, sums: bool, few: bool) -> Iterator[AxisLayout]:
     axis = name if len(grid.names) > 1 else None
     dims = [dim for dim, length in enumerate(full) if length > 1]
     yield from (Shard(dim, axis=axis) for dim in dims)
@@ -51,16 +59,16 @@ def _steps(grid: Grid, name: str, full: Shape, sums: bool, few: bool) -> Iterato
         yield Flat(axis=axis)
 
 
-def _seats(
+def _placements(
     layout: Layout, grid: Grid, full: Shape, shapes: tuple[Shape | None, ...]
-) -> tuple[Seat, ...]:
-    seats = []
+) -> tuple[Placement, ...]:
+    placements = []
     for member, shape in enumerate(shapes):
         try:
-            seat = layout.seat(full, grid, member)
+            placement = layout.placement(full, grid, member)
         except UsageError:
             return ()
-        if shape not in (None, seat.shape):
+        if shape not in (None, placement.shape):
             return ()
-        seats.append(replace(seat, held=shape is not None))
-    return tuple(seats)
+        placements.append(replace(placement, held=shape is not None))
+    return tuple(placements)

@@ -10,8 +10,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from parcheck.judge.case import Case, Spread
-from parcheck.judge.diagnosis.finding import (
+from parcheck.diagnose.values.finding import (
     Clues,
     Finding,
     actual,
@@ -21,8 +20,9 @@ from parcheck.judge.diagnosis.finding import (
     runs,
     truth,
 )
-from parcheck.judge.diagnosis.readings import readings
-from parcheck.layouts import Seat
+from parcheck.diagnose.values.readings import readings
+from parcheck.judge.case import Case, Sharded
+from parcheck.layouts import Placement
 
 _MOST_ROWS, _MOST_WORK = 4096, 1 << 28  # rows are matched all against all, on some columns
 _MOST_SORTED = 1 << 24
@@ -34,7 +34,7 @@ def permuted(case: Case, clues: Clues) -> Finding | None:
         return None
     # No order changes the sum of squares, which spares the search in most failures.
     size = float(values.square().mean().sqrt())
-    if abs(size - case.standard.size) > 4 * case.standard.limit:
+    if abs(size - case.baseline.size) > 4 * case.baseline.limit:
         return None
     searches = [_other_layout, _rows_moved, _dims_swapped, _any_order]
     if case.measure.error < size / 8:  # few values are out of place, if any
@@ -46,22 +46,22 @@ def permuted(case: Case, clues: Clues) -> Finding | None:
 
 
 def _other_layout(case: Case) -> str | None:
-    spread, grid = case.spread, case.spread.grid
-    if any(seat.terms > 1 for seat in spread.seats):
+    sharded, grid = case.sharded, case.sharded.grid
+    if any(placement.terms > 1 for placement in sharded.placements):
         return None
-    declared = spread.layout.removesuffix(", inferred")
-    for other in readings(spread):
-        if other.seats != spread.seats and explains(case, other.full()):
+    declared = sharded.layout.removesuffix(", inferred")
+    for other in readings(sharded):
+        if other.placements != sharded.placements and explains(case, other.full()):
             advice = " Cut a fused weight part by part." * ("Packed" in declared + other.layout)
             return f"the pieces match the oracle as {other.layout}, not as {declared}.{advice}"
-    if any(seat.cuts for seat in spread.seats):
+    if any(placement.cuts for placement in sharded.placements):
         return None
-    for cut, joined in _regathered(spread, actual(case)):
+    for cut, joined in _regathered(sharded, actual(case)):
         if explains(case, joined):
             return cut
     for axes in axis_sets(grid):  # of a gather
         count = grid.size(axes)
-        for dim, length in enumerate(case.standard.truth.shape):
+        for dim, length in enumerate(case.baseline.truth.shape):
             blocks = actual(case).chunk(count, dim)
             if not length % count and explains(case, torch.cat(blocks[::-1], dim)):
                 return (
@@ -70,21 +70,26 @@ def _other_layout(case: Case) -> str | None:
     return None
 
 
-def _regathered(spread: Spread, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _regathered(sharded: Sharded, whole: Tensor) -> Iterator[tuple[str, Tensor]]:
     """A whole tensor, as if its pieces were cut by one layout and joined by another."""
-    grid, shape = spread.grid, tuple(whole.shape)
+    grid, shape = sharded.grid, tuple(whole.shape)
     for axes in axis_sets(grid):
         count = grid.size(axes)
         for dim in (dim for dim, length in enumerate(shape) if not length % count):
             blocks = whole.chunk(count, dim)
             places = [grid.position(member, axes) for member in range(len(grid))]
             cut = replace(
-                spread, seats=[Seat(shape)] * len(grid), pieces=[blocks[p] for p in places]
+                sharded,
+                placements=[Placement(shape)] * len(grid),
+                pieces=[blocks[p] for p in places],
             )
             for other in readings(cut):
                 words = f"it was cut as {other.layout}, and the pieces were joined end to end."
                 yield words, other.full()
-                taken = {p: seat.take(whole) for p, seat in zip(places, other.seats, strict=True)}
+                taken = {
+                    p: placement.take(whole)
+                    for p, placement in zip(places, other.placements, strict=True)
+                }
                 words = f"it was cut into plain chunks, and they were joined as {other.layout}."
                 yield words, torch.cat([taken[place] for place in range(count)], dim)
 
@@ -124,7 +129,7 @@ def _word_order(case: Case, sources: list[int], dim: int) -> str:
     listed = [f"{a}:{b + 1}" if b > a else str(a) for a, b in stretches]
     order = ", ".join(listed[:8] + ["..."] * (len(listed) > 8))
     words = f"along dim {dim} it holds the oracle's rows {order}."
-    for count in {case.spread.grid.size(axes) for axes in axis_sets(case.spread.grid)}:
+    for count in {case.sharded.grid.size(axes) for axes in axis_sets(case.sharded.grid)}:
         if not length % count and all(first % (length // count) == 0 for first, _ in stretches):
             return f"{words} Whole shards have changed places: check the order of the ranks."
     return words
@@ -132,7 +137,7 @@ def _word_order(case: Case, sources: list[int], dim: int) -> str:
 
 def _dims_swapped(case: Case) -> str | None:
     """A reshape where a transpose was needed, or the other way about."""
-    values, shape = actual(case), case.standard.truth.shape
+    values, shape = actual(case), case.baseline.truth.shape
     for order in list(permutations(range(len(shape))))[1:] if len(shape) <= 4 else ():
         back = sorted(range(len(order)), key=order.__getitem__)
         if explains(case, values.reshape([shape[dim] for dim in order]).permute(back)):
@@ -146,15 +151,15 @@ def _any_order(case: Case) -> str | None:
         return None
     ordered, (wanted, places) = values.sort().values, full.sort()
     # Any two large samples of one distribution are close once sorted, so 16 bits must be exact.
-    exact = len(full) >= 16 and ordered.equal(wanted.to(case.spread.dtype).to(ordered.dtype))
+    exact = len(full) >= 16 and ordered.equal(wanted.to(case.sharded.dtype).to(ordered.dtype))
     repaired = torch.empty_like(values).scatter_(0, places, ordered)
-    if exact or (_is_sharp(case) and explains(case, repaired.view(case.standard.truth.shape))):
+    if exact or (_is_sharp(case) and explains(case, repaired.view(case.baseline.truth.shape))):
         return "sorted, they match the oracle's. Look for a reshape that should be a transpose."
     return None
 
 
 def _is_sharp(case: Case) -> bool:
     """Whether the noise is far below the gaps between neighbouring values, and the error above."""
-    standard = case.standard
-    gap = standard.size / min(standard.truth.numel(), 1000)
-    return 30 * standard.limit < gap < case.measure.error
+    baseline = case.baseline
+    gap = baseline.size / min(baseline.truth.numel(), 1000)
+    return 30 * baseline.limit < gap < case.measure.error

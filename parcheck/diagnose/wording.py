@@ -81,16 +81,16 @@ def _also(first: Comparison, others: Sequence[Comparison], placed: bool) -> str:
 
 
 def _error(case: Case, record: Comparison) -> str:
-    standard, measure, evidence = case.standard, case.measure, record.evidence
-    if standard.exact:
-        wrong = int((case.actual != standard.truth).sum())  # type: ignore[union-attr]
-        amount = f"{wrong} of {standard.truth.numel()} elements differ, and none may"
+    baseline, measure, evidence = case.baseline, case.measure, record.evidence
+    if baseline.exact:
+        wrong = int((case.actual != baseline.truth).sum())  # type: ignore[union-attr]
+        amount = f"{wrong} of {baseline.truth.numel()} elements differ, and none may"
     elif not math.isfinite(measure.error):
         amount = "not finite"
     elif record.tolerance.startswith("Fixed"):
         amount = f"{_times(measure.used)} the tolerance {record.tolerance}"
     else:
-        unit = "the oracle's own rounding" if standard.samples else f"one {record.dtype} rounding"
+        unit = "the oracle's own rounding" if baseline.samples else f"one {record.dtype} rounding"
         limit = _times(record.limit / record.noise)
         amount = f"{_times(record.error / record.noise)} {unit} (limit {limit})"
         if record.error <= record.limit and not measure.passes:

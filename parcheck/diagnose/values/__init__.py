@@ -1,6 +1,6 @@
 """Name the cause of a failure, after testing it on the numbers.
 
-A hypothesis undoes a supposed fault and asks the tensor's own standard whether what is left is
+A hypothesis undoes a supposed fault and asks the tensor's own baseline whether what is left is
 rounding. They are tried from the most specific on, and the first that fits is the answer.
 """
 
@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import torch
 
+from parcheck.diagnose.values import factors, order, places, replicas, shapes, values
+from parcheck.diagnose.values.finding import UNEXPLAINED, Clues, Finding, truth
+from parcheck.judge.baseline import Baseline
 from parcheck.judge.case import Case
-from parcheck.judge.diagnosis import factors, order, places, replicas, shapes, values
-from parcheck.judge.diagnosis.finding import UNEXPLAINED, Clues, Finding, truth
-from parcheck.judge.standard import Standard
 from parcheck.layouts.pieces import is_inexact
 
 __all__ = ["UNEXPLAINED", "Clues", "Finding", "diagnose"]
@@ -28,7 +28,7 @@ def diagnose(case: Case, clues: Clues | None = None) -> Finding:
     if found := shapes.misfit(case) or values.non_finite(case, clues):
         return found
     assert case.actual is not None
-    if case.actual.is_complex() != case.standard.truth.is_complex():
+    if case.actual.is_complex() != case.baseline.truth.is_complex():
         return replace(UNEXPLAINED, words="one side is complex, and the other real.")
     if (workable := _workable(case)).measure.passes:
         return _last_bits(case)
@@ -46,22 +46,24 @@ def diagnose(case: Case, clues: Clues | None = None) -> Finding:
 
 def _workable(case: Case) -> Case:
     """In floats with some noise to allow, since undoing a fault rounds, and with no mask fills."""
-    standard, spread, full = case.standard, case.spread, case.standard.truth
-    if standard.exact or not is_inexact(case.actual):  # type: ignore[arg-type]
+    baseline, sharded, full = case.baseline, case.sharded, case.baseline.truth
+    if baseline.exact or not is_inexact(case.actual):  # type: ignore[arg-type]
         dtype = full.dtype if is_inexact(full) else torch.float64
         if not is_inexact(case.actual):  # type: ignore[arg-type]
-            made = {id(piece): piece.double() for piece in spread.pieces if piece is not None}
-            spread = replace(spread, pieces=[made.get(id(piece)) for piece in spread.pieces])
-        case = Case.judged(spread, Standard(full if is_inexact(full) else full.double(), dtype))
+            made = {id(piece): piece.double() for piece in sharded.pieces if piece is not None}
+            sharded = replace(sharded, pieces=[made.get(id(piece)) for piece in sharded.pieces])
+        case = Case.judged(sharded, Baseline(full if is_inexact(full) else full.double(), dtype))
     if not (fills := truth(case).abs() > 1e38).any():
         return case
     unfilled = {
         id(piece): piece.masked_fill(piece.abs() >= torch.finfo(piece.dtype).max, 0)
-        for piece in case.spread.pieces
+        for piece in case.sharded.pieces
         if piece is not None
     }
-    spread = replace(case.spread, pieces=[unfilled.get(id(piece)) for piece in case.spread.pieces])
-    return Case.judged(spread, replace(case.standard, truth=truth(case).masked_fill(fills, 0)))
+    sharded = replace(
+        case.sharded, pieces=[unfilled.get(id(piece)) for piece in case.sharded.pieces]
+    )
+    return Case.judged(sharded, replace(case.baseline, truth=truth(case).masked_fill(fills, 0)))
 
 
 def _last_bits(case: Case) -> Finding:
@@ -72,13 +74,13 @@ def _last_bits(case: Case) -> Finding:
 
 def _by_stage(case: Case, clues: Clues, where: Finding | None) -> Finding:
     """With nothing to undo, what came before the tensor still tells which stage is at fault."""
-    kind = case.spread.subject.kind
+    kind = case.sharded.subject.kind
     said = where.words.split(". ")[0].rstrip(".") if where else ""
     detail = f" {said[:1].upper()}{said[1:]}." * bool(said)
     if kind == "update":
         words = "the gradient is right, but the oracle's optimizer takes another step from it."
         return Finding("wrong-update", words + detail, firm=False)
-    relative = case.measure.error / max(case.standard.size, 1e-300)
+    relative = case.measure.error / max(case.baseline.size, 1e-300)
     bound = clues.forward_detects
     if kind == "gradient" and bound is not None and relative > _CLEARLY * bound:
         words = "the forward pass is right, and no sum, factor or order makes the gradient so."
@@ -89,6 +91,8 @@ def _by_stage(case: Case, clues: Clues, where: Finding | None) -> Finding:
     hint = ""
     if kind == "weight":
         hint = " Build both sides from the same values, or pass load=True."
-    elif case.spread.dtype in (torch.float32, torch.float64) and _NARROW[0] < relative < _NARROW[1]:
+    elif (
+        case.sharded.dtype in (torch.float32, torch.float64) and _NARROW[0] < relative < _NARROW[1]
+    ):
         hint = f" Its relative error, {relative:.1e}, is what 16-bit floats or TF32 would leave."
     return replace(UNEXPLAINED, words=UNEXPLAINED.words + hint)

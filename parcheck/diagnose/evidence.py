@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parcheck.judge.baseline import Fixed
 from parcheck.judge.case import Case
-from parcheck.judge.standard import Fixed
 from parcheck.layouts.pieces import assemble
 from parcheck.results import Evidence, HeatMap
 
@@ -21,19 +21,19 @@ _CEILING = 1e30  # stands for an infinite error
 def locate(case: Case, with_map: bool = True) -> Evidence:
     if case.actual is None or not case.actual.numel():
         return Evidence()
-    excess = case.standard.excess(case.actual).clamp(max=_CEILING)
-    if case.standard.exact:  # every difference fails, but the largest is the one to show
-        excess = excess * (1 + _distance(case.actual, case.standard.truth))
+    excess = case.baseline.excess(case.actual).clamp(max=_CEILING)
+    if case.baseline.exact:  # every difference fails, but the largest is the one to show
+        excess = excess * (1 + _distance(case.actual, case.baseline.truth))
     index = [int(i) for i in torch.unravel_index(excess.argmax(), excess.shape or (1,))]
     index = index[: excess.dim()]
     owners = owners_of(case)
     owner = int(owners[tuple(index)])
-    is_sum = any(seat.terms > 1 for seat in case.spread.seats)
+    is_sum = any(placement.terms > 1 for placement in case.sharded.placements)
     return Evidence(
         index=index,
-        rank=None if is_sum or owner < 0 else case.spread.grid.ranks[owner],
+        rank=None if is_sum or owner < 0 else case.sharded.grid.ranks[owner],
         value=_number(case.actual[tuple(index)]),
-        expected=_number(case.standard.truth[tuple(index)]),
+        expected=_number(case.baseline.truth[tuple(index)]),
         by_rank=_by_rank(case),
         heat_map=_heat_map(_by_element(case, excess), owners) if with_map else None,
     )
@@ -41,10 +41,10 @@ def locate(case: Case, with_map: bool = True) -> Evidence:
 
 def _by_element(case: Case, excess: Tensor) -> Tensor:
     """Over the limit for a single element, so that no cell of a right part is above 1."""
-    standard = case.standard
-    if standard.exact or isinstance(standard.tolerance, Fixed):
+    baseline = case.baseline
+    if baseline.exact or isinstance(baseline.tolerance, Fixed):
         return excess
-    share = standard.limit / float(standard.limits.local.peaks.max())
+    share = baseline.limit / float(baseline.limits.local.peaks.max())
     return torch.where(excess < _CEILING, excess * share, excess)
 
 
@@ -66,21 +66,23 @@ def owners_of(case: Case) -> Tensor:
     assert case.actual is not None
     owners = torch.full(case.actual.shape, -1, dtype=torch.int16, device=case.actual.device)
     for member in case.members:
-        seat = case.spread.seats[member]
-        seat.put(owners, owners.new_full(seat.shape, member))
+        placement = case.sharded.placements[member]
+        placement.put(owners, owners.new_full(placement.shape, member))
     return owners
 
 
 def _by_rank(case: Case) -> list[float | None]:
-    spread = case.spread
-    found: list[float | None] = [None] * (max(spread.grid.ranks) + 1)
+    sharded = case.sharded
+    found: list[float | None] = [None] * (max(sharded.grid.ranks) + 1)
     excess: dict[int, Tensor] = {}
-    for members in spread.versions():
-        whole = case.standard.excess(assemble(spread.seats, spread.pieces, members))
-        excess |= {id(spread.pieces[m]): whole.clamp(max=_CEILING) for m in members}
-    for rank, seat, piece in zip(spread.grid.ranks, spread.seats, spread.pieces, strict=True):
-        if piece is not None and piece.numel() and seat.terms == 1:
-            found[rank] = float(seat.take(excess[id(piece)]).square().mean().sqrt())
+    for members in sharded.versions():
+        whole = case.baseline.excess(assemble(sharded.placements, sharded.pieces, members))
+        excess |= {id(sharded.pieces[m]): whole.clamp(max=_CEILING) for m in members}
+    for rank, placement, piece in zip(
+        sharded.grid.ranks, sharded.placements, sharded.pieces, strict=True
+    ):
+        if piece is not None and piece.numel() and placement.terms == 1:
+            found[rank] = float(placement.take(excess[id(piece)]).square().mean().sqrt())
     return found
 
 

@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import torch
 
+from parcheck.diagnose.values.finding import Clues, Finding, name_numbers, name_ranks, truth
 from parcheck.judge.case import Case
-from parcheck.judge.diagnosis.finding import Clues, Finding, name_numbers, name_ranks, truth
 
 _LEAST_FOR_BITS = 4  # elements
 
 
 def non_finite(case: Case, clues: Clues) -> Finding | None:
     assert case.actual is not None
-    if case.standard.truth.isnan().any():
+    if case.baseline.truth.isnan().any():
         words = "the oracle itself gives NaN in float64, so nothing can match it."
         return Finding("non-finite", words)
     bad = case.actual.isnan() | (case.actual.isinf() & (truth(case).abs() < 1e38))
     if not bad.any():
         return None
-    pieces = case.spread.pieces
+    pieces = case.sharded.pieces
     holders = [
         m for m, piece in enumerate(pieces) if piece is not None and not piece.isfinite().all()
     ]
-    where = f", on {name_ranks(case.spread.grid, holders)}" if holders else ""
+    where = f", on {name_ranks(case.sharded.grid, holders)}" if holders else ""
     for dim in range(bad.dim()):
         lines = bad.movedim(dim, 0).reshape(bad.size(dim), -1)
         if lines.size(1) > 1 and lines.any(1).equal(lines.all(1)) and not lines.all():
@@ -38,9 +38,9 @@ def non_finite(case: Case, clues: Clues) -> Finding | None:
 
 
 def all_zeros(case: Case, clues: Clues) -> Finding | None:
-    if any(piece.any() for piece in case.spread.pieces if piece is not None):
+    if any(piece.any() for piece in case.sharded.pieces if piece is not None):
         return None
-    kind = case.spread.subject.kind
+    kind = case.sharded.subject.kind
     if kind == "update":
         return Finding("wrong-update", "the gradient is right, but the weight did not change.")
     if kind == "gradient" and clues.forward_detects is not None:
@@ -51,20 +51,20 @@ def all_zeros(case: Case, clues: Clues) -> Finding | None:
 
 def narrow_bits(case: Case, clues: Clues) -> Finding | None:
     """An error the size of a 16-bit rounding proves nothing. Mantissas that end early do."""
-    spread = case.spread
-    if spread.dtype not in (torch.float32, torch.float64) or not truth(case).is_floating_point():
+    sharded = case.sharded
+    if sharded.dtype not in (torch.float32, torch.float64) or not truth(case).is_floating_point():
         return None
-    relative = case.measure.error / max(case.standard.size, 1e-300)
-    terms = len(spread.grid)
+    relative = case.measure.error / max(case.baseline.size, 1e-300)
+    terms = len(sharded.grid)
     if relative > torch.finfo(torch.bfloat16).eps * terms**0.5 or _short(truth(case)):
         return None
-    values = torch.cat([p.flatten() for m in case.members if (p := spread.pieces[m]) is not None])
+    values = torch.cat([p.flatten() for m in case.members if (p := sharded.pieces[m]) is not None])
     # A mean over three ranks fills the mantissa again.
-    if not any(_short(values * n) for n in {1, terms, *spread.grid.sizes}):
+    if not any(_short(values * n) for n in {1, terms, *sharded.grid.sizes}):
         return None
     return Finding(
         "precision",
-        f"it is {str(spread.dtype).removeprefix('torch.')}, but its values have the short "
+        f"it is {str(sharded.dtype).removeprefix('torch.')}, but its values have the short "
         f"mantissas of 16-bit floats, and its relative error, {relative:.1e}, is that of their "
         "rounding. Keep the reduction in float32, or say compute_dtype= if 16 bits are meant.",
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -52,7 +53,7 @@ class Measure:
 
 
 @dataclass(eq=False)
-class Standard:
+class Baseline:
     """`dtype` is the precision expected; None, or a truth of integers, demands equality."""
 
     truth: Tensor
@@ -64,6 +65,7 @@ class Standard:
     samples: list[Profile] = field(default_factory=list)
     jittered: list[Profile] = field(default_factory=list)  # from this truth
     resampled: list[Profile] = field(default_factory=list)  # each from its own
+    resample: Callable[[], None] | None = None  # adds jittered samples; a clear pass needs none
 
     @property
     def exact(self) -> bool:
@@ -78,10 +80,10 @@ class Standard:
         self._learn(self.jittered, sample, self)
         if own_truth is not None and own_truth.shape == self.truth.shape:
             is_wider = own_truth.dtype != sample.dtype  # or else the two are the same run
-            against = Standard(own_truth, self.dtype) if is_wider else self
+            against = Baseline(own_truth, self.dtype) if is_wider else self
             self._learn(self.resampled, sample, against)
 
-    def _learn(self, samples: list[Profile], sample: Tensor, against: Standard) -> None:
+    def _learn(self, samples: list[Profile], sample: Tensor, against: Baseline) -> None:
         if self.exact or sample.shape != self.truth.shape:
             return
         noise = against._error(sample)
@@ -149,7 +151,7 @@ class Standard:
 
     @property
     def equivalent(self) -> Fixed:
-        """A fixed tolerance that admits what this standard admits."""
+        """A fixed tolerance that admits what this baseline admits."""
         if isinstance(self.tolerance, Fixed):
             return self.tolerance
         if self.exact or not math.isfinite(self.size + self.limit):

@@ -9,9 +9,8 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from parcheck.judge.case import Case, Spread
-from parcheck.judge.diagnosis.factors import offset_along
-from parcheck.judge.diagnosis.finding import (
+from parcheck.diagnose.values.factors import offset_along
+from parcheck.diagnose.values.finding import (
     Clues,
     Finding,
     actual,
@@ -23,23 +22,24 @@ from parcheck.judge.diagnosis.finding import (
     name_ranks,
     truth,
 )
+from parcheck.judge.case import Case, Sharded
 from parcheck.layouts.pieces import widened
 
 
 def are_apart(case: Case) -> bool:
     """Whether replicas differ by more than the noise."""
-    spread = case.spread
-    others = (spread.full(members) for members in spread.versions() if members != case.members)
-    return any(not case.standard.accepts(actual(case) - other + truth(case)) for other in others)
+    sharded = case.sharded
+    others = (sharded.full(members) for members in sharded.versions() if members != case.members)
+    return any(not case.baseline.accepts(actual(case) - other + truth(case)) for other in others)
 
 
 def missing_reduction(case: Case, clues: Clues) -> Finding | None:
-    spread, grid = case.spread, case.spread.grid
-    kind = spread.subject.kind
+    sharded, grid = case.sharded, case.sharded.grid
+    kind = sharded.subject.kind
     if len(case.versions) < 2 or kind in ("weight", "update") or not are_apart(case):
         return None
     for axes in axis_sets(grid):
-        if (summed := _summed(spread, axes)) is None:
+        if (summed := _summed(sharded, axes)) is None:
             continue
         totals = [summed.full(members) for members in summed.versions()]
         over = name_axes(grid, axes)
@@ -54,7 +54,7 @@ def _readings(
     case: Case, clues: Clues, axes: tuple[str, ...], totals: list[Tensor]
 ) -> Iterator[tuple[str, str, list[Tensor]]]:
     """The reduction that could be declared, the words, and the totals as they would be."""
-    grid, full = case.spread.grid, truth(case)
+    grid, full = case.sharded.grid, truth(case)
     count = grid.size(axes)
     partial = "each rank holds a partial sum: added up over {} they match the oracle"
     yield "sum", partial + ".", totals
@@ -80,45 +80,47 @@ def _plain(name: str) -> str:
 
 
 def _declaration(case: Case, axes: tuple[str, ...], op: str) -> str:
-    axis = axis_argument(case.spread.grid, axes)
+    axis = axis_argument(case.sharded.grid, axes)
     arguments = ", ".join(filter(None, ['"avg"' * (op == "avg"), axis and f"axis={axis}"]))
     layout = f"Partial({arguments})"
-    if case.spread.subject.kind == "gradient":
+    if case.sharded.subject.kind == "gradient":
         layout = f"Replicate(grad={layout})"
     return f", or declare {layout}" if op else ""
 
 
-def _summed(spread: Spread, axes: tuple[str, ...]) -> Spread | None:
+def _summed(sharded: Sharded, axes: tuple[str, ...]) -> Sharded | None:
     """The pieces after an all-reduce, if the ranks along these axes are replicas."""
-    pieces = list(spread.pieces)
-    for group in spread.grid.groups(axes):
-        holders = [member for member in group if spread.pieces[member] is not None]
-        if len({spread.seats[member] for member in holders}) > 1:
+    pieces = list(sharded.pieces)
+    for group in sharded.grid.groups(axes):
+        holders = [member for member in group if sharded.pieces[member] is not None]
+        if len({sharded.placements[member] for member in holders}) > 1:
             return None
-        terms = [widened(piece) for m in holders if (piece := spread.pieces[m]) is not None]
+        terms = [widened(piece) for m in holders if (piece := sharded.pieces[m]) is not None]
         total = torch.stack(terms).sum(0) if terms else None
         for member in holders:
             pieces[member] = total
-    return replace(spread, pieces=pieces)
+    return replace(sharded, pieces=pieces)
 
 
 def replicas_differ(case: Case, clues: Clues) -> Finding | None:
-    spread = case.spread
+    sharded = case.sharded
     if len(case.versions) < 2 or not are_apart(case):
         return None
     full = truth(case)
     right: list[int] = []
     wrong: list[int] = []
-    for member, (seat, piece) in enumerate(zip(spread.seats, spread.pieces, strict=True)):
-        if piece is not None and seat.terms == 1:
+    for member, (placement, piece) in enumerate(
+        zip(sharded.placements, sharded.pieces, strict=True)
+    ):
+        if piece is not None and placement.terms == 1:
             alone = full.clone()
-            seat.put(alone, widened(piece) * seat.weight)
+            placement.put(alone, widened(piece) * placement.weight)
             (right if fits(case, alone) else wrong).append(member)
     words = "ranks that should hold the same values do not"
     if right and wrong:
-        grid = spread.grid
+        grid = sharded.grid
         words += f": it is right on {name_ranks(grid, right)}, wrong on {name_ranks(grid, wrong)}"
-    kind = spread.subject.kind
+    kind = sharded.subject.kind
     advice = {
         "weight": " Seed the ranks alike or broadcast their weights, or pass load=True.",
         "update": " The gradients were right, so the ranks clipped or stepped differently.",
@@ -128,24 +130,24 @@ def replicas_differ(case: Case, clues: Clues) -> Finding | None:
 
 
 def identical_shards(case: Case, clues: Clues) -> Finding | None:
-    spread, full = case.spread, truth(case)
-    if spread.subject.kind == "gradient":  # no seed or slice: a backward gathered the wrong thing
+    sharded, full = case.sharded, truth(case)
+    if sharded.subject.kind == "gradient":  # no seed or slice: a backward gathered the wrong thing
         return None
     twins = set()
     for a, b in combinations(case.members, 2):
-        first, second = spread.seats[a], spread.seats[b]
-        one, other = spread.pieces[a], spread.pieces[b]
+        first, second = sharded.placements[a], sharded.placements[b]
+        one, other = sharded.pieces[a], sharded.pieces[b]
         if one is None or other is None or first.cuts == second.cuts or one.numel() < 2:
             continue
         if one.shape == other.shape and one.equal(other) and (one != one.flatten()[0]).any():
             copied = full.clone()
             second.put(copied, first.take(full))
-            if not case.standard.accepts(copied):
+            if not case.baseline.accepts(copied):
                 twins |= {a, b}
     if not twins:
         return None
     return Finding(
         "identical-shards",
-        f"{name_ranks(spread.grid, twins)} hold pieces with the same values, where the oracle's "
+        f"{name_ranks(sharded.grid, twins)} hold pieces with the same values, where the oracle's "
         "differ. Do they share a random seed, or take the same slice?",
     )

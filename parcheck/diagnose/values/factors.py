@@ -9,8 +9,7 @@ from itertools import permutations
 import torch
 from torch import Tensor
 
-from parcheck.judge.case import Case
-from parcheck.judge.diagnosis.finding import (
+from parcheck.diagnose.values.finding import (
     Clues,
     Finding,
     actual,
@@ -20,6 +19,7 @@ from parcheck.judge.diagnosis.finding import (
     name_axes,
     truth,
 )
+from parcheck.judge.case import Case
 from parcheck.layouts import Grid
 from parcheck.layouts.pieces import widened
 
@@ -39,10 +39,10 @@ def scaled(case: Case, clues: Clues) -> Finding | None:
     if not math.isfinite(fitted) or not fitted:
         return None
     is_tiny = int(full.count_nonzero()) < _LEAST
-    blunt = is_tiny and case.standard.limit > _SHARP * case.standard.size
+    blunt = is_tiny and case.baseline.limit > _SHARP * case.baseline.size
     named = [
         (factor, words)
-        for factor, words in _named_factors(case.spread.grid, ratios=not blunt)
+        for factor, words in _named_factors(case.sharded.grid, ratios=not blunt)
         if abs(fitted / factor - 1) < 0.1 and explains(case, values / factor)
     ]
     count = clues.microbatches
@@ -90,7 +90,7 @@ def _named_factors(grid: Grid, ratios: bool) -> Iterator[tuple[float, str]]:
 
 
 def _advice(case: Case, clues: Clues, factor: float) -> str:
-    grid = case.spread.grid
+    grid = case.sharded.grid
     if clues.averaged is not None:
         divisor = grid.size(clues.averaged) / factor
         fitting = [axes for axes in axis_sets(grid) if math.isclose(grid.size(axes), divisor)]
@@ -99,7 +99,7 @@ def _advice(case: Case, clues: Clues, factor: float) -> str:
         if fitting:
             options = [f"grad_average={axis_argument(grid, axes) or True}" for axes in fitting]
             return f"If it is meant to be averaged, as by DDP and FSDP, say {' or '.join(options)}."
-    if factor == case.spread.seats[0].terms > 1:
+    if factor == case.sharded.placements[0].terms > 1:
         return "Each rank's term is as large as the whole: is it reduced already, or a mean?"
     if factor < 0:
         return ""
@@ -125,7 +125,7 @@ def scaled_part(case: Case, parts: Mapping[str, Tensor]) -> tuple[str, Finding] 
         part = widened(part).to(full.device)
         extra = ratio(error, part)
         if abs(extra + 1) > 0.02 and explains(case, values - extra * part):
-            named = _named_factors(case.spread.grid, ratios=True)
+            named = _named_factors(case.sharded.grid, ratios=True)
             factor, words = min(named, key=lambda each: abs(each[0] - 1 - extra))
             if explains(case, values - (factor - 1) * part):
                 words = f": {words}. " + "Is it reduced by itself and again by its caller?" * (
@@ -150,15 +150,15 @@ def bias(case: Case, clues: Clues) -> Finding | None:
     choices: list[list[int]] = [[], [full.dim() - 1]] if full.dim() > 1 else [[]]
     for kept in choices:
         if (offset := _offset(case, kept)) is not None:
-            felt = (offset.abs() > case.standard.limit / 4).expand(full.shape)
-            shards = [case.spread.seats[member].take(felt) for member in case.members]
+            felt = (offset.abs() > case.baseline.limit / 4).expand(full.shape)
+            shards = [case.sharded.placements[member].take(felt) for member in case.members]
             if felt.float().mean() > 0.5 and all(s.any() for s in shards if s.numel()):
                 return _word_offset(case, clues, offset, kept)
     return None
 
 
 def any_offset(case: Case, clues: Clues) -> Finding | None:
-    dims = range(case.standard.truth.dim())
+    dims = range(case.baseline.truth.dim())
     for kept in [[], *([dim] for dim in reversed(dims)), list(dims[1:]), list(dims[-2:])]:
         if (offset := _offset(case, kept)) is not None:
             return _word_offset(case, clues, offset, kept)
@@ -172,7 +172,7 @@ def _offset(case: Case, kept: list[int]) -> Tensor | None:
     if spare < fitted or spare * math.log(max(case.measure.used, 1.0)) < 12:
         return None
     offset = offset_along(values - full, kept)
-    residual = case.standard.measure(values - offset).error
+    residual = case.baseline.measure(values - offset).error
     clear = 3 * residual < case.measure.error
     return offset if clear and explains(case, values - offset) else None
 

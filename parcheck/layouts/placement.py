@@ -15,7 +15,7 @@ from parcheck.layouts.cuts import Cut, Shape
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     """The full tensor is `weight` times the sum of `terms` terms; this rank has a cut of one."""
 
     full_shape: Shape
@@ -33,10 +33,10 @@ class Seat:
             shape = cut.shape(shape)
         return shape
 
-    def cut(self, cut: Cut) -> Seat:
+    def cut(self, cut: Cut) -> Placement:
         return replace(self, cuts=(*self.cuts, cut))
 
-    def scaled(self, factor: float) -> Seat:
+    def scaled(self, factor: float) -> Placement:
         return replace(self, weight=self.weight * factor)
 
     def take(self, full: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ class Seat:
         return [self.full_shape, own, self.term, self.terms, self.weight, self.held, self.irregular]
 
     @classmethod
-    def decode(cls, data: list[Any]) -> Seat:
+    def decode(cls, data: list[Any]) -> Placement:
         return cls(tuple(data[0]), tuple(map(cuts.decode, data[1])), *data[2:])
 
 
