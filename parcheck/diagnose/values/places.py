@@ -9,6 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from parcheck.diagnose.evidence import owners_of
 from parcheck.diagnose.values.finding import (
     Clues,
     Finding,
@@ -20,7 +21,6 @@ from parcheck.diagnose.values.finding import (
     truth,
 )
 from parcheck.judge.case import Case
-from parcheck.judge.evidence import owners_of
 
 _GAP = 4.0  # how much worse than every right part the typical wrong part must be
 _HALO = 8  # rows from a shard's edge
