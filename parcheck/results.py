@@ -19,6 +19,9 @@ class HeatMap:
     # Shard boundaries, as fractions of the height and of the width.
     row_edges: list[float] = field(default_factory=list)
     column_edges: list[float] = field(default_factory=list)
+    shape: list[int] = field(default_factory=list)  # the sizes of the two dimensions shown
+    # The ranks that hold each block between the boundaries, by its row and then its column.
+    ranks: list[list[list[int]]] = field(default_factory=list)
 
 
 @dataclass

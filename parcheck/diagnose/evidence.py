@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -29,13 +30,14 @@ def locate(case: Case, with_map: bool = True) -> Evidence:
     owners = owners_of(case)
     owner = int(owners[tuple(index)])
     is_sum = any(placement.terms > 1 for placement in case.sharded.placements)
+    ranks = () if is_sum else case.sharded.grid.ranks  # a sum's elements belong to no one rank
     return Evidence(
         index=index,
         rank=None if is_sum or owner < 0 else case.sharded.grid.ranks[owner],
         value=_number(case.actual[tuple(index)]),
         expected=_number(case.baseline.truth[tuple(index)]),
         by_rank=_by_rank(case),
-        heat_map=_heat_map(_by_element(case, excess), owners) if with_map else None,
+        heat_map=_heat_map(_by_element(case, excess), owners, ranks) if with_map else None,
     )
 
 
@@ -86,7 +88,7 @@ def _by_rank(case: Case) -> list[float | None]:
     return found
 
 
-def _heat_map(excess: Tensor, owners: Tensor) -> HeatMap:
+def _heat_map(excess: Tensor, owners: Tensor, ranks: Sequence[int]) -> HeatMap:
     """Keeps two dimensions, the sharded ones first, and shows the worst over the others."""
     vector = excess.dim() < 2
     excess, owners = torch.atleast_2d(excess), torch.atleast_2d(owners)
@@ -100,15 +102,23 @@ def _heat_map(excess: Tensor, owners: Tensor) -> HeatMap:
     def label(dim: int) -> str:
         return "" if vector and dim == 0 else f"dim {dim - vector} ({excess.size(dim)})"
 
-    def fractions(dim: int) -> list[float]:
-        return [edge / excess.size(dim) for edge in edges[dim]] * (len(edges[dim]) <= _MOST_EDGES)
+    def drawn(dim: int) -> list[int]:
+        return edges[dim] if len(edges[dim]) <= _MOST_EDGES else []
+
+    def holders(block: Tensor) -> list[int]:
+        return [ranks[member] for member in block.unique().tolist() if ranks and member >= 0]
 
     return HeatMap(
         cells=[[math.inf if c >= _CEILING else float(f"{c:.3g}") for c in row] for row in cells],
         row_label=label(down),
         column_label=label(across),
-        row_edges=fractions(down),
-        column_edges=fractions(across),
+        row_edges=[edge / plane.size(0) for edge in drawn(down)],
+        column_edges=[edge / plane.size(1) for edge in drawn(across)],
+        shape=list(plane.shape),
+        ranks=[
+            [holders(block) for block in band.tensor_split(drawn(across), across)]
+            for band in owners.tensor_split(drawn(down), down)
+        ],
     )
 
 
