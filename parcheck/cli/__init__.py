@@ -3,11 +3,14 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from typing import NoReturn
 
 from parcheck import __version__
 from parcheck.errors import UsageError
+from parcheck.report.text import unencodable
+from parcheck.streams import outlive_reader
 
 INTERRUPTED, USAGE_ERROR = 2, 4  # pytest's exit codes
 
@@ -27,7 +30,14 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
+@cache  # once is enough
+def _say_output_is_closed() -> None:
+    print("parcheck: the output was closed; finishing without it", file=sys.stderr)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
+    outlive_reader(sys.stderr)
+    outlive_reader(sys.stdout, on_loss=_say_output_is_closed)
     words = list(sys.argv[1:] if argv is None else argv)
     cut = words.index("--") if "--" in words else len(words)
     parser = _Parser(
@@ -51,6 +61,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(args.command(args))
     except UsageError as error:
         print(f"parcheck: error: {error}", file=sys.stderr)
+        return USAGE_ERROR
+    except UnicodeEncodeError as error:  # also from pytest, which cannot cache such a test's name
+        print(f"parcheck: error: {unencodable(error)}", file=sys.stderr)
         return USAGE_ERROR
     except KeyboardInterrupt:  # before pytest has started, or a second one while it winds up
         return INTERRUPTED

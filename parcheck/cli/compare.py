@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FACTOR",
         help="list a passing error that grew more than this many times (default: 2; inf: never)",
     )
+    parser.add_argument(
+        "--strict",
+        action="store_true",
+        help="count a test that is now absent, skipped or expected to fail as a regression",
+    )
     parser.epilog = (
         "Exits 1 on a regression: a new failure, an error that grew, a test that became weaker, "
         "or a NEW run that did not finish."
@@ -38,7 +43,7 @@ def main(args: argparse.Namespace) -> int:
         ("Weaker than before", "bold red", found.weakened, len(new.cells)),
         ("Fixed", "bold green", found.fixed, len(new.cells)),
         ("Still failing", "bold yellow", found.still_failing, 20),
-        ("No longer checked", "bold yellow", found.not_run, 20),
+        ("No longer checked", "bold red" if args.strict else "bold yellow", found.not_run, 20),
     ]:
         if listed:
             terminal.print_heading(console, f"{title} ({len(listed):,})", style)
@@ -48,11 +53,14 @@ def main(args: argparse.Namespace) -> int:
             terminal.print_prose(console, change.note, 4, "dim")
     if caveat := overview.verdict(new).caveat:
         terminal.print_heading(console, f"{args.new} is incomplete. {caveat}", "bold red")
-    if found.regressions:
-        terminal.print_heading(console, plural(found.regressions, "regression"), "bold red")
+    regressions = found.regressions + (len(found.not_run) if args.strict else 0)
+    if regressions:
+        terminal.print_heading(console, plural(regressions, "regression"), "bold red")
     elif not caveat:
-        terminal.print_heading(console, "No regressions", "bold green")
-    return 1 if found.regressions or caveat else 0
+        gone = plural(len(found.not_run), "test")
+        but = f", but {gone} no longer checked, on which --strict fails" if found.not_run else ""
+        terminal.print_heading(console, f"No regressions{but}", "bold green")
+    return 1 if regressions or caveat else 0
 
 
 def _factor(word: str) -> float:

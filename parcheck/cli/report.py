@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from parcheck.report import merge, store, terminal, writer
+from parcheck.report import folder, merge, store, terminal, writer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def main(args: argparse.Namespace) -> int:
     home = files[0].parent if [file.name for file in files] == [store.FILE_NAME] else None
     out = (args.out or home or Path("reports")).expanduser()
     if home is None or out.resolve() != home.resolve():  # else a run may still be adding to it
-        writer.retire(out)
+        folder.retire(out)
         writer.write_results(out, results)
     writer.write_reports(out, results)
     console = Console(highlight=False)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from parcheck.report import store
+from parcheck.report import folder, store
 from parcheck.results import Results
 
 
@@ -18,7 +18,7 @@ def find(paths: Iterable[Path]) -> list[Path]:
             files.append(own)
         else:
             below = sorted(path.glob(f"*/{store.FILE_NAME}"))
-            files += [file for file in below if file.parent.name != store.PREVIOUS] or [own]
+            files += [file for file in below if file.parent.name != folder.PREVIOUS] or [own]
     return files
 
 

@@ -16,7 +16,6 @@ from parcheck.errors import UsageError
 from parcheck.results import Cell, Results, RunInfo
 
 FILE_NAME = "results.json"
-PREVIOUS = "previous"  # the folder, beside it, of the run before
 FORMAT = "parcheck-results"
 VERSION = 1
 MOST_BYTES = 2 * 2**30  # about five million comparisons

@@ -40,7 +40,7 @@ class Table:
             for values in self.own_values(cell):
                 yield test + values
 
-    def as_csv(self, cells: Sequence[Cell]) -> str:
+    def as_csv(self, cells: Sequence[Cell]) -> Iterator[str]:
         # Most fields repeat. Spelling each once takes half the time that the csv module does.
         spell: dict[type, Callable[[Any], str]] = {
             str: cache(_text_field),
@@ -55,7 +55,7 @@ class Table:
             lines += [f"{test},{','.join(map(call, spell_own, v))}" for v in self.own_values(cell)]
         content = "\n".join(lines) + "\n"
         # Excel needs the mark to read UTF-8; without cause for it, it only trips other readers.
-        return content if content.isascii() else "\ufeff" + content
+        yield content if content.isascii() else "\ufeff" + content
 
 
 def _text_field(text: str) -> str:

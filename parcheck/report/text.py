@@ -2,9 +2,11 @@
 
 import math
 import re
+import sys
 
 _SHORT_DTYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16"}
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
+_UNDECODED = re.compile(r"[\udc80-\udcff]+")  # the bytes of a path that the locale could not read
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -19,8 +21,21 @@ def dtype_order(dtype: str) -> tuple[int, str]:
 
 
 def printable(text: str) -> str:
-    """Without colour codes, and with other control characters spelt out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], _COLOUR_CODE.sub("", text))
+    """Without colour codes, with paths as UTF-8, and with other control characters spelt out."""
+    text = _UNDECODED.sub(_as_utf8, _COLOUR_CODE.sub("", text))
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def _as_utf8(match: re.Match[str]) -> str:
+    return match[0].encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def unencodable(error: UnicodeEncodeError) -> str:
+    """What to tell a user whose locale cannot spell a path."""
+    start = error.object.rfind("\n", 0, error.start) + 1
+    name = one_line(error.object[start:].partition("\n")[0].strip(' ",')[:200])
+    fix = "rename it" if sys.getfilesystemencoding() == "utf-8" else "set PYTHONUTF8=1"
+    return f"the locale's encoding, {sys.getfilesystemencoding()}, cannot spell {name}; {fix}"
 
 
 def one_line(text: str) -> str:

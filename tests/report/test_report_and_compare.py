@@ -111,3 +111,20 @@ def test_an_unfinished_run_is_not_free_of_regressions(stored, command):
     old, new = stored(run_of(cell()), "old"), stored(run_of(state="running"), "new")
     code, text = command("compare", old, new)
     assert (code, "is incomplete" in text, "No regressions" in text) == (1, True, False)
+
+
+@pytest.mark.parametrize(
+    ("new", "code"),
+    [
+        ([cell(), cell("test_b"), cell("test_new")], 0),
+        ([cell()], 1),
+        ([cell(), cell("test_b", "skip")], 1),
+        ([cell(), cell("test_b", "xfail")], 1),
+        ([], 1),
+    ],
+)
+def test_strict_also_fails_on_tests_that_are_no_longer_checked(stored, command, new, code):
+    folders = stored(run_of(cell(), cell("test_b")), "old"), stored(run_of(*new), "new")
+    assert command("compare", *folders, "--strict")[0] == code
+    lenient, text = command("compare", *folders)
+    assert (lenient, "--strict fails" in text) == (0, bool(code))

@@ -9,7 +9,8 @@ from sample_results import cell, everything, mismatch, run_info
 
 from parcheck import UsageError, load_results
 from parcheck.report import store
-from parcheck.report.writer import REPORTS, RunWriter
+from parcheck.report.folder import REPORTS
+from parcheck.report.writer import RunWriter
 
 HERE = Path(__file__).parent
 

@@ -1,0 +1,90 @@
+"""The folder of reports, in which parcheck moves and replaces no file but its own."""
+
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from parcheck.errors import UsageError
+from parcheck.report.text import unencodable
+
+PREVIOUS = "previous"  # the folder, inside it, of the run before
+
+# What each report has looked like in every release. A file's content is the only proof that lasts:
+# a list of the files written would be missing from older folders, and wrong after a killed run.
+_TABLE = "\ufeff?nodeid,test,world,mesh,dtype,device,backend,seed,"
+_SIGNATURES = {
+    "index.html": r'\s*<!doctype html>.{,200}<meta name="generator" content="parcheck ',
+    "summary.md": r"## \S+ parcheck: .*</sub>\s*\Z",  # to the end, where people add their notes
+    "matrix.csv": _TABLE + "status,cause,",
+    "comparisons.csv": _TABLE + "check,step,",
+    "audit.csv": _TABLE + "fault,collective,",
+    "results.json": r'\{"format":"parcheck-results"',
+}
+_MOST_READ = 2**20  # bytes; more than any summary.md
+REPORTS = tuple(_SIGNATURES)
+
+
+def claim(out: Path) -> None:
+    """Refuse a folder in which a run would displace someone else's file. Changes nothing."""
+    with _explained(out):
+        refuse_foreign([place / name for place in (out, out / PREVIOUS) for name in REPORTS])
+        if (out / PREVIOUS).is_file():
+            refuse_foreign([out / PREVIOUS])
+
+
+def refuse_foreign(paths: list[Path]) -> None:
+    if foreign := [str(path) for path in paths if _is_foreign(path)]:
+        them = "them" if len(foreign) > 1 else "it"
+        raise UsageError(
+            f"parcheck did not write {', '.join(foreign)}, and its reports would replace {them}: "
+            f"move {them}, or choose another folder with --out"
+        )
+
+
+def retire(out: Path) -> None:
+    """Move the last reports aside, so that none of them is taken for a newer run's."""
+    claim(out)
+    with writing_to(out):
+        if not any((out / name).exists() for name in REPORTS):
+            return
+        (out / PREVIOUS).mkdir(exist_ok=True)
+        for name in REPORTS:
+            try:
+                (out / name).replace(out / PREVIOUS / name)
+            except FileNotFoundError:
+                (out / PREVIOUS / name).unlink(missing_ok=True)
+
+
+@contextmanager
+def writing_to(out: Path) -> Iterator[None]:
+    with _explained(out):
+        out.mkdir(parents=True, exist_ok=True)
+        yield
+
+
+@contextmanager
+def _explained(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeEncodeError as error:
+        raise UsageError(f"cannot write reports: {unencodable(error)}") from None
+    except OSError as error:
+        reason = error.strerror
+        if isinstance(error, FileExistsError):
+            reason = f"{error.filename} is a file, not a folder"
+        raise UsageError(
+            f"cannot write reports to {out}: {reason}; choose another folder with --out"
+        ) from None
+
+
+def _is_foreign(path: Path) -> bool:
+    try:
+        if path.name not in _SIGNATURES or not stat.S_ISREG(path.lstat().st_mode):
+            return True  # parcheck makes no links
+        with path.open("rb") as file:
+            start = file.read(_MOST_READ).decode(errors="replace")
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return not re.match(_SIGNATURES[path.name], start, re.DOTALL)
