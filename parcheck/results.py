@@ -71,6 +71,16 @@ class Comparison:
 
 
 @dataclass
+class Pairing:
+    """Which calls of other ranks a collective goes with: those of the same sequence and number."""
+
+    sequence: str  # the same for all calls on one group, or for all sends from one rank to another
+    number: int  # in that sequence, from 1
+    absent: list[int] = field(default_factory=list)  # the ranks that never made their call
+    disputed: bool = False  # the ranks' calls do not agree
+
+
+@dataclass
 class RankState:
     """What one rank was doing when its test failed."""
 
@@ -78,6 +88,7 @@ class RankState:
     ending: str = ""  # "raised ValueError", "killed by SIGSEGV", "waiting", "finished"
     stack: str = ""
     collectives: list[str] = field(default_factory=list)  # its last few, oldest first
+    pairings: list[Pairing | None] = field(default_factory=list)  # of each of those, where known
 
 
 @dataclass
