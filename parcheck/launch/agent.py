@@ -6,7 +6,6 @@ itself: `exec` keeps the process id and the connection, and drops everything els
 
 from __future__ import annotations
 
-import base64
 import faulthandler
 import ipaddress
 import os
@@ -24,18 +23,51 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from parcheck.launch import link, machine, server, traces
-from parcheck.launch.link import Link, Message
+from parcheck.launch import link, machine, server
+from parcheck.launch.link import Link
+from parcheck.launch.messages import Ended, Job, Message, Program, RankSpec
+from parcheck.launch.output import OutputFiles
 from parcheck.watch.log import Tail
 
 _LOST = 3  # pytest's exit code for an internal error
 
 
+class Hello(Message):
+    """The agent has started, or restarted, and is in no pool."""
+
+
+class JoinPool(Message):
+    program: Program
+    world: int
+    device: str
+    generation: int  # keeps this pool's keys in torchrun's store apart from the last one's
+    address: str  # the controller's, as the other machines reach it
+    run_folder: str
+
+
+class LogChunk(Message):
+    """What the rank has added to its log of collectives."""
+
+    data: bytes
+
+
+class SendLastOutput(Message):
+    pass
+
+
+class Restart(Message):
+    pass
+
+
+class Exit(Message):
+    code: int
+
+
 class Agent:
     """To the rank it is a link: `send` and `receive`."""
 
-    def __init__(self, line: Link, controller: int):
-        self._line = line
+    def __init__(self, connection: Link, controller: int):
+        self._link = connection
         self._controller = controller  # its process id, on the rank that started it
         self._rank = int(os.environ["RANK"])
         self._environment = dict(os.environ)
@@ -50,15 +82,15 @@ class Agent:
         """The watcher's log goes first: the controller may be on another machine."""
         with self._sending:
             if self._tail and (data := self._tail.read()):
-                self._line.send({"kind": "watch", "data": base64.b64encode(data).decode()})
+                self._link.send(LogChunk(data))
             if message is not None:
-                self._line.send(message)
+                self._link.send(message)
 
     def receive(self) -> Message:
         return self._inbox.get()
 
     def serve(self) -> None:
-        self._line.send({"kind": "hello"})
+        self._link.send(Hello())
         threading.Thread(target=self._listen_for_orders, daemon=True).start()
         import torch.distributed as dist
 
@@ -66,24 +98,25 @@ class Agent:
 
         try:
             order = self.receive()
+            assert isinstance(order, JoinPool)
             rank = Rank(self._spec(order), self)
-            rank.settle()
-            for module in rank.spec["preload"]:
+            rank.take_on_environment()
+            for module in order.program.preload:
                 import_module(module)
             store, _, _ = next(dist.rendezvous("env://", timeout=BACKEND_TIMEOUT))
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            rank.join(dist.PrefixStore(f"parcheck/{attempt}/{order['generation']}", store))
+            rank.join(dist.PrefixStore(f"parcheck/{attempt}/{order.generation}", store))
             rank.run_program()
         except BaseException:
             traceback.print_exc()
-        self.send({"kind": "ended", "how": "could not go on"})
+        self.send(Ended("could not go on"))
         threading.Event().wait()  # for the order to restart
 
-    def _spec(self, order: Message) -> Message:
-        world, local_rank = order["world"], int(os.environ["LOCAL_RANK"])
+    def _spec(self, order: JoinPool) -> RankSpec:
+        world, local_rank = order.world, int(os.environ["LOCAL_RANK"])
         local_world = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
-        defaults = {"GLOO_SOCKET_IFNAME": self._interface(order["address"])}
-        gpus = machine.place(order["device"]).gpus
+        defaults = {"GLOO_SOCKET_IFNAME": self._interface(order.address)}
+        gpus = machine.find_devices(order.device).gpus
         if gpus and local_world > len(gpus):
             defaults |= machine.shared_gpu_environment(self._rank)
             defaults["NCCL_SOCKET_IFNAME"] = defaults["GLOO_SOCKET_IFNAME"]
@@ -93,16 +126,15 @@ class Agent:
         }
         if gpus:
             part["LOCAL_RANK"] = str(local_rank % len(gpus))
-        return {
-            **order["program"],
-            "rank": self._rank,
-            "world": world,
-            "device": order["device"],
-            "gpu": local_rank % len(gpus) if gpus else None,
-            "folder": str(self._folder),
-            "run_folder": order["run_folder"],
-            "environment": {k: v for k, v in defaults.items() if v} | self._environment | part,
-        }
+        return RankSpec(
+            order.program,
+            self._rank,
+            world,
+            gpu=local_rank % len(gpus) if gpus else None,
+            environment={k: v for k, v in defaults.items() if v} | self._environment | part,
+            folder=str(self._folder),
+            run_folder=order.run_folder,
+        )
 
     def _interface(self, controller_address: str) -> str:
         """The one that reaches the controller. gloo's guess from the host name often fails."""
@@ -110,43 +142,48 @@ class Agent:
 
         if on_one_machine():
             return machine.LOOPBACK
-        own = local_address(self._line.socket)
+        own = local_address(self._link.socket)
         address = controller_address if ipaddress.ip_address(own).is_loopback else own
         interfaces = psutil.net_if_addrs().items()
         return next((name for name, at in interfaces if address in [a.address for a in at]), "")
 
     def _listen_for_orders(self) -> None:
-        while self._line.open:
-            select.select([self._line], [], [], 0.05)
-            for order in self._line.drain():
+        while self._link.open:
+            select.select([self._link], [], [], 0.05)
+            for order in self._link.drain():
                 self._obey(order)
             self.send(None)
         os.write(self._terminal[1], f"parcheck: rank {self._rank} lost the controller\n".encode())
         self._exit(_LOST)
 
     def _obey(self, order: Message) -> None:
-        if order["kind"] == "exit":
-            self._exit(order["code"])
-        elif order["kind"] == "restart":
-            self._sending.acquire()  # so that no message is cut short
-            for number, descriptor in enumerate(self._terminal, 1):
-                os.dup2(descriptor, number)
-            os.chdir(self._cwd)
-            self._remove_folder()
-            restart(self._line.fileno(), self._controller, self._environment)
-        elif order["kind"] == "remains" and self._folder:
-            files = traces.Traces(self._folder, self._rank)
-            with open(files.paths["stack"], "a") as file:
-                faulthandler.dump_traceback(file)
-            self.send({"kind": "remains", "remains": files.remains()})
-        else:
-            if order["kind"] == "become":
+        match order:
+            case Exit(code):
+                self._exit(code)
+            case Restart():
+                self._restart()
+            case SendLastOutput() if self._folder:
+                files = OutputFiles(self._folder, self._rank)
+                with open(files.paths["stack"], "a") as file:
+                    faulthandler.dump_traceback(file)
+                self.send(files.last_output())
+            case JoinPool():
                 self._folder = Path(tempfile.mkdtemp(prefix="parcheck-"))
                 self._tail = Tail(self._folder, self._rank)
-            elif order["kind"] == "run" and self._tail:
-                with self._sending:
-                    self._tail.clear()
-            self._inbox.put(order)
+                self._inbox.put(order)
+            case _:
+                if isinstance(order, Job) and self._tail:
+                    with self._sending:
+                        self._tail.clear()
+                self._inbox.put(order)
+
+    def _restart(self) -> NoReturn:
+        self._sending.acquire()  # so that no message is cut short
+        for number, descriptor in enumerate(self._terminal, 1):
+            os.dup2(descriptor, number)
+        os.chdir(self._cwd)
+        self._remove_folder()
+        restart(self._link.fileno(), self._controller, self._environment)
 
     def _remove_folder(self) -> None:
         if self._folder:

@@ -17,7 +17,8 @@ from pathlib import Path
 
 from parcheck.errors import UsageError
 from parcheck.launch import LaunchError, link, server
-from parcheck.launch.link import Link, Message
+from parcheck.launch.link import Link
+from parcheck.launch.messages import RankSpec
 
 STARTUP_SECONDS = 600.0  # a cold import of torch from a network disk takes minutes
 
@@ -53,25 +54,17 @@ class ForkServer:
         self.preload(["parcheck.launch.rank"], required=True)
 
     def preload(self, modules: Iterable[str], *, required: bool = False) -> None:
-        self.link.send(
-            {
-                "kind": "import",
-                "modules": list(modules),
-                "required": required,
-                "path": sys.path,
-                "environment": os.environ | _FORK_SAFE,
-            }
-        )
+        self.link.send(server.Import(list(modules), required, sys.path, os.environ | _FORK_SAFE))
 
     def wait_until_ready(self) -> None:
         """Raises UsageError if a required module could not be imported."""
-        self.link.send({"kind": "ping"})
+        self.link.send(server.Ping())
         self._wait_for(lambda: self._ready)
         self._ready = False
         if self._refusal:
             raise UsageError(self._refusal)
 
-    def start(self, specs: list[Message], spawn: bool) -> tuple[list[int], list[Link]]:
+    def start(self, specs: list[RankSpec], spawn: bool) -> tuple[list[int], list[Link]]:
         """Fork a rank for each spec. Returns their process ids and the links to them."""
         links = []
         self._has_forked = True
@@ -79,26 +72,27 @@ class ForkServer:
         for spec in specs:
             ours, theirs = link.pair()
             with theirs:
-                self.link.send({"kind": "start", "spec": spec, "spawn": spawn}, [theirs.fileno()])
+                self.link.send(server.Fork(spec, spawn), [theirs.fileno()])
             links.append(Link(ours))
         self._wait_for(lambda: len(self._started) == len(specs))
         return self._started, links
 
     def signal(self, pids: Iterable[int], number: int) -> None:
         """Through the server, which knows whether an id is still one of its children."""
-        self.link.send({"kind": "signal", "pids": list(pids), "signal": number})
+        self.link.send(server.Signal(list(pids), number))
 
     def poll(self) -> None:
         for message in self.link.drain():
-            if message["kind"] == "started":
-                self._started.append(message["pid"])
-                self.exit_codes.pop(message["pid"], None)
-            elif message["kind"] == "ended":
-                self.exit_codes[message["pid"]] = message["code"]
-            elif message["kind"] == "refused":
-                self._refusal = self._refusal or message["why"]
-            else:
-                self._ready = True
+            match message:
+                case server.Forked(pid):
+                    self._started.append(pid)
+                    self.exit_codes.pop(pid, None)
+                case server.Exited(pid, code):
+                    self.exit_codes[pid] = code
+                case server.ImportFailed(why):
+                    self._refusal = self._refusal or why
+                case server.Ping():
+                    self._ready = True
 
     def is_alive(self) -> bool:
         self.poll()

@@ -1,20 +1,18 @@
-"""JSON messages over a socket: how verdicts travel outside the user's process groups."""
+"""Messages over a socket: how jobs and results travel outside the user's process groups."""
 
 from __future__ import annotations
 
-import json
 import socket
 import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
-Message = dict[str, Any]
+from parcheck.launch.messages import Message, pack, unpack
 
 
 class Link:
-    """One end of a connection. A message is a line of JSON with a `kind`."""
+    """One end of a connection."""
 
     def __init__(self, connection: socket.socket):
         self.socket = connection
@@ -29,7 +27,7 @@ class Link:
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
         """A lost peer is no error here: it shows on reading."""
-        data = json.dumps(message, default=str).encode() + b"\n"
+        data = pack(message) + b"\n"
         with self._sending, suppress(OSError):
             sent = socket.send_fds(self.socket, [data], descriptors) if descriptors else 0
             self.socket.sendall(data[sent:])
@@ -66,7 +64,7 @@ class Link:
         self._partial += data
         if b"\n" in data:
             *lines, self._partial = self._partial.split(b"\n")
-            self._inbox.extend(map(json.loads, lines))
+            self._inbox.extend(map(unpack, lines))
 
 
 def pair() -> tuple[socket.socket, socket.socket]:

@@ -32,7 +32,7 @@ class Gpu:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Devices:
     """The device that ranks compute on, and the GPUs if it is CUDA."""
 
     device: str
@@ -87,16 +87,16 @@ def shared_gpu_environment(rank: int) -> dict[str, str]:
     return {"NCCL_HOSTID": f"parcheck-rank-{rank}", "NCCL_IB_DISABLE": "1"}
 
 
-def place(device: str) -> Placement:
-    """The placement for --device auto, cpu or cuda."""
+def find_devices(device: str) -> Devices:
+    """The devices for --device auto, cpu or cuda."""
     if device == "cpu":
-        return Placement("cpu")
+        return Devices("cpu")
     if found := gpus():
-        return Placement("cuda", found)
+        return Devices("cuda", found)
     if device == "cuda":
         why = "no GPU is visible" if torch_has_cuda() else "this torch was built without CUDA"
         raise UsageError(f"device cuda needs a GPU, and {why}: choose cpu or auto")
-    return Placement("cpu")
+    return Devices("cpu")
 
 
 def gpus() -> tuple[Gpu, ...]:

@@ -10,16 +10,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 
-from parcheck.launch import traces
+from parcheck.launch import output
 from parcheck.launch.forks import ForkServer, ending
-from parcheck.launch.link import Message
+from parcheck.launch.messages import Ended, Message, RankSpec, Stop, Stopped
+from parcheck.launch.output import LastOutput, OutputFiles
 from parcheck.watch.monitor import Monitor
 
 STOP_SECONDS = 30.0  # for idle ranks to finalise their fixtures and leave
 
 
 class Pool(ABC):
-    """The controller's end. A rank's death arrives as the message {"kind": "ended", "how"}."""
+    """The controller's end. A rank's death arrives as the message `Ended`."""
 
     def __init__(self, world: int, folder: Path, monitor: Monitor):
         self.world = world
@@ -36,7 +37,7 @@ class Pool(ABC):
         """What ranks have said, waiting at most this long for the first."""
 
     @abstractmethod
-    def remains(self, ranks: Iterable[int]) -> dict[int, dict[str, str]]:
+    def last_output(self, ranks: Iterable[int]) -> dict[int, LastOutput]:
         """The stack, stdout and stderr of ranks that are stuck or dead."""
 
     @abstractmethod
@@ -56,20 +57,20 @@ class Pool(ABC):
         """Let idle ranks wind up before they are killed. Returns what went wrong as they did."""
         leaving, errors = set(range(self.world)), []
         deadline = time.monotonic() + STOP_SECONDS
-        self.broadcast({"kind": "stop"})
+        self.broadcast(Stop())
         while leaving and time.monotonic() < deadline:
             for rank, message in self.events(0.5):
-                if message["kind"] in ("stopped", "ended"):
+                if isinstance(message, Stopped | Ended):
                     leaving.discard(rank)
-                if message.get("error"):
-                    errors.append(f"rank {rank}: {message['error']}")
+                if isinstance(message, Stopped) and message.error:
+                    errors.append(f"rank {rank}: {message.error}")
         return errors
 
 
 class ForkedPool(Pool):
     """Ranks on this machine, children of the fork server."""
 
-    def __init__(self, server: ForkServer, specs: list[Message], folder: Path, spawn: bool):
+    def __init__(self, server: ForkServer, specs: list[RankSpec], folder: Path, spawn: bool):
         super().__init__(len(specs), folder, Monitor(folder, len(specs)))
         self._server = server
         self._pids, self._links = server.start(specs, spawn)
@@ -103,15 +104,15 @@ class ForkedPool(Pool):
                     self._alive.remove(rank)
                     how = "was lost with the fork server" if code is None else ending(code)
                     events += [(rank, message) for message in self._links[rank].drain()]
-                    events.append((rank, {"kind": "ended", "how": how}))
+                    events.append((rank, Ended(how)))
         return events
 
-    def remains(self, ranks: Iterable[int]) -> dict[int, dict[str, str]]:
-        files = {rank: traces.Traces(self.folder, rank) for rank in ranks}
+    def last_output(self, ranks: Iterable[int]) -> dict[int, LastOutput]:
+        files = {rank: OutputFiles(self.folder, rank) for rank in ranks}
         stuck = self._alive.intersection(files)
-        self._server.signal([self._pids[rank] for rank in stuck], traces.STACK_SIGNAL)
-        traces.await_stacks(files[rank] for rank in stuck)
-        return {rank: trace.remains() for rank, trace in files.items()}
+        self._server.signal([self._pids[rank] for rank in stuck], output.STACK_SIGNAL)
+        output.await_stacks(files[rank] for rank in stuck)
+        return {rank: each.last_output() for rank, each in files.items()}
 
     def kill(self) -> None:
         self._server.signal([self._pids[rank] for rank in self._alive], signal.SIGKILL)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from parcheck.launch import machine
 from parcheck.launch.forks import ForkServer
-from parcheck.launch.link import Message
-from parcheck.launch.machine import Placement
+from parcheck.launch.machine import Devices
+from parcheck.launch.messages import Program, RankSpec
 from parcheck.launch.pool import ForkedPool, Pool
 from parcheck.launch.shared import GpuLease
 
@@ -20,14 +20,14 @@ Fresh = bool | str  # False: warm ranks; True: new forks; "spawn": new interpret
 
 
 class Pools(ABC):
-    """Hands out pools. `program` tells a rank what to run: see `launch.rank`."""
+    """Hands out pools. Their ranks all run `program`."""
 
-    def __init__(self, placement: Placement, program: Message, warn: Callable[[str], None]):
-        self.placement = placement
+    def __init__(self, devices: Devices, program: Program, warn: Callable[[str], None]):
+        self.devices = devices
         self._program = program
         self._warn = warn
         self._warm: dict[int, Pool] = {}  # the least recently used first
-        self._lent: Pool | None = None
+        self._in_use: Pool | None = None
         self._dying: list[Pool] = []
 
     @abstractmethod
@@ -52,11 +52,11 @@ class Pools(ABC):
                 self.retire(next(iter(self._warm)))
             self._reap()
             pool = self._start(world, fresh)
-        self._lent = pool
+        self._in_use = pool
         return pool
 
     def keep(self, pool: Pool) -> None:
-        self._warm[pool.world], self._lent = pool, None
+        self._warm[pool.world], self._in_use = pool, None
 
     def stop(self, pool: Pool) -> None:
         try:
@@ -67,7 +67,7 @@ class Pools(ABC):
             self._warn(error)
 
     def kill(self, pool: Pool) -> None:
-        self._lent = None
+        self._in_use = None
         pool.kill()
         self._dying.append(pool)  # no verdict waits for it: a process on a GPU is slow to go
 
@@ -86,7 +86,7 @@ class Pools(ABC):
 
     def close(self) -> None:
         """Kill whatever is left."""
-        for pool in filter(None, [self._lent, *self._warm.values()]):
+        for pool in filter(None, [self._in_use, *self._warm.values()]):
             self.kill(pool)
         self._warm.clear()
         self._reap()
@@ -97,29 +97,29 @@ class LocalPools(Pools):
 
     def __init__(
         self,
-        placement: Placement,
-        program: Message,
+        devices: Devices,
+        program: Program,
         warn: Callable[[str], None],
         server: Callable[[], ForkServer],
         controllers: int = 1,
         shared_folder: Path | None = None,
     ):
-        super().__init__(placement, program, warn)
+        super().__init__(devices, program, warn)
         self._server = server
         self._controllers = controllers
         self._shared_folder = shared_folder
-        self._lease = GpuLease(len(placement.gpus), shared_folder)
+        self._lease = GpuLease(len(devices.gpus), shared_folder)
 
     def room(self) -> int:
         # Half, because idle ranks must leave the memory to the busy ones.
-        return self.placement.largest_world() // (2 * self._controllers)
+        return self.devices.largest_world() // (2 * self._controllers)
 
     def retire_all(self) -> None:
         super().retire_all()
         self._lease.release()
 
     def _start(self, world: int, fresh: Fresh) -> Pool:
-        self.placement.require_room(world)
+        self.devices.require_room(world)
         server = self._server()
         server.wait_until_ready()
         gpus = self._lease.try_for(world)
@@ -133,18 +133,17 @@ class LocalPools(Pools):
         # LOCAL_RANK is how libraries pick their GPU, so it names the rank's, shared or not.
         local_ranks = [gpus[rank % len(gpus)] if gpus else rank for rank in range(world)]
         specs = [
-            {
-                "rank": rank,
-                "world": world,
-                "device": self.placement.device,
-                "gpu": local_ranks[rank] if gpus else None,
-                "folder": str(folder),
-                "run_folder": str(self._shared_folder or server.folder),
-                "environment": common
-                | self.placement.environment(rank, world, gpus)
+            RankSpec(
+                self._program,
+                rank,
+                world,
+                gpu=local_ranks[rank] if gpus else None,
+                environment=common
+                | self.devices.environment(rank, world, gpus)
                 | {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_ranks[rank])},
-                **self._program,
-            }
+                folder=str(folder),
+                run_folder=str(self._shared_folder or server.folder),
+            )
             for rank in range(world)
         ]
         return ForkedPool(server, specs, folder, spawn=fresh == "spawn")

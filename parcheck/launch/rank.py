@@ -1,8 +1,4 @@
-"""A rank's life: take on its identity, join the process group, run its program, leave.
-
-A spec holds `rank`, `world`, `device`, `gpu`, `folder`, `environment` and `link`, and the program:
-`entry` ("module:function", called with the Rank), `cwd`, `path`, `capture` and more of its own.
-"""
+"""A rank's life: take on its identity, join the process group, run its program, leave."""
 
 from __future__ import annotations
 
@@ -10,54 +6,65 @@ import atexit
 import faulthandler
 import gc
 import io
-import json
 import os
 import pkgutil
 import sys
 import threading
+import time
 import traceback
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from parcheck import torch_private
 from parcheck.launch import link
-from parcheck.launch.link import Message
-from parcheck.launch.traces import STACK_SIGNAL, Traces
+from parcheck.launch.messages import Job, Message, Raised, RankSpec, Result, Stopped, unpack
+from parcheck.launch.output import STACK_SIGNAL, OutputFiles
 
 # The supervisor bounds every wait, and lets a debugger take its time; the backend need not.
 BACKEND_TIMEOUT = timedelta(days=1)
 _IDLE_GPU_BYTES = 256 << 20
 
 
-class Rank:
-    """This process, as one of a pool."""
+class ControllerLink(Protocol):
+    def send(self, message: Message) -> None: ...
 
-    def __init__(self, spec: Message, line: Any):
+    def receive(self) -> Message | None: ...
+
+
+class Rank:
+    """This process, as one of a pool. Its program takes `jobs`, and must `finish` each."""
+
+    store: dist.Store  # where the pool's ranks meet
+
+    def __init__(self, spec: RankSpec, controller: ControllerLink):
         self.spec = spec
-        self.rank: int = spec["rank"]
-        self.world: int = spec["world"]
-        self.folder = Path(spec["folder"])
-        self.device = torch.device("cpu" if spec["gpu"] is None else f"cuda:{spec['gpu']}")
-        self.link = line
-        self.traces = Traces(self.folder, self.rank)
-        self._stack_file = self.traces.open("stack")
+        self.rank = spec.rank
+        self.world = spec.world
+        self.folder = Path(spec.folder)
+        self.device = torch.device("cpu" if spec.gpu is None else f"cuda:{spec.gpu}")
+        self.link = controller
+        self.has_raised = False  # in the job at hand
+        self._files = OutputFiles(self.folder, self.rank)
+        self._stack_file = self._files.open("stack")
         self._axis_groups: dict[str, Any] = {}
 
-    def settle(self) -> None:
+    def take_on_environment(self) -> None:
         """Take on the controller's surroundings, which may have changed since the server began."""
         os.environ.clear()
-        os.environ.update(self.spec["environment"])
+        os.environ.update(self.spec.environment)
         os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
-        os.chdir(self.spec["cwd"])
-        sys.path[:] = self.spec["path"]
-        if self.spec["capture"]:
+        os.chdir(self.spec.program.cwd)
+        sys.path[:] = self.spec.program.path
+        if self.spec.program.capture:
             for number, name in ((1, "stdout"), (2, "stderr")):
-                file = self.traces.open(name)
+                file = self._files.open(name)
                 os.dup2(file, number)
                 os.close(file)
         for stream in (sys.stdout, sys.stderr):
@@ -74,11 +81,14 @@ class Rank:
         faulthandler.register(STACK_SIGNAL, self._stack_file)
 
     def join(self, store: dist.Store) -> None:
+        self.store = store
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.set_device(self.device)
             # Gives backward's thread its CUDA context, without which cuBLAS warns in some test.
             (torch.ones((), device=self.device, requires_grad=True) * 2).backward()
+        if not self.spec.program.init_group:
+            return
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
             store=store,
@@ -141,29 +151,48 @@ class Rank:
             gc.collect()
             torch.cuda.empty_cache()
 
-    def output(self) -> dict[str, str]:
-        """What was printed since the last call."""
+    def take_output(self) -> tuple[str, str]:
+        """The stdout and stderr since the last call."""
         for stream in (sys.stdout, sys.stderr):
             if not stream.closed:
                 stream.flush()
-        return {name: self.traces.take(name) for name in ("stdout", "stderr")}
+        return self._files.take("stdout"), self._files.take("stderr")
+
+    def jobs(self) -> Iterator[Job]:
+        """Each job as it comes, until the controller has no more."""
+        while isinstance(job := self.link.receive(), Job):
+            torch_private.set_group_count(max(job.group_count, torch_private.group_count()))
+            self.has_raised = False
+            yield job
+
+    def announce_raise(self) -> None:
+        """Call this as soon as the job has raised. The other ranks then get little time."""
+        if not self.has_raised:
+            self.has_raised = True
+            self.link.send(Raised(time.time()))
+
+    def finish(self, result: Result) -> None:
+        result.done, result.group_count = True, torch_private.group_count()
+        result.stdout, result.stderr = self.take_output()
+        result.notices, self.spec.notices = self.spec.notices, []
+        self.link.send(result)
 
     def run_program(self) -> None:
         """The program ends by calling `leave`."""
-        pkgutil.resolve_name(self.spec["entry"])(self)
+        pkgutil.resolve_name(self.spec.program.entry)(self)
 
-    def leave(self, error: str) -> NoReturn:
+    def leave(self, error: str = "") -> NoReturn:
         atexit._run_exitfuncs()
-        self.output()
-        self.link.send({"kind": "stopped", "error": error})
+        self.take_output()
+        self.link.send(Stopped(error))
         self.link.receive()  # until killed: a peer may yet need this end of its last collective
         os._exit(0)
 
 
-def main(spec: Message) -> NoReturn:
+def main(spec: RankSpec, descriptor: int) -> NoReturn:
     try:
-        rank = Rank(spec, link.adopt(spec["link"]))
-        rank.settle()
+        rank = Rank(spec, link.adopt(descriptor))
+        rank.take_on_environment()
         rank.join(dist.FileStore(str(rank.folder / "store"), -1))
         rank.run_program()
     except BaseException:
@@ -172,4 +201,7 @@ def main(spec: Message) -> NoReturn:
 
 
 def run() -> NoReturn:
-    main(json.loads(Path(sys.argv[1]).read_text()))
+    file, descriptor = sys.argv[1:]
+    spec = unpack(Path(file).read_bytes())
+    assert isinstance(spec, RankSpec)
+    main(spec, int(descriptor))

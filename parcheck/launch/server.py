@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import ctypes
 import gc
-import json
 import os
 import select
 import shutil
@@ -21,7 +20,46 @@ from pathlib import Path
 from typing import NoReturn
 
 from parcheck.launch import driver, link, shared
-from parcheck.launch.link import Link, Message
+from parcheck.launch.link import Link
+from parcheck.launch.messages import Message, RankSpec, pack
+
+_SLOW_START = "a preloaded module initialised CUDA, so ranks start as new interpreters, slowly"
+
+
+class Import(Message):
+    modules: list[str]
+    required: bool  # whether a failure is answered with ImportFailed
+    path: list[str]
+    environment: dict[str, str]
+
+
+class ImportFailed(Message):
+    why: str
+
+
+class Ping(Message):
+    """It comes back once the requests before it have been served."""
+
+
+class Fork(Message):
+    """The rank's end of its link comes with it, as a descriptor."""
+
+    spec: RankSpec
+    spawn: bool
+
+
+class Forked(Message):
+    pid: int
+
+
+class Signal(Message):
+    pids: list[int]
+    number: int
+
+
+class Exited(Message):
+    pid: int
+    code: int
 
 
 class Server:
@@ -43,7 +81,7 @@ class Server:
                     self._woken.recv(4096)
                 self._reap()
                 for request in self._client.drain():
-                    getattr(self, "_on_" + request["kind"])(request)
+                    self._serve(request)
         finally:
             for pid in self._children:
                 _kill_with_offspring(pid)
@@ -56,40 +94,44 @@ class Server:
         # A fork of the client may hold its socket open, so look at our parent too.
         return self._client.open and os.getppid() == self._parent
 
-    def _on_import(self, request: Message) -> None:
-        sys.path[:] = request["path"]
-        os.environ.update(request["environment"])
+    def _serve(self, request: Message) -> None:
+        match request:
+            case Import():
+                self._import(request)
+            case Ping():
+                self._client.send(request)
+            case Fork():
+                self._fork(request)
+            case Signal(pids, number):
+                for pid in self._children.intersection(pids):
+                    os.kill(pid, number)
+
+    def _import(self, request: Import) -> None:
+        sys.path[:] = request.path
+        os.environ.update(request.environment)
         gc.disable()
-        for name in request["modules"]:
+        for name in request.modules:
             try:
                 import_module(name)
             except BaseException as error:
-                if request["required"]:
+                if request.required:
                     why = f"cannot preload {name!r}: {type(error).__name__}: {error}"
-                    self._client.send({"kind": "refused", "why": why})
+                    self._client.send(ImportFailed(why))
         gc.freeze()  # or each rank's collector would write to, and so copy, every page
         gc.enable()
 
-    def _on_ping(self, request: Message) -> None:
-        self._client.send({"kind": "ready"})
-
-    def _on_start(self, request: Message) -> None:
+    def _fork(self, request: Fork) -> None:
         descriptor = self._client.descriptors.popleft()
-        spec = request["spec"] | {"link": descriptor}
-        spec["cuda_was_touched"] = spec["device"] == "cuda" and driver.is_started()
+        cuda_was_touched = request.spec.gpu is not None and driver.is_started()
         sys.stdout.flush()
         sys.stderr.flush()
         server = os.getpid()
         pid = os.fork()
         if pid == 0:
-            self._become_rank(spec, request["spawn"], server)
+            self._become_rank(request, descriptor, server, cuda_was_touched)
         os.close(descriptor)
         self._children.add(pid)
-        self._client.send({"kind": "started", "pid": pid})
-
-    def _on_signal(self, request: Message) -> None:
-        for pid in self._children.intersection(request["pids"]):
-            os.kill(pid, request["signal"])
+        self._client.send(Forked(pid))
 
     def _reap(self) -> None:
         for pid in list(self._children):
@@ -98,10 +140,11 @@ class Server:
                 self._children.remove(pid)
                 with suppress(OSError):
                     os.killpg(pid, signal.SIGKILL)  # what the rank started and left behind
-                code = os.waitstatus_to_exitcode(status)
-                self._client.send({"kind": "ended", "pid": pid, "code": code})
+                self._client.send(Exited(pid, os.waitstatus_to_exitcode(status)))
 
-    def _become_rank(self, spec: Message, spawn: bool, server: int) -> NoReturn:
+    def _become_rank(
+        self, request: Fork, descriptor: int, server: int, cuda_was_touched: bool
+    ) -> NoReturn:
         try:
             os.setpgid(0, 0)
             die_with(server)
@@ -112,27 +155,27 @@ class Server:
             self._waker.close()
             for sibling in self._client.descriptors:
                 os.close(sibling)
-            if spec["device"] == "cuda":
-                spec["cuda_was_touched"] |= import_module("parcheck.torch_private").is_bad_fork()
-            if spawn or spec["cuda_was_touched"]:
-                _exec_rank(spec)
-            import_module("parcheck.launch.rank").main(spec)
+            spec = request.spec
+            if spec.gpu is not None:
+                cuda_was_touched |= import_module("parcheck.torch_private").is_bad_fork()
+            if cuda_was_touched:
+                spec.notices.append(_SLOW_START)
+            if request.spawn or cuda_was_touched:
+                _exec_rank(spec, descriptor)
+            import_module("parcheck.launch.rank").main(spec, descriptor)
         except BaseException:
             traceback.print_exc()
         os._exit(1)
 
 
-def _exec_rank(spec: Message) -> NoReturn:
-    environment = spec["environment"]
-    if environment.get("PYTHONHASHSEED", "random") != "random":
-        environment["PYTHONHASHSEED"] = str(
-            (int(environment["PYTHONHASHSEED"]) + spec["rank"]) % 2**32
-        )
-    os.set_inheritable(spec["link"], True)
-    description = os.path.join(spec["folder"], f"rank{spec['rank']}.json")
-    with open(description, "w") as file:
-        json.dump(spec, file)
-    os.execve(sys.executable, command("rank", description), environment)
+def _exec_rank(spec: RankSpec, descriptor: int) -> NoReturn:
+    environment = spec.environment
+    if (seed := environment.get("PYTHONHASHSEED", "random")) != "random":
+        environment["PYTHONHASHSEED"] = str((int(seed) + spec.rank) % 2**32)
+    os.set_inheritable(descriptor, True)
+    file = Path(spec.folder, f"rank{spec.rank}.json")
+    file.write_bytes(pack(spec))
+    os.execve(sys.executable, command("rank", str(file), str(descriptor)), environment)
 
 
 def command(module: str, *arguments: str) -> list[str]:

@@ -101,7 +101,7 @@ def _switches(device: torch.device) -> dict[str, Switch]:
 
 
 @dataclass(eq=False)
-class Layer:
+class Changes:
     """What something that outlives a test (a module, a wide fixture) did to the process."""
 
     flags: dict[str, Any] = field(default_factory=dict)
@@ -112,26 +112,26 @@ class ProcessState:
     def __init__(self, device: torch.device):
         self._device = device
         self._switches = _switches(device)
-        self._base = Layer(self._read(), list(torch_private.groups()))
+        self._base = Changes(self._read(), list(torch_private.groups()))
 
     @contextmanager
-    def recording(self) -> Iterator[Layer]:
-        layer, flags, groups = Layer(), self._read(), torch_private.groups()
+    def recording(self) -> Iterator[Changes]:
+        changes, flags, groups = Changes(), self._read(), torch_private.groups()
         try:
-            yield layer
+            yield changes
         finally:
-            layer.flags = {name: now for name, now in self._read().items() if now != flags[name]}
-            layer.groups = [group for group in torch_private.groups() if group not in groups]
+            changes.flags = {name: now for name, now in self._read().items() if now != flags[name]}
+            changes.groups = [group for group in torch_private.groups() if group not in groups]
 
-    def adopt(self, layer: Layer) -> None:
-        """Make a layer last as long as the process."""
-        self._base.flags |= layer.flags
-        self._base.groups += layer.groups
+    def adopt(self, changes: Changes) -> None:
+        """Make these changes last as long as the process."""
+        self._base.flags |= changes.flags
+        self._base.groups += changes.groups
 
-    def set_flags(self, layers: Iterable[Layer]) -> None:
+    def set_flags(self, lasting: Iterable[Changes]) -> None:
         wanted = dict(self._base.flags)
-        for layer in layers:
-            wanted |= layer.flags
+        for changes in lasting:
+            wanted |= changes.flags
         for name, (get, put) in self._switches.items():
             if _readable(get) != wanted[name] and (wanted[name] is not None or name == "device"):
                 put(wanted[name])
@@ -144,15 +144,15 @@ class ProcessState:
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
 
-    def strays(self, layers: Iterable[Layer]) -> list[Any]:
-        """The groups that no layer owns, oldest first."""
-        owned = {group for layer in (self._base, *layers) for group in layer.groups}
+    def leftover_groups(self, lasting: Iterable[Changes]) -> list[Any]:
+        """The groups that nothing lasting owns, oldest first."""
+        owned = {group for changes in (self._base, *lasting) for group in changes.groups}
         return [group for group in torch_private.groups() if group not in owned]
 
-    def can_recover(self, strays: list[Any]) -> bool:
+    def can_recover(self, leftovers: list[Any]) -> bool:
         live = torch_private.groups()
         # A name made from a hash would come up again, and meet its old keys in the store.
-        named_in_turn = all(live[group].isdigit() for group in strays)
+        named_in_turn = all(live[group].isdigit() for group in leftovers)
         can_print = not (sys.stdout.closed or sys.stderr.closed)
         # torch 2.11's checkpoint leaves its hooks on when the code inside it raises.
         is_plain = not (torch_private.has_modes_on() or torch.is_inference_mode_enabled())

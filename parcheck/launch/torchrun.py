@@ -6,7 +6,6 @@ controller, as a child, and hands it a connection to each of them.
 
 from __future__ import annotations
 
-import base64
 import ipaddress
 import itertools
 import os
@@ -24,8 +23,10 @@ from typing import NoReturn
 
 from parcheck.errors import UsageError
 from parcheck.launch import LaunchError, agent, link
-from parcheck.launch.link import Link, Message
-from parcheck.launch.machine import Placement
+from parcheck.launch.link import Link
+from parcheck.launch.machine import Devices
+from parcheck.launch.messages import Ended, Message, Program
+from parcheck.launch.output import LastOutput
 from parcheck.launch.pool import Pool
 from parcheck.launch.pools import Fresh, Pools
 from parcheck.watch.monitor import Monitor
@@ -117,7 +118,7 @@ def _notice_loss(connection: socket.socket) -> None:
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
 
 
-class Launch:
+class Agents:
     """The controller's connections to all the agents."""
 
     def __init__(self, links: list[Link]):
@@ -129,7 +130,7 @@ class Launch:
             self._selector.register(line, selectors.EVENT_READ, rank)
 
     @classmethod
-    def inherited(cls) -> Launch | None:
+    def inherited(cls) -> Agents | None:
         """The launch that `hand_over` started this process for, if it did."""
         descriptors = os.environ.pop(_LINKS, "")
         return cls([link.adopt(int(n)) for n in descriptors.split(",")]) if descriptors else None
@@ -139,7 +140,7 @@ class Launch:
         for key, _ in self._selector.select(seconds):
             rank, line = key.data, self.links[key.data]
             for message in line.drain():
-                if message["kind"] == "hello":
+                if isinstance(message, agent.Hello):
                     self.restarting.discard(rank)
                 elif rank not in self.restarting:
                     events.append((rank, message))
@@ -147,10 +148,10 @@ class Launch:
                 self._selector.unregister(line)
                 how = "was lost: its process or its machine is gone"
                 self.lost = self.lost or f"rank {rank} {how}"
-                events.append((rank, {"kind": "ended", "how": how}))
+                events.append((rank, Ended(how)))
         return events
 
-    def await_agents(self) -> None:
+    def await_restarts(self) -> None:
         deadline = time.monotonic() + ANSWER_SECONDS
         self.events(0)
         while self.restarting and not self.lost:
@@ -165,55 +166,55 @@ class Launch:
 
     def finish(self, code: int) -> None:
         """Every launched process exits with the run's code."""
-        self.await_agents()
+        self.await_restarts()
         for line in self.links:
-            line.send({"kind": "exit", "code": code})
+            line.send(agent.Exit(code))
 
 
 class JoinedPool(Pool):
     """The first ranks of a launch."""
 
-    def __init__(self, launch: Launch, world: int):
+    def __init__(self, agents: Agents, world: int):
         super().__init__(world, Path(tempfile.mkdtemp(prefix="parcheck-")), Monitor(None, world))
-        self._launch = launch
+        self._agents = agents
 
     def send(self, rank: int, message: Message) -> None:
-        self._launch.links[rank].send(message)
+        self._agents.links[rank].send(message)
 
     def events(self, seconds: float) -> list[tuple[int, Message]]:
         events = []
-        for rank, message in self._launch.events(seconds):
-            if message["kind"] == "watch":
-                self.monitor.feed(rank, base64.b64decode(message["data"]))
+        for rank, message in self._agents.events(seconds):
+            if isinstance(message, agent.LogChunk):
+                self.monitor.feed(rank, message.data)
             elif rank < self.world:
                 events.append((rank, message))
         return events
 
-    def remains(self, ranks: Iterable[int]) -> dict[int, dict[str, str]]:
-        found = {rank: dict.fromkeys(("stack", "stdout", "stderr"), "") for rank in ranks}
-        asked = {rank for rank in found if self._launch.links[rank].open}
+    def last_output(self, ranks: Iterable[int]) -> dict[int, LastOutput]:
+        found = {rank: LastOutput() for rank in ranks}
+        asked = {rank for rank in found if self._agents.links[rank].open}
         for rank in asked:
-            self.send(rank, {"kind": "remains"})
+            self.send(rank, agent.SendLastOutput())
         deadline = time.monotonic() + 2
         while asked and time.monotonic() < deadline:
             for rank, message in self.events(0.1):
-                if message["kind"] == "remains":
-                    found[rank] = message["remains"]
-                if message["kind"] in ("remains", "ended"):
+                if isinstance(message, LastOutput):
+                    found[rank] = message
+                if isinstance(message, LastOutput | Ended):
                     asked.discard(rank)
         return found
 
     def kill(self) -> None:
-        self._launch.restarting.update(range(self.world))
-        self.broadcast({"kind": "restart"})
+        self._agents.restarting.update(range(self.world))
+        self.broadcast(agent.Restart())
 
 
 class JoinedPools(Pools):
     def __init__(
-        self, placement: Placement, program: Message, warn: Callable[[str], None], launch: Launch
+        self, devices: Devices, program: Program, warn: Callable[[str], None], agents: Agents
     ):
-        super().__init__(placement, program, warn)
-        self._launch = launch
+        super().__init__(devices, program, warn)
+        self._agents = agents
         self._generations = itertools.count()
         self._folder = tempfile.mkdtemp(prefix="parcheck-")
 
@@ -222,24 +223,23 @@ class JoinedPools(Pools):
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def broken(self) -> str:
-        return self._launch.lost
+        return self._agents.lost
 
     def room(self) -> int:
         return 0  # a launched process is in one pool at a time
 
     def _start(self, world: int, fresh: Fresh) -> Pool:
-        self._launch.await_agents()
-        if self._launch.lost:
-            raise LaunchError(self._launch.lost)
-        pool = JoinedPool(self._launch, world)
-        order = {
-            "kind": "become",
-            "world": world,
-            "device": self.placement.device,
-            "generation": next(self._generations),
-            "address": self._launch.address(),
-            "run_folder": self._folder,
-            "program": self._program,
-        }
+        self._agents.await_restarts()
+        if self._agents.lost:
+            raise LaunchError(self._agents.lost)
+        pool = JoinedPool(self._agents, world)
+        order = agent.JoinPool(
+            self._program,
+            world,
+            self.devices.device,
+            next(self._generations),
+            self._agents.address(),
+            self._folder,
+        )
         pool.broadcast(order)
         return pool

@@ -1,7 +1,7 @@
 """The pytest plugin's entry point. It loads little, and no torch, until there is a dist test.
 
-In pytest's own process `controller` runs each dist test through `runner`, words the outcome with
-`verdict` and `reporting`, and `recording` keeps the cells. On each rank `worker` runs the test.
+In pytest's own process `controller` runs each dist test through `runner`, `reporting` joins
+what the ranks said, and `recording` keeps the cells. On each rank `worker` runs the test.
 """
 
 from __future__ import annotations

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from parcheck.results import Audit, Fault
 
-Trace = dict[str, Any]
-Rerun = Callable[[dict[str, Any]], tuple[bool, list[Trace]]]
+Audited = dict[str, Any]  # the collectives that one rank made, and whether a fault changed a value
+Rerun = Callable[[dict[str, Any]], tuple[bool, list[Audited]]]
 T = TypeVar("T")
 
 
@@ -41,27 +41,27 @@ class Visit:
 
 def audit(rerun: Rerun, *, nodeid: str, seed: int, limit: int) -> Audit:
     """Rerun a passing test once as it is, then with each of at most `limit` faults."""
-    passed, traces = rerun({"kind": None})
+    passed, by_rank = rerun({"kind": None})
     if not passed:
         warnings.warn(f"{nodeid} was not audited: it fails when run a second time", stacklevel=1)
         return Audit()
-    visits = _visits(traces)
+    visits = _visits(by_rank)
     result = Audit(possible=sum(len(visit.kinds) for visit in visits))
     for visit, kind in islice(_sample(visits, random.Random(f"{seed} {nodeid}")), limit):
-        passed, traces = rerun(visit.order(kind))
+        passed, by_rank = rerun(visit.order(kind))
         outcome: Literal["caught", "survived", "harmless"] = "caught"
         if passed:
-            outcome = "survived" if any(trace["changed"] for trace in traces) else "harmless"
+            outcome = "survived" if any(audited["changed"] for audited in by_rank) else "harmless"
         result.faults.append(Fault(kind, *visit.place, outcome))
     return result
 
 
-def _visits(traces: list[Trace]) -> list[Visit]:
+def _visits(by_rank: list[Audited]) -> list[Visit]:
     visits: dict[tuple[Place, int], Visit] = {}
     claimed: set[str] = set()  # the members of an exchange may join it from different lines
-    for trace in traces:
+    for audited in by_rank:
         passes: Counter[Place] = Counter()
-        for exchange, op, line, phase, kinds, last_rank in trace["calls"]:
+        for exchange, op, line, phase, kinds, last_rank in audited["calls"]:
             place = Place(op, line, phase)
             passes[place] += 1
             if exchange not in claimed:

@@ -12,14 +12,13 @@ import pytest
 from parcheck import codec
 from parcheck.errors import UsageError
 from parcheck.launch import LaunchError
-from parcheck.launch.link import Message
+from parcheck.launch.failure import Failure, failure_of
 from parcheck.launch.supervisor import Attempt
-from parcheck.plugin import marker, pytest_private, reporting, stash, verdict
+from parcheck.plugin import marker, pytest_private, reporting, stash
 from parcheck.plugin.launcher import Launcher
 from parcheck.plugin.marker import Case
 from parcheck.plugin.recording import CELL
 from parcheck.plugin.runner import Runner
-from parcheck.plugin.verdict import Verdict
 from parcheck.results import Audit, Cell
 
 
@@ -82,14 +81,14 @@ class Controller:
             self._following.pop(item, None)
         cell = self._launcher.cell(item, case)
         start = time.time()
-        attempt, outcome = self._judge(item, case, cell)
-        reporting.fill(cell, item, outcome, attempt)
+        attempt, failure = self._run(item, case, cell)
+        reporting.fill(cell, item, failure, attempt)
         if self._config.getoption("parcheck_audit") and cell.status in ("pass", "weak"):
             cell.audit = self._audit(item, case, cell)
         local = pytest.CallInfo.from_call(
             lambda: pytest_private.tear_down_towards(item.session, nextitem), "teardown"
         )
-        for report in reporting.reports(item, cell, outcome, attempt, start, local):
+        for report in reporting.reports(item, cell, failure, attempt, start, local):
             item.ihook.pytest_runtest_logreport(report=report)
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         if item is self._last or nextitem is None:
@@ -105,46 +104,45 @@ class Controller:
         """Reached by a dist test only when a marker skips it."""
         report = yield
         if report.when == "teardown" and (case := marker.case_of(item, self._settings)):
-            setattr(report, CELL, codec.encode(self._launcher.cell(item, case)))
+            setattr(report, CELL, codec.to_plain(self._launcher.cell(item, case)))
         return report
 
-    def _judge(self, item: pytest.Item, case: Case, cell: Cell) -> tuple[Attempt, Verdict]:
+    def _run(self, item: pytest.Item, case: Case, cell: Cell) -> tuple[Attempt, Failure | None]:
+        # An audit runs the test again, on the same fixtures.
+        following = item if self._config.getoption("parcheck_audit") else self._following.get(item)
         try:
-            attempt = self._attempt(item, case, cell)
+            attempt = self._runner.run(item, case, cell, following)
         except UsageError as error:
-            return Attempt(case.world), Verdict("failed", "setup", "usage", str(error), str(error))
+            return Attempt(case.world), Failure("usage", str(error), phase="setup")
         except LaunchError as error:
-            return Attempt(case.world), Verdict("failed", "setup", "crash", str(error), str(error))
+            return Attempt(case.world), Failure("crash", str(error), phase="setup")
         except pytest.fail.Exception as error:  # pytest-timeout, from its signal handler
-            return Attempt(case.world), Verdict("failed", "call", "timeout", str(error), str(error))
-        for rank, answer in sorted(attempt.done.items()):
-            if "exit" in answer:
-                pytest.exit(*answer["exit"])
-            if answer.get("missing"):
-                why = "\n".join(answer["collection_errors"]) or (
+            return Attempt(case.world), Failure("timeout", str(error))
+        results = reporting.run_results(attempt)
+        for rank, result in results.items():
+            if result.exit:
+                pytest.exit(*result.exit)
+            if result.collection_errors is not None:
+                why = "\n".join(result.collection_errors) or (
                     "Its name must be the same in every process: give its parameters ids=."
                 )
                 headline = f"rank {rank} could not collect this test"
-                return attempt, Verdict("failed", "setup", "usage", headline, f"{headline}\n{why}")
-        return attempt, verdict.decide(attempt)
-
-    def _attempt(
-        self, item: pytest.Item, case: Case, cell: Cell, order: Message | None = None
-    ) -> Attempt:
-        out = self._settings.out or self._config.invocation_params.dir / "reports"
-        dumps = str(out / "dumps") if self._settings.dump else None
-        job = {"test": cell.test, "rerun": cell.rerun, "dumps": dumps, "audit": order}
-        again = self._config.getoption("parcheck_audit")
-        return self._runner.run(item, case, item if again else self._following.get(item), job)
+                return attempt, Failure("usage", headline, f"{headline}\n{why}", "setup")
+        # One rank that fails as expected is enough, even for a strict xfail.
+        passes = (
+            Failure("assertion", r.unexpected_pass) for r in results.values() if r.unexpected_pass
+        )
+        return attempt, failure_of(attempt) or next(passes, None)
 
     def _audit(self, item: pytest.Item, case: Case, cell: Cell) -> Audit:
-        from parcheck.plugin.audit import audit
+        from parcheck.plugin.audit import Audited, audit
 
-        def rerun(order: Message) -> tuple[bool, list[Message]]:
-            attempt = self._attempt(item, case, cell, order)
-            answers = verdict.accounts_of(attempt)
-            traces = [answers.get(rank, {}).get("trace") or {} for rank in range(case.world)]
-            return verdict.decide(attempt).outcome == "passed", traces
+        def rerun(fault: dict[str, Any]) -> tuple[bool, list[Audited]]:
+            attempt = self._runner.run(item, case, cell, item, fault)
+            results = reporting.run_results(attempt).values()
+            ran = all(result.skipped is None for result in results)
+            passed = ran and failure_of(attempt) is None
+            return passed, [result.audited or {} for result in results]
 
         limit = self._config.getoption("parcheck_audit_faults")
         return audit(rerun, nodeid=item.nodeid, seed=self._settings.seed, limit=limit)

@@ -13,14 +13,16 @@ from typing import Any
 
 import pytest
 
+from parcheck import codec
 from parcheck.errors import UsageError
 from parcheck.launch import machine, torchrun
 from parcheck.launch.forks import ForkServer
-from parcheck.launch.link import Message
+from parcheck.launch.messages import Program
 from parcheck.launch.pools import LocalPools, Pools
 from parcheck.launch.shared import SharedFolder
 from parcheck.plugin import marker, options, preloads, stash
 from parcheck.plugin.marker import Case
+from parcheck.plugin.messages import PytestArguments
 from parcheck.results import Cell
 
 _ENTRY = "parcheck.plugin.worker"
@@ -36,18 +38,18 @@ class Launcher:
         self._own_folder: SharedFolder | None = None
         shared = self._worker.get("parcheck_folder")  # not there for a worker on another machine
         self._shared_folder = Path(shared) if shared and os.path.isdir(shared) else None
-        self._launch = torchrun.Launch.inherited()
+        self._agents = torchrun.Agents.inherited()
         self._session: pytest.Session | None = None
 
     @cached_property
-    def placement(self) -> machine.Placement:
-        return machine.place(self._settings.device)
+    def devices(self) -> machine.Devices:
+        return machine.find_devices(self._settings.device)
 
     def refuse_what_cannot_run(self) -> None:
         settings = self._settings
         if settings.world or settings.device == "cuda":
-            here = self._launch is None and not torchrun.is_launched()
-            self.placement.require_room(max(settings.world, default=1) if here else 1)
+            here = self._agents is None and not torchrun.is_launched()
+            self.devices.require_room(max(settings.world, default=1) if here else 1)
 
     def join_if_launched(self) -> None:
         """Under torchrun this pytest ends here, and one new one takes over for all of them."""
@@ -64,19 +66,19 @@ class Launcher:
         torchrun.hand_over([*python, "-m", "pytest", *map(str, config.invocation_params.args)])
 
     def too_few_for(self, world: int) -> str:
-        if self._launch is None or world <= (launched := len(self._launch.links)):
+        if self._agents is None or world <= (launched := len(self._agents.links)):
             return ""
         return f"world {world} needs more than the {launched} ranks that torchrun launched"
 
     def describe(self, worlds: Iterable[int]) -> str:
-        if self._launch is None:
-            return self.placement.describe(worlds or self._settings.world)
-        backend = "NCCL" if self.placement.gpus else "gloo on CPU"
-        return f"{backend}, {len(self._launch.links)} ranks launched by torchrun"
+        if self._agents is None:
+            return self.devices.describe(worlds or self._settings.world)
+        backend = "NCCL" if self.devices.gpus else "gloo on CPU"
+        return f"{backend}, {len(self._agents.links)} ranks launched by torchrun"
 
     def warm_up(self) -> None:
         """The sooner the server starts, the more of its imports overlap with collection's."""
-        if not (self._launch or torchrun.is_launched() or self._config.getoption("collectonly")):
+        if not (self._agents or torchrun.is_launched() or self._config.getoption("collectonly")):
             self.server()
 
     def server(self) -> ForkServer:
@@ -90,34 +92,19 @@ class Launcher:
         return self._server
 
     def pools(self, files: list[str], worlds: set[int]) -> Pools:
-        config = self._config
-        cwd = config.invocation_params.dir
-        program: Message = {
-            "entry": f"{_ENTRY}:main",
-            "cwd": str(cwd),
-            "path": list(sys.path),
-            "capture": config.getoption("capture") != "no",
-            "args": list(map(str, config.invocation_params.args)),
-            "root": [f"--rootdir={config.rootpath}"]
-            + ([f"--config-file={config.inipath}"] if config.inipath else []),
-            "preload": self._settings.preload,
-            "plugins": [p for p in config.invocation_params.plugins or () if isinstance(p, str)],
-            "files": [os.path.join(".", os.path.relpath(file, cwd)) for file in files],
-            "post_mortem": config.getoption("usepdb", False),
-            "coverage": self._coverage(),
-        }
+        program = self._program(files)
         if (rank := self._settings.debug_rank) is not None and rank >= max(worlds):
             raise UsageError(f"there is no rank {rank} to debug: choose 0 to {max(worlds) - 1}")
-        if self._launch is not None:
-            self._pools = torchrun.JoinedPools(self.placement, program, self._warn, self._launch)
+        if self._agents is not None:
+            self._pools = torchrun.JoinedPools(self.devices, program, self._warn, self._agents)
             return self._pools
         if not self._worker:  # pytest-xdist cannot stop on a worker's usage error
-            self.placement.require_room(max(worlds))
+            self.devices.require_room(max(worlds))
         self.server().preload(preloads.of_tests(files))
         if self._settings.preload and not self._worker:
             self.server().wait_until_ready()
         self._pools = LocalPools(
-            self.placement,
+            self.devices,
             program,
             self._warn,
             self.server,
@@ -125,6 +112,27 @@ class Launcher:
             shared_folder=self._shared_folder,
         )
         return self._pools
+
+    def _program(self, files: list[str]) -> Program:
+        config = self._config
+        cwd = config.invocation_params.dir
+        arguments = PytestArguments(
+            args=list(map(str, config.invocation_params.args)),
+            root=[f"--rootdir={config.rootpath}"]
+            + ([f"--config-file={config.inipath}"] if config.inipath else []),
+            plugins=[p for p in config.invocation_params.plugins or () if isinstance(p, str)],
+            files=[os.path.join(".", os.path.relpath(file, cwd)) for file in files],
+            post_mortem=config.getoption("usepdb", False),
+            coverage=self._coverage(),
+        )
+        return Program(
+            f"{_ENTRY}:main",
+            str(cwd),
+            list(sys.path),
+            capture=config.getoption("capture") != "no",
+            preload=list(self._settings.preload),
+            arguments=codec.to_plain(arguments),
+        )
 
     def cell(self, item: pytest.Item, case: Case) -> Cell:
         """The cell of a test that is yet to run."""
@@ -135,8 +143,8 @@ class Launcher:
             world=case.world,
             mesh=case.mesh_label,
             dtype=case.dtype,
-            device=self.placement.device,
-            backend=self.placement.backend,
+            device=self.devices.device,
+            backend=self.devices.backend,
             seed=self._settings.seed,
             rerun=self._rerun(item, case),
         )
@@ -154,7 +162,7 @@ class Launcher:
                 words.append(f"--parcheck-{option.flag}{value}")
         return shlex.join(words)
 
-    def _coverage(self) -> Message | None:
+    def _coverage(self) -> dict[str, Any] | None:
         """pytest-cov's settings. It gathers the files that the ranks leave beside its own."""
         plugin: Any = self._config.pluginmanager.getplugin("_cov")
         engine = getattr(plugin, "cov_controller", None)
@@ -183,10 +191,10 @@ class Launcher:
 
     def close(self) -> None:
         self._end_ranks()
-        if self._launch is not None:
+        if self._agents is not None:
             sys.stdout.flush()
             code = self._session.exitstatus if self._session else pytest.ExitCode.USAGE_ERROR
-            self._launch.finish(int(code))
+            self._agents.finish(int(code))
 
     def _end_ranks(self) -> None:
         if self._pools is not None:

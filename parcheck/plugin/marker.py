@@ -43,7 +43,7 @@ class Case:
     fresh: bool | str
     rng: str
     worlds: tuple[int, ...]  # all those of its test
-    misfit: str = ""  # why it is skipped
+    skip_reason: str = ""
 
     @property
     def axes(self) -> dict[str, int]:
@@ -69,7 +69,7 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
                 pytest.param(
                     case,
                     id=case.id,
-                    marks=[pytest.mark.skip(reason=case.misfit)] if case.misfit else [],
+                    marks=[pytest.mark.skip(reason=case.skip_reason)] if case.skip_reason else [],
                 )
                 for case in cases
             ],
@@ -85,7 +85,7 @@ def case_of(item: pytest.Item, settings: Settings) -> Case | None:
         if case is not None and on_parameter:
             raise UsageError(f"{item.nodeid}: dist_test is on both the test and a pytest.param")
         if case is None and (cases := _cases(item, settings)):
-            if len(cases) > 1 or cases[0].misfit:
+            if len(cases) > 1 or cases[0].skip_reason:
                 raise UsageError(
                     f"{item.nodeid}: pytest cannot parametrize a unittest method or a "
                     "pytest.param, so pin dist_test there, as in world=2, dtype='float32'"
@@ -151,12 +151,14 @@ def _cases(node: pytest.Item, settings: Settings) -> list[Case]:
         for world in (fixed,) if sets_world else worlds:
             rest = -1 if world % fixed else world // fixed
             sizes = tuple((name, rest if size < 0 else size) for name, size in mesh.items())
-            misfit = f"mesh {mesh} does not fit world {world}, which is no multiple of {fixed}"
-            shapes[world, sizes] = misfit if world % fixed else ""
-    running = tuple(sorted({world for (world, _), misfit in shapes.items() if not misfit}))
+            skip_reason = f"mesh {mesh} does not fit world {world}, which is no multiple of {fixed}"
+            shapes[world, sizes] = skip_reason if world % fixed else ""
+    running = tuple(
+        sorted({world for (world, _), skip_reason in shapes.items() if not skip_reason})
+    )
     return [
-        Case(world, dtype, sizes, timeout, fresh, rng, running, misfit)
-        for (world, sizes), misfit in shapes.items()
+        Case(world, dtype, sizes, timeout, fresh, rng, running, skip_reason)
+        for (world, sizes), skip_reason in shapes.items()
         for dtype in dtypes
     ]
 

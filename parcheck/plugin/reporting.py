@@ -1,4 +1,4 @@
-"""A verdict as pytest's reports and as a cell of the matrix."""
+"""What the ranks said of a test, as one set of pytest's reports and as a cell of the matrix."""
 
 from __future__ import annotations
 
@@ -10,76 +10,92 @@ from typing import Any
 import pytest
 
 from parcheck import codec
+from parcheck.launch.failure import Failure, group_by, name_ranks
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin import pytest_private
+from parcheck.plugin.messages import RunResult
 from parcheck.plugin.recording import CELL
-from parcheck.plugin.verdict import Verdict, accounts_of, group_by, name_ranks
-from parcheck.results import Cell, Comparison
+from parcheck.results import Cell
+
+_PHASES: Any = ("setup", "call", "teardown")
 
 
-def fill(cell: Cell, item: pytest.Item, verdict: Verdict, attempt: Attempt) -> None:
+def run_results(attempt: Attempt) -> dict[int, RunResult]:
+    """By rank. There are none if the ranks failed as they prepared for the test."""
+    return {r: each for r, each in sorted(attempt.results.items()) if isinstance(each, RunResult)}
+
+
+def fill(cell: Cell, item: pytest.Item, failure: Failure | None, attempt: Attempt) -> None:
     """Complete the cell, applying xfail markers to a failure that no rank raised."""
-    if verdict.error and (reason := pytest_private.xfail_reason(item, verdict.error)) is not None:
-        verdict.outcome, verdict.wasxfail = "skipped", reason
-    accounts = accounts_of(attempt).values()
-    cell.comparisons = sorted(
-        (codec.decode(Comparison, data) for a in accounts for data in a.get("comparisons", [])),
-        key=lambda comparison: comparison.check,
-    )
-    cell.seconds, cell.cause, cell.ranks = attempt.seconds, verdict.cause, verdict.ranks
+    results = run_results(attempt).values()
+    comparisons = (comparison for result in results for comparison in result.comparisons)
+    cell.comparisons = sorted(comparisons, key=lambda comparison: comparison.check)
+    cell.seconds = attempt.seconds
     cell.warnings = _pass_on_warnings(item, attempt)
-    if verdict.outcome == "failed":
-        cell.status = "fail" if verdict.when == "call" else "error"
-        if cell.rerun not in verdict.text:
-            verdict.text += f"\n\nrerun: {cell.rerun}"
-        cell.message = verdict.text
-    elif verdict.outcome == "passed":
+    if failure:
+        _fill_failure(cell, item, failure)
+    elif skips := [result.skipped for result in results if result.skipped is not None]:
+        cell.status, cell.message = "skip", skips[0]
+    else:
         blind = any(comparison.verdict == "blind" for comparison in cell.comparisons)
         cell.status = "weak" if blind else "pass"
-    elif verdict.wasxfail is not None:
-        cell.status, cell.message = "xfail", f"{verdict.wasxfail}\n\n{verdict.text}".strip()
-    else:
-        cell.status, cell.message = "skip", verdict.skip[2].removeprefix("Skipped: ")
+
+
+def _fill_failure(cell: Cell, item: pytest.Item, failure: Failure) -> None:
+    cell.cause, cell.ranks = failure.cause, failure.ranks
+    if failure.unraised:
+        failure.expected = pytest_private.xfail_reason(item, failure.unraised)
+    if failure.expected is not None:
+        cell.status, cell.message = "xfail", f"{failure.expected}\n\n{failure.text}".strip()
+        return
+    if cell.rerun not in failure.text:
+        failure.text += f"\n\nrerun: {cell.rerun}"
+    cell.status = "fail" if failure.phase == "call" else "error"
+    cell.message = failure.text
 
 
 def reports(
     item: pytest.Item,
     cell: Cell,
-    verdict: Verdict,
+    failure: Failure | None,
     attempt: Attempt,
     start: float,
     local_teardown: pytest.CallInfo[None],
 ) -> Iterator[pytest.TestReport]:
-    """One for each phase, as if the test had run here."""
-    phases = [
-        phase for account in accounts_of(attempt).values() for phase in account.get("reports", [])
-    ]
-    properties = list(item.user_properties)
-    for phase in phases:
-        properties += [p for p in map(tuple, phase.get("properties", [])) if p not in properties]
-    if cell.cause:
-        properties.append(("cause", cell.cause))
-    if cell.status == "weak":
-        properties.append(("status", "weak"))
-    sections = _sections(attempt)
-    keywords: Any = dict.fromkeys(item.keywords, 1)
-    whens: Any = ["setup", "call", "teardown"]
-    if verdict.when == "setup" or item.config.getoption("setuponly", False):
-        whens.remove("call")
-    for when in whens:
-        seconds = max((phase["seconds"] for phase in phases if phase["when"] == when), default=0.0)
-        if when == verdict.when and not attempt.complete:
-            seconds = attempt.seconds
-        report = pytest.TestReport(
-            item.nodeid, item.location, keywords, "passed", None, when, duration=seconds
+    """One for each phase, as if the test had run here: the first rank's, with what all share."""
+    config = item.config
+    by_rank = {
+        rank: [
+            config.hook.pytest_report_from_serializable(config=config, data=data)
+            for data in result.reports
+        ]
+        for rank, result in run_results(attempt).items()
+    }
+    every = [report for own in by_rank.values() for report in own]
+    properties = _properties(item, cell, every)
+    sections = _sections(attempt, by_rank)
+    is_set_up = not config.getoption("setuponly", False)
+    for when in _PHASES:
+        if when == "call" and not is_set_up:
+            continue
+        alike = [report for report in every if report.when == when]
+        report = (
+            alike[0] if alike else pytest.TestReport("", item.location, {}, "passed", None, when)
         )
-        report.start, report.stop = start, start + seconds
-        start += seconds
+        report.nodeid, report.location = item.nodeid, item.location
+        report.keywords = dict.fromkeys(item.keywords, 1)
+        report.duration = max((each.duration for each in alike), default=0.0)
+        if isinstance(report.longrepr, list):  # a skip's place and reason, after JSON
+            report.longrepr = tuple(report.longrepr)
+        if failure:
+            _put_failure(report, item, failure)
+            if when == failure.phase and not attempt.complete:
+                report.duration = attempt.seconds
+        report.start, report.stop = start, start + report.duration
+        start = report.stop
         report.user_properties = properties
-        if when != "setup" or verdict.when == "setup":
-            report.sections = sections
-        if when == verdict.when:
-            _put_verdict(report, item, verdict)
+        report.sections = [] if when == "setup" and report.passed else sections
+        is_set_up &= report.passed
         if when == "teardown":
             if local_teardown.excinfo and not report.failed:  # an ordinary test's wide fixture
                 report.outcome = "failed"
@@ -87,56 +103,62 @@ def reports(
                 if cell.status != "fail":
                     cell.status, cell.cause = "error", "exception"
                     cell.message = report.longreprtext
-            setattr(report, CELL, codec.encode(cell))
+            setattr(report, CELL, codec.to_plain(cell))
         yield report
 
 
-def _put_verdict(report: pytest.TestReport, item: pytest.Item, verdict: Verdict) -> None:
-    report.outcome = verdict.outcome
-    if verdict.wasxfail is not None:
-        report.wasxfail = verdict.wasxfail
-    if verdict.skip:
-        report.longrepr = verdict.skip
-    elif verdict.text:
+def _put_failure(report: pytest.TestReport, item: pytest.Item, failure: Failure) -> None:
+    """The failure tells of every rank and phase, so it is the only one that is reported."""
+    report.outcome, report.longrepr = "passed", None
+    vars(report).pop("wasxfail", None)
+    if report.when == failure.phase:
         line = (item.location[1] or 0) + 1
         report.longrepr = pytest_private.failure(
-            verdict.text, verdict.headline, str(item.path), line
+            failure.text, failure.headline, str(item.path), line
         )
+        report.outcome = "failed"
+        if failure.expected is not None:
+            report.outcome, report.wasxfail = "skipped", failure.expected
 
 
-def _sections(attempt: Attempt) -> list[tuple[str, str]]:
+def _properties(item: pytest.Item, cell: Cell, every: list[pytest.TestReport]) -> list[Any]:
+    properties: list[Any] = list(item.user_properties)
+    for report in every:
+        if report.when == "teardown":
+            properties += [p for p in map(tuple, report.user_properties) if p not in properties]
+    if cell.cause:
+        properties.append(("cause", cell.cause))
+    if cell.status == "weak":
+        properties.append(("status", "weak"))
+    return properties
+
+
+def _sections(
+    attempt: Attempt, by_rank: dict[int, list[pytest.TestReport]]
+) -> list[tuple[str, str]]:
     """Captured output: that of the rank that failed first comes first, and equal ones once."""
-    sources = {**attempt.remains, **attempt.done}
-    order = list(dict.fromkeys([*attempt.ended, *attempt.raised, *sorted(sources)]))
     texts: dict[str, dict[int, str]] = {"stdout": {}, "stderr": {}, "log": {}}
-    for rank in order:
-        source: Any = sources.get(rank, {})
-        logs = [text for p in source.get("reports", []) for _, text in p.get("sections", [])]
-        for stream, text in (source | {"log": "\n".join(logs)}).items():
-            if stream in texts and text:
-                texts[stream][rank] = text
+    for rank in dict.fromkeys([*attempt.ended, *attempt.raised, *range(attempt.world)]):
+        if output := attempt.last_output.get(rank) or attempt.results.get(rank):
+            texts["stdout"][rank], texts["stderr"][rank] = output.stdout, output.stderr
+        for last in by_rank.get(rank, [])[-1:]:
+            texts["log"][rank] = "\n".join(text for _, text in last.sections)
     return [
-        (f"Captured {stream} {name_ranks(ranks)}", by_rank[ranks[0]])
-        for stream, by_rank in texts.items()
-        for ranks in group_by(by_rank, by_rank.get)
+        (f"Captured {stream} {name_ranks(ranks)}", text_of[ranks[0]])
+        for stream, text_of in texts.items()
+        for ranks in group_by(text_of, text_of.get)
+        if text_of[ranks[0]]
     ]
 
 
 def _pass_on_warnings(item: pytest.Item, attempt: Attempt) -> list[str]:
     """The ranks have applied the filters. Each warning is shown once, however many gave it."""
-    distinct = {
-        tuple(warning.values()): warning
-        for answer in attempt.done.values()
-        for warning in answer.get("warnings", [])
-    }
-    for warning in distinct.values():
-        name = warning["category"]
-        category = getattr(sys.modules.get(warning["module"]), name, None)
+    distinct = dict.fromkeys(w for result in run_results(attempt).values() for w in result.warnings)
+    for warning in distinct:
+        category = getattr(sys.modules.get(warning.module), warning.category, None)
         if not (isinstance(category, type) and issubclass(category, Warning)):
-            category = type(name, (Warning,), {})
-        message = warnings.WarningMessage(
-            warning["text"], category, warning["file"], warning["line"]
-        )
+            category = type(warning.category, (Warning,), {})
+        message = warnings.WarningMessage(warning.text, category, warning.file, warning.line)
         item.ihook.pytest_warning_recorded.call_historic(
             kwargs={
                 "warning_message": message,
@@ -145,4 +167,4 @@ def _pass_on_warnings(item: pytest.Item, attempt: Attempt) -> list[str]:
                 "location": None,
             }
         )
-    return list(dict.fromkeys(f"{w['category']}: {w['text']}" for w in distinct.values()))
+    return list(dict.fromkeys(f"{warning.category}: {warning.text}" for warning in distinct))

@@ -5,21 +5,24 @@ from __future__ import annotations
 import itertools
 import warnings
 from pathlib import Path
+from typing import Any
 
 import pytest
 
-from parcheck.launch.link import Message
 from parcheck.launch.pool import Pool
 from parcheck.launch.pools import Pools
 from parcheck.launch.supervisor import Attempt, Supervisor
-from parcheck.plugin import accounts, pytest_private, stash
+from parcheck.plugin import pytest_private, stash
 from parcheck.plugin.debugger import Terminal
 from parcheck.plugin.marker import Case
+from parcheck.plugin.messages import DestroyGroups, Prepare, RunTest
+from parcheck.plugin.rank_reports import names_of
+from parcheck.plugin.reporting import run_results
+from parcheck.results import Cell
 
 # Starting ranks and importing a module on them is not the test's time, and gets at least this.
 PREPARE_SECONDS = 120.0
-TIDY_SECONDS = 30.0  # to destroy a test's groups; past it the pool is replaced
-_SLOW_START = "a preloaded module initialised CUDA, so ranks start as new interpreters, slowly"
+DESTROY_SECONDS = 30.0  # for a test's leftover groups; past it the pool is replaced
 
 
 class Runner:
@@ -30,7 +33,12 @@ class Runner:
         self._serials = itertools.count()
 
     def run(
-        self, item: pytest.Item, case: Case, following: pytest.Item | None, job: Message
+        self,
+        item: pytest.Item,
+        case: Case,
+        cell: Cell,
+        following: pytest.Item | None,
+        audit: dict[str, Any] | None = None,
     ) -> Attempt:
         """`following` is the next test for these ranks; with none, they finalise their fixtures."""
         pool = self._pools.take(case.world, case.fresh)
@@ -38,9 +46,8 @@ class Runner:
             attempt = self._prepare(pool, item, case)
             fit = False
             if attempt is None:
-                attempt, fit = self._attempt(
-                    pool, item, case, None if case.fresh else following, job
-                )
+                job = self._job(pool, item, cell, None if case.fresh else following, audit)
+                attempt, fit = self._attempt(pool, job, case)
         except BaseException:
             self._pools.kill(pool)
             raise
@@ -57,40 +64,49 @@ class Runner:
         axes = case.axes if len(case.axes) > 1 else {}
         if (key := f"{item.path} {list(axes.values())}") in pool.prepared:
             return None
-        job = {"kind": "prepare", "path": str(item.path), "axes": axes}
-        supervisor = Supervisor(pool, debugger=Terminal(self._config))
-        attempt = supervisor.run(job, max(case.timeout, PREPARE_SECONDS))
+        supervisor = Supervisor(pool, on_message=Terminal(self._config))
+        attempt = supervisor.run(Prepare(str(item.path), axes), max(case.timeout, PREPARE_SECONDS))
         pool.prepared.add(key)
-        if any(answer["cuda_was_touched"] for answer in attempt.done.values()):
-            warnings.warn(pytest.PytestWarning(_SLOW_START), stacklevel=1)
+        for notice in {notice for result in attempt.results.values() for notice in result.notices}:
+            warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
         return None if attempt.complete else attempt
 
-    def _attempt(
-        self, pool: Pool, item: pytest.Item, case: Case, following: pytest.Item | None, job: Message
-    ) -> tuple[Attempt, bool]:
+    def _job(
+        self,
+        pool: Pool,
+        item: pytest.Item,
+        cell: Cell,
+        following: pytest.Item | None,
+        audit: dict[str, Any] | None,
+    ) -> RunTest:
+        out = self._settings.out or self._config.invocation_params.dir / "reports"
+        return RunTest(
+            path=str(item.path),
+            names=names_of(item),
+            following=[str(following.path), *names_of(following)] if following else None,
+            serial=next(self._serials),
+            temp=str(self._temp(pool, item)),
+            test=cell.test,
+            rerun=cell.rerun,
+            dumps=str(out / "dumps") if self._settings.dump else None,
+            audit=audit,
+        )
+
+    def _attempt(self, pool: Pool, job: RunTest, case: Case) -> tuple[Attempt, bool]:
         """Also returns whether the ranks are in step and fit for another test."""
-        job = job | {
-            "kind": "run",
-            "path": str(item.path),
-            "names": accounts.names_of(item),
-            "next": following and [str(following.path), *accounts.names_of(following)],
-            "serial": next(self._serials),
-            "temp": str(self._temp(pool, item)),
-        }
         monitor = pool.monitor if self._settings.watch else None
         if monitor:
             monitor.begin()
         attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, case.timeout)
-        answers = attempt.done.values()
-        fit = attempt.complete and not attempt.finding and all(a.get("reusable") for a in answers)
+        results = run_results(attempt).values()
+        fit = attempt.complete and not attempt.finding and all(r.reusable for r in results)
         if attempt.raised or not fit:
             fit = fit and monitor is not None and monitor.in_step()
             if monitor:
                 attempt.recent = {rank: monitor.recent(rank) for rank in range(pool.world)}
-        skips = {any("skip" in phase for phase in a.get("reports", [])) for a in answers}
-        fit = fit and len(skips) == 1
-        if fit and not case.fresh and any(answer["untidy"] for answer in answers):
-            fit = Supervisor(pool).run({"kind": "tidy"}, TIDY_SECONDS).complete
+        fit = fit and len({result.skipped is None for result in results}) == 1
+        if fit and not case.fresh and any(result.has_leftover_groups for result in results):
+            fit = Supervisor(pool).run(DestroyGroups(), DESTROY_SECONDS).complete
         return attempt, fit
 
     def _temp(self, pool: Pool, item: pytest.Item) -> Path:

@@ -11,6 +11,7 @@ import pytest
 
 from parcheck.launch.rank import Rank
 from parcheck.plugin import stash
+from parcheck.plugin.messages import PytestArguments
 
 # A rank is given the whole command line, because a conftest may have options of its own. These
 # select, stop, spread out or write files, and are put back. Reporters that write at the end of the
@@ -34,19 +35,20 @@ _COVERAGE_WARNINGS = ["no-data-collected", "module-not-imported", "module-not-me
 
 
 class WorkerSession:
-    def __init__(self, rank: Rank, worker: Any):
+    def __init__(self, rank: Rank, arguments: PytestArguments, worker: Any):
+        self._arguments = arguments
         self._rank = rank
         self._worker = worker
         self._collectors: dict[str, pytest.Collector] = {}
         self._coverage: Any = None
 
     def run(self) -> None:
-        spec = self._rank.spec
+        given = self._arguments
         # The server has imported some plugins, and the controller has warned of what matters.
         quiet = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
-        cut = spec["args"].index("--") if "--" in spec["args"] else len(spec["args"])
-        args = [*spec["args"][:cut], *quiet, *spec["root"], *spec["args"][cut:]]
-        code = pytest.main(args, plugins=[*spec["plugins"], self, self._worker])
+        cut = given.args.index("--") if "--" in given.args else len(given.args)
+        args = [*given.args[:cut], *quiet, *given.root, *given.args[cut:]]
+        code = pytest.main(args, plugins=[*given.plugins, self, self._worker])
         raise RuntimeError(f"pytest ended on the rank with exit code {int(code)}")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -55,7 +57,7 @@ class WorkerSession:
     ) -> Generator[None, None, None]:
         early_config.stash[stash.ON_RANK] = True
         vars(early_config.known_args_namespace).update(_CONTROLLER_ONLY)
-        if settings := self._rank.spec["coverage"]:
+        if settings := self._arguments.coverage:
             import coverage
 
             self._coverage = coverage.Coverage(**settings, data_suffix=True)
@@ -85,14 +87,14 @@ class WorkerSession:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool:
         """Find the modules, but import each only when one of its tests comes."""
-        for node in session.perform_collect(self._rank.spec["files"], genitems=False):
+        for node in session.perform_collect(self._arguments.files, genitems=False):
             if isinstance(node, pytest.Collector) and type(node).__name__ != "DoctestModule":
                 self._collectors.setdefault(str(node.path), node)
         return True
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:
-        self._rank.output()
+        self._rank.take_output()
         try:
             error = self._worker.serve(session, self._collectors)
         except BaseException:

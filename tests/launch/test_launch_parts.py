@@ -1,18 +1,21 @@
-"""The parts of `launch` that need no process: placement, leases, links, traces and warm pools."""
+"""The parts of `launch` that need no process: devices, leases, links, output and warm pools."""
 
+import math
 import threading
 
 import pytest
 
 from parcheck import UsageError
-from parcheck.launch import link, machine, traces
-from parcheck.launch.machine import GIB, Gpu, Placement
+from parcheck.launch import link, machine, output
+from parcheck.launch.machine import GIB, Devices, Gpu
+from parcheck.launch.messages import Ended, Result, unpack
 from parcheck.launch.pools import Pools
 from parcheck.launch.shared import GpuLease
+from parcheck.results import Comparison
 
 
 def on_gpus(count, gib=80):
-    return Placement("cuda", (Gpu("H100", gib * GIB),) * count)
+    return Devices("cuda", (Gpu("H100", gib * GIB),) * count)
 
 
 def test_ranks_look_like_separate_hosts_only_when_they_share_a_gpu():
@@ -49,7 +52,8 @@ def test_workers_never_hold_the_same_gpu(tmp_path):
 
 def test_a_link_carries_long_and_odd_messages_then_says_that_it_closed():
     ours, theirs = map(link.Link, link.pair())
-    messages = [{"text": "\n\udc80é" * 300_000}, {"kind": "short"}]
+    endless = Comparison("x", "output", "fail", error=math.inf)
+    messages = [Result(stdout="\n\udc80é" * 300_000, comparisons=[endless]), Ended("short")]
     sender = threading.Thread(target=lambda: [*map(theirs.send, messages), theirs.close()])
     sender.start()
     assert [ours.receive() for _ in range(3)] == [*messages, None]
@@ -57,9 +61,15 @@ def test_a_link_carries_long_and_odd_messages_then_says_that_it_closed():
     ours.close()
 
 
+@pytest.mark.parametrize("name", ["os:system", "parcheck.results:Cell"])
+def test_only_messages_come_off_a_link(name):
+    with pytest.raises(ValueError, match="not one of parcheck's messages"):
+        unpack(f'["{name}", {{}}]'.encode())
+
+
 def test_long_output_keeps_its_end(tmp_path):
-    files = traces.Traces(tmp_path, 0)
-    (tmp_path / "rank0.stdout").write_bytes(b"x" * traces.MOST_OUTPUT + b"\xff end")
+    files = output.OutputFiles(tmp_path, 0)
+    (tmp_path / "rank0.stdout").write_bytes(b"x" * output.MOST_OUTPUT + b"\xff end")
     text = files.take("stdout")
     assert text.startswith("[the first 5 bytes are left out]") and text.endswith("\ufffd end")
     assert files.take("stdout") == ""
@@ -94,7 +104,7 @@ class RoomForTen(Pools):
 
 
 def test_pools_stay_warm_until_one_must_make_room():
-    pools = RoomForTen(Placement("cpu"), {}, print)
+    pools = RoomForTen(Devices("cpu"), {}, print)
     two, four = pools.use(2), pools.use(4)
     assert pools.use(2) is two
     pools.use(8)
@@ -102,7 +112,7 @@ def test_pools_stay_warm_until_one_must_make_room():
 
 
 def test_a_pool_that_lost_a_rank_while_idle_is_replaced():
-    pools = RoomForTen(Placement("cpu"), {}, print)
+    pools = RoomForTen(Devices("cpu"), {}, print)
     pool = pools.use(2)
-    pool.news = [(0, {"kind": "ended"})]
+    pool.news = [(0, Ended("was killed"))]
     assert pools.use(2) is not pool and not pool.alive

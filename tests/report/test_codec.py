@@ -36,14 +36,14 @@ def test_absent_fields_take_defaults_and_unknown_ones_are_passed_over():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"status": "ok"}, r"cells\[0\].status: expected one of pass, weak"),
-        ({"world": "2"}, r"cells\[0\].world: expected a whole number, found '2'"),
-        ({"world": True}, "expected a whole number"),
-        ({"seconds": "fast"}, "seconds: expected a number"),
-        ({"seconds": 10**400}, "seconds: expected a number"),
-        ({"warnings": "text"}, "warnings: expected a list"),
-        ({"audit": []}, "audit: expected an object"),
-        ({"comparisons": [{"name": "a"}]}, r"comparisons\[0\]: the field 'kind' is missing"),
+        ({"status": "ok"}, r"'ok' - at `\$.cells\[0\].status`"),
+        ({"world": "two"}, r"Expected `int \| null`, got `str` - at `\$.cells\[0\].world`"),
+        ({"world": True}, "got `bool`"),
+        ({"seconds": "fast"}, "Expected `float`.*seconds"),
+        ({"seconds": 10**400}, "out of range.*seconds"),
+        ({"warnings": "text"}, "Expected `array`.*warnings"),
+        ({"audit": []}, "Expected `object.*audit"),
+        ({"comparisons": [{"name": "a"}]}, r"missing required field `kind`.*comparisons\[0\]"),
     ],
 )
 def test_data_of_the_wrong_shape_is_refused_with_its_place(change, message):

@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from parcheck.launch.messages import Message
+
 STACK_SIGNAL = signal.SIGUSR2
 MOST_OUTPUT = 1 << 20  # bytes kept of one stream, for one test on one rank
 
@@ -22,7 +24,15 @@ _HARNESS = re.compile(
 _PLUMBING = re.compile(r"/(threading|queue|selectors)\.py$")
 
 
-class Traces:
+class LastOutput(Message):
+    """What a rank that is stuck or dead has left in its files."""
+
+    stdout: str = ""
+    stderr: str = ""
+    stack: str = ""
+
+
+class OutputFiles:
     """One rank's stdout, stderr and stack dump."""
 
     def __init__(self, folder: Path, rank: int):
@@ -42,12 +52,9 @@ class Traces:
                 return f"[the first {cut:,} bytes are left out]\n{text}" if cut else text
         return ""
 
-    def remains(self) -> dict[str, str]:
-        return {
-            "stdout": self.take("stdout"),
-            "stderr": self.take("stderr"),
-            "stack": readable_stack(self.take("stack")),
-        }
+    def last_output(self) -> LastOutput:
+        stack = readable_stack(self.take("stack"))
+        return LastOutput(self.take("stdout"), self.take("stderr"), stack)
 
     def stack_size(self) -> int:
         with suppress(FileNotFoundError):
@@ -55,13 +62,13 @@ class Traces:
         return 0
 
 
-def await_stacks(traces: Iterable[Traces], seconds: float = 0.6) -> None:
+def await_stacks(files: Iterable[OutputFiles], seconds: float = 0.6) -> None:
     """After STACK_SIGNAL: wait until every dump has begun and has stopped growing."""
-    watched = list(traces)
+    watched = list(files)
     deadline = time.monotonic() + seconds
     before: list[int] = []
     while watched and time.monotonic() < deadline:
-        sizes = [trace.stack_size() for trace in watched]
+        sizes = [each.stack_size() for each in watched]
         if all(sizes) and sizes == before:
             return
         before = sizes

@@ -1,0 +1,62 @@
+"""On a rank: pytest's reports of a test, as the records that the controller gets."""
+
+from __future__ import annotations
+
+import unittest
+import warnings
+
+import pytest
+
+from parcheck.launch import exceptions
+from parcheck.launch.messages import Error
+from parcheck.plugin.messages import RankWarning, RunResult
+
+_SKIPS = (pytest.skip.Exception, unittest.SkipTest)
+
+
+def names_of(item: pytest.Item) -> list[str]:
+    """A test's place in its file. Unlike a node id, no plugin rewrites it."""
+    chain = item.listchain()
+    module = next(depth for depth, node in enumerate(chain) if isinstance(node, pytest.File))
+    return [node.name for node in chain[module + 1 :]]
+
+
+def is_failure(call: pytest.CallInfo[None]) -> bool:
+    return call.excinfo is not None and not isinstance(call.excinfo.value, _SKIPS)
+
+
+def add_phase(
+    result: RunResult, config: pytest.Config, report: pytest.TestReport, call: pytest.CallInfo[None]
+) -> None:
+    # Subtests come as calls before the test's own. Only their errors are kept.
+    result.reports = [data for data in result.reports if data["when"] != report.when]
+    result.reports.append(config.hook.pytest_report_to_serializable(config=config, report=report))
+    if isinstance(report.longrepr, tuple):
+        result.skipped = report.longrepr[2].removeprefix("Skipped: ")
+    elif report.when == "call":
+        result.skipped = None
+    if call.excinfo and (report.failed or hasattr(report, "wasxfail")):
+        result.errors.append(_error(report, call.excinfo))
+    elif report.failed:
+        result.unexpected_pass = report.longreprtext
+
+
+def describe_warning(warning: warnings.WarningMessage) -> RankWarning:
+    category = warning.category
+    return RankWarning(
+        str(warning.message),
+        category.__module__,
+        category.__name__,
+        warning.filename,
+        warning.lineno,
+    )
+
+
+def _error(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[BaseException]) -> Error:
+    error = exceptions.describe(excinfo.value)
+    error.summary = excinfo.exconly(tryshort=True).removeprefix("parcheck.")
+    error.traceback, error.phase = report.longreprtext, str(report.when)
+    error.expected = None if report.failed else report.wasxfail
+    if isinstance(excinfo.value, pytest.fail.Exception):
+        error.cause = "assertion"
+    return error
