@@ -104,7 +104,7 @@ def test_a_finished_file_cut_anywhere_is_refused(stored):
         (lambda text: text.replace('"version":1', '"version":2'), "version 2.*upgrade parcheck"),
         (lambda text: text.replace('"version":1', '"version":"x"'), "format version is 'x'"),
         (lambda text: text.replace('"cells":[\n', '"other":['), 'needs both "runs" and "cells"'),
-        (lambda text: text.replace('"world":4', '"world":"4"'), r"cells\[3\].world"),
+        (lambda text: text.replace('"world":4', '"world":"four"'), r"cells\[3\].world"),
         (lambda text: text.replace('"run":0', '"run":1'), "a run that is not in"),
     ],
 )
