@@ -16,7 +16,7 @@ import torch
 from parcheck import torch_private
 from parcheck.watch import ops
 from parcheck.watch.ops import Collective
-from parcheck.watch.sites import Owner
+from parcheck.watch.recording.sites import Owner
 
 Tensors = Sequence[torch.Tensor]
 _CENSUS_LIMIT = 5000  # calls a rank

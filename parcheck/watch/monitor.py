@@ -6,18 +6,20 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from parcheck.watch import deadlocks, log, mismatches
-from parcheck.watch.exchanges import Exchange, Exchanges
+from parcheck.results import Pairing
+from parcheck.watch import log
+from parcheck.watch.analysis import deadlocks, mismatches
+from parcheck.watch.analysis.exchanges import Exchange, Exchanges
+from parcheck.watch.analysis.mismatches import Finding
 from parcheck.watch.log import Call, Stillness, Tail
-from parcheck.watch.mismatches import Finding
 
 __all__ = ["Finding", "Monitor"]
 
 _RECENT = 8
-# Pulses that every rank of a deadlock must send, with nothing else happening, before it is called
+# Heartbeats that each rank of a deadlock must send, with nothing else happening, before we call it
 # one: a wait may have ended just as it was reported. More where the wait is only inferred.
-_PULSES = 4
-_PULSES_IF_INFERRED = 9
+_BEATS = 4
+_BEATS_IF_INFERRED = 9
 _LOOKS = 4  # at a deadlock that the calls alone prove
 
 
@@ -25,9 +27,9 @@ class _Rank:
     def __init__(self) -> None:
         self.unfinished_line = b""
         self.calls = 0
-        self.recent: deque[Call] = deque(maxlen=_RECENT)
+        self.recent: deque[tuple[Call, Exchange | None]] = deque(maxlen=_RECENT)
         self.still: Stillness | None = None
-        self.pulses = 0
+        self.beats = 0
         self.changes = 0
         self.hint: Finding | None = None
         self.has_loose_end = False
@@ -75,7 +77,14 @@ class Monitor:
     def recent(self, rank: int) -> list[str]:
         """The rank's last calls, oldest first."""
         self._read()
-        return [f"{call} on {call.group_text} {call.where}" for call in self._ranks[rank].recent]
+        return [f"{call} on {call.group_text} {call.where}" for call, _ in self._ranks[rank].recent]
+
+    def pairings(self, rank: int) -> list[Pairing | None]:
+        """For each call that `recent` has just given, the other ranks' calls that it goes with."""
+        return [
+            None if e is None else Pairing(str(e.key), e.position, e.absent, e.disputed)
+            for _, e in self._ranks[rank].recent
+        ]
 
     def _forget(self) -> None:
         self._ranks = [_Rank() for _ in range(self._world)]
@@ -86,7 +95,7 @@ class Monitor:
         self._broken: dict[int, Stillness] = {}  # by rank, the send in which its backend failed
         self._looks = 0
         self._suspicion: Any = None
-        self._pulses_then: dict[int, int] = {}
+        self._beats_then: dict[int, int] = {}
 
     def _read(self) -> None:
         for rank, tail in enumerate(self._tails):
@@ -95,15 +104,16 @@ class Monitor:
 
     def _on(self, rank: int, state: _Rank, kind: str, *values: Any) -> None:
         if kind == "still" and values[0] == state.still:
-            state.pulses += 1
+            state.beats += 1
             return
         state.changes += 1
         state.still = values[0] if kind == "still" else None
         if kind == "call":
             exchange = self._exchanges.add(rank, state.calls, values[0])
             state.calls += 1
-            state.recent.append(values[0])
+            state.recent.append((values[0], exchange))
             if exchange and (what := mismatches.disagreement(exchange, rank)):
+                exchange.disputed = True
                 self._disputed.append((exchange, what))
         elif kind == "wait":
             self._exchanges.wait_on_stream(rank, *values)
@@ -160,9 +170,9 @@ class Monitor:
         suspicion = (deadlock.needs, [self._ranks[rank].changes for rank in ranks])
         if suspicion != self._suspicion:
             self._suspicion = suspicion
-            self._pulses_then = {rank: self._ranks[rank].pulses for rank in ranks}
+            self._beats_then = {rank: self._ranks[rank].beats for rank in ranks}
         inferred = any(need.inferred for need in deadlock.needs.values())
-        enough = _PULSES_IF_INFERRED if inferred else _PULSES
-        if all(self._ranks[rank].pulses - self._pulses_then[rank] >= enough for rank in ranks):
+        enough = _BEATS_IF_INFERRED if inferred else _BEATS
+        if all(self._ranks[rank].beats - self._beats_then[rank] >= enough for rank in ranks):
             return deadlock.finding()
         return None

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from parcheck import torch_private
-from parcheck.watch import strides
+from parcheck.watch.guards import strides
 from parcheck.watch.log import Call, Waiting
-from parcheck.watch.sites import Origin
+from parcheck.watch.recording.sites import Origin
 
 # The op: the name that users know, its family, and the side whose shapes all ranks share.
 _OPS = {
@@ -75,7 +75,7 @@ class Group(NamedTuple):
     ranks: tuple[int, ...]
     label: str
     me: int  # this rank's place in it
-    seat: tuple[int, int]
+    identity: tuple[int, int]
     backends: dict[str, str]  # by device type
     described: dict[Any, Call]
 
@@ -83,7 +83,7 @@ class Group(NamedTuple):
 _groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
 
 
-def seat() -> tuple[int, int]:
+def identity() -> tuple[int, int]:
     """This rank, and the size of the world."""
     return dist.get_rank(), dist.get_world_size()
 
@@ -98,7 +98,7 @@ def _group(boxed: Any) -> Group | None:
         pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
         label = "world" if group is dist.group.WORLD else group.group_desc.removeprefix("mesh_")
         label = "" if label == "undefined" else label
-        known = Group(group.group_name, ranks, label, group.rank(), seat(), dict(pairs), {})
+        known = Group(group.group_name, ranks, label, group.rank(), identity(), dict(pairs), {})
         _groups[group] = known
     return known
 

@@ -18,12 +18,14 @@ import torch.distributed as dist
 
 from parcheck import channel, torch_private
 from parcheck.errors import UsageError
-from parcheck.watch import faults, log, ops, pulse, sites, strides
+from parcheck.watch import faults, log, ops
 from parcheck.watch.faults import paused
-from parcheck.watch.handles import Handle, Handles
-from parcheck.watch.journal import Journal
+from parcheck.watch.guards import strides
+from parcheck.watch.guards.handles import Handle, Handles
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective, Op
+from parcheck.watch.recording import heartbeat, sites
+from parcheck.watch.recording.writer import LogWriter
 
 __all__ = ["begin", "end", "forbidden", "gated", "has_sent", "install", "paused"]
 
@@ -31,20 +33,20 @@ __all__ = ["begin", "end", "forbidden", "gated", "has_sent", "install", "paused"
 class _Test:
     """The watch over one test."""
 
-    def __init__(self, journal: Journal):
-        self.journal = journal
-        self.handles = Handles(journal)
+    def __init__(self, writer: LogWriter):
+        self.writer = writer
+        self.handles = Handles(writer)
         self.has_sent = False
         # By thread, between the start and the end of coalescing: the calls so far, if any.
         self.batches: dict[int, Handle | None] = {}
 
     def issue(self, collective: Collective) -> Any:
         __tracebackhide__ = True
-        call, journal, thread = collective.call, self.journal, threading.get_ident()
+        call, writer, thread = collective.call, self.writer, threading.get_ident()
         if not collective.contiguous and (
             message := strides.mangled(call, collective.inputs, collective.outputs)
         ):
-            journal.fail("strided-collective", message)
+            writer.fail("strided-collective", message)
         self.handles.refuse_unfinished(collective)
 
         is_p2p = call.is_p2p
@@ -52,7 +54,7 @@ class _Test:
         batched = thread in self.batches
         if batched and call.waiting == "blocking":
             call = call._replace(waiting="async")
-        number = journal.add(call)
+        number = writer.add(call)
         handle = None
         if batched or call.waiting == "async":
             handle = self.batches.get(thread) or Handle(call, collective.device)
@@ -60,26 +62,26 @@ class _Test:
         # NCCL connects inside a group's first call. For an isend that does not mean that the
         # matching irecv is due, since the peer may be connecting inside an isend of its own.
         if call.op != "monitored_barrier" and (call.waiting == "blocking" or not is_p2p):
-            journal.blocked[thread] = (number,)
+            writer.blocked[thread] = (number,)
         try:
             result = self._run(collective, handle, batched)
         except Exception as error:
-            journal.blocked.pop(thread, None)
+            writer.blocked.pop(thread, None)
             has_broken = is_p2p and isinstance(error, dist.DistBackendError)
-            journal.note("broke" if has_broken else "refused", number)
+            writer.note("broke" if has_broken else "refused", number)
             if message := strides.refused(call, [*collective.inputs, *collective.outputs], error):
-                journal.note("hint", "strided-collective", message)
+                writer.note("hint", "strided-collective", message)
             raise
         if call.waiting == "blocking" and call.stream is None:
             return result  # torch waits for it next, and that ends the block
 
-        journal.blocked.pop(thread, None)
+        writer.blocked.pop(thread, None)
         if batched:
             self.batches[thread] = handle
         elif handle:
             self.handles.follow(handle, ops.work_of(result))
         elif call.waiting == "blocking":
-            self.handles.land_earlier(call, number)
+            self.handles.complete_earlier(call, number)
         return result
 
     def _run(self, collective: Collective, handle: Handle | None, batched: bool) -> Any:
@@ -92,7 +94,7 @@ class _Test:
             and collective.origin.owner is not sites.Owner.TORCH
             and not torch_private.waits_may_be_in_graph()
         ):
-            return self.handles.take_off(collective, handle)
+            return self.handles.guard(collective, handle)
         return collective.run()
 
 
@@ -100,7 +102,7 @@ class _Process:
     """What outlasts a test."""
 
     def __init__(self) -> None:
-        self.log: tuple[int, tuple[int, int]] | None = None  # the file, and this rank's seat
+        self.log: tuple[int, tuple[int, int]] | None = None  # the file, and this rank's identity
         self.test: _Test | None = None
         self.forbidding: list[int] = []  # threads
         self.gates: list[Callable[[Collective], Any]] = []
@@ -115,15 +117,15 @@ def install(folder: Path) -> None:
     if _process.log is None:
         _intercept()
         _wrap_waits()
-        pulse.start(lambda: test.journal if (test := _process.test) else None)
+        heartbeat.start(lambda: test.writer if (test := _process.test) else None)
     else:
         os.close(_process.log[0])
-    _process.log = (log.open_log(folder, dist.get_rank()), ops.seat())
+    _process.log = (log.open_log(folder, dist.get_rank()), ops.identity())
 
 
 def begin() -> None:
     if _process.log is not None:
-        _process.test = _Test(Journal(*_process.log))
+        _process.test = _Test(LogWriter(*_process.log))
 
 
 def end(failed: bool = False) -> None:
@@ -134,7 +136,7 @@ def end(failed: bool = False) -> None:
                 test.handles.close(failed)
         finally:
             _process.test = None
-            test.journal.close(failed)
+            test.writer.close(failed)
 
 
 def has_sent() -> bool | None:
@@ -195,7 +197,7 @@ def _kernel(op: Op) -> Callable[..., Any]:
             collective = ops.read(op, keys, args, origin)
             if collective and _process.gates:
                 return _process.gates[-1](collective)
-            if collective and test and collective.group.seat == test.journal.seat:
+            if collective and test and collective.group.identity == test.writer.identity:
                 return test.issue(collective)
         return op.backend(keys, *args)
 
@@ -244,24 +246,29 @@ def _end_batch(finish: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 def _new_group(create: Callable[[], Any], ranks: tuple[int, ...], name: str) -> Any:
     test = _process.test
-    if test is None or not ranks or ops.seat() != test.journal.seat or dist.get_rank() not in ranks:
+    if (
+        test is None
+        or not ranks
+        or ops.identity() != test.writer.identity
+        or dist.get_rank() not in ranks
+    ):
         return create()
     site = sites.origin(sys._getframe()).site
-    number = test.journal.add(Call("new_group", name, ranks, site=site))
-    test.journal.blocked[threading.get_ident()] = (number,)
+    number = test.writer.add(Call("new_group", name, ranks, site=site))
+    test.writer.blocked[threading.get_ident()] = (number,)
     try:
         return create()
     finally:
-        test.journal.blocked.pop(threading.get_ident(), None)
+        test.writer.blocked.pop(threading.get_ident(), None)
 
 
 def _synchronize(synchronize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     result = synchronize(*args, **kwargs)
     if test := _process.test:
-        test.handles.land_queued()
+        test.handles.complete_queued()
     return result
 
 
 def _waiting_for(ranks: Sequence[int]) -> AbstractContextManager[Any]:
     test = _process.test
-    return test.journal.waiting_for(ranks) if test else nullcontext()
+    return test.writer.waiting_for(ranks) if test else nullcontext()

@@ -26,20 +26,20 @@ def still(calls=(), channel=(), in_torch=False):
     return log.encode("still", calls, channel, in_torch)
 
 
-def watch(*logs, pulses=()):
-    """Feed each rank's log, then let the ranks pulse for long enough to confirm anything."""
+def watch(*logs, beats=()):
+    """Feed each rank's log, then let the ranks beat for long enough to confirm anything."""
     monitor = Monitor(None, len(logs))
     for rank, events in enumerate(logs):
         monitor.feed(rank, b"".join(events))
     for _ in range(20):
-        for rank, pulse in enumerate(pulses):
-            monitor.feed(rank, pulse or b"")
+        for rank, beat in enumerate(beats):
+            monitor.feed(rank, beat or b"")
         monitor.finding()
     return monitor
 
 
-def cause(*logs, pulses=()):
-    finding = watch(*logs, pulses=pulses).finding()
+def cause(*logs, beats=()):
+    finding = watch(*logs, beats=beats).finding()
     return finding and finding.cause
 
 
@@ -79,6 +79,14 @@ def test_ranks_that_agree_are_shown_as_one():
     ]
 
 
+def test_recent_calls_carry_their_numbers_in_the_group():
+    monitor = watch([call()] * 21, [*[call()] * 20, END])
+    ahead, behind = monitor.pairings(0), monitor.pairings(1)
+    assert len(ahead) == len(monitor.recent(0))
+    assert [(each.number, each.absent) for each in ahead[-2:]] == [(20, []), (21, [1])]
+    assert behind[-1] == ahead[-2]
+
+
 def test_dims_of_one_do_not_matter():
     assert cause([call(shapes=((),))], [call(shapes=((1, 1),))]) is None
 
@@ -86,29 +94,29 @@ def test_dims_of_one_do_not_matter():
 def test_a_chain_that_ends_at_a_running_rank_is_no_deadlock():
     three = (0, 1, 2)
     logs = [[call("recv", ranks=three, peer=1)], [call("recv", ranks=three, peer=2)], []]
-    assert cause(*logs, pulses=[still([0]), still([0]), None]) is None
-    assert cause(*logs, pulses=[still([0]), still([0]), still(in_torch=True)]) is None
-    assert cause(*logs, pulses=[still([0]), still([0]), still(channel=[0])]) == "deadlock"
+    assert cause(*logs, beats=[still([0]), still([0]), None]) is None
+    assert cause(*logs, beats=[still([0]), still([0]), still(in_torch=True)]) is None
+    assert cause(*logs, beats=[still([0]), still([0]), still(channel=[0])]) == "deadlock"
 
 
 def test_a_stale_word_of_waiting_proves_nothing():
     assert cause([still(channel=[1])], [END]) is None
-    assert cause([], [END], pulses=[still(channel=[1])]) == "deadlock"
+    assert cause([], [END], beats=[still(channel=[1])]) == "deadlock"
 
 
 def test_a_long_transfer_is_no_deadlock():
-    assert cause([], [], pulses=[still(channel=[1]), still(channel=[0])]) is None
-    assert cause([call()], [call()], pulses=[still([0]), still([0])]) is None
+    assert cause([], [], beats=[still(channel=[1]), still(channel=[0])]) is None
+    assert cause([call()], [call()], beats=[still([0]), still([0])]) is None
 
 
 def test_a_receive_from_anyone_needs_only_one_live_rank():
     logs = [[call("recv", ranks=(0, 1, 2))], [END]]
-    assert cause(*logs, [], pulses=[still([0])]) is None
-    assert cause(*logs, [END], pulses=[still([0])]) == "deadlock"
+    assert cause(*logs, [], beats=[still([0])]) is None
+    assert cause(*logs, [END], beats=[still([0])]) == "deadlock"
 
 
 def test_waiting_for_a_rank_that_failed_is_a_consequence():
-    monitor = watch([call()], [log.encode("end", True)], pulses=[still([0])])
+    monitor = watch([call()], [log.encode("end", True)], beats=[still([0])])
     assert monitor.finding() is None
     assert not monitor.in_step()
 
@@ -145,17 +153,17 @@ def test_other_streams_and_async_calls_may_take_any_order():
 
 def test_a_finished_host_whose_stream_waits_for_a_slow_rank():
     slow, fast = queued(group="1", ranks=(1, 2)), queued(group="2", ranks=(0, 1))
-    assert cause([fast, END], [slow, fast, END], [], pulses=[None, None, still()]) is None
+    assert cause([fast, END], [slow, fast, END], [], beats=[None, None, still()]) is None
 
 
 def test_a_host_that_blocks_in_a_later_synchronisation():
-    assert cause([queued()], [], pulses=[still(), None]) is None
-    assert cause([queued()], [], pulses=[still(), still(channel=[0])]) == "deadlock"
+    assert cause([queued()], [], beats=[still(), None]) is None
+    assert cause([queued()], [], beats=[still(), still(channel=[0])]) == "deadlock"
 
 
 def test_ranks_that_connect_inside_their_first_batched_send():
     logs = [[queued("send", peer=1 - rank, waiting="async")] for rank in range(2)]
-    assert cause(*logs, pulses=[still(in_torch=True)] * 2) is None
+    assert cause(*logs, beats=[still(in_torch=True)] * 2) is None
 
 
 @pytest.mark.parametrize("seed", range(20))

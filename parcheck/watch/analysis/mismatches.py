@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from parcheck.watch.exchanges import Exchange
+from parcheck.watch.analysis.exchanges import Exchange
 from parcheck.watch.log import Call, Shapes
 
 

@@ -13,10 +13,10 @@ from parcheck.watch import log
 from parcheck.watch.log import Call
 
 
-class Journal:
-    def __init__(self, file: int, seat: tuple[int, int]):
+class LogWriter:
+    def __init__(self, file: int, identity: tuple[int, int]):
         # A test may start a world of its own, whose ranks are not those that the monitor knows.
-        self.seat = seat
+        self.identity = identity
         self.calls = 0
         self.blocked: dict[int, Sequence[int]] = {}  # by thread: the calls that it waits for
         self.on_channel: dict[int, Sequence[int]] = {}  # by thread: the ranks

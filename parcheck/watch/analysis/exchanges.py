@@ -24,6 +24,7 @@ class Exchange:
     held: dict[int, Lane] = field(default_factory=dict)  # made, but queued behind another wait
     unseen: set[int] = field(default_factory=set)  # ranks that may be waiting for it unseen
     done: bool = False
+    disputed: bool = False  # the calls do not agree
 
     @property
     def absent(self) -> list[int]:

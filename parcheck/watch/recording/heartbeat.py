@@ -14,42 +14,42 @@ from types import FrameType
 from typing import Any
 
 from parcheck import torch_private
-from parcheck.watch.journal import Journal
 from parcheck.watch.log import Stillness
-from parcheck.watch.sites import Owner, owner_of
+from parcheck.watch.recording.sites import Owner, owner_of
+from parcheck.watch.recording.writer import LogWriter
 
 PERIOD = 0.12  # seconds
 _PARKING = ("threading.py", "queue.py", "selectors.py", "futures/thread.py", "connection.py")
 
 
-def start(current: Callable[[], Journal | None]) -> None:
+def start(current: Callable[[], LogWriter | None]) -> None:
     others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
     threading.Thread(
-        target=_beat, args=(current, others), name="parcheck-pulse", daemon=True
+        target=_beat, args=(current, others), name="parcheck-heartbeat", daemon=True
     ).start()
 
 
-def _beat(current: Callable[[], Journal | None], ignored: set[int | None]) -> None:
+def _beat(current: Callable[[], LogWriter | None], ignored: set[int | None]) -> None:
     ignored = {*ignored, threading.get_ident()}
     never = threading.Event()  # tests patch time.sleep
     last, was_still = None, False
     while not never.wait(PERIOD):
-        journal = current()
-        if journal is None:
+        writer = current()
+        if writer is None:
             last, was_still = None, False
             continue
-        position, stillness = _look(journal, ignored)
+        position, stillness = _look(writer, ignored)
         if stillness is not None and position == last:
-            journal.note("still", *stillness)
+            writer.note("still", *stillness)
             was_still = True
         elif was_still:
-            journal.note("moved")
+            writer.note("moved")
             was_still = False
         last = position
 
 
-def _look(journal: Journal, ignored: set[int | None]) -> tuple[Any, Stillness | None]:
-    blocked, on_channel = dict(journal.blocked), dict(journal.on_channel)
+def _look(writer: LogWriter, ignored: set[int | None]) -> tuple[Any, Stillness | None]:
+    blocked, on_channel = dict(writer.blocked), dict(writer.on_channel)
     threads = {thread.ident: thread for thread in threading.enumerate()}
     free = [
         frame
@@ -60,8 +60,8 @@ def _look(journal: Journal, ignored: set[int | None]) -> tuple[Any, Stillness | 
         and not _is_parked(threads.get(ident), frame)
     ]
     position = (
-        id(journal),
-        journal.calls,
+        id(writer),
+        writer.calls,
         blocked,
         on_channel,
         [(frame.f_code, frame.f_lasti) for frame in free],

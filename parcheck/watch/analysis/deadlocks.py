@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from parcheck.watch.exchanges import Exchange, Exchanges, Lane
+from parcheck.watch.analysis.exchanges import Exchange, Exchanges, Lane
+from parcheck.watch.analysis.mismatches import Finding, ranks_text
 from parcheck.watch.log import Call, Stillness
-from parcheck.watch.mismatches import Finding, ranks_text
 
 Node = int | Lane
 

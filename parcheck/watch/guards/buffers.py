@@ -14,9 +14,10 @@ from typing import Any, NoReturn
 import torch
 
 from parcheck import torch_private
-from parcheck.watch import sites, traps
+from parcheck.watch.guards import traps
+from parcheck.watch.guards.traps import Span
 from parcheck.watch.ops import Collective
-from parcheck.watch.traps import Span
+from parcheck.watch.recording import sites
 
 _POISON = 0xFF  # in every byte: a NaN in each floating type
 _MOVERS = ("all_gather", "gather", "scatter")  # an input that lies in their output keeps its value
@@ -27,7 +28,7 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 class _Buffer:
-    """One of the user's tensors, for the length of a flight. Only dense ones are guarded."""
+    """One of the user's tensors, from the call to its wait. Only dense ones are guarded."""
 
     __slots__ = ("copy", "guarded", "place", "size", "span", "storage", "tensor", "version")
 
@@ -74,7 +75,7 @@ class _Buffer:
         return first == _POISON and not _memcmp(start, start + 1, self.size - 1)
 
 
-class Flight:
+class AsyncBuffers:
     """The buffers of one async call, from the call to its wait."""
 
     def __init__(self, collective: Collective, fail: Callable[[str], NoReturn]):

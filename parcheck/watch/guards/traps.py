@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from parcheck import torch_private
-from parcheck.watch.strides import is_dense
+from parcheck.watch.guards.strides import is_dense
 
 
 def _names(text: str) -> frozenset[str]:

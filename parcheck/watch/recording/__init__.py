@@ -1,0 +1,1 @@
+"""How a rank sees its calls, and writes them to its log."""
