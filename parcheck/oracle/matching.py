@@ -1,0 +1,259 @@
+"""Find, from its values alone, where a rank's activation sits in the oracle's.
+
+Nobody declares the layout of an activation. Every tensor is read as rows along its last dimension,
+and a piece is some rows and a run of columns of the whole. Blocks are tried first: shards, zigzags,
+micro-batches and their reshapes. Single rows come second, as after the dispatch to experts, because
+they are ambiguous where tokens repeat.
+
+Distances are relative and nearly blind to scale, so a piece that is 10% too large is still found.
+Finding is not judging: the caller decides whether what was found is right.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from itertools import product
+
+import torch
+from torch import Tensor
+
+FOUND = 0.3  # the distance within which values are the same ones: a correlation of 0.955
+
+_SKETCH = 32  # a row is compared by this many random sums of its elements
+_PROBED_ROWS = 48  # and a block by this many of its rows
+_FEW = 16  # with fewer values than this, a direction means nothing and matches are by chance
+_SCALE_WEIGHT = 0.1  # of the log of the ratio of sizes: enough to tell x from 2x
+_TIE = 2.0  # distances within this factor are equal, and order decides
+_MOST_OFFSETS = 256  # along one dimension; past this only those of equal shards are tried
+_MOST_BLOCKS, _MOST_COLUMN_RUNS = 1024, 64  # a piece that is a smaller share is no shard
+_MOST_ROW_PAIRS = 1 << 29  # the search for single rows costs seconds here, and is not made beyond
+_FILL = 1e30  # masks fill with infinities or the least float, which say nothing about the place
+
+
+def rows_of(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
+
+
+def without_fills(tensor: Tensor) -> Tensor:
+    return torch.where(tensor.abs() < _FILL, tensor, 0)
+
+
+class Piece:
+    """A tensor from one rank. Keep it across searches, as it remembers its sketch."""
+
+    def __init__(self, values: Tensor):
+        self.values = values
+        self.height, self.width = rows_of(values).shape
+
+    @cached_property
+    def sketch(self) -> Tensor:
+        return _sketch(rows_of(self.values))
+
+
+@dataclass
+class Match:
+    """Row `taken[i]` of the piece is row `rows[i]` of the whole, from `column` on."""
+
+    piece: int  # its position among those searched
+    taken: Tensor
+    rows: Tensor
+    column: int
+    distance: float
+    ambiguous: bool = False  # it fits as well elsewhere, so only the order placed it here
+    replica: bool = False  # an earlier match has the same place
+
+
+def locate(whole: Tensor, pieces: Sequence[Piece], close: float = 0.03) -> list[Match]:
+    """The places of those pieces that are part of `whole`. Of equal pieces the earlier wins.
+
+    A block within `close` is taken as it is. Otherwise its rows may fit better somewhere else.
+    """
+    search = _Search(whole, pieces)
+    blocks = search.blocks()
+    sure = [match for match in blocks if match.distance <= close]
+    if bool(covered(whole, pieces, sure).all()):
+        return sure
+    rows = search.single_rows(close, covered(whole, pieces, sure))
+    rest = ~covered(whole, pieces, sure + rows)
+    return sure + rows + [m for m in blocks if m.distance > close and bool(rest[m.rows].any())]
+
+
+def covered(whole: Tensor, pieces: Sequence[Piece], matches: Sequence[Match]) -> Tensor:
+    """For each row of the whole, whether the matches supply all of its columns."""
+    height, width = rows_of(whole).shape
+    reached = torch.zeros(height, dtype=torch.long, device="cpu")
+    for match in sorted(matches, key=lambda match: match.column):
+        so_far = reached[match.rows]
+        end = so_far.clamp(min=match.column + pieces[match.piece].width)
+        reached[match.rows] = torch.where(so_far >= match.column, end, so_far)
+    return reached >= width
+
+
+def paste(into: Tensor, parts: Sequence[Tensor], matches: Sequence[Match]) -> Tensor:
+    """Write each piece's part, which has the piece's rows, to its place in the rows `into`."""
+    for match in reversed(matches):
+        if not match.replica:
+            part = rows_of(parts[match.piece])
+            part = part[match.taken.to(part.device)].to(into)
+            into[match.rows.to(into.device), match.column : match.column + part.shape[1]] = part
+    return into
+
+
+class _Search:
+    def __init__(self, whole: Tensor, pieces: Sequence[Piece]):
+        self._shape, self._rows, self._pieces = whole.shape, rows_of(whole), pieces
+        self._height, self._width = self._rows.shape
+        self._window = cache(lambda at, width: _sketch(self._rows[:, at : at + width]))
+        self._by_shape: dict[torch.Size, list[int]] = {}
+        for number, piece in enumerate(pieces):
+            if piece.height and 0 < piece.width <= self._width <= _MOST_COLUMN_RUNS * piece.width:
+                self._by_shape.setdefault(piece.values.shape, []).append(number)
+
+    def blocks(self) -> list[Match]:
+        fits = [fit for shape in self._by_shape for fit in self._fits(shape)]
+        matches: list[Match] = []
+        while fits:
+            nearest = min(fit.distance for fit in fits)
+            tied = [fit for fit in fits if fit.distance <= _TIE * nearest]
+            fits = [fit for fit in fits if fit.distance > _TIE * nearest]
+            for number in sorted({fit.piece for fit in tied} - {m.piece for m in matches}):
+                places = [fit for fit in tied if fit.piece == number]
+                if free := next((p for p in places if not self._overlaps(p, matches)), None):
+                    free.ambiguous = len(places) > 1
+                    matches.append(free)
+                elif twin := next((p for p in places if self._repeats(p, matches)), None):
+                    twin.replica = True
+                    matches.append(twin)
+        return matches
+
+    def _fits(self, shape: torch.Size) -> Iterator[Match]:
+        """For each piece of this shape, its best places."""
+        numbers = self._by_shape[shape]
+        height, width = self._pieces[numbers[0]].height, self._pieces[numbers[0]].width
+        places = list(product(_blocks(self._shape[:-1], shape[:-1]), self._columns(width)))
+        if not places:
+            return
+        probed = _spread_over(height)
+        ours = [self._window(column, width)[rows[probed]].flatten() for rows, column in places]
+        theirs = [self._pieces[number].sketch[probed].flatten() for number in numbers]
+        distances = _distances(torch.stack(theirs), torch.stack(ours))
+        limits = (_TIE * distances.amin(1, keepdim=True)).clamp(max=FOUND)
+        for at, place in (distances <= limits).nonzero().tolist():
+            rows, column = places[place]
+            everything = torch.arange(height, device="cpu")
+            yield Match(numbers[at], everything, rows, column, float(distances[at, place]))
+
+    def _columns(self, width: int) -> list[int]:
+        """Where equal shards start, and where uneven ones do if the longer come first."""
+        starts = {*range(0, self._width - width + 1, width), self._width - width}
+        return sorted(starts | {*range(self._width - width, -1, -width)})
+
+    def _overlaps(self, match: Match, others: Sequence[Match]) -> bool:
+        return any(
+            match.column < other.column + self._pieces[other.piece].width
+            and other.column < match.column + self._pieces[match.piece].width
+            and bool(torch.isin(match.rows, other.rows).any())
+            for other in others
+            if not other.replica
+        )
+
+    def _repeats(self, match: Match, others: Sequence[Match]) -> bool:
+        return any(match.column == o.column and match.rows.equal(o.rows) for o in others)
+
+    def single_rows(self, close: float, done: Tensor) -> list[Match]:
+        """For each row that is not `done`, the nearest row of any piece."""
+        wanted, matches = (~done).nonzero()[:, 0], []
+        for width in sorted({self._pieces[n[0]].width for n in self._by_shape.values()}):
+            fitting = [n for ns in self._by_shape.values() for n in ns]
+            numbers = sorted(n for n in fitting if self._pieces[n].width == width)
+            heights = torch.tensor([self._pieces[n].height for n in numbers], device="cpu")
+            columns = self._columns(width)
+            if len(wanted) * int(heights.sum()) * len(columns) > _MOST_ROW_PAIRS:
+                continue
+            pool = torch.cat([self._pieces[number].sketch for number in numbers])
+            starts = heights.cumsum(0) - heights
+            for column in columns:
+                ours = self._window(column, width)[wanted]
+                limit = FOUND if width >= _FEW else close
+                if not bool((_nearest(ours[_spread_over(len(ours))], pool)[0] <= limit).any()):
+                    continue
+                distances, nearest = _nearest(ours, pool)
+                owners = torch.searchsorted(starts, nearest, right=True) - 1
+                shared = nearest.bincount()[nearest] > 1
+                for owner in owners[distances <= limit].unique().tolist():
+                    own = (owners == owner) & (distances <= limit)
+                    taken, worst = nearest[own] - starts[owner], float(distances[own].max())
+                    twice = bool(shared[own].any())
+                    matches.append(Match(numbers[owner], taken, wanted[own], column, worst, twice))
+        return matches
+
+
+@lru_cache(maxsize=32)
+def _blocks(whole: torch.Size, piece: torch.Size) -> list[Tensor]:
+    """The rows of every block of this shape. Both shapes are without their last dimension."""
+    if not piece.numel() <= whole.numel() <= _MOST_BLOCKS * piece.numel():
+        return []
+    found = list(_boxes([whole.numel()], [piece.numel()]))
+    if len(whole) == len(piece) > 1:
+        found += _boxes(whole, piece)
+    return list({rows.numpy().tobytes(): rows for rows in found}.values())
+
+
+def _boxes(whole: Sequence[int], piece: Sequence[int]) -> Iterator[Tensor]:
+    cut = sum(part != full for full, part in zip(whole, piece, strict=True))
+    numbers = torch.arange(math.prod(whole), device="cpu").view(tuple(whole))
+    runs = [list(_runs(full, part, cut == 1)) for full, part in zip(whole, piece, strict=True)]
+    for indices in product(*runs):
+        yield numbers[torch.meshgrid(*indices, indexing="ij")].flatten()
+
+
+def _runs(full: int, part: int, anywhere: bool) -> Iterator[Tensor]:
+    """The ways to take `part` of `full` indices: a slice, a zigzag, or every n-th."""
+    every = torch.arange(full, device="cpu")
+    starts = [*range(0, full - part + 1, part), *range(full - part, -1, -part)]
+    if anywhere and full <= _MOST_OFFSETS:
+        starts += range(full - part + 1)
+    yield from (every[start : start + part] for start in dict.fromkeys(starts))
+    if 1 < part < full and not full % part:
+        ranks = full // part
+        if not part % 2:
+            chunks = every.view(2 * ranks, -1)
+            yield from (torch.cat([chunks[rank], chunks[-1 - rank]]) for rank in range(ranks))
+        yield from (every[rank::ranks] for rank in range(ranks))
+
+
+@cache
+def _spread_over(count: int) -> Tensor:
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
+    return order[:_PROBED_ROWS]
+
+
+def _sketch(rows: Tensor) -> Tensor:
+    """A short row on the host for each row, with about the same distances between them."""
+    rows = without_fills(rows.float())
+    if rows.shape[1] > _SKETCH:
+        seeded = torch.Generator().manual_seed(0)
+        sums = torch.randn(rows.shape[1], _SKETCH, generator=seeded, device="cpu")
+        rows = rows @ sums.to(rows)
+    return rows.cpu().double()
+
+
+def _embedded(vectors: Tensor) -> Tensor:
+    """Points whose distances are those of the directions, and a little of the sizes."""
+    sizes = vectors.norm(dim=1, keepdim=True).clamp(min=1e-300)
+    weight = _SCALE_WEIGHT if vectors.shape[1] >= _FEW else 1.0
+    return torch.cat([vectors / sizes, weight * sizes.log()], 1)
+
+
+def _distances(some: Tensor, others: Tensor) -> Tensor:
+    """Never below float32's rounding, so that all exact matches tie."""
+    return torch.cdist(_embedded(some), _embedded(others)).clamp(min=1e-6)
+
+
+def _nearest(rows: Tensor, pool: Tensor) -> tuple[Tensor, Tensor]:
+    at_once = max(1, (1 << 23) // len(pool))
+    found = [_distances(part, pool).min(1) for part in rows.split(at_once)]
+    return torch.cat([each.values for each in found]), torch.cat([each.indices for each in found])
