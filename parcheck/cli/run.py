@@ -5,6 +5,7 @@ import shlex
 import sys
 from importlib.metadata import entry_points
 
+from parcheck.errors import UsageError
 from parcheck.plugin.options import OPTIONS
 
 
@@ -44,4 +45,7 @@ def main(args: argparse.Namespace) -> int:
     for flag in ("-n", "-k"):
         if (value := getattr(args, flag[1:])) is not None:
             words += [flag, value]
-    return int(pytest.main([*words, *args.paths, *args.pytest_args]))
+    try:
+        return int(pytest.main([*words, *args.paths, *args.pytest_args]))
+    except RecursionError:  # pytest reads its configuration before it handles errors
+        raise UsageError("cannot read pyproject.toml: its values are nested too deeply") from None

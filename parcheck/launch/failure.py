@@ -73,9 +73,34 @@ class _Account:
 
     def failure(self) -> Failure | None:
         if failure := self._root_cause():
-            failure.text = "\n\n".join(filter(None, [failure.text, *self._details(failure)]))
+            if self._attempt.searches:
+                failure = self._despite_search(failure)
+            else:
+                failure.text = "\n\n".join(filter(None, [failure.text, *self._details(failure)]))
             failure.ranks = [self._state(rank) for rank in range(self._attempt.world)]
         return failure
+
+    def _despite_search(self, failure: Failure) -> Failure:
+        """The mismatch stands, whatever became of the search for its cause."""
+        attempt = self._attempt
+        if (
+            attempt.finding_before_search
+            and attempt.finding
+            and attempt.finding.cause != "deadlock"
+        ):
+            return failure
+        raised = self._raised() if self._raisers else None
+        if raised and self._errors[self._raisers[0]].type == Mismatch.__name__:
+            return raised  # a rank has seen the search through, and knows more
+        search = attempt.searches[min(attempt.searches)]
+        text = f"Mismatch: {search.message}"
+        why = failure.headline.partition("\n")[0].removeprefix("Mismatch: ")
+        return Failure(
+            search.cause,
+            text.partition("\n")[0],
+            f"{text}\n\nThe search for its cause gave up ({why}). --no-search leaves it out.",
+            unraised=Mismatch(search.message, search.cause),
+        )
 
     def _root_cause(self) -> Failure | None:
         attempt, finding = self._attempt, self._attempt.finding

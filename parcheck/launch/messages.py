@@ -117,6 +117,21 @@ class Result(Message, kw_only=True):
     notices: list[str] = []
 
 
+class SearchBegan(Message):
+    """A check has failed, and the rank is about to run things again to find the cause.
+
+    If the job goes wrong before `SearchEnded`, or `seconds` pass, this mismatch is its failure.
+    """
+
+    message: str
+    cause: str
+    seconds: float
+
+
+class SearchEnded(Message):
+    pass
+
+
 class Paused(Message):
     """The rank waits for the user, as in a debugger. No time passes until it has `Resumed`."""
 

@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -23,8 +23,19 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from parcheck import torch_private
+from parcheck.errors import Mismatch
 from parcheck.launch import link
-from parcheck.launch.messages import Job, Message, Raised, RankSpec, Result, Stopped, unpack
+from parcheck.launch.messages import (
+    Job,
+    Message,
+    Raised,
+    RankSpec,
+    Result,
+    SearchBegan,
+    SearchEnded,
+    Stopped,
+    unpack,
+)
 from parcheck.launch.output import STACK_SIGNAL, OutputFiles
 
 # The supervisor bounds every wait, and lets a debugger take its time; the backend need not.
@@ -170,6 +181,17 @@ class Rank:
         if not self.has_raised:
             self.has_raised = True
             self.link.send(Raised(time.time()))
+
+    @contextmanager
+    def searching(self, mismatch: Mismatch, seconds: float) -> Iterator[None]:
+        """Goes around the search for a mismatch's cause: see `SearchBegan`."""
+        self.link.send(SearchBegan(str(mismatch), mismatch.cause, seconds))
+        try:
+            yield
+        except Mismatch:
+            self.link.send(SearchEnded())
+            raise
+        self.link.send(SearchEnded())
 
     def finish(self, result: Result) -> None:
         result.done, result.group_count = True, torch_private.group_count()

@@ -182,7 +182,7 @@ def command(module: str, *arguments: str) -> list[str]:
     """The command that runs a module of this package, whatever the folder holds."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     code = f"import sys; sys.path.append({home!r}); import parcheck.launch.{module} as m; m.run()"
-    return [sys.executable, "-P", "-c", code, *arguments]
+    return [sys.executable, "-P", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, *arguments]
 
 
 def die_with(parent: int) -> None:

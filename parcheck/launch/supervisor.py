@@ -6,7 +6,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from parcheck.launch.messages import Ended, Job, Message, Paused, Raised, Result, Resumed
+from parcheck.launch.messages import (
+    Ended,
+    Job,
+    Message,
+    Paused,
+    Raised,
+    Result,
+    Resumed,
+    SearchBegan,
+    SearchEnded,
+)
 from parcheck.launch.output import LastOutput
 from parcheck.launch.pool import Pool
 from parcheck.watch.monitor import Finding, Monitor
@@ -33,6 +43,9 @@ class Attempt:
     finding: Finding | None = None
     timed_out: float | None = None  # the limit that passed
     recent: dict[int, list[str]] = field(default_factory=dict)  # collectives, after a failure
+    searches: dict[int, SearchBegan] = field(default_factory=dict)  # those that never ended
+    finding_before_search: bool = False
+    warnings: list[str] = field(default_factory=list)  # the watcher's
     seconds: float = 0.0
 
     @property
@@ -61,6 +74,7 @@ class Supervisor:
         self._paused_seconds = 0.0
         self._crashed_at: float | None = None
         self._raised_at: float | None = None
+        self._search_began_at: dict[int, float] = {}
 
     def run(self, job: Job, timeout: float) -> Attempt:
         attempt = self._attempt
@@ -102,6 +116,13 @@ class Supervisor:
                 self._paused_ranks.discard(rank)
                 if self._crashed_at is None:
                     self._crashed_at, attempt.crashed_first = self._now, not attempt.raised
+            case SearchBegan():
+                if not attempt.searches:
+                    self._ask_watcher()
+                    attempt.finding_before_search = attempt.finding is not None
+                attempt.searches[rank], self._search_began_at[rank] = message, self._now
+            case SearchEnded():
+                attempt.searches.pop(rank, None)
             case Paused():
                 self._paused_ranks.add(rank)
             case Resumed():
@@ -122,7 +143,8 @@ class Supervisor:
             return False
         if self._raised_at is not None:
             winding_down = now - self._raised_at < WIND_DOWN
-            if attempt.pending() & attempt.raised.keys() - attempt.results.keys():
+            told = {rank for rank, result in attempt.results.items() if result.errors}
+            if attempt.pending() & attempt.raised.keys() - told:
                 return not winding_down
             all_left = attempt.pending() <= attempt.raised.keys()
             if all_left and attempt.finding is None and not attempt.ended:
@@ -133,7 +155,9 @@ class Supervisor:
             return now - self._crashed_at > AFTER_CRASH
         if attempt.finding is not None:
             return True
-        if now - self._began > timeout:
-            attempt.timed_out = timeout
-            return True
+        limits = [(self._search_began_at[r], each.seconds) for r, each in attempt.searches.items()]
+        for began, seconds in [*limits, (self._began, timeout)]:
+            if now - began > seconds:
+                attempt.timed_out = seconds
+                return True
         return False

@@ -7,6 +7,7 @@ what the ranks said, and `recording` keeps the cells. On each rank `worker` runs
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -58,8 +59,8 @@ def pytest_pycollect_makemodule(module_path: Path, parent: pytest.Collector) -> 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
-    if any(item.get_closest_marker("dist_test") for item in items):
-        _assembled(config)
+    if any(item.get_closest_marker("dist_test") for item in items) and _assembled(config):
+        _refuse_unspellable_names(config, items)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -99,6 +100,19 @@ def _assembled(config: pytest.Config) -> Launcher | None:
 
         config.stash[_LAUNCHER] = assemble(config)
     return config.stash.get(_LAUNCHER, None)
+
+
+def _refuse_unspellable_names(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """pytest would run these tests, and then end in a traceback with no summary."""
+    from parcheck.report.text import unencodable
+
+    try:
+        for item in items:
+            os.fsencode(item.nodeid)  # for PYTEST_CURRENT_TEST
+            if config.pluginmanager.hasplugin("cacheprovider"):
+                item.nodeid.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(unencodable(error)) from None
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from parcheck.plugin import stash
 from parcheck.plugin.controller import Controller
 from parcheck.plugin.launcher import Launcher
 from parcheck.plugin.recording import Recording
+from parcheck.plugin.weak import WeakStatus
 
 
 def assemble(config: pytest.Config) -> Launcher:
@@ -29,6 +30,7 @@ def assemble(config: pytest.Config) -> Launcher:
     if not hasattr(config, "workerinput") and not config.getoption("collectonly"):
         recording = Recording(config, launcher)
         register(recording, "parcheck-recording")
+        register(WeakStatus(), "parcheck-weak")
         if from_command:
             from parcheck.plugin.display import Display
 

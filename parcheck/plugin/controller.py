@@ -82,7 +82,7 @@ class Controller:
         cell = self._launcher.cell(item, case)
         start = time.time()
         attempt, failure = self._run(item, case, cell)
-        reporting.fill(cell, item, failure, attempt)
+        failure = reporting.fill(cell, item, failure, attempt)
         if self._config.getoption("parcheck_audit") and cell.status in ("pass", "weak"):
             cell.audit = self._audit(item, case, cell)
         local = pytest.CallInfo.from_call(

@@ -36,6 +36,8 @@ class Settings:
     update_golden: bool = False
     dump: bool = False
     watch: bool = True
+    search: bool = True
+    strict: bool = False
     debug_rank: int | None = None
 
 
@@ -151,6 +153,8 @@ OPTIONS = (
     Option("update-golden", _boolean, "", "record golden tensors from the checks that pass"),
     Option("dump", _boolean, "", "save the tensors of failed comparisons under OUT/dumps"),
     Option("watch", _boolean, "", "do not watch collectives for mismatches and deadlocks", True),
+    Option("search", _boolean, "", "run nothing again to find the cause of a mismatch", True),
+    Option("strict", _boolean, "", "fail tests that are weak or give a HiddenBugWarning"),
     Option("debug-rank", _natural, "R", "the rank that stops at breakpoint() and --pdb"),
 )
 
@@ -171,6 +175,8 @@ def read_settings(flags: Any, root: Path, cwd: Path) -> Settings:
             raise UsageError(
                 f"unknown key {key!r} in [tool.parcheck] of {file}{hint(name, by_name)}"
             )
+        if any(isinstance(each, dict | list) for each in (value if is_list(value) else [value])):
+            raise UsageError(f"{key} in [tool.parcheck] of {file} is nested: give plain values")
         put(by_name[name], value, f"[tool.parcheck] value in {file}: {key} =", file.parent)
     for option in OPTIONS:
         if (value := getattr(flags, f"parcheck_{option.field}", None)) is not None:
@@ -192,6 +198,8 @@ def _find_table(root: Path) -> tuple[Path, dict[str, Any]]:
                 tools = tomllib.loads(text).get("tool", {}) if "parcheck" in text.lower() else {}
             except (OSError, tomllib.TOMLDecodeError) as error:
                 raise UsageError(f"cannot read {file}: {error}") from None
+            except RecursionError:
+                raise UsageError(f"cannot read {file}: its values are nested too deeply") from None
             table: Any = next((tools[name] for name in tools if name.lower() == "parcheck"), {})
             if not isinstance(table, dict):
                 raise UsageError(f"tool.parcheck in {file} must be a table: [tool.parcheck]")

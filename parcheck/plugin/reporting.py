@@ -10,10 +10,12 @@ from typing import Any
 import pytest
 
 from parcheck import codec
+from parcheck.errors import HiddenBugWarning
 from parcheck.launch.failure import Failure, group_by, name_ranks
 from parcheck.launch.supervisor import Attempt
-from parcheck.plugin import pytest_private
-from parcheck.plugin.messages import RunResult
+from parcheck.plugin import pytest_private, stash, weak
+from parcheck.plugin.messages import RankWarning, RunResult
+from parcheck.plugin.rank_reports import describe_warning
 from parcheck.plugin.recording import CELL
 from parcheck.results import Cell
 
@@ -25,25 +27,46 @@ def run_results(attempt: Attempt) -> dict[int, RunResult]:
     return {r: each for r, each in sorted(attempt.results.items()) if isinstance(each, RunResult)}
 
 
-def fill(cell: Cell, item: pytest.Item, failure: Failure | None, attempt: Attempt) -> None:
-    """Complete the cell, applying xfail markers to a failure that no rank raised."""
+def fill(
+    cell: Cell, item: pytest.Item, failure: Failure | None, attempt: Attempt
+) -> Failure | None:
+    """Complete the cell. Returns the failure, which warning filters or --strict may have made."""
     results = run_results(attempt).values()
     comparisons = (comparison for result in results for comparison in result.comparisons)
     cell.comparisons = sorted(comparisons, key=lambda comparison: comparison.check)
     cell.seconds = attempt.seconds
-    cell.warnings = _pass_on_warnings(item, attempt)
+    shown = [warning for result in results for warning in result.warnings]
+    try:
+        shown += _filtered(item, attempt.warnings)
+    except HiddenBugWarning as error:
+        text = f"{type(error).__name__}: {error}"
+        failure = failure or Failure("exception", text, unraised=error)
+    cell.warnings = _pass_on_warnings(item, shown)
+    skips = [result.skipped for result in results if result.skipped is not None]
+    if item.config.stash[stash.SETTINGS].strict and not (failure or skips):
+        failure = weak.strict_failure(cell)
     if failure:
         _fill_failure(cell, item, failure)
-    elif skips := [result.skipped for result in results if result.skipped is not None]:
+    elif skips:
         cell.status, cell.message = "skip", skips[0]
     else:
-        blind = any(comparison.verdict == "blind" for comparison in cell.comparisons)
-        cell.status = "weak" if blind else "pass"
+        cell.message = weak.reasons(cell.comparisons)
+        cell.status = "weak" if cell.message else "pass"
+    return failure
+
+
+def _filtered(item: pytest.Item, messages: list[str]) -> list[RankWarning]:
+    """Put the watcher's warnings through the test's filters, which pytest has in force here."""
+    with warnings.catch_warnings(record=True) as caught:
+        for message in messages:
+            line = (item.location[1] or 0) + 1
+            warnings.warn_explicit(message, HiddenBugWarning, str(item.path), line)
+    return [describe_warning(warning) for warning in caught]
 
 
 def _fill_failure(cell: Cell, item: pytest.Item, failure: Failure) -> None:
     cell.cause, cell.ranks = failure.cause, failure.ranks
-    if failure.unraised:
+    if failure.unraised:  # no rank has applied the xfail markers to it
         failure.expected = pytest_private.xfail_reason(item, failure.unraised)
     if failure.expected is not None:
         cell.status, cell.message = "xfail", f"{failure.expected}\n\n{failure.text}".strip()
@@ -96,6 +119,8 @@ def reports(
         report.user_properties = properties
         report.sections = [] if when == "setup" and report.passed else sections
         is_set_up &= report.passed
+        if when == "call" and cell.status == "weak":
+            setattr(report, weak.WEAK, cell.message)
         if when == "teardown":
             if local_teardown.excinfo and not report.failed:  # an ordinary test's wide fixture
                 report.outcome = "failed"
@@ -151,9 +176,9 @@ def _sections(
     ]
 
 
-def _pass_on_warnings(item: pytest.Item, attempt: Attempt) -> list[str]:
-    """The ranks have applied the filters. Each warning is shown once, however many gave it."""
-    distinct = dict.fromkeys(w for result in run_results(attempt).values() for w in result.warnings)
+def _pass_on_warnings(item: pytest.Item, shown: list[RankWarning]) -> list[str]:
+    """Each warning is shown once, however many ranks gave it."""
+    distinct = dict.fromkeys(shown)
     for warning in distinct:
         category = getattr(sys.modules.get(warning.module), warning.category, None)
         if not (isinstance(category, type) and issubclass(category, Warning)):

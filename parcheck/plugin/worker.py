@@ -6,7 +6,8 @@ import sys
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 
 from parcheck import codec
 from parcheck.checks import scope
+from parcheck.errors import Mismatch
 from parcheck.launch import exceptions
 from parcheck.launch.messages import Result
 from parcheck.launch.rank import Rank
@@ -24,6 +26,7 @@ from parcheck.plugin.context import Context
 from parcheck.plugin.debugger import RankDebugger
 from parcheck.plugin.messages import DestroyGroups, Prepare, PytestArguments, RunResult, RunTest
 from parcheck.plugin.worker_session import WorkerSession
+from parcheck.results import Comparison
 from parcheck.watch import faults, recorder
 
 GPU_SECONDS = 0.5  # for the GPU to finish its work after a failure
@@ -46,6 +49,7 @@ class Worker:
         self._seed = 0
         self._scope = scope.Scope()
         self._result = RunResult()
+        self._unrecorded: list[Comparison] = []  # of a check whose search has not ended
         self._folders = Counter[str]()
 
     def serve(self, session: pytest.Session, collectors: dict[str, pytest.Collector]) -> str:
@@ -96,7 +100,7 @@ class Worker:
             recorder.end(failed=False)  # so that the watcher frees the peers that wait for it
             return RunResult(collection_errors=self._collection_errors)
         self._seed = self._settings.seed + (self._rank.rank if case.rng == "per_rank" else 0)
-        self._job, self._result = job, RunResult()
+        self._job, self._result, self._unrecorded = job, RunResult(), []
         self._folders.clear()
         self._enter(item, case)
         recorder.begin()
@@ -128,10 +132,23 @@ class Worker:
             mesh=lambda: context.mesh,
             golden_dir=settings.golden_dir,
             run_dir=Path(rank.spec.run_folder),
+            search=settings.search,
+            searching=self._searching,
             update_golden=settings.update_golden and not job.audit,
             dump_dir=Path(job.dumps) if job.dumps and not job.audit else None,
         )
         pytest_private.redirect_temporary_folders(item.config, Path(job.temp), self._make_folder)
+
+    @contextmanager
+    def _searching(
+        self, mismatch: Mismatch, comparisons: list[Comparison], seconds: float
+    ) -> Iterator[None]:
+        """The failed check's records go ahead too, and stay if the search never ends."""
+        self._unrecorded = comparisons
+        self._rank.link.send(self._result_so_far())
+        with self._rank.searching(mismatch, seconds):
+            yield
+        self._unrecorded = []
 
     def _following(self, item: pytest.Item) -> Any:
         """The node whose fixtures stay up. Only its place in the tree matters."""
@@ -170,7 +187,11 @@ class Worker:
         return Result()
 
     def _result_so_far(self) -> RunResult:
-        self._result.comparisons = self._scope.comparisons
+        recorded = self._scope.comparisons
+        known = {(c.check, c.step, c.name) for c in recorded}
+        self._result.comparisons = recorded + [
+            c for c in self._unrecorded if (c.check, c.step, c.name) not in known
+        ]
         return self._result
 
     def _announce_raise(self) -> None:

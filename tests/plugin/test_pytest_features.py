@@ -24,7 +24,7 @@ def test_each_sample_ends_as_its_name_says(run):
 
     statuses = {name: cell["status"] for name, cell in run.cells.items()}
     assert statuses == {name: promised(name) for name in statuses}
-    assert (len(statuses), run.code) == (56, 1)
+    assert (len(statuses), run.code) == (57, 1)
 
 
 def test_cells_name_the_test_apart_from_its_case(run):
@@ -65,6 +65,13 @@ def test_junit_has_every_test_with_its_cause_and_properties(run):
     assert properties["test_builtin_fixtures"] == [("colour", "green")]
     assert properties["test_fail_by_warning"] == [("cause", "exception")]
     assert properties["test_fail_on_one_rank"] == [("cause", "assertion")]
+
+
+def test_weak_tests_have_their_own_count_and_reasons(run):
+    reasons = "output: the comparison could not have failed", "cache: no pair"
+    assert run.cell("test_weak")["message"] == "\n".join(reasons)
+    assert "\n  ".join(["WEAK test_features.py::test_weak[world2-float32]", *reasons]) in run.output
+    assert ", 1 weak" in run.output.splitlines()[-1]
 
 
 def test_ctx_without_the_marker_says_what_to_do(run):

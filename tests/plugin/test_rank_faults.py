@@ -9,7 +9,7 @@ import pytest
 @pytest.fixture(scope="module")
 def run(new_project):
     project = new_project().add("faults")
-    run = project.run("parcheck", "run")
+    run = project.run("parcheck", "run", "--strict", "--no-search")
     assert not project.leftovers()
     return run
 
@@ -80,6 +80,30 @@ def test_equal_tracebacks_are_merged_and_ranks_in_step_are_kept(run):
 @pytest.mark.parametrize("name", ["test_setup", "test_teardown"])
 def test_a_fixture_that_fails_on_one_rank_is_an_error(run, name):
     assert run.cell(name)["status"] == "error" and "boom" in run.cell(name)["message"]
+
+
+@pytest.mark.parametrize(
+    "trouble, words",
+    [("raise", "boom"), ("segfault", "SIGSEGV"), ("deadlock", "wait"), ("hang", "in 0.5 s")],
+)
+def test_a_mismatch_outlives_the_search_for_its_cause(run, trouble, words):
+    cell = run.cell(f"test_search_that_goes_wrong[world2-float32-{trouble}]")
+    assert (cell["status"], cell["cause"]) == ("fail", "scale")
+    first, second = cell["message"].split("\n\n")[:2]
+    assert first == "Mismatch: output is wrong" and "gave up" in second and words in second
+    assert [comparison["verdict"] for comparison in cell["comparisons"]] == ["fail"]
+
+
+def test_a_search_that_ended_excuses_nothing(run):
+    assert run.cell("test_crash_after_a_search")["cause"] == "crash"
+    assert run.cell("test_search_is_off")["status"] == "pass"
+
+
+def test_strict_fails_what_is_weak_or_warned_of(run):
+    for name, words in [("weak", "cache: no pair"), ("warning[world2-float32-no]", "all ones")]:
+        cell = run.cell(f"test_strict_about_{name}")
+        assert (cell["status"], cell["cause"]) == ("fail", "weak") and words in cell["message"]
+    assert run.cell("test_strict_about_warning[world2-float32-yes]")["status"] == "pass"
 
 
 def test_losing_the_fork_server_fails_one_test(run):

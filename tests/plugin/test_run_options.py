@@ -101,6 +101,8 @@ def test_bad_flag(capsys, flags, words):
     [
         ("wrold = 4", "(did you mean 'world'?): choose from world, dtype"),
         ("dump = 3", "true or false"),
+        pytest.param("world = " + "[" * 5000 + "]" * 5000, "nested too deeply", id="nested"),
+        pytest.param("world" + ".a" * 2000 + " = 1", "is nested", id="dotted"),
     ],
 )
 def test_bad_config(tmp_path, capsys, line, words):
@@ -126,6 +128,16 @@ def test_refusals_that_wait_for_collection(project, arguments, flags, words):
     run = run_with_marker(project, arguments, *flags)
     assert run.code == pytest.ExitCode.USAGE_ERROR and words in run.output
     assert not run.cells and not project.leftovers()
+
+
+def test_a_path_that_the_locale_cannot_spell_is_refused_in_a_line(project):
+    (project.folder / "test_é.py").write_text(
+        "import pytest\n@pytest.mark.dist_test\ndef test(): ..."
+    )
+    project.environment |= {"LC_ALL": "C", "PYTHONUTF8": "0"}
+    run = project.run("pytest")
+    assert run.code == pytest.ExitCode.USAGE_ERROR and "set PYTHONUTF8=1" in run.output
+    assert "Traceback" not in run.output
 
 
 def test_exit_code_is_5_when_every_test_was_skipped(project):

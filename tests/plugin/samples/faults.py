@@ -5,13 +5,16 @@ import os
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from parcheck import dist_test
+from parcheck import HiddenBugWarning, Mismatch, dist_test
+from parcheck.checks import scope
+from parcheck.results import Comparison
 
 pytestmark = dist_test(world=2)
 
@@ -111,6 +114,44 @@ def test_setup(ctx, bad_setup):
 
 
 def test_teardown(bad_teardown): ...
+
+
+def search(seconds=600):
+    failed = [Comparison("output", "output", "fail")] if dist.get_rank() == 0 else []
+    return scope.current().searching(Mismatch("output is wrong", "scale"), failed, seconds)
+
+
+@pytest.mark.parametrize("trouble", ["raise", "segfault", "deadlock", "hang"])
+def test_search_that_goes_wrong(ctx, trouble):
+    with search(0.5 if trouble == "hang" else 600):
+        exchange(ctx)
+        if trouble == "deadlock":
+            test_deadlock(ctx)
+        if ctx.rank == 1:
+            ENDINGS.get(trouble, nap)()
+        exchange(ctx)
+
+
+def test_crash_after_a_search(ctx):
+    with pytest.raises(Mismatch), search():
+        raise Mismatch("as it should")
+    exchange(ctx)
+    os._exit(1)
+
+
+def test_search_is_off():
+    assert not scope.current().search
+
+
+def test_strict_about_weak():
+    scope.current().comparisons.append(Comparison("cache", "buffer", "weak", note="no pair"))
+
+
+@pytest.mark.parametrize(
+    "filtered", ["no", pytest.param("yes", marks=pytest.mark.filterwarnings("ignore:all ones"))]
+)
+def test_strict_about_warning(filtered):
+    warnings.warn("all ones", HiddenBugWarning, stacklevel=1)
 
 
 def test_fork_server_dies(ctx):

@@ -175,6 +175,12 @@ def test_fail_by_warning():
 def test_weak(ctx):
     if ctx.rank == 1:
         scope.current().comparisons.append(Comparison("output", "output", "blind"))
+        scope.current().comparisons.append(Comparison("cache", "buffer", "weak", note="no pair"))
+
+
+@dist_test
+def test_unjudged_alone():
+    scope.current().comparisons.append(Comparison("cache", "buffer", "unjudged"))
 
 
 @dist_test
