@@ -70,7 +70,7 @@ def _classify(old: Cell, new: Cell, growth: float, changes: Changes) -> None:
         changes.fixed.append(turn)
     elif old.status in PASSING:
         if (old.status, new.status) == ("pass", "weak"):
-            changes.weakened.append(Change(new, f"weak: {overview.blind_names(new)}"))
+            changes.weakened.append(Change(new, f"weak: {overview.why_weak(new)}"))
         elif fault := _new_survivor(old, new):
             changes.weakened.append(Change(new, f"no longer catches {fault}"))
         if note := _growth_note(old, new, growth):
@@ -100,7 +100,7 @@ def _growth_note(old: Cell, new: Cell, growth: float) -> str:
     step = "" if now.step is None else f", step {now.step}"
     others = f"; and {len(grown) - 1} more" if len(grown) > 1 else ""
     return (
-        f"{now.name}{step}: error {was.error:.2g} -> {now.error:.2g}, "
+        f"{overview.tensor_name(now)}{step}: error {was.error:.2g} -> {now.error:.2g}, "
         f"{share(was.used)} -> {share(now.used)} of its limit{others}"
     )
 

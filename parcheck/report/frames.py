@@ -31,6 +31,6 @@ def load_results(path: str | os.PathLike[str] = "reports") -> Frames:
 
 def _frame(table: tables.Table, results: Results) -> pd.DataFrame:
     frame = pd.DataFrame(list(table.rows(results.cells)), columns=list(table.columns))
-    floats = {name: "float64" for name, kind in table.columns.items() if kind is float}
+    typed = {name: kind.__name__ for name, kind in table.columns.items() if kind in (float, bool)}
     may_be_empty = {name: "Int64" for name in ("world", "step") if name in table.columns}
-    return frame.astype(floats | may_be_empty)
+    return frame.astype(typed | may_be_empty)

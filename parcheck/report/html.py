@@ -5,8 +5,7 @@ parses only when that cell is opened: a large report opens as fast as the browse
 """
 
 import json
-import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from importlib import resources
 from operator import attrgetter
@@ -18,14 +17,14 @@ from markupsafe import Markup
 
 from parcheck import __version__
 from parcheck.codec import encode
-from parcheck.report import overview, text
+from parcheck.report import overview, text, trends
 from parcheck.report.matrix import lay_out
 from parcheck.results import Cell, Comparison, Evidence, Results
 
-_SCRIPTS = ("draw.js", "charts.js", "details.js", "matrix.js")
+_SCRIPTS = ("draw", "charts", "heat-map", "ranks", "details", "filters", "matrix")
 _ROWS_AT_FIRST = 400  # laying out rows is what takes a browser time; the others start hidden
 _description = attrgetter(
-    "name", "kind", "dtype", "layout", "verdict", "tolerance", "golden", "cause"
+    "kind", "dtype", "layout", "verdict", "tolerance", "golden", "cause", "truth", "expected"
 )
 _MEASURES = " ".join(["%.3g"] * 7)
 _to_json = json.JSONEncoder(allow_nan=False, check_circular=False, separators=(",", ":")).encode
@@ -33,6 +32,7 @@ _to_json = json.JSONEncoder(allow_nan=False, check_circular=False, separators=("
 
 def as_html(results: Results) -> Iterator[str]:
     cells = results.cells
+    matrix = lay_out(cells)
     environment = jinja2.Environment(
         autoescape=True,
         trim_blocks=True,
@@ -44,15 +44,15 @@ def as_html(results: Results) -> Iterator[str]:
         results=results,
         verdict=overview.verdict(results),
         counts=Counter(cell.status for cell in cells),
-        matrix=lay_out(cells),
+        matrix=matrix,
         marks=_Marks(cells),
-        trends=_trends(cells),
+        trends={"world": trends.by_world(matrix), "step": trends.by_step(cells)},
         rows_at_first=_ROWS_AT_FIRST,
         overview=overview,
         text=text,
         version=__version__,
         style=Markup(_source("page.css")),
-        script=Markup("\n".join(map(_source, _SCRIPTS))),
+        script=Markup("\n".join(_source(f"{name}.js") for name in _SCRIPTS)),
         records=Markup("<!--records-->"),
     )
     before, _, after = page.partition("<!--records-->")  # users' text has no "<" left in it
@@ -74,7 +74,7 @@ class _Marks:
         seen = Counter[str]()
         for cell in cells:
             seen[cell.nodeid] += 1
-            address = quote(cell.nodeid, safe="/:[]=", errors="backslashreplace")
+            address = quote(text.printable(cell.nodeid), safe="/:[]=")
             repeat = f"@{seen[cell.nodeid]}" if seen[cell.nodeid] > 1 else ""
             self._links.append(f"#{address}{repeat}")
 
@@ -96,26 +96,30 @@ class _Marks:
 
 def _records(cells: list[Cell]) -> Iterator[Any]:
     """A record a cell, and last the descriptions of tensors, which many comparisons share."""
-    tensors: dict[tuple[str, ...], int] = {}
+    tensors: dict[tuple[Any, ...], int] = {}
 
     def compact(c: Comparison) -> list[Any]:
-        tensor = (str(c.shape), *_description(c))
+        note = c.note or overview.DOUBTFUL.get(c.verdict, "")
+        words = overview.tensor_name(c), overview.statistic_name(c), note
+        tensor = (str(c.shape), *words, *_description(c))
         measures = _MEASURES % (c.error, c.noise, c.limit, c.used, c.detects, c.rtol, c.atol)
         record = [tensors.setdefault(tensor, len(tensors)), c.check, c.step, measures]
         return [*record, _evidence(c.evidence)] if c.evidence else record
 
     for cell in cells:
         yield {
-            "nodeid": cell.nodeid,
+            "nodeid": text.printable(cell.nodeid),
             "status": cell.status,
             "cause": cell.cause,
+            "line": text.printable(cell.line),
             "world": cell.world,
             "dtype": text.short_dtype(cell.dtype),
             "run": cell.run,
             "facts": _facts(cell),
             "message": text.printable(cell.message),
-            "rerun": cell.rerun,
+            "rerun": text.printable(cell.rerun),
             "warnings": cell.warnings,
+            "weakness": overview.why_weak(cell) if cell.status == "weak" else "",
             "ranks": [encode(rank) for rank in cell.ranks],
             "audit": cell.audit and encode(cell.audit),
             "comparisons": [compact(comparison) for comparison in cell.comparisons],
@@ -140,30 +144,3 @@ def _evidence(evidence: Evidence) -> dict[str, Any]:
     if evidence.dump:
         record["dump"] = text.lines_that_load(evidence.dump)
     return record
-
-
-def _trends(cells: list[Cell]) -> dict[str, Any]:
-    """For each dtype, the passing tests' use of their limits by world and by training step."""
-    by_world: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    by_step: dict[str, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for cell in cells:
-        if cell.status not in overview.PASSING or cell.world is None:
-            continue
-        for comparison in filter(lambda one: one.used <= 1, overview.counted(cell)):
-            by_world[cell.dtype][cell.world].append(comparison.used)
-            if comparison.step is not None:
-                by_step[cell.dtype][comparison.step].append(comparison.used)
-
-    def series(by_dtype: dict[str, dict[int, list[float]]]) -> list[dict[str, Any]]:
-        return [
-            {
-                "name": text.short_dtype(dtype),
-                "points": [
-                    [x, round(max(shares), 4), f"median {text.share(statistics.median(shares))}"]
-                    for x, shares in sorted(by_dtype[dtype].items())
-                ],
-            }
-            for dtype in sorted(by_dtype, key=text.dtype_order)
-        ]
-
-    return {"world": series(by_world), "step": series(by_step)}

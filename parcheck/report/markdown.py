@@ -24,11 +24,12 @@ def as_markdown(results: Results) -> str:
         f"## {_SIGNS[verdict.tone]} parcheck: {verdict.title}",
         verdict.counts,
         verdict.caveat and f"> {verdict.caveat}",
-        *_failures(cells),
+        *_runs(results),
+        *_failures(results),
         *_audit(cells),
         *_doubts(cells),
         *_margins(cells),
-        *_matrix(cells),
+        *_matrix(results),
         *(
             "<sub>" + " · ".join(f"{name}: {_prose(fact)}" for name, fact in facts) + "</sub>"
             for facts in (overview.run_facts(run).items() for run in results.runs[:_MOST_ROWS])
@@ -74,11 +75,29 @@ def _examples(cells: list[Cell]) -> str:
     return _code(cells[0].nodeid) + more
 
 
-def _failures(cells: list[Cell]) -> Iterator[str]:
+def _runs(results: Results) -> Iterator[str]:
+    rows = [
+        [
+            str(number),
+            f"{_SIGNS[verdict.tone]} {verdict.title}: {verdict.counts}",
+            _prose(overview.describe_run(run)),
+        ]
+        for number, (run, verdict) in enumerate(overview.by_run(results), 1)
+    ]
+    if len(rows) > 1:
+        yield from _table(["run", "verdict", "what ran"], rows)
+
+
+def _failures(results: Results) -> Iterator[str]:
+    def row(cause: str, failed: list[Cell]) -> list[str]:
+        tests = filter(None, [_examples(failed), overview.name_runs(failed, results)])
+        line = failed[0].line and f" (at {_code(failed[0].line)})"
+        return [_code(cause), ", in ".join(tests), _prose(overview.what_and_why(failed[0])) + line]
+
     # Every cause's first test comes before any cause's second, so that no cause is cut off.
     ranked = [
-        (place, order, [_code(cause), _examples(failed), _prose(overview.what_and_why(failed[0]))])
-        for order, (cause, group) in enumerate(overview.by_cause(cells).items())
+        (place, order, row(cause, failed))
+        for order, (cause, group) in enumerate(overview.by_cause(results.cells).items())
         for place, failed in enumerate(overview.by_test(group).values())
     ]
     ranked.sort()
@@ -101,10 +120,7 @@ def _audit(cells: list[Cell]) -> Iterator[str]:
 
 def _doubts(cells: list[Cell]) -> Iterator[str]:
     weak = overview.by_test(cell for cell in cells if cell.status == "weak").values()
-    rows = [
-        [f"weak: {overview.WEAK_MEANS} ({_prose(overview.blind_names(one[0]))})", _examples(one)]
-        for one in weak
-    ]
+    rows = [[f"**weak**: {_prose(overview.why_weak(one[0]))}", _examples(one)] for one in weak]
     rows += [[_prose(words), _examples(one)] for words, one in overview.by_warning(cells).items()]
     if rows:
         yield "### Tests that could miss a bug"
@@ -113,21 +129,27 @@ def _doubts(cells: list[Cell]) -> Iterator[str]:
 
 def _margins(cells: list[Cell]) -> Iterator[str]:
     rows = [
-        [share(comparison.used), _code(cell.nodeid), _prose(comparison.name)]
+        [
+            share(comparison.used),
+            _prose(overview.statistic_name(comparison)),
+            _prose(overview.tensor_name(comparison)),
+            _code(cell.nodeid),
+        ]
         for cell, comparison in overview.closest_to_limit(cells, 3)
     ]
     if rows:
         yield "### Closest to the limit"
-        yield from _table(["used", "test", "tensor"], rows)
+        yield from _table(["used", "by", "tensor", "test"], rows)
 
 
-def _matrix(cells: list[Cell]) -> Iterator[str]:
-    matrix = fold(lay_out([cell for cell in cells if cell.world is not None]), _MOST_ROWS)
+def _matrix(results: Results) -> Iterator[str]:
+    matrix = fold(lay_out([cell for cell in results.cells if cell.world is not None]), _MOST_ROWS)
     if not matrix.rows:
         return
     headings = [_prose(f"w{world} {short_dtype(dtype)}") for world, dtype in matrix.columns]
     rows = [
-        [_code(f"{row.file}::{row.label}"), *(_mark(row, column) for column in matrix.columns)]
+        [_code(f"{row.file}::{row.label(results)}")]
+        + [_mark(row, column) for column in matrix.columns]
         for row in matrix.rows
     ]
     yield "<details><summary>Matrix: the largest error as a share of its limit</summary>"

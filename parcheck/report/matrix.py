@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from parcheck.report.overview import name_runs
 from parcheck.report.text import dtype_order
-from parcheck.results import Cell
+from parcheck.results import Cell, Results
 
 
 class Column(NamedTuple):
@@ -21,9 +22,12 @@ class Row:
     variant: str = ""  # what tells it from the test's other rows: "cuda", "dp=2,tp=2"
     cells: dict[Column, list[Cell]] = field(default_factory=lambda: defaultdict(list))
 
-    @property
-    def label(self) -> str:
-        return f"{self.name} ({self.variant})" if self.variant else self.name
+    def remark(self, results: Results) -> str:
+        """What follows the name: the variant, and in merged results the runs."""
+        return ", ".join(filter(None, [self.variant, name_runs(self.all_cells(), results)]))
+
+    def label(self, results: Results) -> str:
+        return f"{self.name} ({remark})" if (remark := self.remark(results)) else self.name
 
     def all_cells(self) -> list[Cell]:
         return [cell for cells in self.cells.values() for cell in cells]
@@ -55,12 +59,13 @@ def lay_out(cells: Sequence[Cell]) -> Matrix:
     for file, tests in sorted(by_file.items()):
         for name, siblings in tests.items():
             traits = _telling_traits(siblings, name_device)
-            variants: dict[str, Row] = {}
+            variants: dict[tuple[str, ...], Row] = {}
             for cell in siblings:
-                variant = ", ".join(filter(None, (trait(cell) for trait in traits)))
-                if variant not in variants:
-                    variants[variant] = Row(file, name, variant)
-                variants[variant].cells[column_of(cell)].append(cell)
+                key = tuple(trait(cell) for trait in traits)
+                if key not in variants:
+                    named = (trait(cell) for trait in traits if trait is not _run)
+                    variants[key] = Row(file, name, ", ".join(filter(None, named)))
+                variants[key].cells[column_of(cell)].append(cell)
             rows += variants.values()
     columns = sorted(
         {column_of(cell) for cell in cells},
@@ -88,7 +93,7 @@ def _telling_traits(cells: list[Cell], name_device: bool) -> list[Callable[[Cell
         lambda cell: cell.mesh,
         lambda cell: cell.backend,
         lambda cell: f"seed {cell.seed}",
-        lambda cell: f"run {cell.run + 1}",
+        _run,
     ]
 
     def places(chosen: list[Callable[[Cell], str]]) -> int:
@@ -100,6 +105,11 @@ def _telling_traits(cells: list[Cell], name_device: bool) -> list[Callable[[Cell
             traits.append(candidate)
             taken = more
     return traits
+
+
+def _run(cell: Cell) -> str:
+    """Keeps rows apart without being part of their variant: every merged row names its runs."""
+    return str(cell.run)
 
 
 def _function(row: Row) -> str:

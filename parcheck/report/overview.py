@@ -21,7 +21,18 @@ STATUSES = {
 }
 BROKEN = ("fail", "error")
 PASSING = ("pass", "weak")
-WEAK_MEANS = "passed, but with a comparison that would also accept zeros"
+WEAK_MEANS = "passed, but verified too little to rule out a bug"
+DOUBTFUL = {  # comparisons' verdicts, each with its reason where the comparison gives none
+    "blind": "zeros would also pass",
+    "weak": "it says too little",
+    "unjudged": "it was not judged",
+}
+_STATISTICS = {
+    "tensor": "whole tensor",
+    "row": "worst row",
+    "column": "worst column",
+    "element": "worst element",
+}
 
 _ERROR_LINE = re.compile(r"^E +(\S.*)", re.MULTILINE)
 
@@ -67,6 +78,23 @@ def verdict(results: Results) -> Verdict:
     return Verdict("good", "Passed", words)
 
 
+def by_run(results: Results) -> list[tuple[RunInfo, Verdict]]:
+    """Each run of merged results, with a verdict of its own."""
+    cells = defaultdict(list)
+    for cell in results.cells:
+        cells[cell.run].append(cell)
+    return [(run, verdict(Results([run], cells[index]))) for index, run in enumerate(results.runs)]
+
+
+def name_runs(cells: Iterable[Cell], results: Results) -> str:
+    """Where some cells came from, as "run 2" or "runs 1, 3"; empty unless runs were merged."""
+    if len(results.runs) < 2:
+        return ""
+    numbers = sorted({cell.run + 1 for cell in cells})
+    listed = ", ".join(map(str, numbers[:4])) + ", ..." * (len(numbers) > 4)
+    return f"run{'s' * (len(numbers) > 1)} {listed}"
+
+
 def tally(counts: Counter[str]) -> str:
     parts = [f"{counts[status]:,} {word}" for status, word in STATUSES.items() if counts[status]]
     return ", ".join(parts) or "no tests"
@@ -95,10 +123,11 @@ def by_test(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
 
 def setting(cell: Cell, results: Results) -> str:
     """What tells a cell from its test's others: "w4 bf16"."""
+    run = name_runs([cell], results)
     if cell.world is None:
-        return ""
-    device = cell.device if len(results.runs) > 1 else ""
-    return " ".join(filter(None, [f"w{cell.world}", cell.mesh, short_dtype(cell.dtype), device]))
+        return run
+    words = [f"w{cell.world}", cell.mesh, short_dtype(cell.dtype), run and cell.device, run]
+    return " ".join(filter(None, words))
 
 
 def run_facts(run: RunInfo) -> dict[str, str]:
@@ -116,15 +145,32 @@ def run_facts(run: RunInfo) -> dict[str, str]:
     return {name: fact for name, fact in facts.items() if fact}
 
 
+def describe_run(run: RunInfo) -> str:
+    """In one line, what tells a run from the others that it was merged with."""
+    return "; ".join(filter(None, [moment(run.started), run.placement, run.command]))
+
+
 def severity(used: float) -> float:
     """`used` as a sort key, in which NaN is as bad as can be."""
     return math.inf if math.isnan(used) else used
 
 
 def counted(cell: Cell) -> list[Comparison]:
-    """Without the tensors left out, and without the mismatches that the test expected."""
-    unwanted = ("ignored",) if cell.status in BROKEN else ("ignored", "fail")
-    return [comparison for comparison in cell.comparisons if comparison.verdict not in unwanted]
+    """Without the tensors that were not judged, and the mismatches that the test expected."""
+    unwanted = ("ignored", "unjudged") + (() if cell.status in BROKEN else ("fail",))
+    return [one for one in cell.comparisons if one.verdict not in unwanted and not one.expected]
+
+
+def tensor_name(comparison: Comparison) -> str:
+    """As people say it: a layer's parameter called "weight" is compared as "weight weight"."""
+    if comparison.kind in ("weight", "replicas") and comparison.name.startswith("weight "):
+        return f"parameter {comparison.name.removeprefix('weight ')}"
+    return comparison.name
+
+
+def statistic_name(comparison: Comparison) -> str:
+    """The part of the tensor that `used` speaks of."""
+    return _STATISTICS.get(comparison.statistic, comparison.statistic)
 
 
 def tightest(cell: Cell) -> Comparison | None:
@@ -155,17 +201,26 @@ def headline(cell: Cell) -> str:
 
 def what_and_why(cell: Cell) -> str:
     """The headline, and the first sentence of the diagnosis if there is one."""
-    for comparison in cell.comparisons:
+    for comparison in counted(cell):
         if comparison.evidence and comparison.cause == cell.cause != "unexplained":
             why = comparison.evidence.explanation.partition(". ")[0].removesuffix(".")
             return ": ".join(filter(None, [headline(cell), one_line(why)]))
     return headline(cell)
 
 
-def blind_names(cell: Cell) -> str:
-    names = list(dict.fromkeys(c.name for c in cell.comparisons if c.verdict == "blind"))
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(names[:3]) + more
+def why_weak(cell: Cell) -> str:
+    """Each reason why a test's pass says too little, after the tensors that it holds for."""
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for comparison in cell.comparisons:
+        if comparison.verdict in DOUBTFUL:
+            names[comparison.note or DOUBTFUL[comparison.verdict]][tensor_name(comparison)] = None
+    reasons = [f"{_first_few(list(own), ', ')}: {why.rstrip('.')}" for why, own in names.items()]
+    return one_line(_first_few(reasons, "; "))
+
+
+def _first_few(items: list[str], separator: str) -> str:
+    more = [f"and {len(items) - 3} more"] if len(items) > 3 else []
+    return separator.join(items[:3] + more)
 
 
 def loosened(cells: Iterable[Cell]) -> list[Cell]:

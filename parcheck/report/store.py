@@ -17,7 +17,7 @@ from parcheck.results import Cell, Results, RunInfo
 
 FILE_NAME = "results.json"
 FORMAT = "parcheck-results"
-VERSION = 1
+VERSION = 2
 MOST_BYTES = 2 * 2**30  # about five million comparisons
 
 _END = "\n]}\n"
@@ -108,7 +108,18 @@ def load(path: Path) -> Results:
         raise UsageError(f"{file} is damaged: {error}") from None
     if any(not 0 <= cell.run < len(results.runs) for cell in results.cells):
         raise UsageError(f'{file} is damaged: a cell names a run that is not in "runs"')
+    if version == 1:
+        for cell in results.cells:
+            _upgrade_from_1(cell)
     return results
+
+
+def _upgrade_from_1(cell: Cell) -> None:
+    """Format 1 does not say which mismatches a test caught: all but the check that ended it."""
+    failed = [comparison for comparison in cell.comparisons if comparison.verdict == "fail"]
+    last = max((one.check for one in failed if one.cause == cell.cause), default=None)
+    for comparison in failed:
+        comparison.expected = comparison.check != last
 
 
 def _draft_of(path: Path) -> Path:

@@ -46,6 +46,7 @@ class Table:
             str: cache(_text_field),
             int: cache(lambda number: "" if number is None else str(number)),
             float: str,
+            bool: str,
         }
         spell_test = [spell[kind] for kind in _TEST_COLUMNS.values()]
         spell_own = [spell[kind] for kind in self.own_columns.values()]
@@ -67,7 +68,7 @@ def _text_field(text: str) -> str:
 
 
 def _outcome(cell: Cell) -> Iterator[tuple[Any, ...]]:
-    yield cell.status, cell.cause, round(cell.seconds, 4)
+    yield cell.status, cell.cause, round(cell.seconds, 4), cell.line, cell.run + 1
 
 
 def _comparisons(cell: Cell) -> Iterator[tuple[Any, ...]]:
@@ -85,6 +86,11 @@ def _comparisons(cell: Cell) -> Iterator[tuple[Any, ...]]:
             comparison.tolerance,
             comparison.golden,
             comparison.cause,
+            comparison.statistic,
+            comparison.truth,
+            comparison.note,
+            comparison.expected,
+            cell.run + 1,
         )
 
 
@@ -95,12 +101,13 @@ def _faults(cell: Cell) -> Iterator[tuple[Any, ...]]:
             yield fault.kind, fault.collective, fault.phase, fault.line, fault.outcome, *sampled
 
 
-MATRIX = Table({"status": str, "cause": str, "seconds": float}, _outcome)
+MATRIX = Table({"status": str, "cause": str, "seconds": float, "line": str, "run": int}, _outcome)
 COMPARISONS = Table(
     {"check": int, "step": int}
     | dict.fromkeys(["name", "kind", "shape", "tensor_dtype", "layout", "verdict"], str)
     | dict.fromkeys(["error", "noise", "limit", "used", "detects", "rtol", "atol"], float)
-    | dict.fromkeys(["tolerance", "golden", "cause"], str),
+    | dict.fromkeys(["tolerance", "golden", "cause", "statistic", "truth", "note"], str)
+    | {"expected": bool, "run": int},
     _comparisons,
 )
 AUDIT = Table(

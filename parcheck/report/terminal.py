@@ -84,15 +84,16 @@ def print_summary(console: Console, results: Results) -> None:
     matrix = fold(lay_out([cell for cell in cells if cell.world is not None]), _MOST_ROWS)
     if matrix.rows:
         console.print()
-        for line in _Grid(matrix, console).lines():
+        for line in _Grid(matrix, results, console).lines():
             line.rstrip()
             _print(console, line)
     _print_skips(console, cells)
-    _print_failures(console, cells)
+    _print_failures(console, results)
     _print_dumps(console, cells)
     _print_weak(console, cells)
     _print_warnings(console, cells)
     _print_audit(console, cells)
+    _print_runs(console, results)
     verdict = overview.verdict(results)
     seconds = sum(run.seconds for run in results.runs)
     took = f" in {duration(seconds)}" if seconds else ""
@@ -142,15 +143,18 @@ def _print_skips(console: Console, cells: list[Cell]) -> None:
         print_prose(console, f"{plural(count, 'test')}: {reason or 'no reason given'}", 2, "dim")
 
 
-def _print_failures(console: Console, cells: list[Cell]) -> None:
-    if causes := overview.by_cause(cells):
+def _print_failures(console: Console, results: Results) -> None:
+    if causes := overview.by_cause(results.cells):
         print_heading(console, "Failures by cause")
     for cause, failed in causes.items():
         count = f"  {plural(len(failed), 'test')}"
         _print(console, Text.assemble((f"  {one_line(cause)}", "bold red"), count))
         for siblings in first_few(console, list(overview.by_test(failed).values()), 5, indent=4):
-            print_name(console, siblings[0].nodeid, _and_others(siblings))
+            notes = [_and_others(siblings), overview.name_runs(siblings, results)]
+            print_name(console, siblings[0].nodeid, ", in ".join(filter(None, notes)))
             print_prose(console, overview.what_and_why(siblings[0]), 6, "dim")
+            if siblings[0].line:
+                print_name(console, f"at {siblings[0].line}", indent=6)
 
 
 def _print_dumps(console: Console, cells: list[Cell]) -> None:
@@ -164,8 +168,9 @@ def _print_dumps(console: Console, cells: list[Cell]) -> None:
 def _print_weak(console: Console, cells: list[Cell]) -> None:
     if weak := [cell for cell in cells if cell.status == "weak"]:
         print_heading(console, f"Weak: {overview.WEAK_MEANS}")
-    for cell in first_few(console, weak, 10, indent=2):
-        print_name(console, cell.nodeid, overview.blind_names(cell), indent=2)
+    for siblings in first_few(console, list(overview.by_test(weak).values()), 10, indent=2):
+        print_name(console, siblings[0].nodeid, _and_others(siblings), indent=2)
+        print_prose(console, overview.why_weak(siblings[0]), 4, "dim")
 
 
 def _print_warnings(console: Console, cells: list[Cell]) -> None:
@@ -190,6 +195,16 @@ def _print_audit(console: Console, cells: list[Cell]) -> None:
             print_name(console, survivor.cells[0].nodeid, _and_others(survivor.cells), indent=6)
 
 
+def _print_runs(console: Console, results: Results) -> None:
+    if len(results.runs) < 2:
+        return
+    print_heading(console, "Runs")
+    for number, (run, verdict) in enumerate(overview.by_run(results), 1):
+        title = (verdict.title, _TONES[verdict.tone])
+        _print(console, Text.assemble(f"  run {number}  ", title, f": {verdict.counts}"))
+        print_prose(console, one_line(overview.describe_run(run)), 4, "dim")
+
+
 def _and_others(cells: list[Cell]) -> str:
     return f"and {len(cells) - 1:,} more" if len(cells) > 1 else ""
 
@@ -197,13 +212,14 @@ def _and_others(cells: list[Cell]) -> str:
 class _Grid:
     """The matrix as lines. Drawn by hand, since a rich table can't span a file's name over it."""
 
-    def __init__(self, matrix: Matrix, console: Console):
+    def __init__(self, matrix: Matrix, results: Results, console: Console):
         self._matrix = matrix
+        self._results = results
         self._worlds = matrix.worlds()
         self._cells = [cell for row in matrix.rows for cell in row.all_cells()]
         self._used_heading = "used" if any(cell.comparisons for cell in self._cells) else ""
         self._plain = console.options.ascii_only
-        longest = max(cell_len(one_line(row.label)) for row in matrix.rows) + 2
+        longest = max(cell_len(one_line(row.label(results))) for row in matrix.rows) + 2
         self._words = True
         if console.width - len(self._header()[0]) < min(longest, _LEAST_NAME_WIDTH):
             self._words = False
@@ -230,7 +246,7 @@ class _Grid:
         return ["".join(worlds) + " " * 8, "".join(dtypes) + self._used_heading.rjust(8)]
 
     def _row(self, row: Row) -> Iterator[Text]:
-        *above, name = _break_name(one_line(row.label), self._name_width - 2)
+        *above, name = _break_name(one_line(row.label(self._results)), self._name_width - 2)
         yield from (Text(f"  {part}") for part in above)
         line = Text(f"  {name}")
         line.align("left", self._name_width)

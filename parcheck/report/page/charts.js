@@ -9,6 +9,19 @@ const MARKERS = [
   "m0,3.5l3.2,-6h-6.4z",
 ];
 
+// A name has the same marker and colour in every chart. Kinds of tensor have hollow markers.
+const DTYPES = ["fp32", "bf16", "fp16", "fp64"];
+const KINDS = ["loss", "gradient", "update", "norm", "weight", "buffer", "input", "output", "replicas"];
+const LETTER_WIDTH = 6.2;
+
+function lookOf(name) {
+  const index = Math.max(DTYPES.indexOf(name), KINDS.indexOf(name));
+  if (index < 0) return { marker: MARKERS[4], style: "series series-4" };
+  if (DTYPES.includes(name)) return { marker: MARKERS[index], style: `series series-${index}` };
+  const colour = (index + 3 + Math.floor(index / MARKERS.length)) % MARKERS.length;
+  return { marker: MARKERS[index % MARKERS.length], style: `series series-${colour} hollow` };
+}
+
 function figure(caption, height, ...parts) {
   const box = { viewBox: `0 0 ${CHART_WIDTH} ${height}`, role: "img", "aria-label": caption };
   return html("figure", {}, html("figcaption", {}, caption), svg("svg", box, parts));
@@ -37,7 +50,7 @@ function shareAxis(shares, left, top, bottom) {
   return { y, parts: [parts, line(left, bottom, CHART_WIDTH, bottom, "grid")] };
 }
 
-// series: [{name, points: [[x, share, note]]}]. The values of x are spaced evenly.
+// series: [{name, note, points: [[x, share, note]]}]. The values of x are spaced evenly.
 function lineChart(caption, xName, series) {
   const points = series.flatMap((one) => one.points);
   if (!points.length) return null;
@@ -46,15 +59,19 @@ function lineChart(caption, xName, series) {
   const x = (value) => left + ((xs.indexOf(value) + 0.5) / xs.length) * (CHART_WIDTH - left);
   const { y, parts } = shareAxis(points.map(([, used]) => used), left, 8, bottom);
   const every = Math.ceil(xs.length / 10);
-  let legendX = left;
-  const lines = series.map(({ name, points }, index) => {
+  let [legendX, legendY] = [left, 143];
+  const lines = series.map(({ name, note, points }) => {
+    const look = lookOf(name);
     const marker = (atX, atY, tip) =>
-      svg("path", { d: `M${atX},${atY}${MARKERS[index % 5]}` }, svg("title", {}, tip));
-    const legend = [marker(legendX + 4, 143, name), label(legendX + 12, 147, name)];
-    legendX += 28 + name.length * 6;
+      svg("path", { d: `M${atX},${atY}${look.marker}` }, svg("title", {}, tip));
+    const words = note ? `${name} (${note})` : name;
+    const width = 12 + words.length * LETTER_WIDTH;
+    if (legendX + width > CHART_WIDTH) [legendX, legendY] = [left, legendY + 15];
+    const legend = [marker(legendX + 4, legendY, name), label(legendX + 12, legendY + 4, words)];
+    legendX += width + 14;
     return svg(
       "g",
-      { class: `series series-${index % 5}` },
+      { class: look.style },
       svg("polyline", { points: points.map(([at, used]) => `${x(at)},${y(used)}`).join(" ") }),
       points.map(([at, used, note]) => {
         const tip = `${name}, ${xName} ${at}: ${share(used)}${note ? `, ${note}` : ""}`;
@@ -65,7 +82,8 @@ function lineChart(caption, xName, series) {
   });
   const ticks = xs.filter((_, index) => index % every === 0);
   const xAxis = ticks.map((value) => label(x(value), bottom + 17, String(value), "middle"));
-  return figure(caption, 152, parts, xAxis, label(left - 6, bottom + 17, xName, "end"), lines);
+  const xLabel = label(left - 6, bottom + 17, xName, "end");
+  return figure(caption, legendY + 9, parts, xAxis, xLabel, lines);
 }
 
 function rankChart(byRank) {
@@ -86,56 +104,5 @@ function rankChart(byRank) {
     const bar = svg("rect", { ...box, class: used <= 1 ? "under" : "over" }, tip);
     return [tick, bar, shares.length <= 8 && label(middle, y(used) - 4, share(used), "middle")];
   });
-  return figure("Error per rank", 170, parts, bars, label(left - 6, bottom + 17, "rank", "end"));
-}
-
-let hatchCount = 0;
-
-function heatMap(map) {
-  const rows = map.cells.filter(Boolean).map((row) => row.split(" ").map(toNumber));
-  if (!rows.length) return null;
-  const [left, width, height] = [18, CHART_WIDTH - 18, rows.length === 1 ? 44 : 150];
-  const worst = largest(rows.flat().filter(Number.isFinite), 1);
-  const hatch = `hatch-${hatchCount++}`;
-  const paint = (used) => {
-    if (!Number.isFinite(used)) return { fill: `url(#${hatch})` };
-    if (used <= 1) return { class: "within" };
-    return { class: "over", opacity: 0.35 + 0.65 * (Math.log(used) / Math.log(worst)) ** 2 };
-  };
-  const tiles = rows.map((row, r) =>
-    row.map((used, c) => {
-      const size = { width: width / row.length, height: height / rows.length };
-      const place = { x: left + c * size.width, y: r * size.height };
-      return svg("rect", { ...place, ...size, ...paint(used) }, svg("title", {}, share(used)));
-    }),
-  );
-  const edges = [
-    map.row_edges.map((at) => line(left - 3, at * height, CHART_WIDTH + 3, at * height, "edge")),
-    map.column_edges.map((at) => line(left + at * width, -3, left + at * width, height + 3, "edge")),
-  ].flat();
-  const swatch = (used) => (x, y) => svg("rect", { x, y, width: 10, height: 10, ...paint(used) });
-  const keys = [
-    [swatch(0), "in limit"],
-    worst > 1 && [swatch(worst), `up to ${share(worst)}`],
-    !rows.flat().every(Number.isFinite) && [swatch(NaN), "not finite"],
-    edges.length && [(x, y) => line(x, y + 5, x + 10, y + 5, "edge"), "shards"],
-  ].filter(Boolean);
-  let keyX = left;
-  const legend = keys.map(([draw, words]) => {
-    const parts = [draw(keyX, height + 24), label(keyX + 14, height + 33, words)];
-    keyX += 24 + words.length * 6;
-    return parts;
-  });
-  const stripes = { id: hatch, width: 5, height: 5, patternUnits: "userSpaceOnUse" };
-  const sideways = { transform: `translate(10 ${height / 2}) rotate(-90)` };
-  return figure(
-    "Error over the tensor",
-    height + 38,
-    svg("pattern", { ...stripes, patternTransform: "rotate(45)" }, line(2, 0, 2, 5, "hatch")),
-    svg("g", { "shape-rendering": "crispEdges", class: "heat-map" }, tiles),
-    edges,
-    svg("g", sideways, label(0, 0, map.row_label, "middle")),
-    label(left + width / 2, height + 16, map.column_label, "middle"),
-    legend,
-  );
+  return figure("RMS error per rank, over the limit", 170, parts, bars, label(left - 6, bottom + 17, "rank", "end"));
 }

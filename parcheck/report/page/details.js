@@ -1,11 +1,13 @@
 // What opens when a cell is chosen.
 
-const SIGNS = { pass: "✓", weak: "!", blind: "!", fail: "✕", error: "✕", xfail: "~", skip: "–", ignored: "–" };
+const SIGNS = {
+  pass: "✓", weak: "!", blind: "!", unjudged: "!", fail: "✕", error: "✕", xfail: "~", expected: "~", skip: "–", ignored: "–",
+};
 const MEASURES = {
-  error: "RMS distance from the float64 truth",
+  error: "The whole tensor's RMS distance from the truth",
   noise: "The oracle's own error in this dtype",
-  limit: "The RMS error allowed",
-  used: "The share of the allowance used, by the worst statistic",
+  limit: "The RMS error allowed for the whole tensor",
+  used: "The largest share of a limit: of the whole tensor's, or of a row's, a column's or an element's",
   detects: "The smallest relative error that would have been caught",
   rtol: "With atol, what torch.testing.assert_close would need to match the limit",
   atol: "With rtol, what torch.testing.assert_close would need to match the limit",
@@ -22,9 +24,11 @@ function readCell(lineNumber) {
   }
   const cell = JSON.parse(recordLines[lineNumber]);
   cell.comparisons = cell.comparisons.map(([tensor, check, step, measures, evidence]) => {
-    const [shape, name, kind, dtype, layout, verdict, tolerance, golden, cause] = tensors[tensor];
+    const [shape, name, statistic, note, kind, dtype, layout, judged, tolerance, golden, cause, truth, caught] =
+      tensors[tensor];
     const [error, noise, limit, used, detects, rtol, atol] = measures.split(" ").map(toNumber);
-    const about = { name, kind, shape, dtype, layout, verdict, tolerance, golden, cause };
+    const verdict = caught ? "expected" : judged;
+    const about = { name, kind, shape, dtype, layout, verdict, tolerance, golden, cause, statistic, note, truth };
     return { ...about, check, step, error, noise, limit, used, detects, rtol, atol, evidence };
   });
   return cell;
@@ -32,11 +36,14 @@ function readCell(lineNumber) {
 
 // `siblings` are the same test's cells at every world and dtype.
 function describeCell(cell, siblings, close) {
-  const failed = cell.comparisons.filter((comparison) => comparison.verdict === "fail");
-  const explained = failed.filter((comparison) => comparison.evidence);
+  const withEvidence = (verdict) => cell.comparisons.filter((one) => one.verdict === verdict && one.evidence);
+  const isTheCause = ({ cause }) => Number(cause === cell.cause);
+  const failed = withEvidence("fail").sort((a, b) => isTheCause(b) - isTheCause(a));
+  const expected = withEvidence("expected");
+  const explained = cell.status !== "xfail" && failed.some(isTheCause); // else the message says more
   const plots = [errorByWorld(siblings), errorByStep(cell)].filter(Boolean);
   const stopped = cell.ranks.some(({ stack, ending }) => stack && !ending.startsWith("raised"));
-  const run = document.querySelectorAll("main .facts").length > 1 ? [`run ${cell.run + 1}`] : [];
+  const run = byId("runs") ? [`run ${cell.run + 1}`] : [];
   return [
     html(
       "header",
@@ -52,10 +59,15 @@ function describeCell(cell, siblings, close) {
       html("h2", { id: "details-title" }, cell.nodeid),
       html("p", { class: "quiet" }, [...cell.facts, ...run].join(" · ")),
     ),
-    explained.length ? mismatches(explained) : section("Message", message(cell.message, stopped)),
-    cell.ranks.length && (stopped || !explained.length) && rankStates(cell.ranks),
+    section("Why this pass is weak", cell.weakness && html("p", {}, cell.weakness)),
+    !explained && section("Message", message(cell.message, stopped)),
+    cell.line && !(explained && failed[0].evidence.line) && html("p", {}, "Look at ", html("code", {}, cell.line)),
+    failed.length && mismatches(failed),
+    cell.ranks.length && (stopped || !explained) && rankStates(cell.ranks),
     section("Rerun", cell.rerun && copyable(cell.rerun)),
-    explained.length && cell.message && wholeMessage(cell.message),
+    explained && cell.message && wholeMessage(cell.message),
+    expected.length &&
+      html("details", {}, html("summary", {}, "Mismatches that the test expected"), mismatches(expected)),
     section("Warnings", cell.warnings.length && cell.warnings.map((words) => html("p", {}, words))),
     section("Audit", cell.audit && auditTable(cell.audit)),
     section("Trends", plots.length && html("div", { class: "charts" }, plots)),
@@ -64,6 +76,8 @@ function describeCell(cell, siblings, close) {
 }
 
 const section = (title, body) => body && [html("h3", {}, title), body];
+
+const footnote = (words) => html("p", { class: "quiet" }, html("small", {}, words));
 
 // A line apiece, so that one that wraps is indented.
 const block = (text) =>
@@ -84,8 +98,11 @@ function firstFew(items, count, draw, holder, wrap) {
   fill(holder, {}, items.slice(0, count).map(draw));
   if (items.length <= count) return holder;
   const showRest = () => {
-    more.remove();
     fill(holder, {}, items.slice(count).map(draw));
+    const next = more.nextElementSibling;
+    more.remove();
+    next.tabIndex = -1;
+    next.focus();
   };
   const words = `Show ${items.length - count} more ${items.length - count > 1 ? "tensors" : "tensor"}`;
   const more = wrap(html("button", { type: "button", click: showRest }, words));
@@ -122,7 +139,7 @@ function mismatches(comparisons) {
 }
 
 function mismatch(comparison) {
-  const { explanation, index, rank, value, expected, first_module, heat_map, by_rank, dump } =
+  const { explanation, index, rank, value, expected, first_module, line, heat_map, by_rank, dump } =
     comparison.evidence;
   const spell = (element) => number(toNumber(element), 6);
   const worst = [
@@ -130,13 +147,16 @@ function mismatch(comparison) {
     rank !== null && `on rank ${rank}`,
     value !== null && `is ${spell(value)}${expected === null ? "" : `, expected ${spell(expected)}`}`,
   ];
-  const { used, error, noise, limit } = comparison;
-  const sizes = `RMS ${number(error)}, noise ${number(noise)}, limit ${number(limit)}`;
+  const { used, error, noise, limit, statistic } = comparison;
+  const measured = error !== 0 || Number.isFinite(used); // a missing tensor, say, has no error
   const facts = [
     ["Cause", comparison.cause],
+    ["Look at", line && html("code", {}, line)],
     ["Tensor", [comparison.shape, comparison.dtype, comparison.layout].filter(Boolean).join(" · ")],
     ["First wrong module", first_module && html("code", {}, first_module)],
-    ["Error", `${share(used)} the allowance (${sizes})`],
+    ["Error", Number.isFinite(used) && `${share(used)} the limit${statistic && ` for the ${statistic}`}`],
+    ["Whole tensor", measured && `RMS error ${number(error)}, limit ${number(limit)}, noise ${number(noise)}`],
+    ["Truth", comparison.truth],
     ["Worst element", worst.filter(Boolean).join(" ")],
   ].filter(([, fact]) => fact);
   const term = ([name, fact]) => html("div", {}, html("dt", {}, name), html("dd", {}, fact));
@@ -147,32 +167,6 @@ function mismatch(comparison) {
     html("div", { class: "charts" }, heat_map && heatMap(heat_map), rankChart(by_rank)),
     dump && [html("p", { class: "quiet" }, "Load the tensors"), copyable(dump)],
   ];
-}
-
-// Ranks that did the same share a column, and ranks that stand at the same place share a stack.
-function rankStates(ranks) {
-  const nameOf = (group) => `rank${group.length > 1 ? "s" : ""} ${group.map((one) => one.rank).join(", ")}`;
-  const groups = [...groupBy(ranks, (one) => JSON.stringify([one.ending, one.collectives])).values()];
-  const depth = largest(ranks.map((one) => one.collectives.length));
-  const headings = groups.map((group) =>
-    heading([nameOf(group), html("small", {}, group[0].ending)], { class: "wraps" }),
-  );
-  const rows = Array.from({ length: depth }, (_, row) => {
-    const calls = groups.map(([first]) => first.collectives[row]);
-    const cells = groups.map(([first], column) => {
-      const last = row === first.collectives.length - 1;
-      const differs = last && calls.some((call) => call !== calls[column]);
-      return html("td", { class: differs ? "wraps differs" : "wraps" }, calls[column]);
-    });
-    return html("tr", {}, cells);
-  });
-  const stacks = [...groupBy(ranks.filter((one) => one.stack), (one) => one.stack)];
-  const stack = ([frames, group], index) => {
-    const summary = html("summary", {}, `Stack of ${nameOf(group)}`);
-    return html("details", { open: index < 4 && "" }, summary, block(frames));
-  };
-  const title = depth ? "Each rank's last collectives, oldest first" : "Ranks";
-  return section(title, [sheet(headings, html("tbody", {}, rows), "calls"), stacks.map(stack)]);
 }
 
 function auditTable({ faults, possible }) {
@@ -194,13 +188,17 @@ function auditTable({ faults, possible }) {
 
 function comparisonTable(comparisons) {
   const manyChecks = comparisons.some(({ check }) => check !== comparisons[0].check);
-  const urgency = ({ verdict }) => ({ fail: 0, blind: 1 })[verdict] ?? 2;
+  const truths = new Set(comparisons.map(({ truth }) => truth).filter(Boolean));
+  const urgency = ({ verdict }) => ({ fail: 0, blind: 1, weak: 1, unjudged: 1 })[verdict] ?? 2;
   const row = (comparison) => {
-    const { verdict, shape, dtype, layout, tolerance, golden, check } = comparison;
-    const about = [manyChecks && `check ${check}`, shape, dtype, layout].filter(Boolean).join(" · ");
-    const spell = (name) => (name === "used" ? share : number)(comparison[name]);
-    const exact = verdict === "pass" && Object.keys(MEASURES).every((name) => comparison[name] === 0);
-    const remark = verdict === "ignored" ? "left out by the test" : exact && "holds exactly";
+    const { verdict, shape, dtype, layout, tolerance, golden, check, note, truth, statistic } = comparison;
+    const bare = Object.keys(MEASURES).every((name) => comparison[name] === 0);
+    const about = [manyChecks && `check ${check}`, (dtype || !bare) && shape, dtype, layout];
+    const spell = (name) =>
+      name === "used" ? [share(comparison.used), html("small", {}, statistic)] : number(comparison[name]);
+    const remark =
+      { ignored: "left out by the test", unjudged: "not judged" }[verdict] ??
+      (bare && (verdict === "pass" ? "holds exactly" : "not measured"));
     return html(
       "tr",
       { class: verdict },
@@ -209,7 +207,9 @@ function comparisonTable(comparisons) {
         "td",
         { class: "wraps" },
         titleOf(comparison),
-        html("small", {}, about),
+        html("small", {}, about.filter(Boolean).join(" · ")),
+        note && html("small", { class: "why" }, note),
+        truths.size > 1 && truth && html("small", {}, `truth: ${truth}`),
         golden && html("small", {}, `golden ${golden}`),
         tolerance && html("small", { class: "override" }, `tolerance override: ${tolerance}`),
       ),
@@ -223,17 +223,20 @@ function comparisonTable(comparisons) {
   const wrap = (button) => html("tr", {}, html("td", { colspan: 9 }, button));
   const body = firstFew(sorted, COMPARISONS_AT_FIRST, row, html("tbody"), wrap);
   const key =
-    "error: RMS distance from the truth. noise: the oracle's own. detects: the smallest relative " +
-    "error that would have been caught. rtol, atol: the equivalent for torch.testing.assert_close.";
+    "error, noise and limit are RMS values of the whole tensor; noise is the oracle's own error. " +
+    "Each row, column and element has a limit too, and used is the largest share of any limit, so it " +
+    "can exceed error / limit. detects: the smallest relative error that would have been caught. " +
+    "rtol, atol: the equivalent for torch.testing.assert_close.";
   return [
+    truths.size === 1 && html("p", { class: "quiet" }, `Truth: ${[...truths][0]}`),
     sheet([heading("verdict"), heading("tensor"), measures], body),
-    html("p", { class: "quiet" }, html("small", {}, key)),
+    footnote(key),
   ];
 }
 
 // One series a name, each point the largest share at its x.
 function worstSeries(entries) {
-  const judged = entries.filter(({ comparison }) => comparison.verdict !== "ignored");
+  const judged = entries.filter(({ comparison }) => !["ignored", "unjudged", "expected"].includes(comparison.verdict));
   return [...groupBy(judged, ({ name }) => name)].map(([name, own]) => {
     const points = [...groupBy(own, ({ x }) => x)].map(([x, here]) => [
       x,

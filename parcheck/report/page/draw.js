@@ -17,6 +17,14 @@ const svg = (tag, attributes = {}, ...children) =>
 
 const byId = (id) => document.getElementById(id);
 
+function decoded(address) {
+  try {
+    return decodeURIComponent(address);
+  } catch {
+    return address;
+  }
+}
+
 // Python prints "inf" and "nan"; results.json spells them "Infinity" and "NaN".
 const toNumber = (value) => Number(String(value).replace("inf", "Infinity"));
 

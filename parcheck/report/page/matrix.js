@@ -1,103 +1,107 @@
-// The page's behaviour: filters, keys, and the address, which names the open cell.
+// The page's behaviour: the address, the open cell, the matrix's headers, and keys.
 
 const panel = byId("details");
-const table = byId("matrix");
-const search = byId("search");
-const allCells = () => [...table.querySelectorAll(".cell")];
-const statusButtons = [...document.querySelectorAll("#filters [data-status]")];
+const notice = byId("notice");
+const SHOWN_CELLS = "tr:not([hidden]) .cell:not([hidden])";
 
-let rowLimit = Number(table?.dataset.page);
 let openCell = null;
 let opener = null;
 
-function decoded(address) {
-  try {
-    return decodeURIComponent(address);
-  } catch {
-    return address;
-  }
+// The address is #TARGET?FILTERS, where the target is a cell or a section.
+
+function addressOf(target, query = readFilters()) {
+  const hash = String(query) ? `#${target}?${query}` : target && `#${target}`;
+  return location.pathname + location.search + hash;
 }
 
-// Filters
-
-const searchTexts = new Map();
-
-function searchText(cell) {
-  if (!searchTexts.has(cell)) {
-    const dtype = table.tHead.rows[1].cells[cell.parentNode.cellIndex - 1].textContent;
-    const variant = cell.closest("tr").querySelector("em")?.textContent ?? "";
-    const words = [decoded(cell.getAttribute("href")), cell.title, dtype, variant];
-    searchTexts.set(cell, words.join(" ").toLowerCase());
-  }
-  return searchTexts.get(cell);
+function readAddress() {
+  const [target, ...query] = location.hash.slice(1).split("?");
+  return { target, query: new URLSearchParams(query.join("?")) };
 }
 
-function applyFilters() {
-  const words = search.value.toLowerCase().replace(/\bworld +(?=\d)/g, "world").split(/\s+/).filter(Boolean);
-  const statuses = statusButtons.filter((button) => button.getAttribute("aria-pressed") === "true");
-  const wanted = (cell) =>
-    (!statuses.length || statuses.some((button) => cell.classList.contains(button.dataset.status))) &&
-    words.every((word) => searchText(cell).includes(word));
-  let [rowCount, matches, total] = [0, 0, 0];
-  for (const body of table.tBodies) {
-    const [fileRow, ...rows] = body.rows;
-    for (const row of rows) {
-      let found = 0;
-      for (const cell of row.querySelectorAll(".cell")) {
-        found += cell.toggleAttribute("hidden", !wanted(cell)) ? 0 : 1;
-        total += 1;
-      }
-      matches += found;
-      rowCount += found ? 1 : 0;
-      row.toggleAttribute("hidden", !found || (rowCount > rowLimit && !row.contains(openCell)));
-    }
-    fileRow.toggleAttribute("hidden", rows.every((row) => row.hidden));
-  }
-  byId("matches").textContent = matches === total ? "" : `${matches} of ${total} tests match`;
-  offerMore(rowCount);
+function go(target, query) {
+  history.pushState(null, "", addressOf(target, query));
+  followAddress();
 }
 
-function offerMore(rowCount) {
-  byId("more").hidden = rowCount <= rowLimit;
-  byId("more").textContent = `Show more (${rowCount - rowLimit} rows are not shown)`;
-}
-
-function setFilters(words) {
-  search.value = words;
-  for (const button of statusButtons) button.setAttribute("aria-pressed", "false");
+function filtersChanged() {
   applyFilters();
+  fitMatrix();
+  history.replaceState(null, "", addressOf(readAddress().target));
 }
-
-// The open cell
 
 function followAddress() {
-  const address = decoded(location.hash);
-  const cell = address && allCells().find((one) => decoded(one.getAttribute("href")) === address);
+  const { target, query } = readAddress();
+  if (table && String(query) !== String(readFilters())) setFilters(query);
+  const name = decoded(target);
+  const isNamed = (cell) => decoded(cell.getAttribute("href")) === `#${name}`;
+  const cell = name && [...document.querySelectorAll("#matrix .cell")].find(isNamed);
+  const part = !cell && name && byId(name);
   const closed = openCell;
   closed?.removeAttribute("aria-current");
   openCell = cell || null;
   panel.hidden = !cell;
+  notice.hidden = Boolean(cell || part || !name);
   document.body.classList.toggle("open", Boolean(cell));
-  if (!cell) {
-    if (closed && !address) (opener?.offsetParent ? opener : closed).focus();
-    return;
+  if (cell) return openDetails(cell);
+  fitMatrix();
+  if (part) {
+    part.tabIndex = -1;
+    part.scrollIntoView();
+    part.focus({ preventScroll: true });
+  } else if (name) {
+    sayMissing(name);
+  } else if (closed) {
+    [opener, closed, search].find((one) => one?.offsetParent && !one.hidden).focus();
   }
-  if (cell.hidden) setFilters("");
+}
+
+function sayMissing(name) {
+  const test = name.split("[")[0];
+  const searchFor = () => go("tests", new URLSearchParams({ search: test }));
+  notice.replaceChildren();
+  fill(notice, {}, [
+    ["The link leads to ", html("code", {}, name), ", which is not in this report. "],
+    table && html("button", { type: "button", click: searchFor }, "Search for this test"),
+  ]);
+  notice.focus();
+}
+
+// The open cell
+
+function openDetails(cell) {
+  cell.setAttribute("aria-current", "true");
+  if (cell.hidden) {
+    setFilters(new URLSearchParams());
+    history.replaceState(null, "", addressOf(readAddress().target));
+  }
   const row = cell.closest("tr");
   row.hidden = row.parentNode.rows[0].hidden = false;
-  cell.setAttribute("aria-current", "true");
   const siblings = [...row.querySelectorAll(".cell")].map((one) => readCell(one.dataset.line));
   panel.replaceChildren();
-  fill(panel, {}, describeCell(readCell(cell.dataset.line), siblings, closeDetails));
+  fill(panel, {}, describeCell(readCell(cell.dataset.line), siblings, () => go("")));
   panel.scrollTop = 0;
+  fitMatrix();
   opener = document.activeElement.closest("main a");
   (opener ?? cell).scrollIntoView({ block: "nearest", inline: "nearest" });
   panel.focus();
 }
 
-function closeDetails() {
-  history.pushState(null, "", location.pathname + location.search);
-  followAddress();
+// A matrix that is too wide scrolls by itself. Its header then sticks to the scroller and not to the
+// window, so it has to be moved down by as much of the scroller as is above the window.
+
+function fitMatrix() {
+  if (!table) return;
+  const scroller = table.parentNode;
+  scroller.classList.toggle("crowded", table.offsetWidth > scroller.offsetWidth);
+  scroller.style.scrollPaddingLeft = `${table.tHead.rows[0].cells[0].offsetWidth}px`;
+  pinHeader();
+}
+
+function pinHeader() {
+  const scroller = table.parentNode;
+  const above = scroller.matches(".crowded") ? -scroller.getBoundingClientRect().top : 0;
+  table.tHead.style.top = `${Math.max(0, above)}px`;
 }
 
 // Keys
@@ -117,7 +121,7 @@ function neighbour(cell, key) {
 function onKey(event) {
   if (event.ctrlKey || event.metaKey || event.altKey) return;
   if (event.key === "Escape" && openCell) {
-    closeDetails();
+    go("");
   } else if (event.key === "/" && event.target !== search) {
     search.focus();
   } else if (event.key.startsWith("Arrow") && event.target.matches(".cell")) {
@@ -139,35 +143,54 @@ byId("theme").addEventListener("click", () => {
 if (byId("trends")) {
   const { world, step } = JSON.parse(byId("trends").dataset.trends);
   fill(byId("trends"), {}, [
-    lineChart("Error against world size", "world", world),
-    lineChart("Error against training step", "step", step),
+    lineChart("The same tests' error against world size", "world", world),
+    lineChart("The same tests' error against training step", "step", step),
   ]);
 }
 
+// Links within the page keep the filters.
+addEventListener("click", (event) => {
+  const link = event.target.closest("a[href^='#']");
+  if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  go(link.getAttribute("href").slice(1));
+});
+
 if (table) {
-  search.addEventListener("input", applyFilters);
+  byId("filters").addEventListener("input", filtersChanged);
   byId("filters").addEventListener("submit", (event) => {
     event.preventDefault();
-    table.querySelector("tr:not([hidden]) .cell:not([hidden])")?.focus();
+    table.querySelector(SHOWN_CELLS)?.focus();
   });
   for (const button of statusButtons) {
     button.addEventListener("click", () => {
-      button.setAttribute("aria-pressed", button.getAttribute("aria-pressed") !== "true");
-      applyFilters();
+      button.setAttribute("aria-pressed", !isPressed(button));
+      filtersChanged();
     });
   }
-  for (const button of document.querySelectorAll("[data-cause]")) {
+  byId("clear").addEventListener("click", () => {
+    setFilters(new URLSearchParams());
+    filtersChanged();
+    search.focus();
+  });
+  for (const button of document.querySelectorAll("button[data-filter]")) {
     button.addEventListener("click", () => {
-      setFilters(button.dataset.cause);
-      byId("tests").scrollIntoView();
+      go("tests", new URLSearchParams({ [button.dataset.filter]: button.value }));
+      table.querySelector(SHOWN_CELLS)?.focus();
     });
   }
   byId("more").addEventListener("click", () => {
+    const before = new Set(table.querySelectorAll(SHOWN_CELLS));
     rowLimit *= 3;
-    applyFilters();
+    filtersChanged();
+    const cells = [...table.querySelectorAll(SHOWN_CELLS)];
+    (cells.find((cell) => !before.has(cell)) ?? cells.at(-1)).focus();
   });
   offerMore(table.querySelectorAll("tbody tr:not(.file)").length);
   addEventListener("keydown", onKey);
-  addEventListener("hashchange", followAddress);
-  followAddress();
+  addEventListener("resize", fitMatrix);
+  addEventListener("scroll", pinHeader);
 }
+
+addEventListener("popstate", followAddress);
+followAddress();
