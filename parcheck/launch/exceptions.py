@@ -23,6 +23,8 @@ def describe(error: BaseException) -> Error:
         stack=stack,
         ours=isinstance(error, Mismatch | UsageError),
         traceback=f"{stack}\n{summary}".strip("\n"),
+        tensors=list(error.tensors) if isinstance(error, Mismatch) else [],
+        line=getattr(error, "line", "") if isinstance(error, Mismatch) else "",
     )
 
 

@@ -27,6 +27,7 @@ class Failure:
     phase: str = "call"
     expected: str | None = None  # the reason, if it is an expected failure
     unraised: BaseException | None = None  # stands for a failure that no rank raised, as a crash
+    line: str = ""  # the file:line that the diagnosis points at
     ranks: list[RankState] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -139,7 +140,7 @@ class _Account:
         first, newline, rest = error.summary.partition("\n")
         headline = f"{first} [{name_ranks(alike)}]{newline}{rest}"
         text = self._traceback(alike, first=True)
-        return Failure(error.cause, headline, text, error.phase, error.expected)
+        return Failure(error.cause, headline, text, error.phase, error.expected, line=error.line)
 
     def _alike(self) -> list[list[int]]:
         """The ranks that raised, grouped by traceback."""
@@ -216,6 +217,7 @@ class _Account:
         state = RankState(rank, "finished" if rank in attempt.done else "waiting")
         state.stack = attempt.last_output.get(rank, LastOutput()).stack
         state.collectives = attempt.recent.get(rank, [])
+        state.pairings = attempt.pairings.get(rank, [])
         if rank in attempt.ended:
             state.ending = attempt.ended[rank].removeprefix("was ")
         elif rank in self._errors:

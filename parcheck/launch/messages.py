@@ -93,6 +93,8 @@ class Error(Struct, omit_defaults=True):
     stack: str  # the user's own frames, with their source
     ours: bool  # a Mismatch or a UsageError, whose message is the whole story
     traceback: str = ""
+    tensors: list[str] = []  # of a Mismatch, the comparisons that failed
+    line: str = ""  # of a Mismatch, where the diagnosis points
     phase: str = "call"  # or pytest's "setup" or "teardown"
     expected: str | None = None  # the reason, if the test is marked as expected to fail so
 

@@ -37,6 +37,7 @@ from parcheck.launch.messages import (
     unpack,
 )
 from parcheck.launch.output import STACK_SIGNAL, OutputFiles
+from parcheck.streams import outlive_reader
 
 # The supervisor bounds every wait, and lets a debugger take its time; the backend need not.
 BACKEND_TIMEOUT = timedelta(days=1)
@@ -81,6 +82,7 @@ class Rank:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):  # whole lines, so that ranks' do not mix
                 stream.reconfigure(line_buffering=True, write_through=False)
+                outlive_reader(stream)
         self.dump_stacks_to_file()
         threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
         torch.set_num_threads(max(1, int(threads)) if threads.isdigit() else 1)

@@ -13,6 +13,7 @@ from rich.console import Console
 from parcheck.plugin.recording import Recording
 from parcheck.report import terminal
 from parcheck.results import Cell
+from parcheck.streams import outlive_reader
 
 
 class Display:
@@ -25,6 +26,7 @@ class Display:
         self._has_bar = config.getoption("verbose") < 0 and config.getoption("capture") != "no"
         # Its own descriptor: pytest points stdout at a file while an ordinary test runs.
         self._file = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding, errors="replace")
+        outlive_reader(self._file)
         colour = {"yes": True, "no": False}.get(config.getoption("color"))
         self._console = Console(file=self._file, force_terminal=colour, highlight=False)
         recording.on_cell = self._advance

@@ -17,6 +17,7 @@ from parcheck.errors import UsageError
 from parcheck.launch import machine
 from parcheck.plugin import marker, stash
 from parcheck.plugin.launcher import Launcher
+from parcheck.report import folder
 from parcheck.report.text import plural
 from parcheck.results import Cell, Results, RunInfo
 
@@ -64,6 +65,8 @@ class Recording:
         """Asked for by name, reports open now: no earlier one outlives a run killed early."""
         if self._config.getoption("parcheck_command") or self._config.getoption("parcheck_out"):
             self._open_reports()
+        elif self._settings.out is not None:
+            folder.claim(self._settings.out)
 
     def _run_info(self, placement: str) -> RunInfo:
         versions = {"parcheck": __version__, "python": platform.python_version()}
@@ -121,6 +124,7 @@ class Recording:
                 self.writer.add(cell)
         self.on_cell(cell)
 
+    @pytest.hookimpl(tryfirst=True)  # so that another plugin's error here costs no reports
     def pytest_sessionfinish(self, session: pytest.Session, exitstatus: int) -> None:
         codes = pytest.ExitCode
         from_command = self._config.getoption("parcheck_command")

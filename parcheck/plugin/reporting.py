@@ -32,6 +32,8 @@ def fill(
 ) -> Failure | None:
     """Complete the cell. Returns the failure, which warning filters or --strict may have made."""
     results = run_results(attempt).values()
+    for rank, result in run_results(attempt).items():
+        _mark_caught(result, cut_short=rank in attempt.searches)
     comparisons = (comparison for result in results for comparison in result.comparisons)
     cell.comparisons = sorted(comparisons, key=lambda comparison: comparison.check)
     cell.seconds = attempt.seconds
@@ -64,8 +66,22 @@ def _filtered(item: pytest.Item, messages: list[str]) -> list[RankWarning]:
     return [describe_warning(warning) for warning in caught]
 
 
+def _mark_caught(result: RunResult, cut_short: bool) -> None:
+    """A failed check whose Mismatch is not among its rank's errors was caught by the test.
+
+    If the rank was `cut_short` as it searched for a cause, its last such check never got to raise.
+    """
+    caught = [comparison for comparison in result.comparisons if comparison.verdict == "fail"]
+    escaped = [[one.name for one in caught]] if cut_short else []
+    for names in escaped + [error.tensors for error in result.errors]:
+        check = max((one.check for one in caught if one.name in names), default=None)
+        caught = [one for one in caught if one.check != check]
+    for comparison in caught:
+        comparison.expected = True
+
+
 def _fill_failure(cell: Cell, item: pytest.Item, failure: Failure) -> None:
-    cell.cause, cell.ranks = failure.cause, failure.ranks
+    cell.cause, cell.line, cell.ranks = failure.cause, failure.line, failure.ranks
     if failure.unraised:  # no rank has applied the xfail markers to it
         failure.expected = pytest_private.xfail_reason(item, failure.unraised)
     if failure.expected is not None:

@@ -103,7 +103,9 @@ class Runner:
         if attempt.raised or not fit:
             fit = fit and monitor is not None and monitor.in_step()
             if monitor:
-                attempt.recent = {rank: monitor.recent(rank) for rank in range(pool.world)}
+                for rank in range(pool.world):
+                    attempt.recent[rank] = monitor.recent(rank)
+                    attempt.pairings[rank] = monitor.pairings(rank)
         fit = fit and len({result.skipped is None for result in results}) == 1
         if fit and not case.fresh and any(result.has_leftover_groups for result in results):
             fit = Supervisor(pool).run(DestroyGroups(), DESTROY_SECONDS).complete

@@ -8,25 +8,15 @@ import pytest
 
 from parcheck.errors import HiddenBugWarning
 from parcheck.launch.failure import Failure
+from parcheck.report import overview
 from parcheck.results import Cell, Comparison
 
 WEAK = "parcheck_weak"  # the attribute of a call's report that says why its test is weak
-_MOST_NAMES = 3  # of tensors that share a reason: a model may have hundreds
 
 
 def reasons(comparisons: list[Comparison]) -> str:
     """Why a test that passed with these comparisons is weak, a line each. Empty if it is not."""
-    names: dict[str, dict[str, None]] = {}
-    for comparison in comparisons:
-        if comparison.verdict in ("weak", "blind"):
-            reason = comparison.note or "the comparison could not have failed"
-            names.setdefault(reason, {})[comparison.name] = None
-    return "\n".join(f"{_first_few(list(these))}: {reason}" for reason, these in names.items())
-
-
-def _first_few(names: list[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")
+    return "\n".join(overview.weak_reasons(comparisons))
 
 
 def strict_failure(cell: Cell) -> Failure | None:

@@ -99,8 +99,7 @@ def _records(cells: list[Cell]) -> Iterator[Any]:
     tensors: dict[tuple[Any, ...], int] = {}
 
     def compact(c: Comparison) -> list[Any]:
-        note = c.note or overview.DOUBTFUL.get(c.verdict, "")
-        words = overview.tensor_name(c), overview.statistic_name(c), note
+        words = overview.tensor_name(c), overview.statistic_name(c), overview.doubt(c)
         tensor = (str(c.shape), *words, *_description(c))
         measures = _MEASURES % (c.error, c.noise, c.limit, c.used, c.detects, c.rtol, c.atol)
         record = [tensors.setdefault(tensor, len(tensors)), c.check, c.step, measures]
@@ -116,15 +115,18 @@ def _records(cells: list[Cell]) -> Iterator[Any]:
             "dtype": text.short_dtype(cell.dtype),
             "run": cell.run,
             "facts": _facts(cell),
-            "message": text.printable(cell.message),
+            "message": text.printable(cell.message or _weakness(cell)),
             "rerun": text.printable(cell.rerun),
             "warnings": cell.warnings,
-            "weakness": overview.why_weak(cell) if cell.status == "weak" else "",
             "ranks": [encode(rank) for rank in cell.ranks],
             "audit": cell.audit and encode(cell.audit),
             "comparisons": [compact(comparison) for comparison in cell.comparisons],
         }
     yield list(tensors)
+
+
+def _weakness(cell: Cell) -> str:
+    return overview.why_weak(cell) if cell.status == "weak" else ""
 
 
 def _facts(cell: Cell) -> list[str]:

@@ -22,11 +22,8 @@ STATUSES = {
 BROKEN = ("fail", "error")
 PASSING = ("pass", "weak")
 WEAK_MEANS = "passed, but verified too little to rule out a bug"
-DOUBTFUL = {  # comparisons' verdicts, each with its reason where the comparison gives none
-    "blind": "zeros would also pass",
-    "weak": "it says too little",
-    "unjudged": "it was not judged",
-}
+_DOUBTS = {"blind": "zeros would also pass", "weak": "it says too little"}  # if it has no note
+_MOST_LISTED = 3  # of tensors that share a reason, say: a model may have hundreds
 _STATISTICS = {
     "tensor": "whole tensor",
     "row": "worst row",
@@ -208,19 +205,27 @@ def what_and_why(cell: Cell) -> str:
     return headline(cell)
 
 
-def why_weak(cell: Cell) -> str:
-    """Each reason why a test's pass says too little, after the tensors that it holds for."""
+def weak_reasons(comparisons: Iterable[Comparison]) -> list[str]:
+    """Each reason why a pass with these comparisons is weak, after the tensors it holds for."""
     names: dict[str, dict[str, None]] = defaultdict(dict)
-    for comparison in cell.comparisons:
-        if comparison.verdict in DOUBTFUL:
-            names[comparison.note or DOUBTFUL[comparison.verdict]][tensor_name(comparison)] = None
-    reasons = [f"{_first_few(list(own), ', ')}: {why.rstrip('.')}" for why, own in names.items()]
-    return one_line(_first_few(reasons, "; "))
+    for comparison in comparisons:
+        if comparison.verdict in ("weak", "blind"):
+            names[doubt(comparison)][tensor_name(comparison)] = None
+    return [f"{_first_few(list(own), ', ')}: {why}" for why, own in names.items()]
+
+
+def doubt(comparison: Comparison) -> str:
+    return comparison.note or _DOUBTS.get(comparison.verdict, "")
+
+
+def why_weak(cell: Cell) -> str:
+    reasons = weak_reasons(cell.comparisons) or cell.message.splitlines()
+    return one_line(_first_few([reason.rstrip(".") for reason in reasons], "; "))
 
 
 def _first_few(items: list[str], separator: str) -> str:
-    more = [f"and {len(items) - 3} more"] if len(items) > 3 else []
-    return separator.join(items[:3] + more)
+    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return separator.join(items[:_MOST_LISTED]) + more
 
 
 def loosened(cells: Iterable[Cell]) -> list[Cell]:

@@ -1,4 +1,5 @@
 import pytest
+from real_run import RealRun
 
 from parcheck.cli import main
 from parcheck.report import writer
@@ -34,3 +35,8 @@ def command(capsys, monkeypatch, tmp_path):
         return code, "".join(capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def real_run(tmp_path_factory):
+    return RealRun(tmp_path_factory.mktemp("real_run"))

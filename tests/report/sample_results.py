@@ -9,6 +9,7 @@ from parcheck.results import (
     Evidence,
     Fault,
     HeatMap,
+    Pairing,
     RankState,
     Results,
     RunInfo,
@@ -75,6 +76,8 @@ def mismatch(name="test_norm", **changes):
             "dim 0",
             "dim 1",
             row_edges=[0.5],
+            shape=[4, 3],
+            ranks=[[[0]], [[1]]],
         ),
         first_module="blocks.0.norm",
         dump="reports/dumps/norm.safetensors",
@@ -96,6 +99,8 @@ def hang():
         RankState(0, "waiting", "File a.py, line 7, in step", ["broadcast a.py:3", "recv a.py:7"]),
         RankState(1, "finished", "File a.py, line 9, in done", ["broadcast a.py:3"]),
     ]
+    ranks[0].pairings = [Pairing("world", 1), Pairing("from 1 to 0", 1, absent=[1])]
+    ranks[1].pairings = [Pairing("world", 1)]
     message = "rank 0 waits for rank 1, which has finished"
     return cell("test_pipe", "fail", cause="deadlock", message=message, ranks=ranks, comparisons=[])
 
@@ -143,17 +148,39 @@ def everything():
     return Results([run_info()], cells)
 
 
+def doubtful():
+    """A pass with each kind of doubt, and with the tensors that only some checks have."""
+    comparisons = [
+        comparison("weight weight", 0.0, truth="float64"),
+        comparison("buffer running_mean", 0.75, error=1.1e-4, limit=3.2e-4, statistic="row"),
+        comparison(
+            "input 0 afterwards", verdict="weak", note="it cannot be paired", truth="float32"
+        ),
+        Comparison("loss", "loss", "unjudged", step=2, note="the step was skipped"),
+    ]
+    return cell("test_state", "weak", comparisons=comparisons)
+
+
+def merged():
+    """Three runs: two shards by world that pass, and one on a GPU that fails."""
+    runs = [run_info(), run_info(command="parcheck run --world 4"), run_info(placement="NCCL")]
+    race = mismatch("test_mlp", device="cuda", run=2, cause="stream-race", line="model.py:12")
+    race.comparisons[1].cause = "stream-race"
+    return Results(runs, [cell(), cell(world=4, run=1), cell("test_once", run=1), race])
+
+
 def hostile():
     """The same text, which no format may obey, in every field that a user controls."""
     failed = mismatch(f"test_x[{HOSTILE}]", file=HOSTILE, cause=HOSTILE, mesh=HOSTILE)
-    failed.message = failed.rerun = HOSTILE
+    failed.message = failed.rerun = failed.line = HOSTILE
     failed.warnings = [HOSTILE]
     failed.ranks = [RankState(0, HOSTILE, HOSTILE, [HOSTILE])]
     failed.audit = Audit([Fault(HOSTILE, HOSTILE, HOSTILE, HOSTILE, "survived")], 1)
     wrong = failed.comparisons[1]
     wrong.name = wrong.layout = wrong.tolerance = wrong.cause = wrong.kind = HOSTILE
+    wrong.note = wrong.truth = wrong.statistic = HOSTILE
     evidence = wrong.evidence
-    evidence.explanation = evidence.first_module = evidence.dump = HOSTILE
+    evidence.explanation = evidence.first_module = evidence.dump = evidence.line = HOSTILE
     evidence.heat_map.row_label = HOSTILE
     info = run_info(command=HOSTILE, machine=HOSTILE, commit=HOSTILE, versions={HOSTILE: HOSTILE})
     return Results([info], [failed])

@@ -26,7 +26,8 @@ def test_report_merges_machines_and_counts_a_run_given_twice_once(stored, comman
     merged = store.load(tmp_path / "all")
     assert [(one.device, one.run) for one in merged.cells] == [("cpu", 0), ("cuda", 1)]
     assert (code, merged.runs[1].machine) == (0, "H100")
-    assert "test_mlp (cpu)   pass" in text and "test_mlp (cuda)  FAIL" in text
+    assert "test_mlp (cpu, run 1)   pass" in text and "test_mlp (cuda, run 2)  FAIL" in text
+    assert "run 1  Passed: 1 passed" in text and "run 2  Failed: 1 failed" in text
 
 
 def test_a_later_pass_does_not_hide_a_failure(stored, command):

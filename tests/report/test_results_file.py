@@ -5,12 +5,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from sample_results import cell, everything, mismatch, run_info
+from sample_results import cell, comparison, everything, mismatch, run_info
 
 from parcheck import UsageError, load_results
 from parcheck.report import store
 from parcheck.report.folder import REPORTS
 from parcheck.report.writer import RunWriter
+from parcheck.results import Results
 
 HERE = Path(__file__).parent
 
@@ -30,6 +31,34 @@ def test_format_1_still_opens(tmp_path, command):
     assert "missing-reduction" in (tmp_path / "index.html").read_text()
 
 
+def test_format_1_loses_nothing_when_it_is_written_again(stored):
+    def within(old, new):
+        if isinstance(old, dict):
+            return all(within(old[key], new[key]) for key in old)
+        if isinstance(old, list):
+            return len(old) == len(new) and all(map(within, old, new))
+        return old == new
+
+    old = strict_json(HERE / "format-1.json")
+    new = strict_json(stored(store.load(HERE / "format-1.json")) / "results.json")
+    assert within(old | {"version": 2}, new)
+
+
+@pytest.mark.parametrize(
+    ("cause", "expected"),
+    [("scaled", [True, False, False]), ("exception", [True] * 3), ("", [True] * 3)],
+)
+def test_format_1_learns_which_mismatches_its_tests_caught(stored, cause, expected):
+    failed = [
+        comparison(used=9, check=check, cause=own)
+        for check, own in [(0, "scaled"), (1, "scaled"), (1, "unexplained")]
+    ]
+    one = cell(status="fail" if cause else "pass", cause=cause, comparisons=failed)
+    file = stored(Results([run_info()], [one])) / "results.json"
+    file.write_text(file.read_text().replace('"version":2', '"version":1'))
+    assert [each.expected for each in store.load(file).cells[0].comparisons] == expected
+
+
 def test_the_file_is_strict_json_after_every_test(tmp_path):
     writer = RunWriter(tmp_path, run_info())
     for count, one in enumerate(everything().cells):
@@ -38,7 +67,7 @@ def test_the_file_is_strict_json_after_every_test(tmp_path):
         writer.add(one)
     writer.finish("finished")
     data = strict_json(tmp_path / "results.json")
-    assert (data["version"], len(data["cells"]), data["runs"][0]["state"]) == (1, 16, "finished")
+    assert (data["version"], len(data["cells"]), data["runs"][0]["state"]) == (2, 16, "finished")
 
 
 def test_a_killed_run_leaves_its_results_and_no_stale_report(stored, command):
@@ -101,8 +130,8 @@ def test_a_finished_file_cut_anywhere_is_refused(stored):
         (lambda text: "\udc89PNG", "is not text"),
         (lambda text: '{"tests": []}', "not parcheck's results.json"),
         (lambda text: "[]", "not parcheck's results.json"),
-        (lambda text: text.replace('"version":1', '"version":2'), "version 2.*upgrade parcheck"),
-        (lambda text: text.replace('"version":1', '"version":"x"'), "format version is 'x'"),
+        (lambda text: text.replace('"version":2', '"version":3'), "version 3.*upgrade parcheck"),
+        (lambda text: text.replace('"version":2', '"version":"x"'), "format version is 'x'"),
         (lambda text: text.replace('"cells":[\n', '"other":['), 'needs both "runs" and "cells"'),
         (lambda text: text.replace('"world":4', '"world":"four"'), r"cells\[3\].world"),
         (lambda text: text.replace('"run":0', '"run":1'), "a run that is not in"),

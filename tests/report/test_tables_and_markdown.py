@@ -7,7 +7,17 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from markdown_it import MarkdownIt
-from sample_results import HOSTILE, cell, comparison, everything, hostile, mismatch, run_info
+from sample_results import (
+    HOSTILE,
+    cell,
+    comparison,
+    doubtful,
+    everything,
+    hostile,
+    merged,
+    mismatch,
+    run_info,
+)
 
 from parcheck import load_results
 from parcheck.report import tables
@@ -17,11 +27,13 @@ from parcheck.results import Results
 
 def test_matrix_csv_has_its_fixed_columns_and_a_row_a_test(stored):
     lines = (stored(everything()) / "matrix.csv").read_text().splitlines()
-    assert lines[0] == "nodeid,test,world,mesh,dtype,device,backend,seed,status,cause,seconds"
+    assert lines[0] == (
+        "nodeid,test,world,mesh,dtype,device,backend,seed,status,cause,seconds,line,run"
+    )
     assert len(lines) == 17
     assert lines[7] == (
         "test_tp.py::test_norm[world2-float32],test_tp.py::test_norm,"
-        "2,,float32,cpu,gloo,0,fail,missing-reduction,0.25"
+        "2,,float32,cpu,gloo,0,fail,missing-reduction,0.25,,1"
     )
 
 
@@ -47,6 +59,20 @@ def test_load_results_matches_the_csv_files(stored):
     assert list(matrix.columns) == list(pd.read_csv(out / "matrix.csv").columns)
     assert list(comparisons.name) == list(pd.read_csv(out / "comparisons.csv").name)
     assert (str(matrix.world.dtype), matrix.world.isna().sum()) == ("Int64", 2)
+
+
+def test_the_tables_tell_of_lines_runs_statistics_and_doubts(stored):
+    results = merged()
+    results.cells.append(doubtful())
+    results.cells[0].comparisons[0].expected = True
+    out = stored(results)
+    files = [pd.read_csv(out / f"{name}.csv") for name in ("matrix", "comparisons")]
+    for matrix, comparisons in (files, load_results(out)):
+        assert list(matrix.run) == [1, 2, 2, 3, 1] and matrix.line[3] == "model.py:12"
+        assert list(comparisons[comparisons.expected].index) == [0]
+        weight, buffer, cache, loss = comparisons.tail(4).itertuples()
+        assert (weight.name, buffer.statistic, cache.truth) == ("weight weight", "row", "float32")
+        assert (loss.verdict, loss.note) == ("unjudged", "the step was skipped")
 
 
 def test_a_run_without_tests_gives_empty_tables(stored):
@@ -106,6 +132,22 @@ def test_the_summary_says_what_broke_and_what_needs_attention():
         "0123abc",
     ):
         assert expected in text
+
+
+def test_a_merged_summary_names_the_run_that_failed_and_says_why_a_pass_is_weak():
+    results = merged()
+    results.cells.append(doubtful())
+    markdown = as_markdown(results)
+    for expected in (
+        "| 2 | ✅ Passed: 2 passed |",
+        "| 3 | ❌ Failed: 1 failed |",
+        "test_mlp[world2-float32]`, in run 3",
+        "(at `model.py:12`)",
+        "test_once (cpu, run 2)",
+        "input 0 afterwards: it cannot be paired",
+        "| 75% | worst row | buffer running_mean |",
+    ):
+        assert expected in markdown
 
 
 @pytest.mark.parametrize("words", [HOSTILE, "![a](b) **c** _d_ ~~e~~", "a | b \\| c", "# a &lt;"])

@@ -57,7 +57,7 @@ def test_the_summary_names_causes_weak_tests_warnings_and_survivors():
         "ImportError: x",
         "load_file('reports/dumps/norm.safetensors')",
         "1 test: needs a GPU",
-        "test_bias[world2-float32]  update of bias",
+        "test_bias[world2-float32]\n    update of bias: zeros would also pass",
         "the bias is all zeros",
         "ring.py:88\n    survived  send zeroed, in backward",
     ):
@@ -124,6 +124,15 @@ def test_nan_is_the_worst_share_and_ignored_tensors_have_none():
     assert overview.most_used([cell(comparisons=[comparison(used=9, verdict="ignored")])]) is None
 
 
+def test_a_mismatch_that_a_failing_test_expected_is_neither_its_error_nor_its_explanation():
+    failed = mismatch(message="Mismatch: the loss is wrong")
+    failed.comparisons[1].expected = True
+    assert (overview.most_used([failed]), overview.what_and_why(failed)) == (
+        0.25,
+        "the loss is wrong",
+    )
+
+
 def test_a_mismatch_that_a_passing_test_expected_is_not_its_margin():
     assert overview.most_used([cell(comparisons=[comparison(used=0.5), comparison(used=9)])]) == 0.5
 
@@ -135,7 +144,7 @@ def test_a_mismatch_that_a_passing_test_expected_is_not_its_margin():
         ({"mesh": "dp=2"}, {"mesh": "tp=2"}, ["dp=2", "tp=2"]),
         ({}, {"device": "cuda", "backend": "nccl"}, ["cpu", "cuda"]),
         ({}, {"seed": 7}, ["seed 0", "seed 7"]),
-        ({}, {"run": 1}, ["run 1", "run 2"]),
+        ({}, {"run": 1}, ["", ""]),
     ],
 )
 def test_a_test_has_as_few_rows_as_keep_its_cells_apart(first, second, variants):

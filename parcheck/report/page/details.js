@@ -59,8 +59,9 @@ function describeCell(cell, siblings, close) {
       html("h2", { id: "details-title" }, cell.nodeid),
       html("p", { class: "quiet" }, [...cell.facts, ...run].join(" · ")),
     ),
-    section("Why this pass is weak", cell.weakness && html("p", {}, cell.weakness)),
-    !explained && section("Message", message(cell.message, stopped)),
+    cell.status === "weak"
+      ? section("Why this pass is weak", html("p", { class: "explanation" }, cell.message))
+      : !explained && section("Message", message(cell.message, stopped)),
     cell.line && !(explained && failed[0].evidence.line) && html("p", {}, "Look at ", html("code", {}, cell.line)),
     failed.length && mismatches(failed),
     cell.ranks.length && (stopped || !explained) && rankStates(cell.ranks),

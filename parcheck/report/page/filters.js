@@ -92,7 +92,7 @@ function applyFilters() {
     fileRow.toggleAttribute("hidden", rows.every((row) => row.hidden));
   }
   showColumns((index) => columns.has(index) || !matches);
-  byId("matches").textContent = matches === total ? "" : `${matches} of ${total} tests match`;
+  byId("found").textContent = matches === total ? "" : `${matches} of ${total} tests match`;
   byId("clear").hidden = !String(readFilters());
   offerMore(rowCount);
 }
