@@ -22,7 +22,7 @@ STATUSES = {
 BROKEN = ("fail", "error")
 PASSING = ("pass", "weak")
 WEAK_MEANS = "passed, but verified too little to rule out a bug"
-_DOUBTS = {"blind": "zeros would also pass", "weak": "it says too little"}  # if it has no note
+_WEAK_VERDICTS = ("weak", "blind")
 _MOST_LISTED = 3  # of tensors that share a reason, say: a model may have hundreds
 _STATISTICS = {
     "tensor": "whole tensor",
@@ -209,13 +209,15 @@ def weak_reasons(comparisons: Iterable[Comparison]) -> list[str]:
     """Each reason why a pass with these comparisons is weak, after the tensors it holds for."""
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for comparison in comparisons:
-        if comparison.verdict in ("weak", "blind"):
+        if comparison.verdict in _WEAK_VERDICTS:
             names[doubt(comparison)][tensor_name(comparison)] = None
     return [f"{_first_few(list(own), ', ')}: {why}" for why, own in names.items()]
 
 
 def doubt(comparison: Comparison) -> str:
-    return comparison.note or _DOUBTS.get(comparison.verdict, "")
+    """Why a comparison says too little; empty if it does not."""
+    is_weak = comparison.verdict in _WEAK_VERDICTS
+    return comparison.note or ("the comparison could not have failed" if is_weak else "")
 
 
 def why_weak(cell: Cell) -> str:

@@ -57,7 +57,7 @@ def test_the_summary_names_causes_weak_tests_warnings_and_survivors():
         "ImportError: x",
         "load_file('reports/dumps/norm.safetensors')",
         "1 test: needs a GPU",
-        "test_bias[world2-float32]\n    update of bias: zeros would also pass",
+        "test_bias[world2-float32]\n    update of bias: the comparison could not have failed",
         "the bias is all zeros",
         "ring.py:88\n    survived  send zeroed, in backward",
     ):
