@@ -52,12 +52,7 @@ class Survivor:
 
 def verdict(results: Results) -> Verdict:
     counts = Counter[str](cell.status for cell in results.cells)
-    states = {run.state for run in results.runs}
-    caveat = ""
-    if "running" in states:
-        caveat = "The run was killed, or is still going: only the tests that finished are here."
-    elif "interrupted" in states:
-        caveat = "The run was interrupted: only the tests that finished are here."
+    caveat = _caveat(results.runs)
     words = tally(counts)
     audited = (fault for cell in results.cells if cell.audit for fault in cell.audit.faults)
     if survived := sum(fault.outcome == "survived" for fault in audited):
@@ -73,6 +68,17 @@ def verdict(results: Results) -> Verdict:
     if counts["weak"]:
         return Verdict("doubtful", "Passed, with weak checks", words)
     return Verdict("good", "Passed", words)
+
+
+def _caveat(runs: list[RunInfo]) -> str:
+    endings = {"running": "was killed, or is still going", "interrupted": "was interrupted"}
+    said = [
+        f"{f'run {number}' if len(runs) > 1 else 'the run'} {endings[run.state]}"
+        for number, run in enumerate(runs, 1)
+        if run.state in endings
+    ]
+    which = _first_few(said, "; ").capitalize()
+    return which and f"{which}: only the tests that finished are here."
 
 
 def by_run(results: Results) -> list[tuple[RunInfo, Verdict]]:

@@ -118,6 +118,11 @@ def test_only_a_finished_run_with_nothing_wrong_has_passed(cells, state, title):
     assert overview.verdict(Results([run_info(state=state)], cells)).title == title
 
 
+def test_merged_results_say_which_run_did_not_finish():
+    runs = [run_info(), run_info(state="interrupted")]
+    assert overview.verdict(Results(runs, [cell()])).caveat.startswith("Run 2 was interrupted")
+
+
 def test_nan_is_the_worst_share_and_ignored_tensors_have_none():
     shares = [comparison(used=2), comparison(used=math.nan), comparison(used=3)]
     assert math.isnan(overview.most_used([cell(status="fail", comparisons=shares)]))

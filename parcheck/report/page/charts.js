@@ -104,5 +104,5 @@ function rankChart(byRank) {
     const bar = svg("rect", { ...box, class: used <= 1 ? "under" : "over" }, tip);
     return [tick, bar, shares.length <= 8 && label(middle, y(used) - 4, share(used), "middle")];
   });
-  return figure("RMS error per rank, over the limit", 170, parts, bars, label(left - 6, bottom + 17, "rank", "end"));
+  return figure("RMS error per rank, as a share of the limit", 170, parts, bars, label(left - 6, bottom + 17, "rank", "end"));
 }

@@ -2,17 +2,19 @@
 
 const SHARD_HEIGHT = 12; // the least, for its label to fit
 
+const digits = (size = 0) => String(size).length;
+
 let hatchCount = 0;
 
 function heatMap(map) {
   const rows = map.cells.filter(Boolean).map((row) => row.split(" ").map(toNumber));
   if (!rows.length) return null;
   const [byRow, byColumn] = [map.row_edges.length > 0, map.column_edges.length > 0];
-  const left = map.row_label ? 24 + String(map.shape[0] ?? "").length * LETTER_WIDTH : 6;
+  const left = map.row_label ? 24 + digits(map.shape[0]) * LETTER_WIDTH : 6;
   const box = {
     left,
     top: byColumn && !byRow ? 16 : 6,
-    width: CHART_WIDTH - left - (byRow && !byColumn ? 46 : 10),
+    width: CHART_WIDTH - left - (byRow && !byColumn ? 50 : 6 + (digits(map.shape[1]) * LETTER_WIDTH) / 2),
     height: rows.length === 1 ? 44 : Math.max(150, (map.row_edges.length + 1) * SHARD_HEIGHT),
   };
   const x = (fraction) => box.left + fraction * box.width;
@@ -38,7 +40,7 @@ function heatMap(map) {
     ...map.column_edges.map((at) => line(x(at), y(0) - 3, x(at), y(1) + 3, "edge")),
   ];
   const rowTicks = indexTicks(map.row_label && map.shape[0], map.row_edges, SHARD_HEIGHT / box.height);
-  const columnGap = ((String(map.shape[1]).length + 1) * LETTER_WIDTH) / box.width;
+  const columnGap = ((digits(map.shape[1]) + 1) * LETTER_WIDTH) / box.width;
   const ticks = [
     rowTicks.map(([at, index]) => label(x(0) - 5, y(at) + 4, index, "end")),
     indexTicks(map.shape[1], map.column_edges, columnGap).map(([at, index]) =>
@@ -61,7 +63,7 @@ function heatMap(map) {
   const stripes = { id: hatch, width: 5, height: 5, patternUnits: "userSpaceOnUse" };
   const sideways = { transform: `translate(10 ${y(0.5)}) rotate(-90)` };
   return figure(
-    "Each element's error, over its limit",
+    "Each element's error, as a share of its limit",
     y(1) + 50,
     svg("pattern", { ...stripes, patternTransform: "rotate(45)" }, line(2, 0, 2, 5, "hatch")),
     svg("g", { "shape-rendering": "crispEdges", class: "heat-map" }, tiles),

@@ -94,7 +94,9 @@ function fitMatrix() {
   if (!table) return;
   const scroller = table.parentNode;
   scroller.classList.toggle("crowded", table.offsetWidth > scroller.offsetWidth);
-  scroller.style.scrollPaddingLeft = `${table.tHead.rows[0].cells[0].offsetWidth}px`;
+  const names = `${table.tHead.rows[0].cells[0].offsetWidth}px`; // the column that stays in sight
+  scroller.style.scrollPaddingLeft = names;
+  table.tHead.style.setProperty("--names", names);
   pinHeader();
 }
 
