@@ -100,6 +100,12 @@ def forget_compiled_code() -> None:
         torch.compiler.reset()
 
 
+def unfreeze_backend_flags() -> None:
+    """Importing torch's own test utilities forbids every later change to torch.backends."""
+    scope = torch.backends.flags_frozen.__globals__
+    scope["__allow_nonbracketed_mutation_flag"] = True
+
+
 def default_device() -> torch.device | None:
     """What torch.set_default_device was last given."""
     context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)

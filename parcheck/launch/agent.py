@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import faulthandler
 import ipaddress
+import json
 import os
 import queue
 import select
@@ -15,19 +16,24 @@ import shutil
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
-from parcheck.launch import link, machine, server
+import psutil
+
+from parcheck.launch import environment, link, machine, processes, server
+from parcheck.launch.devices import find_devices
 from parcheck.launch.link import Link
-from parcheck.launch.messages import Ended, Job, Message, Program, RankSpec
+from parcheck.launch.messages import DefaultGroup, Ended, Job, Message, Program, RankSpec
 from parcheck.launch.output import OutputFiles
 from parcheck.watch.log import Tail
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _LOST = 3  # pytest's exit code for an internal error
 
@@ -39,6 +45,7 @@ class Hello(Message):
 class JoinPool(Message):
     program: Program
     world: int
+    group: DefaultGroup
     device: str
     generation: int  # keeps this pool's keys in torchrun's store apart from the last one's
     address: str  # the controller's, as the other machines reach it
@@ -99,49 +106,61 @@ class Agent:
         try:
             order = self.receive()
             assert isinstance(order, JoinPool)
-            rank = Rank(self._spec(order), self)
+            store, _, _ = next(
+                dist.rendezvous("env://", self._rank, order.world, timeout=BACKEND_TIMEOUT)
+            )
+            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+            store = dist.PrefixStore(f"parcheck/{attempt}/{order.generation}", store)
+            rank = Rank(self._spec(order, store), self)
             rank.take_on_environment()
             for module in order.program.preload:
                 import_module(module)
-            store, _, _ = next(dist.rendezvous("env://", timeout=BACKEND_TIMEOUT))
-            attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-            rank.join(dist.PrefixStore(f"parcheck/{attempt}/{order.generation}", store))
+            rank.join(store)
             rank.run_program()
         except BaseException:
             traceback.print_exc()
         self.send(Ended("could not go on"))
         threading.Event().wait()  # for the order to restart
 
-    def _spec(self, order: JoinPool) -> RankSpec:
-        world, local_rank = order.world, int(os.environ["LOCAL_RANK"])
-        local_world = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
-        defaults = {"GLOO_SOCKET_IFNAME": self._interface(order.address)}
-        gpus = machine.find_devices(order.device).gpus
-        if gpus and local_world > len(gpus):
-            defaults |= machine.shared_gpu_environment(self._rank)
-            defaults["NCCL_SOCKET_IFNAME"] = defaults["GLOO_SOCKET_IFNAME"]
-        part = {
-            "WORLD_SIZE": str(world),
-            "LOCAL_WORLD_SIZE": str(min(local_world, world - self._rank + local_rank)),
-        }
+    def _spec(self, order: JoinPool, store: Store) -> RankSpec:
+        devices = find_devices(order.device)
+        gpus, node = devices.gpus, os.environ.get("GROUP_RANK", "0")
+        gpu = int(os.environ["LOCAL_RANK"]) % len(gpus) if gpus else None
+        # Ranks that each see one GPU may or may not see the same one: only its UUID tells.
+        store.set(f"place{self._rank}", json.dumps([node, "" if gpu is None else gpus[gpu].uuid]))
+        places = [json.loads(store.get(f"place{rank}")) for rank in range(order.world)]
+        nodes, uuids = zip(*places, strict=True)
+        variables = dict(self._environment)
+        variables |= {"WORLD_SIZE": str(order.world), "LOCAL_WORLD_SIZE": str(nodes.count(node))}
+        notices = []
+        if interface := self._interface(order.address):
+            variables.setdefault("GLOO_SOCKET_IFNAME", interface)
         if gpus:
-            part["LOCAL_RANK"] = str(local_rank % len(gpus))
+            variables["LOCAL_RANK"] = str(gpu)
+        if gpus and len(set(uuids)) < order.world:
+            variables |= environment.on_shared_gpu(self._rank)
+            if interface:
+                variables.setdefault("NCCL_SOCKET_IFNAME", interface)
+            notices.append(
+                f"the {order.world} ranks have {len(set(uuids))} of the GPUs between them, so NCCL "
+                "talks through sockets, not NVLink or InfiniBand"
+            )
         return RankSpec(
             order.program,
             self._rank,
-            world,
-            gpu=local_rank % len(gpus) if gpus else None,
-            environment={k: v for k, v in defaults.items() if v} | self._environment | part,
+            order.world,
+            gpu,
+            variables,
             folder=str(self._folder),
             run_folder=order.run_folder,
+            group=order.group,
+            notices=notices,
         )
 
     def _interface(self, controller_address: str) -> str:
         """The one that reaches the controller. gloo's guess from the host name often fails."""
-        import psutil
-
         if on_one_machine():
-            return machine.LOOPBACK
+            return environment.LOOPBACK
         own = local_address(self._link.socket)
         address = controller_address if ipaddress.ip_address(own).is_loopback else own
         interfaces = psutil.net_if_addrs().items()
@@ -168,7 +187,7 @@ class Agent:
                     faulthandler.dump_traceback(file)
                 self.send(files.last_output())
             case JoinPool():
-                self._folder = Path(tempfile.mkdtemp(prefix="parcheck-"))
+                self._folder = machine.temporary_folder()
                 self._tail = Tail(self._folder, self._rank)
                 self._inbox.put(order)
             case _:
@@ -182,15 +201,16 @@ class Agent:
         for number, descriptor in enumerate(self._terminal, 1):
             os.dup2(descriptor, number)
         os.chdir(self._cwd)
-        self._remove_folder()
+        self._clear_up()
         restart(self._link.fileno(), self._controller, self._environment)
 
-    def _remove_folder(self) -> None:
+    def _clear_up(self) -> None:
+        processes.kill_descendants(spare=self._controller)
         if self._folder:
             shutil.rmtree(self._folder, ignore_errors=True)
 
     def _exit(self, code: int) -> NoReturn:
-        self._remove_folder()
+        self._clear_up()
         if self._controller:
             with suppress(ChildProcessError):
                 os.waitpid(self._controller, 0)
@@ -207,15 +227,16 @@ def local_address(connection: socket.socket) -> str:
     return str(connection.getsockname()[0]).removeprefix("::ffff:")
 
 
-def restart(connection: int, controller: int, environment: dict[str, str]) -> NoReturn:
+def restart(connection: int, controller: int, variables: dict[str, str]) -> NoReturn:
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             os.set_inheritable(descriptor, descriptor in (0, 1, 2, connection))
     command = server.command("agent", str(connection), str(controller))
-    os.execve(sys.executable, command, environment)
+    os.execve(sys.executable, command, variables)
 
 
 def run() -> None:
     connection, controller = sys.argv[1:]
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # torchrun passes Ctrl-C on
+    processes.adopt_orphans()
     Agent(link.adopt(int(connection)), int(controller)).serve()

@@ -12,6 +12,8 @@ from parcheck.launch.output import LastOutput
 from parcheck.launch.supervisor import Attempt
 from parcheck.results import RankState
 
+# The causes that say only how a rank ended. A full disk can be behind any of them.
+_ANY_CAUSE = ("crash", "exception", "timeout")
 # What a backend says when a peer has gone.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited|ncclRemoteError",
@@ -78,6 +80,9 @@ class _Account:
                 failure = self._despite_search(failure)
             else:
                 failure.text = "\n\n".join(filter(None, [failure.text, *self._details(failure)]))
+            if (full := self._attempt.full_disk) and failure.cause in _ANY_CAUSE:
+                failure.cause, failure.headline = "usage", full
+                failure.text = f"{full}\n\n{failure.text}"
             failure.ranks = [self._state(rank) for rank in range(self._attempt.world)]
         return failure
 
@@ -159,7 +164,7 @@ class _Account:
         if not first:
             title = f"{who} also raised {error.type}, which may be a consequence"
         if error.ours:  # the message is the whole story, and the same on all ranks
-            parts = [error.summary, f"raised on {who}:\n{error.stack}"]
+            parts = [error.summary, error.stack and f"raised on {who}:\n{error.stack}"]
         else:
             said = self._summary(ranks[0]).removeprefix(error.type).removeprefix(": ")
             parts = [

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
+import resource
 import select
 import shutil
 import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -18,6 +18,7 @@ from pathlib import Path
 from parcheck.errors import UsageError
 from parcheck.launch import LaunchError, link, server
 from parcheck.launch.link import Link
+from parcheck.launch.machine import temporary_folder
 from parcheck.launch.messages import RankSpec
 
 STARTUP_SECONDS = 600.0  # a cold import of torch from a network disk takes minutes
@@ -33,7 +34,11 @@ class ForkServer:
     """Starts at once and imports in the background. `folder` is private, and goes with it."""
 
     def __init__(self, shared_folder: Path | None = None):
-        self.folder = Path(tempfile.mkdtemp(prefix="parcheck-"))
+        self.folder = temporary_folder()
+        # Each rank costs this process and each of its peers a few descriptors.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
         self.exit_codes: dict[int, int] = {}
         self._started: list[int] = []
         self._refusal = ""

@@ -54,6 +54,23 @@ class Program(Struct):
     arguments: dict[str, Any] = {}  # a Struct of the program's own, through `codec`
 
 
+class DefaultGroup(Struct, frozen=True):
+    """How the ranks make their default process group."""
+
+    backend: str = ""  # as for init_process_group; by default NCCL on CUDA and gloo on the CPU
+    # True: it gets device_id=. False: NCCL connects at the first call, as it does outside parcheck.
+    # None: no device_id=, but connected beforehand, so that no test depends on being the first.
+    eager: bool | None = None
+
+    def backend_for(self, device: str) -> str:
+        """The backend that serves tensors on "cpu" or "cuda"; empty if there is none."""
+        if ":" in self.backend:
+            return dict(pair.split(":") for pair in self.backend.split(",")).get(device, "")
+        if device == "cpu":
+            return "" if self.backend == "nccl" else "gloo"
+        return self.backend or "nccl"
+
+
 class RankSpec(Message):
     """One rank's identity."""
 
@@ -64,6 +81,7 @@ class RankSpec(Message):
     environment: dict[str, str]
     folder: str  # private to the pool
     run_folder: str  # shared by all the pools of the run
+    group: DefaultGroup = DefaultGroup()
     notices: list[str] = []  # what the user should know of how this rank was started
 
 

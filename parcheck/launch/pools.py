@@ -1,22 +1,30 @@
-"""Warm pools, one for each world, as many as fit in memory."""
+"""Warm pools, one for each world and default group, as many as fit in memory."""
 
 from __future__ import annotations
 
 import os
-import socket
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from parcheck.launch import machine
+from parcheck.errors import UsageError
+from parcheck.launch import environment, machine
+from parcheck.launch.devices import Devices
 from parcheck.launch.forks import ForkServer
-from parcheck.launch.machine import Devices
-from parcheck.launch.messages import Program, RankSpec
+from parcheck.launch.messages import DefaultGroup, Program, RankSpec
 from parcheck.launch.pool import ForkedPool, Pool
 from parcheck.launch.shared import GpuLease
 
 Fresh = bool | str  # False: warm ranks; True: new forks; "spawn": new interpreters
+
+
+class PoolKind(NamedTuple):
+    """Tests of one kind can run on the same ranks."""
+
+    world: int
+    group: DefaultGroup = DefaultGroup()
 
 
 class Pools(ABC):
@@ -26,7 +34,7 @@ class Pools(ABC):
         self.devices = devices
         self._program = program
         self._warn = warn
-        self._warm: dict[int, Pool] = {}  # the least recently used first
+        self._warm: dict[PoolKind, Pool] = {}  # the least recently used first
         self._in_use: Pool | None = None
         self._dying: list[Pool] = []
 
@@ -35,28 +43,36 @@ class Pools(ABC):
         """How many ranks may be alive at once."""
 
     @abstractmethod
-    def _start(self, world: int, fresh: Fresh) -> Pool: ...
+    def _start(self, kind: PoolKind, fresh: Fresh) -> Pool: ...
 
     def broken(self) -> str:
         """Why no more pools can be had, if that is so."""
         return ""
 
-    def take(self, world: int, fresh: Fresh = False) -> Pool:
+    def take(self, kind: PoolKind, fresh: Fresh = False) -> Pool:
         """A pool for one test. Hand it to `keep`, `stop` or `kill` afterwards."""
-        pool = None if fresh else self._warm.pop(world, None)
-        if pool is not None and pool.events(0):  # an idle rank speaks only by dying
+        pool = None if fresh else self._warm.pop(kind, None)
+        if pool is not None and pool.events(0):  # an idle rank speaks only of its end
             self.kill(pool)
             pool = None
         if pool is None:
-            while self._warm and world + sum(self._warm) > self.room():
+            while self._warm and not self.fit([kind, *self._warm]):
                 self.retire(next(iter(self._warm)))
             self._reap()
-            pool = self._start(world, fresh)
+            pool = self._start(kind, fresh)
         self._in_use = pool
         return pool
 
-    def keep(self, pool: Pool) -> None:
-        self._warm[pool.world], self._in_use = pool, None
+    def fit(self, kinds: Iterable[PoolKind]) -> bool:
+        """Whether a pool of each of these kinds may be alive at once."""
+        return sum(kind.world for kind in kinds) <= self.room()
+
+    def start_ahead(self, kinds: Iterable[PoolKind]) -> None:
+        """Start these pools side by side, if that is quicker than each at its first test."""
+        return None
+
+    def keep(self, kind: PoolKind, pool: Pool) -> None:
+        self._warm[kind], self._in_use = pool, None
 
     def stop(self, pool: Pool) -> None:
         try:
@@ -75,13 +91,13 @@ class Pools(ABC):
         while self._dying:
             self._dying.pop().reap()
 
-    def retire(self, world: int) -> None:
-        if world in self._warm:
-            self.stop(self._warm.pop(world))
+    def retire(self, kind: PoolKind) -> None:
+        if kind in self._warm:
+            self.stop(self._warm.pop(kind))
 
     def retire_all(self) -> None:
-        for world in list(self._warm):
-            self.retire(world)
+        for kind in list(self._warm):
+            self.retire(kind)
         self._reap()
 
     def close(self) -> None:
@@ -111,14 +127,21 @@ class LocalPools(Pools):
         self._lease = GpuLease(len(devices.gpus), shared_folder)
 
     def room(self) -> int:
-        # Half, because idle ranks must leave the memory to the busy ones.
-        return self.devices.largest_world() // (2 * self._controllers)
+        return self.devices.warm_ranks() // self._controllers
+
+    def start_ahead(self, kinds: Iterable[PoolKind]) -> None:
+        # A rank on a GPU spends seconds waiting for the driver. On the CPU it has no such wait.
+        if self.devices.gpus and self._shared_folder is None:
+            for kind in kinds:
+                if self.fit([kind, *self._warm]):
+                    self.keep(kind, self._start(kind, fresh=False))
 
     def retire_all(self) -> None:
         super().retire_all()
         self._lease.release()
 
-    def _start(self, world: int, fresh: Fresh) -> Pool:
+    def _start(self, kind: PoolKind, fresh: Fresh) -> Pool:
+        world = kind.world
         self.devices.require_room(world)
         server = self._server()
         server.wait_until_ready()
@@ -126,37 +149,24 @@ class LocalPools(Pools):
         if gpus is None:
             self.retire_all()
             gpus = self._lease.wait_for(world)
+        if full := machine.full_disk(server.folder):
+            raise UsageError(full)
         folder = Path(tempfile.mkdtemp(prefix="pool-", dir=server.folder))
         busy = world * (1 if gpus else self._controllers)
         threads = os.environ.get("OMP_NUM_THREADS") or str(max(1, machine.cores() // busy))
-        common = os.environ | _torchrun_variables(world) | {"OMP_NUM_THREADS": threads}
-        # LOCAL_RANK is how libraries pick their GPU, so it names the rank's, shared or not.
-        local_ranks = [gpus[rank % len(gpus)] if gpus else rank for rank in range(world)]
+        # Side by side with other controllers' pools, each sees only its own GPUs.
+        gpu_count = len(self.devices.gpus if self._shared_folder else gpus)
         specs = [
             RankSpec(
                 self._program,
                 rank,
                 world,
-                gpu=local_ranks[rank] if gpus else None,
-                environment=common
-                | self.devices.environment(rank, world, gpus)
-                | {"RANK": str(rank), "ROLE_RANK": str(rank), "LOCAL_RANK": str(local_ranks[rank])},
+                gpu=rank % len(gpus) if gpus else None,
+                environment=variables | {"OMP_NUM_THREADS": threads},
                 folder=str(folder),
                 run_folder=str(self._shared_folder or server.folder),
+                group=kind.group,
             )
-            for rank in range(world)
+            for rank, variables in enumerate(environment.of_local_ranks(world, gpus, gpu_count))
         ]
         return ForkedPool(server, specs, folder, spawn=fresh == "spawn")
-
-
-def _torchrun_variables(world: int) -> dict[str, str]:
-    with socket.socket() as probe:  # a free port, for libraries that open a store of their own
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return {
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world)),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-    }

@@ -23,8 +23,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from parcheck import torch_private
-from parcheck.errors import Mismatch
-from parcheck.launch import link
+from parcheck.errors import Mismatch, UsageError
+from parcheck.launch import devices, exceptions, link
 from parcheck.launch.messages import (
     Job,
     Message,
@@ -86,6 +86,7 @@ class Rank:
         self.dump_stacks_to_file()
         threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
         torch.set_num_threads(max(1, int(threads)) if threads.isdigit() else 1)
+        torch_private.unfreeze_backend_flags()
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = False
 
@@ -95,21 +96,44 @@ class Rank:
 
     def join(self, store: dist.Store) -> None:
         self.store = store
-        on_gpu = self.device.type == "cuda"
-        if on_gpu:
-            torch.cuda.set_device(self.device)
-            # Gives backward's thread its CUDA context, without which cuBLAS warns in some test.
-            (torch.ones((), device=self.device, requires_grad=True) * 2).backward()
+        if self.device.type == "cuda":
+            self._open_gpu()
         if not self.spec.program.init_group:
             return
+        group = self.spec.group
+        # A torch with no GPU has no NCCL to pair with gloo.
+        backend = "cpu:gloo" if ":" in group.backend and self.spec.gpu is None else group.backend
         dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
+            backend or group.backend_for(self.device.type),
             store=store,
             rank=self.rank,
             world_size=self.world,
             timeout=BACKEND_TIMEOUT,
+            device_id=self.device if group.eager and self._uses_nccl else None,
         )
-        self._connect(dist.group.WORLD)
+        if group.eager is not False:
+            self._connect(dist.group.WORLD)
+
+    @property
+    def _uses_nccl(self) -> bool:
+        return self.spec.group.backend_for(self.device.type) == "nccl"
+
+    def _open_gpu(self) -> None:
+        try:
+            torch.cuda.set_device(self.device)
+            # Gives backward's thread its CUDA context, without which cuBLAS warns in some test.
+            (torch.ones((), device=self.device, requires_grad=True) * 2).backward()
+        except Exception as error:  # it is busy, full, or too new for torch
+            self._refuse(devices.unusable_gpu(str(error).strip().partition("\n")[0].rstrip(".")))
+
+    def _refuse(self, error: UsageError) -> NoReturn:
+        """Answer the first job with why this rank could not start, and wait to be killed."""
+        described = exceptions.describe(error)
+        described.phase = "setup"
+        for _ in self.jobs():
+            self.announce_raise()
+            self.finish(Result(errors=[described]))
+        self.leave()
 
     def mesh(self, axes: dict[str, int]) -> DeviceMesh:
         """A new mesh, on groups that are kept: a NCCL communicator takes long to make.
@@ -136,7 +160,7 @@ class Rank:
 
     def _connect(self, group: Any) -> None:
         """NCCL connects on first use, which needs every member, as a first send might not have."""
-        if self.device.type == "cuda" and group.size() > 1:
+        if self._uses_nccl and group.size() > 1:
             dist.all_reduce(torch.zeros(1, device=self.device), group=group)
             self.synchronize()
 
@@ -221,7 +245,8 @@ def main(spec: RankSpec, descriptor: int) -> NoReturn:
         rank.run_program()
     except BaseException:
         traceback.print_exc()
-    os._exit(1)
+    finally:
+        os._exit(1)
 
 
 def run() -> NoReturn:

@@ -6,7 +6,6 @@ has touched CUDA. It owns the ranks: it reaps them, and kills them when its clie
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import os
 import select
@@ -19,7 +18,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import NoReturn
 
-from parcheck.launch import driver, link, shared
+from parcheck.launch import driver, link, processes, shared
 from parcheck.launch.link import Link
 from parcheck.launch.messages import Message, RankSpec, pack
 
@@ -71,6 +70,7 @@ class Server:
         self._woken, self._waker = link.pair()
 
     def serve(self) -> None:
+        processes.adopt_orphans()
         self._waker.setblocking(False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
@@ -83,10 +83,7 @@ class Server:
                 for request in self._client.drain():
                     self._serve(request)
         finally:
-            for pid in self._children:
-                _kill_with_offspring(pid)
-            for pid in self._children:
-                os.waitpid(pid, 0)
+            processes.kill_descendants()
 
     def _is_wanted(self) -> bool:
         if self._shared_folder and not shared.is_held(Path(self._shared_folder)):
@@ -134,20 +131,21 @@ class Server:
         self._client.send(Forked(pid))
 
     def _reap(self) -> None:
-        for pid in list(self._children):
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                self._children.remove(pid)
-                with suppress(OSError):
-                    os.killpg(pid, signal.SIGKILL)  # what the rank started and left behind
-                self._client.send(Exited(pid, os.waitstatus_to_exitcode(status)))
+        with suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, status = ended
+                if pid in self._children:  # and not an orphan of theirs
+                    self._children.remove(pid)
+                    with suppress(OSError):
+                        os.killpg(pid, signal.SIGKILL)  # what the rank started and left behind
+                    self._client.send(Exited(pid, os.waitstatus_to_exitcode(status)))
 
     def _become_rank(
         self, request: Fork, descriptor: int, server: int, cuda_was_touched: bool
     ) -> NoReturn:
         try:
             os.setpgid(0, 0)
-            die_with(server)
+            processes.die_with(server)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._client.close()
@@ -165,7 +163,8 @@ class Server:
             import_module("parcheck.launch.rank").main(spec, descriptor)
         except BaseException:
             traceback.print_exc()
-        os._exit(1)
+        finally:  # printing can fail too, and a rank must never return into the server's loop
+            os._exit(1)
 
 
 def _exec_rank(spec: RankSpec, descriptor: int) -> NoReturn:
@@ -183,20 +182,6 @@ def command(module: str, *arguments: str) -> list[str]:
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     code = f"import sys; sys.path.append({home!r}); import parcheck.launch.{module} as m; m.run()"
     return [sys.executable, "-P", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, *arguments]
-
-
-def die_with(parent: int) -> None:
-    if sys.platform == "linux":
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(1)
-
-
-def _kill_with_offspring(pid: int) -> None:
-    with suppress(OSError):
-        os.killpg(pid, signal.SIGKILL)
-    os.kill(pid, signal.SIGKILL)
 
 
 def run() -> NoReturn:

@@ -8,16 +8,17 @@ from __future__ import annotations
 import fcntl
 import os
 import shutil
-import tempfile
 from pathlib import Path
 from time import sleep
+
+from parcheck.launch.machine import temporary_folder
 
 
 class SharedFolder:
     """Held by the process that started the controllers. Their ranks end when it lets go."""
 
     def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="parcheck-"))
+        self.path = temporary_folder()
         self._lock = _try_lock(self.path / "owner.lock", fcntl.LOCK_EX)
 
     def close(self) -> None:

@@ -7,7 +7,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
@@ -81,7 +81,10 @@ def _switches(device: torch.device) -> dict[str, Switch]:
     }
     for path in _BACKEND_FLAGS:
         *owners, name = path.split(".")
-        switches[path] = _attribute(reduce(getattr, owners, backends), name)
+        with suppress(AttributeError):  # the fp32_precision settings came with torch 2.9
+            get, put = _attribute(reduce(getattr, owners, backends), name)
+            _readable(get)
+            switches[path] = get, put
     for kernel in ("flash", "mem_efficient", "math", "cudnn"):
         switches[kernel] = (
             getattr(backends.cuda, f"{kernel}_sdp_enabled"),
@@ -129,6 +132,7 @@ class ProcessState:
         self._base.groups += changes.groups
 
     def set_flags(self, lasting: Iterable[Changes]) -> None:
+        torch_private.unfreeze_backend_flags()
         wanted = dict(self._base.flags)
         for changes in lasting:
             wanted |= changes.flags

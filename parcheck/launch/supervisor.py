@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from parcheck.launch import machine
 from parcheck.launch.messages import (
     Ended,
     Job,
@@ -48,6 +49,7 @@ class Attempt:
     searches: dict[int, SearchBegan] = field(default_factory=dict)  # those that never ended
     finding_before_search: bool = False
     warnings: list[str] = field(default_factory=list)  # the watcher's
+    full_disk: str = ""  # after a failure, if the ranks' folder has no room left
     seconds: float = 0.0
 
     @property
@@ -91,6 +93,8 @@ class Supervisor:
                 self._ask_watcher()
         self._ask_watcher()
         attempt.seconds = self._now - self._began
+        if attempt.raised or not attempt.complete:
+            attempt.full_disk = machine.full_disk(self._pool.folder)
         if not attempt.complete:
             attempt.last_output = self._pool.last_output(set(range(attempt.world)) - attempt.done)
         return attempt

@@ -14,38 +14,24 @@ import selectors
 import shutil
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterable
 from datetime import timedelta
-from pathlib import Path
 from typing import NoReturn
 
 from parcheck.errors import UsageError
-from parcheck.launch import LaunchError, agent, link
+from parcheck.launch import LaunchError, agent, environment, link, machine
+from parcheck.launch.devices import Devices
 from parcheck.launch.link import Link
-from parcheck.launch.machine import Devices
 from parcheck.launch.messages import Ended, Message, Program
 from parcheck.launch.output import LastOutput
 from parcheck.launch.pool import Pool
-from parcheck.launch.pools import Fresh, Pools
+from parcheck.launch.pools import Fresh, PoolKind, Pools
 from parcheck.watch.monitor import Monitor
 
 JOIN_SECONDS = 600.0  # for the slowest machine to collect its tests
 ANSWER_SECONDS = 30.0  # for an agent to obey an order
 _LINKS = "PARCHECK_LAUNCH_LINKS"
-_IDENTITY = (
-    "TORCHELASTIC_RUN_ID",
-    "RANK",
-    "LOCAL_RANK",
-    "WORLD_SIZE",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-)
-
-
-def is_launched() -> bool:
-    return all(name in os.environ for name in _IDENTITY)
 
 
 def hand_over(controller: list[str]) -> NoReturn:
@@ -64,11 +50,11 @@ def hand_over(controller: list[str]) -> NoReturn:
                 peers = _accept(listener, token, world)
             ours, theirs = link.pair()
             descriptors = [peer.fileno() for peer in (theirs, *peers)]
-            environment = {k: v for k, v in os.environ.items() if k not in _IDENTITY}
-            environment[_LINKS] = ",".join(map(str, descriptors))
+            variables = environment.without_identity(os.environ)
+            variables[_LINKS] = ",".join(map(str, descriptors))
             # In its own session: when a rank dies torchrun kills the rest, and it must report that.
             child = subprocess.Popen(
-                controller, env=environment, pass_fds=descriptors, start_new_session=True
+                controller, env=variables, pass_fds=descriptors, start_new_session=True
             ).pid
         else:
             port, token = store.get(key).decode().split()
@@ -175,7 +161,7 @@ class JoinedPool(Pool):
     """The first ranks of a launch."""
 
     def __init__(self, agents: Agents, world: int):
-        super().__init__(world, Path(tempfile.mkdtemp(prefix="parcheck-")), Monitor(None, world))
+        super().__init__(world, machine.temporary_folder(), Monitor(None, world))
         self._agents = agents
 
     def send(self, rank: int, message: Message) -> None:
@@ -216,7 +202,7 @@ class JoinedPools(Pools):
         super().__init__(devices, program, warn)
         self._agents = agents
         self._generations = itertools.count()
-        self._folder = tempfile.mkdtemp(prefix="parcheck-")
+        self._folder = machine.temporary_folder()
 
     def close(self) -> None:
         super().close()
@@ -228,18 +214,19 @@ class JoinedPools(Pools):
     def room(self) -> int:
         return 0  # a launched process is in one pool at a time
 
-    def _start(self, world: int, fresh: Fresh) -> Pool:
+    def _start(self, kind: PoolKind, fresh: Fresh) -> Pool:
         self._agents.await_restarts()
         if self._agents.lost:
             raise LaunchError(self._agents.lost)
-        pool = JoinedPool(self._agents, world)
+        pool = JoinedPool(self._agents, kind.world)
         order = agent.JoinPool(
             self._program,
-            world,
+            kind.world,
+            kind.group,
             self.devices.device,
             next(self._generations),
             self._agents.address(),
-            self._folder,
+            str(self._folder),
         )
         pool.broadcast(order)
         return pool

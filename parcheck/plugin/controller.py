@@ -13,6 +13,7 @@ from parcheck import codec
 from parcheck.errors import UsageError
 from parcheck.launch import LaunchError
 from parcheck.launch.failure import Failure, failure_of
+from parcheck.launch.pools import PoolKind
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin import marker, pytest_private, reporting, stash
 from parcheck.plugin.launcher import Launcher
@@ -21,6 +22,11 @@ from parcheck.plugin.recording import CELL
 from parcheck.plugin.runner import Runner
 from parcheck.results import Audit, Cell
 
+_NO_RERUNS = (
+    "pytest-rerunfailures does not apply to dist tests: they are seeded, so a failure that comes "
+    "and goes is a race, which a rerun would hide"
+)
+
 
 class Controller:
     def __init__(self, config: pytest.Config, launcher: Launcher):
@@ -28,8 +34,9 @@ class Controller:
         self._settings = config.stash[stash.SETTINGS]
         self._launcher = launcher
         self._cases: dict[pytest.Item, Case] = {}  # the tests that need ranks
-        self._following: dict[pytest.Item, pytest.Item] = {}  # the next test at the same world
+        self._following: dict[pytest.Item, pytest.Item] = {}  # the next test on the same ranks
         self._last: pytest.Item | None = None
+        self._to_start: list[PoolKind] = []  # as the first test begins
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -37,31 +44,32 @@ class Controller:
             if (case := marker.case_of(item, self._settings)) is None:
                 continue
             self._launcher.join_if_launched()
-            if reason := self._launcher.too_few_for(case.world):
+            if reason := self._launcher.why_skip(case):
                 item.add_marker(pytest.mark.skip(reason=reason))
             if not pytest_private.is_settled_by_marks(item):
                 self._cases[item] = case
         if not self._cases or self._config.getoption("collectonly"):
             return
+        kinds = {item: self._launcher.kind(case) for item, case in self._cases.items()}
         worlds = {case.world for case in self._cases.values()}
         files = list(dict.fromkeys(str(item.path) for item in self._cases))
         self._pools = self._launcher.pools(files, worlds)
-        self._runner = Runner(self._config, self._pools)
-        if len(worlds) > 1 and sum(worlds) > self._pools.room():
-            self._group_by_world(session.items)
-        latest: dict[int, pytest.Item] = {}
+        self._runner = Runner(self._config, self._pools, self._launcher.kind)
+        distinct = list(dict.fromkeys(kinds.values()))
+        if len(distinct) > 1 and not self._pools.fit(distinct):
+            # Finish with one pool before starting the next.
+            session.items.sort(
+                key=lambda item: distinct.index(kinds[item]) if item in kinds else -1
+            )
+        latest: dict[PoolKind, pytest.Item] = {}
         for item in session.items:
             if case := self._cases.get(item):
                 self._last = item
                 if not case.fresh:
-                    if case.world in latest:
-                        self._following[latest[case.world]] = item
-                    latest[case.world] = item
-
-    def _group_by_world(self, items: list[pytest.Item]) -> None:
-        """The pools do not all fit at once: finish with one before starting the next."""
-        worlds = [0, *dict.fromkeys(case.world for case in self._cases.values())]
-        items.sort(key=lambda item: worlds.index(getattr(self._cases.get(item), "world", 0)))
+                    if kinds[item] in latest:
+                        self._following[latest[kinds[item]]] = item
+                    latest[kinds[item]] = item
+        self._to_start = list(latest)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
@@ -83,6 +91,8 @@ class Controller:
         start = time.time()
         attempt, failure = self._run(item, case, cell)
         failure = reporting.fill(cell, item, failure, attempt)
+        if _asks_for_reruns(item):
+            reporting.notify(item, _NO_RERUNS)
         if self._config.getoption("parcheck_audit") and cell.status in ("pass", "weak"):
             cell.audit = self._audit(item, case, cell)
         local = pytest.CallInfo.from_call(
@@ -94,7 +104,7 @@ class Controller:
         if item is self._last or nextitem is None:
             self._pools.retire_all()
         elif not case.fresh and item not in self._following:
-            self._pools.retire(case.world)
+            self._pools.retire(self._launcher.kind(case))
         if stop := self._pools.broken():
             pytest.exit(f"the run cannot go on: {stop}", pytest.ExitCode.INTERNAL_ERROR)
         return True
@@ -111,6 +121,8 @@ class Controller:
         # An audit runs the test again, on the same fixtures.
         following = item if self._config.getoption("parcheck_audit") else self._following.get(item)
         try:
+            kinds, self._to_start = self._to_start, []
+            self._pools.start_ahead(kinds)
             attempt = self._runner.run(item, case, cell, following)
         except UsageError as error:
             return Attempt(case.world), Failure("usage", str(error), phase="setup")
@@ -146,3 +158,10 @@ class Controller:
 
         limit = self._config.getoption("parcheck_audit_faults")
         return audit(rerun, nodeid=item.nodeid, seed=self._settings.seed, limit=limit)
+
+
+def _asks_for_reruns(item: pytest.Item) -> bool:
+    if not item.config.pluginmanager.hasplugin("rerunfailures"):
+        return False
+    by_option = item.config.getoption("reruns") or item.config.getini("reruns")
+    return bool(by_option or item.get_closest_marker("flaky"))

@@ -15,10 +15,11 @@ import pytest
 
 from parcheck import codec
 from parcheck.errors import UsageError
-from parcheck.launch import machine, torchrun
+from parcheck.launch import environment, torchrun
+from parcheck.launch.devices import Devices, find_devices
 from parcheck.launch.forks import ForkServer
-from parcheck.launch.messages import Program
-from parcheck.launch.pools import LocalPools, Pools
+from parcheck.launch.messages import DefaultGroup, Program
+from parcheck.launch.pools import LocalPools, PoolKind, Pools
 from parcheck.launch.shared import SharedFolder
 from parcheck.plugin import marker, options, preloads, stash
 from parcheck.plugin.marker import Case
@@ -42,19 +43,27 @@ class Launcher:
         self._session: pytest.Session | None = None
 
     @cached_property
-    def devices(self) -> machine.Devices:
-        return machine.find_devices(self._settings.device)
+    def devices(self) -> Devices:
+        return find_devices(self._settings.device)
 
     def refuse_what_cannot_run(self) -> None:
         settings = self._settings
         if settings.world or settings.device == "cuda":
-            here = self._agents is None and not torchrun.is_launched()
+            here = self._agents is None and not environment.is_under_torchrun()
             self.devices.require_room(max(settings.world, default=1) if here else 1)
 
     def join_if_launched(self) -> None:
         """Under torchrun this pytest ends here, and one new one takes over for all of them."""
         config = self._config
-        if not torchrun.is_launched() or config.getoption("collectonly"):
+        if config.getoption("collectonly"):
+            return
+        if not environment.is_under_torchrun():
+            if launcher := environment.launcher_of_copies():
+                raise UsageError(
+                    f"{launcher} started several copies of this run, and each would run every test "
+                    "and write the same reports. Start one task, which forks its own ranks, or one "
+                    f"torchrun on each machine: {launcher} torchrun ... -m parcheck run"
+                )
             return
         if self._worker or config.getoption("numprocesses", None):
             raise UsageError("under torchrun the launched processes are the ranks: drop -n")
@@ -65,10 +74,16 @@ class Launcher:
         python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
         torchrun.hand_over([*python, "-m", "pytest", *map(str, config.invocation_params.args)])
 
-    def too_few_for(self, world: int) -> str:
-        if self._agents is None or world <= (launched := len(self._agents.links)):
-            return ""
-        return f"world {world} needs more than the {launched} ranks that torchrun launched"
+    def kind(self, case: Case) -> PoolKind:
+        eager = case.eager if self.devices.gpus else None  # gloo always connects at once
+        return PoolKind(case.world, DefaultGroup(case.backend, eager))
+
+    def why_skip(self, case: Case) -> str:
+        if self._agents and case.world > (launched := len(self._agents.links)):
+            return f"world {case.world} needs more than the {launched} ranks that torchrun launched"
+        if case.backend and not self.devices.gpus and not self.kind(case).group.backend_for("cpu"):
+            return f"backend {case.backend!r} needs a GPU, and the ranks are on the CPU"
+        return ""
 
     def describe(self, worlds: Iterable[int]) -> str:
         if self._agents is None:
@@ -78,7 +93,9 @@ class Launcher:
 
     def warm_up(self) -> None:
         """The sooner the server starts, the more of its imports overlap with collection's."""
-        if not (self._agents or torchrun.is_launched() or self._config.getoption("collectonly")):
+        if not (
+            self._agents or environment.is_under_torchrun() or self._config.getoption("collectonly")
+        ):
             self.server()
 
     def server(self) -> ForkServer:
@@ -123,6 +140,12 @@ class Launcher:
             plugins=[p for p in config.invocation_params.plugins or () if isinstance(p, str)],
             files=[os.path.join(".", os.path.relpath(file, cwd)) for file in files],
             post_mortem=config.getoption("usepdb", False),
+            # A plugin that draws its seed at start-up would draw another on each rank.
+            seeds={
+                name: value
+                for name, value in vars(config.option).items()
+                if name.endswith("_seed") and type(value) in (int, str)
+            },
             coverage=self._coverage(),
         )
         return Program(
@@ -144,7 +167,7 @@ class Launcher:
             mesh=case.mesh_label,
             dtype=case.dtype,
             device=self.devices.device,
-            backend=self.devices.backend,
+            backend=self.kind(case).group.backend_for(self.devices.device) or case.backend,
             seed=self._settings.seed,
             rerun=self._rerun(item, case),
         )

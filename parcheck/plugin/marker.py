@@ -15,9 +15,10 @@ from parcheck.plugin import options
 from parcheck.plugin.options import Settings
 
 SIGNATURE = (
-    "dist_test(world=[2], dtype=['float32'], mesh=None, timeout=120, fresh=False, rng='same')"
+    "dist_test(world=[2], dtype=['float32'], mesh=None, timeout=120, fresh=False, rng='same', "
+    "backend=None, eager=None)"
 )
-_ARGUMENTS = ("world", "dtype", "mesh", "timeout", "fresh", "rng")
+_ARGUMENTS = ("world", "dtype", "mesh", "timeout", "fresh", "rng", "backend", "eager")
 _PARAMETER = "_parcheck_case"
 _CASE = pytest.StashKey["Case | None"]()
 
@@ -42,6 +43,8 @@ class Case:
     timeout: float
     fresh: bool | str
     rng: str
+    backend: str  # this and `eager` are as in launch.messages.DefaultGroup
+    eager: bool | None
     worlds: tuple[int, ...]  # all those of its test
     skip_reason: str = ""
 
@@ -139,6 +142,10 @@ def _cases(node: pytest.Item, settings: Settings) -> list[Case]:
     timeout = read("timeout", options.parse_seconds, settings.timeout)
     fresh = read("fresh", _one_of(False, True, "spawn"), False)
     rng = read("rng", _one_of("same", "per_rank"), "same")
+    backend = read("backend", _backend, "")
+    eager = read("eager", _boolean, None)
+    if eager is False:  # only new ranks have a group that has yet to connect
+        fresh = fresh or True
     shapes: dict[tuple[int, tuple[tuple[str, int], ...]], str] = {}
     for mesh in read("mesh", _meshes, [{}]):
         fixed = math.prod(size for size in mesh.values() if size > 0)
@@ -157,7 +164,7 @@ def _cases(node: pytest.Item, settings: Settings) -> list[Case]:
         sorted({world for (world, _), skip_reason in shapes.items() if not skip_reason})
     )
     return [
-        Case(world, dtype, sizes, timeout, fresh, rng, running, skip_reason)
+        Case(world, dtype, sizes, timeout, fresh, rng, backend, eager, running, skip_reason)
         for (world, sizes), skip_reason in shapes.items()
         for dtype in dtypes
     ]
@@ -171,6 +178,19 @@ def _one_of(*choices: Any) -> Callable[[Any], Any]:
         return word
 
     return parse
+
+
+def _boolean(value: Any) -> bool:
+    return bool(_one_of(True, False)(value))
+
+
+def _backend(value: Any) -> str:
+    word = re.sub(r"\s", "", str(value).lower())
+    pairs = word.split(",")
+    known = set(pairs) <= {"cpu:gloo", "cuda:gloo", "cuda:nccl"}
+    if word in ("gloo", "nccl") or (known and len({p.split(":")[0] for p in pairs}) == len(pairs)):
+        return word
+    raise ValueError("choose 'gloo', 'nccl', or one for each device, as in 'cuda:nccl,cpu:gloo'")
 
 
 def _meshes(value: Any) -> list[dict[str, int]]:

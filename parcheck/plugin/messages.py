@@ -17,6 +17,7 @@ class PytestArguments(Struct):
     plugins: list[str]
     files: list[str]  # those with dist tests
     post_mortem: bool  # --pdb
+    seeds: dict[str, int | str]  # the values of other plugins' seed options
     coverage: dict[str, Any] | None  # keywords for coverage.Coverage
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unittest
 import warnings
 
@@ -12,6 +13,16 @@ from parcheck.launch.messages import Error
 from parcheck.plugin.messages import RankWarning, RunResult
 
 _SKIPS = (pytest.skip.Exception, unittest.SkipTest)
+
+# What torch says when the default group is not the one that the code needs, and the way out.
+_ADVICE = {
+    "No backend type associated with device type cpu|A CPU backend must be enabled": (
+        'the default group takes only CUDA tensors. Use @dist_test(backend="cuda:nccl,cpu:gloo")'
+    ),
+    "No device associated with the default pg": (
+        "the default group has no device_id. On a GPU, use @dist_test(eager=True)"
+    ),
+}
 
 
 def names_of(item: pytest.Item) -> list[str]:
@@ -59,4 +70,7 @@ def _error(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[BaseExceptio
     error.expected = None if report.failed else report.wasxfail
     if isinstance(excinfo.value, pytest.fail.Exception):
         error.cause = "assertion"
+    for pattern, advice in _ADVICE.items():
+        if re.search(pattern, error.summary):
+            error.traceback += f"\n\nparcheck: {advice}"
     return error

@@ -192,6 +192,11 @@ def _sections(
     ]
 
 
+def notify(item: pytest.Item, text: str) -> None:
+    """Tell the user how the run is being made. No warning filter turns this into an error."""
+    _pass_on_warnings(item, [RankWarning(text, "pytest", "PytestWarning", "parcheck", 0)])
+
+
 def _pass_on_warnings(item: pytest.Item, shown: list[RankWarning]) -> list[str]:
     """Each warning is shown once, however many ranks gave it."""
     distinct = dict.fromkeys(shown)

@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import itertools
-import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from parcheck.launch import machine
 from parcheck.launch.pool import Pool
-from parcheck.launch.pools import Pools
+from parcheck.launch.pools import PoolKind, Pools
 from parcheck.launch.supervisor import Attempt, Supervisor
 from parcheck.plugin import pytest_private, stash
 from parcheck.plugin.debugger import Terminal
 from parcheck.plugin.marker import Case
 from parcheck.plugin.messages import DestroyGroups, Prepare, RunTest
 from parcheck.plugin.rank_reports import names_of
-from parcheck.plugin.reporting import run_results
+from parcheck.plugin.reporting import notify, run_results
 from parcheck.results import Cell
 
 # Starting ranks and importing a module on them is not the test's time, and gets at least this.
 PREPARE_SECONDS = 120.0
+PREPARE_SECONDS_A_RANK = 10.0  # for each that shares a core, if that comes to more
 DESTROY_SECONDS = 30.0  # for a test's leftover groups; past it the pool is replaced
 
 
 class Runner:
-    def __init__(self, config: pytest.Config, pools: Pools):
+    def __init__(self, config: pytest.Config, pools: Pools, kind_of: Callable[[Case], PoolKind]):
+        self._kind_of = kind_of
         self._config = config
         self._settings = config.stash[stash.SETTINGS]
         self._pools = pools
@@ -41,7 +44,7 @@ class Runner:
         audit: dict[str, Any] | None = None,
     ) -> Attempt:
         """`following` is the next test for these ranks; with none, they finalise their fixtures."""
-        pool = self._pools.take(case.world, case.fresh)
+        pool = self._pools.take(self._kind_of(case), case.fresh)
         try:
             attempt = self._prepare(pool, item, case)
             fit = False
@@ -52,7 +55,7 @@ class Runner:
             self._pools.kill(pool)
             raise
         if fit and not case.fresh:
-            self._pools.keep(pool)
+            self._pools.keep(self._kind_of(case), pool)
         elif fit:
             self._pools.stop(pool)
         else:
@@ -65,11 +68,13 @@ class Runner:
         if (key := f"{item.path} {list(axes.values())}") in pool.prepared:
             return None
         supervisor = Supervisor(pool, on_message=Terminal(self._config))
-        attempt = supervisor.run(Prepare(str(item.path), axes), max(case.timeout, PREPARE_SECONDS))
+        crowded = PREPARE_SECONDS_A_RANK * pool.world / machine.cores()
+        limit = max(case.timeout, PREPARE_SECONDS, crowded)
+        attempt = supervisor.run(Prepare(str(item.path), axes), limit)
         pool.prepared.add(key)
         for notice in {notice for result in attempt.results.values() for notice in result.notices}:
-            warnings.warn(pytest.PytestWarning(notice), stacklevel=1)
-        return None if attempt.complete else attempt
+            notify(item, notice)
+        return None if attempt.complete and not attempt.raised else attempt
 
     def _job(
         self,

@@ -23,6 +23,7 @@ _CONTROLLER_ONLY: dict[str, Any] = {
     **dict.fromkeys(["numprocesses", "basetemp", "deselect", "pastebin"], None),
     **dict.fromkeys(["xmlpath", "htmlpath", "report_log", "allure_report_dir"], None),
     **dict.fromkeys(["keyword", "markexpr"], ""),
+    "randomly_reset_seed": False,  # pytest-randomly would override the marker's rng=
     "maxfail": 0,
     "capture": "no",  # the rank's whole output goes to files, which outlive a crash
     "color": "no",
@@ -69,6 +70,7 @@ class WorkerSession:
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
         options = vars(config.option)
         options.update({name: _CONTROLLER_ONLY[name] for name in _CONTROLLER_ONLY & options.keys()})
+        options.update(self._arguments.seeds)
         if config.pluginmanager.hasplugin("timeout"):  # pytest-timeout
             options["timeout"] = 0
         return (yield)

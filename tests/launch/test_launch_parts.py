@@ -1,41 +1,16 @@
-"""The parts of `launch` that need no process: devices, leases, links, output and warm pools."""
+"""The parts of `launch` that need no process: leases, links, output and warm pools."""
 
 import math
 import threading
 
 import pytest
 
-from parcheck import UsageError
-from parcheck.launch import link, machine, output
-from parcheck.launch.machine import GIB, Devices, Gpu
-from parcheck.launch.messages import Ended, Result, unpack
-from parcheck.launch.pools import Pools
+from parcheck.launch import link, output
+from parcheck.launch.devices import Devices
+from parcheck.launch.messages import DefaultGroup, Ended, Result, unpack
+from parcheck.launch.pools import PoolKind, Pools
 from parcheck.launch.shared import GpuLease
 from parcheck.results import Comparison
-
-
-def on_gpus(count, gib=80):
-    return Devices("cuda", (Gpu("H100", gib * GIB),) * count)
-
-
-def test_ranks_look_like_separate_hosts_only_when_they_share_a_gpu():
-    shared = [on_gpus(1).environment(rank, 2, [0]) for rank in range(2)]
-    assert shared[0]["NCCL_HOSTID"] != shared[1]["NCCL_HOSTID"]
-    assert "NCCL_HOSTID" not in on_gpus(2).environment(0, 2, [0, 1])
-
-
-@pytest.mark.parametrize(
-    "worlds, words", [([8], "ranks share 4 H100"), ([2, 4], "a GPU per rank of"), ([4, 8], "above")]
-)
-def test_the_header_says_whether_gpus_are_shared(worlds, words):
-    assert words in on_gpus(4).describe(worlds)
-
-
-def test_a_small_gpu_limits_the_world(monkeypatch):
-    monkeypatch.setattr(machine, "memory", lambda: 64 * GIB)
-    on_gpus(1, gib=8).require_room(5)
-    with pytest.raises(UsageError, match="choose a world from 1 to 5"):
-        on_gpus(1, gib=8).require_room(6)
 
 
 def test_workers_never_hold_the_same_gpu(tmp_path):
@@ -95,18 +70,18 @@ class RoomForTen(Pools):
     def room(self):
         return 10
 
-    def _start(self, world, fresh):
-        return IdlePool(world)
+    def _start(self, kind, fresh):
+        return IdlePool(kind.world)
 
-    def use(self, world):
-        self.keep(pool := self.take(world))
+    def use(self, *kind):
+        self.keep(PoolKind(*kind), pool := self.take(PoolKind(*kind)))
         return pool
 
 
 def test_pools_stay_warm_until_one_must_make_room():
     pools = RoomForTen(Devices("cpu"), {}, print)
     two, four = pools.use(2), pools.use(4)
-    assert pools.use(2) is two
+    assert pools.use(2, DefaultGroup(eager=True)) is not two and pools.use(2) is two
     pools.use(8)
     assert two.alive and not four.alive
 

@@ -70,8 +70,8 @@ class Project:
         print(output)
         return Run(process.returncode, output, self.folder)
 
-    def run(self, *words, typed=""):
-        return self.finish(self.start(*words), typed)
+    def run(self, *words, typed="", prefix=()):
+        return self.finish(self.start(*words, prefix=prefix), typed)
 
     def leftovers(self):
         return [path.name for path in self.temp.glob("parcheck-*")]

@@ -12,6 +12,7 @@ import pytest
 def run(new_project):
     project = new_project().add("features").add("leaks").add("options_conftest", "conftest.py")
     words = ["--flavour=mint", "--parcheck-out=reports", "--junitxml=junit.xml", "--strict-markers"]
+    project.environment |= {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}
     run = project.run("pytest", *words)
     assert not project.leftovers()
     return run
@@ -24,7 +25,7 @@ def test_each_sample_ends_as_its_name_says(run):
 
     statuses = {name: cell["status"] for name, cell in run.cells.items()}
     assert statuses == {name: promised(name) for name in statuses}
-    assert (len(statuses), run.code) == (57, 1)
+    assert (len(statuses), run.code) == (61, 1)
 
 
 def test_cells_name_the_test_apart_from_its_case(run):
@@ -72,6 +73,14 @@ def test_weak_tests_have_their_own_count_and_reasons(run):
     assert run.cell("test_weak")["message"] == "\n".join(reasons)
     assert "\n  ".join(["WEAK test_features.py::test_weak[world2-float32]", *reasons]) in run.output
     assert ", 1 weak" in run.output.splitlines()[-1]
+
+
+def test_a_failure_for_want_of_another_default_group_names_the_argument(run):
+    assert "@dist_test(eager=True)" in run.cell("test_fail_to_split_a_lazy_group")["message"]
+
+
+def test_reruns_are_not_ignored_in_silence(run):
+    assert run.output.count("pytest-rerunfailures does not apply to dist tests") == 1
 
 
 def test_ctx_without_the_marker_says_what_to_do(run):

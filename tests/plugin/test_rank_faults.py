@@ -1,5 +1,6 @@
 """However a rank ends, its test fails with the rank and the cause, and the next test passes."""
 
+import shutil
 import signal
 
 import psutil
@@ -135,3 +136,35 @@ def test_no_rank_outlives_the_run(project, number, workers):
     if number == signal.SIGINT:
         assert (run.code, run.results["runs"][0]["state"]) == (2, "interrupted")
         assert (project.folder / "reports" / "index.html").exists()
+
+
+def test_a_gpu_that_the_ranks_cannot_open_is_named(project):
+    project.add("small").environment["CUDA_VISIBLE_DEVICES"] = ""
+    (project.folder / "conftest.py").write_text(
+        "from parcheck.launch.devices import Devices, Gpu\n"
+        "from parcheck.plugin import launcher\n"
+        "launcher.find_devices = lambda _: Devices('cuda', (Gpu('H100', 2**36),))\n"
+    )
+    cell = project.run("parcheck", "run", "-k", "breakpoint").cell("test_breakpoint")
+    assert (cell["status"], cell["cause"]) == ("error", "usage")
+    assert "the GPU cannot be used" in cell["message"] and "device cpu" in cell["message"]
+
+
+def test_a_full_temporary_folder_is_named(project):
+    (project.folder / "test_full.py").write_text(
+        "import os, pytest, tempfile\n"
+        "pytestmark = pytest.mark.dist_test\n"
+        "def test_fills():\n"
+        "    with open(tempfile.mkstemp()[0], 'wb', buffering=0) as file:\n"
+        "        file.write(bytes(2**22))\n"
+        "    os._exit(1)\n"
+        "def test_next(): ...\n"
+    )
+    mount = 'mount -t tmpfs -o size=1m small "$TMPDIR" && exec "$@"'
+    on_small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or project.run("platform", prefix=on_small_disk).code:
+        pytest.skip("a small disk needs a mount namespace")
+    run = project.run("parcheck", "run", prefix=on_small_disk)
+    for name in ("test_fills", "test_next"):
+        assert run.cell(name)["cause"] == "usage"
+        assert "is full: free some space, or set TMPDIR" in run.cell(name)["message"]

@@ -5,13 +5,13 @@ import pytest
 import parcheck.plugin.assembly  # noqa: F401  (or pytester would unload it after each test)
 from parcheck import cli
 from parcheck.cli import init
-from parcheck.launch import forks, machine
+from parcheck.launch import devices, forks
 
 
 @pytest.fixture(autouse=True)
 def no_gpu_and_no_ranks(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(machine, "gpus", tuple)
+    monkeypatch.setattr(devices, "torch_built_for", lambda platform: "")
     monkeypatch.setattr(forks.ForkServer, "start", lambda *_, **__: pytest.exit("a rank started"))
 
 
@@ -61,6 +61,10 @@ def test_config_is_read_and_flags_win(pytester):
         ("world=3, mesh={'a': 2}", "has 2 ranks"),
         ("timeout=-1", "seconds above 0"),
         ("fresh='yes'", "choose from False, True, 'spawn'"),
+        ("backend='mpi'", "choose 'gloo', 'nccl', or one for each device"),
+        ("backend='cpu:nccl'", "choose 'gloo', 'nccl', or one for each device"),
+        ("backend='cuda:nccl,cuda:gloo'", "choose 'gloo', 'nccl', or one for each device"),
+        ("eager='yes'", "choose from True, False"),
         ("rng='own'", "choose from 'same', 'per_rank'"),
     ],
 )
@@ -108,6 +112,11 @@ def test_bad_flag(capsys, flags, words):
 def test_bad_config(tmp_path, capsys, line, words):
     (tmp_path / "pyproject.toml").write_text(f"[tool.parcheck]\n{line}")
     assert words in refusal(capsys, "run")
+
+
+def test_one_of_several_slurm_tasks_refuses_before_it_writes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    assert "srun torchrun" in refusal(capsys, "run") and not (tmp_path / "reports").exists()
 
 
 def run_with_marker(project, arguments, *flags):

@@ -20,6 +20,7 @@ def test_pytest_joins_the_launched_ranks(project):
     run = project.run(*launch, "pytest", "--parcheck-out=reports", "-k", "not endless")
     outcomes = {name: (cell["status"], cell["cause"]) for name, cell in run.cells.items()}
     assert outcomes == {
+        "test_ordinary": ("pass", ""),
         "test_raise[world2-float32]": ("fail", "assertion"),
         "test_mismatch[world2-float32]": ("fail", "collective-mismatch"),
         "test_joined[world2-float32]": ("pass", ""),
@@ -28,7 +29,7 @@ def test_pytest_joins_the_launched_ranks(project):
     }
     assert "more than the 3 ranks" in run.cell("test_joined[world16-float32]")["message"]
     assert "in exchange" in run.cell("test_raise")["message"] and "from rank 0\n" in run.output
-    assert run.code != 0 and run.output.count("2 failed, 2 passed") == 1
+    assert run.code != 0 and run.output.count("2 failed, 3 passed") == 1
     assert not project.leftovers()
 
 

@@ -160,6 +160,33 @@ def test_still_warm():
     assert torch.stain
 
 
+@dist_test(backend=" CUDA:nccl, cpu:gloo", eager=True)
+def test_backend_for_each_device(ctx):
+    assert "cpu:gloo" in dist.get_backend()
+    for total in (torch.ones(1), torch.ones(1, device=ctx.device)):
+        dist.all_reduce(total)
+        assert total.item() == 2
+    if ctx.device.type == "cuda":
+        assert dist.split_group(split_ranks=[[0], [1]]).size() == 1
+
+
+@dist_test
+def test_fail_to_split_a_lazy_group():
+    dist.split_group(split_ranks=[[0], [1]])
+
+
+@dist_test
+def test_inside_a_batch_job():
+    assert dist.is_torchelastic_launched() and os.environ["SLURM_JOB_ID"] == "7"
+    assert not {"SLURM_NTASKS", "SLURM_PROCID"} & os.environ.keys()
+
+
+@dist_test
+@pytest.mark.flaky(reruns=2)
+def test_seed_that_a_plugin_drew(request):
+    assert len(set(gathered(request.config.option.shuffle_seed))) == 1
+
+
 @dist_test
 def test_warning():
     warnings.warn("said by both ranks", DeprecationWarning, stacklevel=1)

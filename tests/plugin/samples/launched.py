@@ -17,6 +17,10 @@ def exchange(ctx):
     assert_close(total, [float(ctx.world)] * 3)
 
 
+def test_ordinary():
+    assert not [name for name in os.environ if "TORCHELASTIC" in name or name.endswith("RANK")]
+
+
 @dist_test
 def test_raise(ctx):
     print("from rank", ctx.rank)

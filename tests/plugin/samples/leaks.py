@@ -47,10 +47,11 @@ def test_flags(ctx, way):
     del os.environ["RANK"]
     if way == "old":
         torch.set_float32_matmul_precision("medium")
-    if way == "new":
+    if way == "new" and hasattr(torch.backends, "fp32_precision"):
         torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
     if way == "flag":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        torch.backends.disable_global_flags()  # as importing torch's test utilities does
 
 
 CONTEXTS = {
