@@ -17,7 +17,7 @@ from parcheck.launch.pools import PoolKind
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin import marker, pytest_private, reporting, stash
 from parcheck.plugin.launcher import Launcher
-from parcheck.plugin.marker import Case
+from parcheck.plugin.marker import Variant
 from parcheck.plugin.recording import CELL
 from parcheck.plugin.runner import Runner
 from parcheck.results import Audit, Cell
@@ -33,7 +33,7 @@ class Controller:
         self._config = config
         self._settings = config.stash[stash.SETTINGS]
         self._launcher = launcher
-        self._cases: dict[pytest.Item, Case] = {}  # the tests that need ranks
+        self._variants: dict[pytest.Item, Variant] = {}  # the tests that need ranks
         self._following: dict[pytest.Item, pytest.Item] = {}  # the next test on the same ranks
         self._last: pytest.Item | None = None
         self._to_start: list[PoolKind] = []  # as the first test begins
@@ -41,18 +41,18 @@ class Controller:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            if (case := marker.case_of(item, self._settings)) is None:
+            if (variant := marker.variant_of(item, self._settings)) is None:
                 continue
             self._launcher.join_if_launched()
-            if reason := self._launcher.why_skip(case):
+            if reason := self._launcher.why_skip(variant):
                 item.add_marker(pytest.mark.skip(reason=reason))
             if not pytest_private.is_settled_by_marks(item):
-                self._cases[item] = case
-        if not self._cases or self._config.getoption("collectonly"):
+                self._variants[item] = variant
+        if not self._variants or self._config.getoption("collectonly"):
             return
-        kinds = {item: self._launcher.kind(case) for item, case in self._cases.items()}
-        worlds = {case.world for case in self._cases.values()}
-        files = list(dict.fromkeys(str(item.path) for item in self._cases))
+        kinds = {item: self._launcher.kind(variant) for item, variant in self._variants.items()}
+        worlds = {variant.world for variant in self._variants.values()}
+        files = list(dict.fromkeys(str(item.path) for item in self._variants))
         self._pools = self._launcher.pools(files, worlds)
         self._runner = Runner(self._config, self._pools, self._launcher.kind)
         distinct = list(dict.fromkeys(kinds.values()))
@@ -63,9 +63,9 @@ class Controller:
             )
         latest: dict[PoolKind, pytest.Item] = {}
         for item in session.items:
-            if case := self._cases.get(item):
+            if variant := self._variants.get(item):
                 self._last = item
-                if not case.fresh:
+                if not variant.fresh:
                     if kinds[item] in latest:
                         self._following[latest[kinds[item]]] = item
                     latest[kinds[item]] = item
@@ -82,19 +82,19 @@ class Controller:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> Any:
-        if (case := self._cases.get(item)) is None:
+        if (variant := self._variants.get(item)) is None:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         if nextitem is None:  # under -n, the tests that follow are other workers'
             self._following.pop(item, None)
-        cell = self._launcher.cell(item, case)
+        cell = self._launcher.cell(item, variant)
         start = time.time()
-        attempt, failure = self._run(item, case, cell)
+        attempt, failure = self._run(item, variant, cell)
         failure = reporting.fill(cell, item, failure, attempt)
         if _asks_for_reruns(item):
             reporting.notify(item, _NO_RERUNS)
         if self._config.getoption("parcheck_audit") and cell.status in ("pass", "weak"):
-            cell.audit = self._audit(item, case, cell)
+            cell.audit = self._audit(item, variant, cell)
         local = pytest.CallInfo.from_call(
             lambda: pytest_private.tear_down_towards(item.session, nextitem), "teardown"
         )
@@ -103,8 +103,8 @@ class Controller:
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         if item is self._last or nextitem is None:
             self._pools.retire_all()
-        elif not case.fresh and item not in self._following:
-            self._pools.retire(self._launcher.kind(case))
+        elif not variant.fresh and item not in self._following:
+            self._pools.retire(self._launcher.kind(variant))
         if stop := self._pools.broken():
             pytest.exit(f"the run cannot go on: {stop}", pytest.ExitCode.INTERNAL_ERROR)
         return True
@@ -113,23 +113,25 @@ class Controller:
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, Any]:
         """Reached by a dist test only when a marker skips it."""
         report = yield
-        if report.when == "teardown" and (case := marker.case_of(item, self._settings)):
-            setattr(report, CELL, codec.to_plain(self._launcher.cell(item, case)))
+        if report.when == "teardown" and (variant := marker.variant_of(item, self._settings)):
+            setattr(report, CELL, codec.to_plain(self._launcher.cell(item, variant)))
         return report
 
-    def _run(self, item: pytest.Item, case: Case, cell: Cell) -> tuple[Attempt, Failure | None]:
+    def _run(
+        self, item: pytest.Item, variant: Variant, cell: Cell
+    ) -> tuple[Attempt, Failure | None]:
         # An audit runs the test again, on the same fixtures.
         following = item if self._config.getoption("parcheck_audit") else self._following.get(item)
         try:
             kinds, self._to_start = self._to_start, []
             self._pools.start_ahead(kinds)
-            attempt = self._runner.run(item, case, cell, following)
+            attempt = self._runner.run(item, variant, cell, following)
         except UsageError as error:
-            return Attempt(case.world), Failure("usage", str(error), phase="setup")
+            return Attempt(variant.world), Failure("usage", str(error), phase="setup")
         except LaunchError as error:
-            return Attempt(case.world), Failure("crash", str(error), phase="setup")
+            return Attempt(variant.world), Failure("crash", str(error), phase="setup")
         except pytest.fail.Exception as error:  # pytest-timeout, from its signal handler
-            return Attempt(case.world), Failure("timeout", str(error))
+            return Attempt(variant.world), Failure("timeout", str(error))
         results = reporting.run_results(attempt)
         for rank, result in results.items():
             if result.exit:
@@ -146,11 +148,11 @@ class Controller:
         )
         return attempt, failure_of(attempt) or next(passes, None)
 
-    def _audit(self, item: pytest.Item, case: Case, cell: Cell) -> Audit:
+    def _audit(self, item: pytest.Item, variant: Variant, cell: Cell) -> Audit:
         from parcheck.plugin.audit import Audited, audit
 
         def rerun(fault: dict[str, Any]) -> tuple[bool, list[Audited]]:
-            attempt = self._runner.run(item, case, cell, item, fault)
+            attempt = self._runner.run(item, variant, cell, item, fault)
             results = reporting.run_results(attempt).values()
             ran = all(result.skipped is None for result in results)
             passed = ran and failure_of(attempt) is None

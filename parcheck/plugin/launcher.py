@@ -22,7 +22,7 @@ from parcheck.launch.messages import DefaultGroup, Program
 from parcheck.launch.pools import LocalPools, PoolKind, Pools
 from parcheck.launch.shared import SharedFolder
 from parcheck.plugin import marker, options, preloads, stash
-from parcheck.plugin.marker import Case
+from parcheck.plugin.marker import Variant
 from parcheck.plugin.messages import PytestArguments
 from parcheck.results import Cell
 
@@ -74,15 +74,21 @@ class Launcher:
         python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
         torchrun.hand_over([*python, "-m", "pytest", *map(str, config.invocation_params.args)])
 
-    def kind(self, case: Case) -> PoolKind:
-        eager = case.eager if self.devices.gpus else None  # gloo always connects at once
-        return PoolKind(case.world, DefaultGroup(case.backend, eager))
+    def kind(self, variant: Variant) -> PoolKind:
+        eager = variant.eager if self.devices.gpus else None  # gloo always connects at once
+        return PoolKind(variant.world, DefaultGroup(variant.backend, eager))
 
-    def why_skip(self, case: Case) -> str:
-        if self._agents and case.world > (launched := len(self._agents.links)):
-            return f"world {case.world} needs more than the {launched} ranks that torchrun launched"
-        if case.backend and not self.devices.gpus and not self.kind(case).group.backend_for("cpu"):
-            return f"backend {case.backend!r} needs a GPU, and the ranks are on the CPU"
+    def why_skip(self, variant: Variant) -> str:
+        if self._agents and variant.world > (launched := len(self._agents.links)):
+            return (
+                f"world {variant.world} needs more than the {launched} ranks that torchrun launched"
+            )
+        if (
+            variant.backend
+            and not self.devices.gpus
+            and not self.kind(variant).group.backend_for("cpu")
+        ):
+            return f"backend {variant.backend!r} needs a GPU, and the ranks are on the CPU"
         return ""
 
     def describe(self, worlds: Iterable[int]) -> str:
@@ -157,27 +163,27 @@ class Launcher:
             arguments=codec.to_plain(arguments),
         )
 
-    def cell(self, item: pytest.Item, case: Case) -> Cell:
+    def cell(self, item: pytest.Item, variant: Variant) -> Cell:
         """The cell of a test that is yet to run."""
         return Cell(
             nodeid=item.nodeid,
-            test=marker.name_without_case(item, case),
+            test=marker.name_without_variant(item, variant),
             status="skip",
-            world=case.world,
-            mesh=case.mesh_label,
-            dtype=case.dtype,
+            world=variant.world,
+            mesh=variant.mesh_label,
+            dtype=variant.dtype,
             device=self.devices.device,
-            backend=self.kind(case).group.backend_for(self.devices.device) or case.backend,
+            backend=self.kind(variant).group.backend_for(self.devices.device) or variant.backend,
             seed=self._settings.seed,
-            rerun=self._rerun(item, case),
+            rerun=self._rerun(item, variant),
         )
 
-    def _rerun(self, item: pytest.Item, case: Case) -> str:
+    def _rerun(self, item: pytest.Item, variant: Variant) -> str:
         config = self._config
         _, separator, names = item.nodeid.partition("::")
         path = os.path.relpath(item.path, config.invocation_params.dir)
         words = ["pytest", path + separator + names]
-        own = {"world": case.world, "dtype": case.dtype}
+        own = {"world": variant.world, "dtype": variant.dtype}
         for option in options.OPTIONS:
             given = config.getoption(f"parcheck_{option.field}")
             if given is not None and option.name not in ("out", "dump", "update-golden"):

@@ -1,4 +1,4 @@
-"""`dist_test`: its arguments, and the cases (world, mesh, dtype) that they stand for."""
+"""`dist_test`: its arguments, and the variants (world, mesh, dtype) that they stand for."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ SIGNATURE = (
 )
 _ARGUMENTS = ("world", "dtype", "mesh", "timeout", "fresh", "rng", "backend", "eager")
 _PARAMETER = "_parcheck_case"
-_CASE = pytest.StashKey["Case | None"]()
+_VARIANT = pytest.StashKey["Variant | None"]()
 
 dist_test: pytest.MarkDecorator
 """Run a test, or those of a class or module, on several ranks. See docs/running.md."""
@@ -34,7 +34,7 @@ def __getattr__(name: str) -> Any:
 
 
 @dataclass(frozen=True)
-class Case:
+class Variant:
     """One way to run a test."""
 
     world: int
@@ -64,51 +64,53 @@ class Case:
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
-    if cases := _cases(metafunc.definition, settings):
+    if variants := _variants(metafunc.definition, settings):
         metafunc.fixturenames.append(_PARAMETER)
         metafunc.parametrize(
             _PARAMETER,
             [
                 pytest.param(
-                    case,
-                    id=case.id,
-                    marks=[pytest.mark.skip(reason=case.skip_reason)] if case.skip_reason else [],
+                    variant,
+                    id=variant.id,
+                    marks=[pytest.mark.skip(reason=variant.skip_reason)]
+                    if variant.skip_reason
+                    else [],
                 )
-                for case in cases
+                for variant in variants
             ],
         )
 
 
-def case_of(item: pytest.Item, settings: Settings) -> Case | None:
+def variant_of(item: pytest.Item, settings: Settings) -> Variant | None:
     """None for an ordinary test."""
-    if _CASE not in item.stash:
+    if _VARIANT not in item.stash:
         callspec = getattr(item, "callspec", None)
-        case = callspec.params.get(_PARAMETER) if callspec else None
+        variant = callspec.params.get(_PARAMETER) if callspec else None
         on_parameter = callspec and any(mark.name == "dist_test" for mark in callspec.marks)
-        if case is not None and on_parameter:
+        if variant is not None and on_parameter:
             raise UsageError(f"{item.nodeid}: dist_test is on both the test and a pytest.param")
-        if case is None and (cases := _cases(item, settings)):
-            if len(cases) > 1 or cases[0].skip_reason:
+        if variant is None and (variants := _variants(item, settings)):
+            if len(variants) > 1 or variants[0].skip_reason:
                 raise UsageError(
                     f"{item.nodeid}: pytest cannot parametrize a unittest method or a "
                     "pytest.param, so pin dist_test there, as in world=2, dtype='float32'"
                 )
-            (case,) = cases
-        item.stash[_CASE] = case
-    return item.stash[_CASE]
+            (variant,) = variants
+        item.stash[_VARIANT] = variant
+    return item.stash[_VARIANT]
 
 
-def name_without_case(item: pytest.Item, case: Case) -> str:
+def name_without_variant(item: pytest.Item, variant: Variant) -> str:
     """The node id without our part of its parameters."""
     start, bracket, parameters = item.name.partition("[")
     if not bracket or not item.nodeid.endswith(item.name):
         return item.nodeid
-    own = re.escape(case.id)
+    own = re.escape(variant.id)
     rest = re.sub(rf"^{own}(-|$)|-{own}(?=-|$)", "", parameters[:-1], count=1)
     return item.nodeid.removesuffix(item.name) + start + (f"[{rest}]" if rest else "")
 
 
-def _cases(node: pytest.Item, settings: Settings) -> list[Case]:
+def _variants(node: pytest.Item, settings: Settings) -> list[Variant]:
     marks = list(node.iter_markers("dist_test"))
     if not marks:
         return []
@@ -164,7 +166,7 @@ def _cases(node: pytest.Item, settings: Settings) -> list[Case]:
         sorted({world for (world, _), skip_reason in shapes.items() if not skip_reason})
     )
     return [
-        Case(world, dtype, sizes, timeout, fresh, rng, backend, eager, running, skip_reason)
+        Variant(world, dtype, sizes, timeout, fresh, rng, backend, eager, running, skip_reason)
         for (world, sizes), skip_reason in shapes.items()
         for dtype in dtypes
     ]

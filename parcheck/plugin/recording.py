@@ -93,8 +93,8 @@ class Recording:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        cases = [marker.case_of(item, self._settings) for item in session.items]
-        if worlds := [case.world for case in cases if case]:
+        variants = [marker.variant_of(item, self._settings) for item in session.items]
+        if worlds := [variant.world for variant in variants if variant]:
             self.begin(worlds)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

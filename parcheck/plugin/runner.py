@@ -15,7 +15,7 @@ from parcheck.launch.pools import PoolKind, Pools
 from parcheck.launch.supervisor import Attempt, Supervisor
 from parcheck.plugin import pytest_private, stash
 from parcheck.plugin.debugger import Terminal
-from parcheck.plugin.marker import Case
+from parcheck.plugin.marker import Variant
 from parcheck.plugin.messages import DestroyGroups, Prepare, RunTest
 from parcheck.plugin.rank_reports import names_of
 from parcheck.plugin.reporting import notify, run_results
@@ -28,7 +28,7 @@ DESTROY_SECONDS = 30.0  # for a test's leftover groups; past it the pool is repl
 
 
 class Runner:
-    def __init__(self, config: pytest.Config, pools: Pools, kind_of: Callable[[Case], PoolKind]):
+    def __init__(self, config: pytest.Config, pools: Pools, kind_of: Callable[[Variant], PoolKind]):
         self._kind_of = kind_of
         self._config = config
         self._settings = config.stash[stash.SETTINGS]
@@ -38,38 +38,38 @@ class Runner:
     def run(
         self,
         item: pytest.Item,
-        case: Case,
+        variant: Variant,
         cell: Cell,
         following: pytest.Item | None,
         audit: dict[str, Any] | None = None,
     ) -> Attempt:
         """`following` is the next test for these ranks; with none, they finalise their fixtures."""
-        pool = self._pools.take(self._kind_of(case), case.fresh)
+        pool = self._pools.take(self._kind_of(variant), variant.fresh)
         try:
-            attempt = self._prepare(pool, item, case)
+            attempt = self._prepare(pool, item, variant)
             fit = False
             if attempt is None:
-                job = self._job(pool, item, cell, None if case.fresh else following, audit)
-                attempt, fit = self._attempt(pool, job, case)
+                job = self._job(pool, item, cell, None if variant.fresh else following, audit)
+                attempt, fit = self._attempt(pool, job, variant)
         except BaseException:
             self._pools.kill(pool)
             raise
-        if fit and not case.fresh:
-            self._pools.keep(self._kind_of(case), pool)
+        if fit and not variant.fresh:
+            self._pools.keep(self._kind_of(variant), pool)
         elif fit:
             self._pools.stop(pool)
         else:
             self._pools.kill(pool)
         return attempt
 
-    def _prepare(self, pool: Pool, item: pytest.Item, case: Case) -> Attempt | None:
+    def _prepare(self, pool: Pool, item: pytest.Item, variant: Variant) -> Attempt | None:
         """Import the test's module and make its mesh's groups. Returns the attempt if it failed."""
-        axes = case.axes if len(case.axes) > 1 else {}
+        axes = variant.axes if len(variant.axes) > 1 else {}
         if (key := f"{item.path} {list(axes.values())}") in pool.prepared:
             return None
         supervisor = Supervisor(pool, on_message=Terminal(self._config))
         crowded = PREPARE_SECONDS_A_RANK * pool.world / machine.cores()
-        limit = max(case.timeout, PREPARE_SECONDS, crowded)
+        limit = max(variant.timeout, PREPARE_SECONDS, crowded)
         attempt = supervisor.run(Prepare(str(item.path), axes), limit)
         pool.prepared.add(key)
         for notice in {notice for result in attempt.results.values() for notice in result.notices}:
@@ -97,12 +97,12 @@ class Runner:
             audit=audit,
         )
 
-    def _attempt(self, pool: Pool, job: RunTest, case: Case) -> tuple[Attempt, bool]:
+    def _attempt(self, pool: Pool, job: RunTest, variant: Variant) -> tuple[Attempt, bool]:
         """Also returns whether the ranks are in step and fit for another test."""
         monitor = pool.monitor if self._settings.watch else None
         if monitor:
             monitor.begin()
-        attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, case.timeout)
+        attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, variant.timeout)
         results = run_results(attempt).values()
         fit = attempt.complete and not attempt.finding and all(r.reusable for r in results)
         if attempt.raised or not fit:
@@ -112,7 +112,7 @@ class Runner:
                     attempt.recent[rank] = monitor.recent(rank)
                     attempt.pairings[rank] = monitor.pairings(rank)
         fit = fit and len({result.skipped is None for result in results}) == 1
-        if fit and not case.fresh and any(result.has_leftover_groups for result in results):
+        if fit and not variant.fresh and any(result.has_leftover_groups for result in results):
             fit = Supervisor(pool).run(DestroyGroups(), DESTROY_SECONDS).complete
         return attempt, fit
 

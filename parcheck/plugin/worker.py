@@ -94,15 +94,15 @@ class Worker:
 
     def _run(self, job: RunTest) -> RunResult:
         item = self._items.get((job.path, *job.names))
-        case = marker.case_of(item, self._settings) if item else None
-        if item is None or case is None:
+        variant = marker.variant_of(item, self._settings) if item else None
+        if item is None or variant is None:
             recorder.begin()
             recorder.end(failed=False)  # so that the watcher frees the peers that wait for it
             return RunResult(collection_errors=self._collection_errors)
-        self._seed = self._settings.seed + (self._rank.rank if case.rng == "per_rank" else 0)
+        self._seed = self._settings.seed + (self._rank.rank if variant.rng == "per_rank" else 0)
         self._job, self._result, self._unrecorded = job, RunResult(), []
         self._folders.clear()
-        self._enter(item, case)
+        self._enter(item, variant)
         recorder.begin()
         with scope.entered(self._scope):
             try:
@@ -116,19 +116,19 @@ class Worker:
         self._clean_up()
         return self._result_so_far()
 
-    def _enter(self, item: pytest.Item, case: marker.Case) -> None:
+    def _enter(self, item: pytest.Item, variant: marker.Variant) -> None:
         rank, settings, job = self._rank, self._settings, self._job
-        dtype = getattr(torch, case.dtype)
+        dtype = getattr(torch, variant.dtype)
         context = item.stash[stash.CONTEXT] = Context(
-            rank.rank, rank.world, rank.device, dtype, settings.seed, case.axes, rank.mesh
+            rank.rank, rank.world, rank.device, dtype, settings.seed, variant.axes, rank.mesh
         )
         self._scope = scope.Scope(
             nodeid=item.nodeid,
             test=job.test,
             rerun=job.rerun,
             seed=settings.seed,
-            dtype=case.dtype,
-            worlds=case.worlds,
+            dtype=variant.dtype,
+            worlds=variant.worlds,
             mesh=lambda: context.mesh,
             golden_dir=settings.golden_dir,
             run_dir=Path(rank.spec.run_folder),
