@@ -16,9 +16,9 @@ from calibration_cases import DTYPES, problem
 from rich.console import Console
 from rich.table import Table
 
-from parcheck.checks.references import References
 from parcheck.judge import limits
 from parcheck.oracle import Oracle
+from parcheck.oracle.reference import Reference, baselines
 
 ERRORS = (1e-5, 1e-4, 1e-3, 1e-2, 2e-2, 5e-2, 0.1, 0.3, 1.0)
 TARGETS = dict(zip(DTYPES, (1e-4, 1e-2, 5e-2), strict=True))
@@ -47,14 +47,14 @@ def run_all(case):
         start = oracle.exact if is_exact else oracle.rounded
         return results(start(case.inputs, {}, jitter_seed=seed).backward(upstream))
 
-    return actual, sample, References(truth, sample, jittered, case.world, {case.dtype}, None)
+    return actual, sample, Reference(baselines(truth, sample, jittered, case.world, None), ())
 
 
 def judged(references, name, actual):
     baseline = references.baselines[name]
     measure = baseline.measure(actual)
     if baseline.in_doubt(measure):
-        references.resample()
+        baseline.resample()
         measure = baseline.measure(actual)
     return measure
 
@@ -111,7 +111,7 @@ def measure_one(seed, device, tune):
                 not ok for ok in verdicts(references, name, wrong[key], sample[name])
             ]
     if tune:
-        references.resample()
+        next(iter(baselines.values())).resample()
         at_target = [t for (error, _), t in wrong.items() if error == TARGETS[case.dtype]]
         row["tuning"] = {}
         for candidate in CANDIDATES:

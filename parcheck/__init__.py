@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from parcheck.checks.assertions import assert_close, assert_distinct, assert_replicated
     from parcheck.checks.forward_backward import check
     from parcheck.checks.golden import golden
-    from parcheck.checks.hiding import randomize
+    from parcheck.checks.randomize import randomize
     from parcheck.checks.trainer import StepInfo, Trainer
     from parcheck.checks.training import check_training
     from parcheck.errors import HiddenBugWarning, Mismatch, UsageError
@@ -65,7 +65,7 @@ _HOMES = {
     "checks.assertions": "assert_close assert_distinct assert_replicated",
     "checks.forward_backward": "check",
     "checks.golden": "golden",
-    "checks.hiding": "randomize",
+    "checks.randomize": "randomize",
     "checks.trainer": "StepInfo Trainer",
     "checks.training": "check_training",
     "errors": "HiddenBugWarning Mismatch UsageError",

@@ -6,17 +6,21 @@ from itertools import combinations
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
-from parcheck.checks.exam import Exam
-from parcheck.checks.group import Group
-from parcheck.checks.overrides import Overrides
-from parcheck.checks.transfer import LocalShard, collect, digest
+from parcheck.checks.compare import compare_tensor
+from parcheck.checks.group import Mesh
+from parcheck.checks.overrides import Tolerances
+from parcheck.checks.pipeline import Check
+from parcheck.checks.transfer import LocalShard, digest, gather
 from parcheck.errors import UsageError
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, coarsest, dtype_name
+from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Placement, Replicate, as_layout, dtensor
 from parcheck.layouts.grid import Axis
+from parcheck.layouts.trees import Layouts
 from parcheck.results import Comparison
 
 _TENSOR = Subject("tensor", "tensor")
@@ -36,27 +40,32 @@ def require_tensor(value: Any, function: str) -> None:
 
 
 def assert_close(
-    local: Tensor | None, full: Any, layout: Any = None, *, mesh: Any = None, tolerance: Any = None
+    local: Tensor | None,
+    full: Tensor | ArrayLike,
+    layout: Layouts = None,
+    *,
+    mesh: Mesh = None,
+    tolerance: Tolerances = None,
 ) -> Tensor | None:
     """The ranks' `local` pieces make up `full`, a tensor or a nested list, within a few roundings.
 
     The allowance is relative to the tensor's own scale. Returns `local`.
     """
     __tracebackhide__ = True
-    group = Group.of(mesh)
-    exam = Exam(group, Overrides(tolerance))
-    exam.overrides.require_matches([_TENSOR])
+    this = Check(mesh, tolerance)
+    group = this.group
+    this.overrides.require_matches([_TENSOR])
     expected = _expected(full)
     if local is not None:
         require_tensor(local, "assert_close")
     tensors = [
         LocalShard.of(_TENSOR, local, as_layout(layout), expected.shape, group),
-        LocalShard.of(_TENSOR, expected, Replicate(), expected.shape, group),
+        LocalShard.of(Subject("tensor", "full"), expected, Replicate(), expected.shape, group),
     ]
-    gathered = collect(group, tensors)
+    gathered = gather(group, tensors)
 
-    def judge() -> None:
-        actual, wanted = gathered
+    def compare() -> list[Outcome]:
+        actual, wanted = gathered.values()
         truth = expected
         if coarsest(actual.dtype) and not coarsest(truth.dtype) and not isinstance(full, Tensor):
             truth = truth.double()  # [1, 2] written for floats
@@ -68,10 +77,10 @@ def assert_close(
                 "`full` differs between ranks. Pass the whole expected tensor on every rank, and a "
                 "layout that says which piece each holds (PerRank() for a row each)"
             )
-        exam.compare(actual, baseline)
+        return [compare_tensor(actual, baseline, this.overrides)]
 
-    exam.settle(judge)
-    exam.conclude()
+    this.settle(compare)
+    this.conclude()
     return local
 
 
@@ -88,75 +97,71 @@ def _expected(full: Any) -> Tensor:
     return torch.as_tensor(full, dtype=torch.float64) if is_literal else guess
 
 
-def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Any = None) -> Tensor:
+def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -> Tensor:
     """Ranks along `axis` (default: all ranks) hold exactly the same values. Returns `tensor`."""
     __tracebackhide__ = True
-    exam, groups, piece = _start("assert_replicated", tensor, axis, mesh)
-    said = exam.group.on_each(lambda: [digest(piece), bool(piece.isnan().any()), piece.shape])
+    this, groups, piece = _start("assert_replicated", tensor, axis, mesh)
+    said = this.group.on_each(lambda: [digest(piece), bool(piece.isnan().any()), piece.shape])
     subject = Subject("replicas", "tensor")
-    if all(said[m] == said[peers[0]] and not said[m][1] for peers in groups for m in peers):
-        exam.settle(lambda: exam.add(_passed(subject, piece)))
-        return tensor
-    gathered = collect(
-        exam.group, [LocalShard(subject, piece, Placement(tuple(piece.shape)), "Replicate()")]
-    )
+    shard = LocalShard(subject, piece, Placement(tuple(piece.shape)), "Replicate()")
+    alike = all(said[m] == said[peers[0]] and not said[m][1] for peers in groups for m in peers)
+    gathered = {} if alike else gather(this.group, [shard])
 
-    def judge() -> None:
-        for peers in groups:
-            ranks = tuple(exam.group.grid.ranks[member] for member in peers)
-            pieces = [gathered[0].pieces[member] for member in peers]
+    def compare() -> list[Outcome]:
+        for peers in groups if gathered else ():
+            ranks = tuple(this.group.grid.ranks[member] for member in peers)
+            pieces = [gathered[subject].pieces[member] for member in peers]
             assert pieces[0] is not None
             placements = [Placement(tuple(pieces[0].shape))] * len(peers)
-            sharded = Sharded(
-                subject, "Replicate()", Grid(("",), (len(peers),), ranks), placements, pieces
-            )
-            case = Case.judged(sharded, Baseline(pieces[0], None))
-            if not case.measure.passes:
-                failure = exam.add(case.record(), case)
+            grid = Grid(("",), (len(peers),), ranks)
+            sharded = Sharded(subject, "Replicate()", grid, placements, pieces)
+            outcome = Outcome.of(Case.judged(sharded, Baseline(pieces[0], None)))
+            if any(said[member][1] for member in peers):
+                outcome = outcome.because("non-finite", "it holds NaN, which equals nothing.")
+            elif not sharded.misfit():
                 odd = [r for r, m in zip(ranks, peers, strict=True) if said[m] != said[peers[0]]]
-                if any(said[member][1] for member in peers):
-                    failure.blame("non-finite", "it holds NaN, which equals nothing.")
-                elif not sharded.misfit():
-                    failure.blame("replicas-differ", f"ranks {odd} differ from rank {ranks[0]}.")
-                return
-        exam.add(_passed(subject, piece))  # the same values in other bits, such as -0.0
+                words = f"ranks {odd} differ from rank {ranks[0]}."
+                outcome = outcome.because("replicas-differ", words)
+            if outcome.failed:
+                return [outcome]
+        return [_passed(subject, piece)]  # perhaps the same values in other bits, such as -0.0
 
-    exam.settle(judge)
+    this.settle(compare)
     return tensor
 
 
-def assert_distinct(tensor: Tensor, axis: Axis = None, *, mesh: Any = None) -> Tensor:
+def assert_distinct(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -> Tensor:
     """No two ranks along `axis` (default: all ranks) hold the same values. Returns `tensor`."""
     __tracebackhide__ = True
-    exam, groups, piece = _start("assert_distinct", tensor, axis, mesh)
+    this, groups, piece = _start("assert_distinct", tensor, axis, mesh)
     values = piece + 0 if piece.is_floating_point() else piece  # -0.0 becomes 0.0
-    said = exam.group.on_each(lambda: [piece.numel() and digest(values), bool(piece.isnan().any())])
-    subject, ranks = Subject("distinct", "tensor"), exam.group.grid.ranks
+    said = this.group.on_each(lambda: [piece.numel() and digest(values), bool(piece.isnan().any())])
+    subject, ranks = Subject("distinct", "tensor"), this.group.grid.ranks
 
-    def judge() -> None:
+    def compare() -> list[Outcome]:
         pairs = [pair for peers in groups for pair in combinations(peers, 2)]
         twins = [(ranks[a], ranks[b]) for a, b in pairs if said[a][0] and said[a][0] == said[b][0]]
         if with_nan := [rank for rank, (_, nan) in zip(ranks, said, strict=True) if nan]:
-            exam.fail(subject, "non-finite", f"it holds NaN on ranks {with_nan}.")
-        elif twins:
-            words = "ranks {} and {} hold the same values".format(*twins[0])
-            exam.fail(subject, "identical-shards", f"{words}. Do they share a random seed?")
-        else:
-            exam.add(_passed(subject, piece))
+            return [Outcome.failure(subject, "non-finite", f"it holds NaN on ranks {with_nan}.")]
+        if twins:
+            words = "ranks {} and {} hold the same values. Do they share a random seed?"
+            return [Outcome.failure(subject, "identical-shards", words.format(*twins[0]))]
+        return [_passed(subject, piece)]
 
-    exam.settle(judge)
+    this.settle(compare)
     return tensor
 
 
 def _start(
-    function: str, tensor: Tensor, axis: Axis, mesh: Any
-) -> tuple[Exam, list[list[int]], Tensor]:
+    function: str, tensor: Tensor, axis: Axis, mesh: Mesh
+) -> tuple[Check, list[list[int]], Tensor]:
     require_tensor(tensor, function)
-    group = Group.of(mesh)
-    axes = group.grid.names if axis is None else group.grid.axes(axis, function)
-    return Exam(group), group.grid.groups(axes), dtensor.local(tensor).detach()
+    this = Check(mesh)
+    grid = this.group.grid
+    axes = grid.names if axis is None else grid.axes(axis, function)
+    return this, grid.groups(axes), dtensor.local(tensor).detach()
 
 
-def _passed(subject: Subject, piece: Tensor) -> Comparison:
+def _passed(subject: Subject, piece: Tensor) -> Outcome:
     shape, dtype = list(piece.shape), dtype_name(piece.dtype)
-    return Comparison(subject.name, subject.kind, "pass", shape=shape, dtype=dtype)
+    return Outcome(Comparison(subject.name, subject.kind, "pass", shape=shape, dtype=dtype))

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 import xxhash
 from safetensors.torch import save_file
-from torch import Tensor
 
+from parcheck.goldens.file import storable
 from parcheck.judge.case import Case
+from parcheck.judge.outcome import Outcome
 from parcheck.results import Comparison
 
+_MOST_FILES = 32  # for one check
 
-def save(folder: Path, nodeid: str, record: Comparison, case: Case | None) -> None:
+
+def save(folder: Path, nodeid: str, outcomes: Sequence[Outcome]) -> None:
+    for failure in [outcome for outcome in outcomes if outcome.failed][:_MOST_FILES]:
+        _save(folder, nodeid, failure.record, failure.case)
+
+
+def _save(folder: Path, nodeid: str, record: Comparison, case: Case | None) -> None:
     """The keys are `truth`, `parallel` (put together, if the pieces fit) and `rank0`, `rank1`..."""
     if case is None or record.evidence is None:
         return
@@ -28,9 +36,3 @@ def save(folder: Path, nodeid: str, record: Comparison, case: Case | None) -> No
     stored = {name: storable(tensor) for name, tensor in tensors.items() if tensor is not None}
     save_file(stored, path, {"test": nodeid, "comparison": record.name, "layout": record.layout})
     record.evidence.dump = str(path)
-
-
-def storable(tensor: Tensor) -> Tensor:
-    """safetensors takes neither views nor complex128."""
-    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
-    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)

@@ -2,29 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from parcheck.checks import hiding
-from parcheck.checks.exam import Exam
+from parcheck.checks import health
 from parcheck.checks.golden import hold_oracle
-from parcheck.checks.golden_store import GoldenStore
-from parcheck.checks.group import Group
-from parcheck.checks.inputs import Inputs
-from parcheck.checks.investigation.of_check import investigate
-from parcheck.checks.names import Names
-from parcheck.checks.outputs import subject_at
-from parcheck.checks.overrides import Overrides
+from parcheck.checks.group import Mesh
+from parcheck.checks.inputs import LocalInputs
+from parcheck.checks.outputs import Outputs, subject_at
+from parcheck.checks.overrides import Globs, Tolerances
 from parcheck.checks.parameters import Parameters, settled_parameters
-from parcheck.checks.trial import Trial
-from parcheck.diagnose.values import Clues
+from parcheck.checks.passes import Pass, observe
+from parcheck.checks.pipeline import Check
+from parcheck.checks.reruns.server import RerunServer
 from parcheck.errors import UsageError
-from parcheck.judge.case import Subject, coarsest
+from parcheck.goldens.store import GoldenStore
+from parcheck.judge.case import coarsest
 from parcheck.layouts import trees
+from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
+from parcheck.oracle.names import Names
+from parcheck.oracle.reference import probe
+from parcheck.oracle.runs import Truth
 from parcheck.watch import recorder
 
 
@@ -33,10 +34,10 @@ def check(
     oracle: Callable[..., Any],
     inputs: Any = (),
     *,
-    input_layouts: Any = None,
-    output_layouts: Any = None,
-    param_layouts: Any = None,
-    mesh: Any = None,
+    input_layouts: Layouts = None,
+    output_layouts: Layouts = None,
+    param_layouts: Layouts = None,
+    mesh: Mesh = None,
     load: bool = False,
     call: Callable[..., Any] | None = None,
     parallel_call: Callable[..., Any] | None = None,
@@ -45,10 +46,10 @@ def check(
     grad_outputs: Any = None,
     grad_average: bool | str | Sequence[str] | None = None,
     after_backward: Callable[[Any], Any] | None = None,
-    truth: Any = None,
+    truth: Truth = None,
     compute_dtype: torch.dtype | None = None,
-    tolerance: Any = None,
-    ignore: str | Iterable[str] | None = None,
+    tolerance: Tolerances = None,
+    ignore: Globs = None,
     golden: str | None = None,
 ) -> Any:
     """Run `parallel` on each rank's pieces of `inputs`, and hold it to `oracle` on the full ones.
@@ -63,59 +64,38 @@ def check(
     __tracebackhide__ = True
     if not callable(parallel):
         raise UsageError(f"the parallel side must be a function or a module, not {parallel!r}")
-    group = Group.of(mesh)
-    exam = Exam(group, Overrides(tolerance, ignore))
-    seed = exam.scope.seed if golden is None else golden  # a golden holds under any --seed
-    reference = Oracle(oracle, call, truth, compute_dtype, recorder.forbidden)
-    if not isinstance(inputs, tuple | list | Mapping):
-        inputs = (inputs,)
-    given = Inputs(group, inputs, input_layouts, seed)
+    this = Check(mesh, tolerance, ignore)
+    group, overrides = this.group, this.overrides
+    seed = this.scope.seed if golden is None else golden  # a golden holds under any --seed
+    single = Oracle(oracle, call, truth, compute_dtype, recorder.forbidden)
+    values = inputs if isinstance(inputs, tuple | list | Mapping) else (inputs,)
+    given = LocalInputs(group, values, input_layouts, seed)
+    upstream = LocalInputs(group, {"grad_outputs": grad_outputs}, None, seed)
     axes = group.grid.axes(
         None if grad_average is True else grad_average or (), "grad_average=True"
     )
+    dtypes = [t.dtype for t in [*given.full.tensors.values(), *single.parameters.values()]]
+    dtype = coarsest(compute_dtype, *dtypes)
+    store = None if golden is None else GoldenStore(this.scope, golden, dtype)
 
-    weights = Parameters(exam, oracle, names)
-    upstream = Inputs(group, {"grad_outputs": grad_outputs}, None, seed)
-    dtypes = [t.dtype for t in [*given.tensors.values(), *weights.oracle.values()]]
-    store = None if golden is None else GoldenStore(exam, golden, coarsest(compute_dtype, *dtypes))
-    own = settled_parameters(parallel)
-    weights.pair(own, param_layouts, given.digests() | upstream.digests(), load)
+    weights = Parameters(group, overrides, single, names)
+    digests = given.digests() | upstream.digests()
+    weights.pair(settled_parameters(parallel), param_layouts, digests, load)
     if load:
-        weights.load(parallel, oracle)
-    weights.compare_weights(own, compute_dtype)
+        weights.load(parallel)
+    start = weights.compare(weights.of(parallel))
+    this.settle(lambda: start)
 
-    trial = Trial(
-        exam=exam,
-        parallel=parallel,
-        call=parallel_call or call,
-        oracle=reference,
-        inputs=given,
-        parameters=weights,
-        output_layouts=output_layouts,
-        with_backward=backward,
-        grad_outputs=grad_outputs,
-        averaged_over=group.grid.size(axes),
-        after_backward=after_backward,
-        seed=seed,
+    outputs = Outputs(group, overrides, lambda: probe(single, given.full, backward), output_layouts)
+    run = Pass(
+        group, parallel, parallel_call or call, given, weights, outputs.shards, after_backward, axes
     )
-    returned = trial.forward()
-    paths = [*trial.outputs.paths, *trees.leaves(returned)]
-    subjects = [*map(subject_at, paths), *trial.gradient_subjects(), *weights.subjects("weight")]
-    group.on_root(lambda: exam.overrides.require_matches(subjects))
-    trial.backward()
-    exam.clues = partial(_clues, trial, axes)
-    exam.settle(trial.judge, lambda: investigate(trial, names))
-    exam.conclude(lambda: hiding.in_check(trial, axes))
+    observation = observe(run, outputs, backward, grad_outputs, seed)
+    returned = map(subject_at, trees.leaves(run.returned))
+    subjects = [*outputs.subjects, *returned, *observation.results, *weights.subjects("weight")]
+    group.on_root(lambda: overrides.require_matches(subjects))
+    reference = this.verify(observation, single, RerunServer(run))
+    this.conclude(lambda: health.of_pass(observation, single))
     if store is not None:
-        exam.settle(lambda: hold_oracle(store, trial))
-    return returned
-
-
-def _clues(trial: Trial, averaged: tuple[str, ...], subject: Subject) -> Clues:
-    inputs, weights = trial.inputs, trial.parameters
-    known = {inputs.name(path): tensor for path, tensor in inputs.tensors.items()} | weights.oracle
-    if subject.kind == "gradient":
-        known = {f"the gradient of {subject_at(at).name}": t for at, t in trial.upstream.items()}
-    of_weight = subject.kind == "gradient" and subject.of in weights.layouts
-    known = {name: tensor.detach() for name, tensor in known.items()}
-    return Clues(averaged=averaged if of_weight else None, known=known)
+        this.settle(lambda: hold_oracle(store, single, observation, reference, overrides))
+    return run.returned

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,71 +10,74 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.assertions import few_roundings, require_tensor
-from parcheck.checks.dump import storable
-from parcheck.checks.exam import Exam
-from parcheck.checks.golden_store import GoldenStore, sketch
-from parcheck.checks.group import Group
-from parcheck.checks.overrides import Overrides
-from parcheck.checks.transfer import LocalShard, collect
-from parcheck.checks.trial import Trial
+from parcheck.checks.compare import compare_tensor
+from parcheck.checks.group import Group, Mesh
+from parcheck.checks.overrides import Overrides, Tolerances
+from parcheck.checks.pipeline import Check
+from parcheck.checks.transfer import LocalShard, gather
 from parcheck.errors import UsageError
-from parcheck.goldens.file import Golden
+from parcheck.goldens.file import Golden, storable
+from parcheck.goldens.store import GoldenStore, sketch
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, coarsest
+from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Layout, Placement, as_layout, dtensor, trees
 from parcheck.layouts.kinds import full_shape
+from parcheck.layouts.trees import Layouts
+from parcheck.observation import Observation
+from parcheck.oracle import Oracle
+from parcheck.oracle.reference import Reference, results_of
 
 
 def golden(
     name: str,
     tensor: Tensor | None,
-    layout: Any = None,
+    layout: Layouts = None,
     *,
-    mesh: Any = None,
+    mesh: Mesh = None,
     shape: Sequence[int] | None = None,
-    tolerance: Any = None,
+    tolerance: Tolerances = None,
 ) -> Tensor | None:
     """The ranks' pieces make up the tensor stored as `name`, within a few roundings.
 
     `--update-golden` records it. Flat and Select need the full `shape`. Returns `tensor`.
     """
     __tracebackhide__ = True
-    group = Group.of(mesh)
-    exam = Exam(group, Overrides(tolerance))
+    this = Check(mesh, tolerance)
+    group, declared = this.group, as_layout(layout)
     if tensor is not None:
         require_tensor(tensor, "golden")
-    subject, layout = GoldenStore(exam, name, None).subject, as_layout(layout)
-    shape = _full_shape(group, tensor, layout) if shape is None else shape
-    gathered = collect(group, [LocalShard.of(subject, tensor, layout, shape, group)])
+    subject = GoldenStore(this.scope, name, None).subject
+    shape = _full_shape(group, tensor, declared) if shape is None else shape
+    gathered = gather(group, [LocalShard.of(subject, tensor, declared, shape, group)])
 
-    def judge() -> None:
-        sharded = gathered[0]
+    def hold() -> list[Outcome]:
+        sharded = gathered[subject]
         if misfit := sharded.misfit():
-            return exam.fail(subject, *misfit)
+            return [Outcome.failure(subject, *misfit)]
         own = coarsest(sharded.dtype)
-        dtype = own and coarsest(own, getattr(torch, exam.scope.dtype or "float64"))
+        dtype = own and coarsest(own, getattr(torch, this.scope.dtype or "float64"))
         full = sharded.full()
         # What is recorded must at least agree with itself: no NaN, and replicas alike.
         case = Case.judged(sharded, few_roundings(full, dtype, len(group.grid)))
         if not case.measure.passes:
             if not full.isnan().any() and len(case.versions) > 1:
-                return exam.add(case.record(), case).blame(
-                    "replicas-differ", "the ranks' copies differ."
-                )
-            return exam.fail(subject, "non-finite", "it holds NaN, or has overflowed.")
-        store = GoldenStore(exam, name, own)
+                return [Outcome.of(case).because("replicas-differ", "the ranks' copies differ.")]
+            return [Outcome.failure(subject, "non-finite", "it holds NaN, or has overflowed.")]
+        store = GoldenStore(this.scope, name, own)
         device = full.device if tensor is None else tensor.device
         new = Golden(store.provenance(device, oracle=False), {"tensor": _kept(full, sharded.dtype)})
 
-        def compare(old: Golden) -> None:
+        def compare(old: Golden) -> Iterator[Outcome]:
             stored = old.tensors["tensor"]
             stored = torch.view_as_complex(stored) if full.is_complex() else stored
-            exam.compare(sharded, few_roundings(stored, dtype, len(group.grid)))
+            baseline = few_roundings(stored, dtype, len(group.grid))
+            yield compare_tensor(sharded, baseline, this.overrides)
 
-        store.hold(new, compare)
+        return store.hold(new, compare)
 
-    exam.settle(judge)
-    exam.conclude()
+    this.settle(hold)
+    this.conclude()
     return tensor
 
 
@@ -95,20 +98,30 @@ def _kept(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 and not is_wide else tensor
 
 
-def hold_oracle(store: GoldenStore, trial: Trial) -> None:
+def hold_oracle(
+    store: GoldenStore,
+    oracle: Oracle,
+    seen: Observation,
+    reference: Reference,
+    overrides: Overrides,
+) -> list[Outcome]:
     """On the root, after a check has passed: its truth must still be the stored one.
 
     Truths are compared, not the parallel results, as they are the same on every device and world.
     """
-    baselines = {subject.name: each for subject, each in trial.references.baselines.items()}
+    baselines = {
+        s.name: each for s, each in reference.baselines.items() if not overrides.ignores(s)
+    }
     truths = {name: baseline.truth for name, baseline in baselines.items()}
-    if trial.has_split_values:
-        run = trial.oracle.exact(trial.inputs.values, {}).backward(trial.upstream)
-        truths = {subject.name: truth for subject, truth in trial.results(run).items()}
-    inputs = trees.leaves(trial.inputs.values).items()
-    given: dict[str, Any] = {trial.inputs.name(path): value for path, value in inputs}
-    given |= {f"weight {name}": weight for name, weight in trial.parameters.oracle.items()}
-    given |= {f"upstream gradient {'.'.join(at)}".strip(): t for at, t in trial.upstream.items()}
+    upstream = {path: terms.full for path, terms in seen.upstream.items()}
+    # Rounded terms depend on the world, so the stored truth starts from the values as given.
+    if any(terms.is_split for terms in [*seen.inputs.terms.values(), *seen.upstream.values()]):
+        again = results_of(oracle.exact(seen.inputs.values, {}).backward(upstream), seen)
+        truths = {subject.name: truth for subject, truth in again.items() if subject.name in truths}
+    inputs = trees.leaves(seen.inputs.values).items()
+    given: dict[str, Any] = {seen.inputs.name(path): value for path, value in inputs}
+    given |= {f"weight {name}": weight for name, weight in oracle.parameters.items()}
+    given |= {f"upstream gradient {'.'.join(at)}".strip(): t for at, t in upstream.items()}
     new = Golden(
         store.provenance(next(iter(truths.values())).device, oracle=True),
         {name: _kept(truth, baselines[name].dtype) for name, truth in truths.items()},
@@ -120,7 +133,7 @@ def hold_oracle(store: GoldenStore, trial: Trial) -> None:
         },
     )
 
-    def compare(old: Golden) -> None:
+    def compare(old: Golden) -> Iterator[Outcome]:
         for name, truth in truths.items():
             truth = storable(truth)
             baseline = Baseline(old.tensors[name], baselines[name].dtype)
@@ -129,6 +142,6 @@ def hold_oracle(store: GoldenStore, trial: Trial) -> None:
             whole = Sharded(
                 subject, "oracle", Grid.of(world=1), [Placement(tuple(truth.shape))], [truth]
             )
-            store.exam.compare(replace(whole, stored=baselines[name].dtype), baseline)
+            yield compare_tensor(replace(whole, stored=baselines[name].dtype), baseline, overrides)
 
-    store.hold(new, compare)
+    return store.hold(new, compare)

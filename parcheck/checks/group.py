@@ -14,6 +14,8 @@ from parcheck.checks import scope
 from parcheck.errors import UsageError
 from parcheck.layouts import Grid
 
+Mesh = DeviceMesh | dist.ProcessGroup | Mapping[str, DeviceMesh | dist.ProcessGroup] | None
+
 
 @dataclass
 class Group:
@@ -21,7 +23,7 @@ class Group:
     channel: Channel
 
     @classmethod
-    def of(cls, mesh: Any) -> Group:
+    def of(cls, mesh: Mesh) -> Group:
         """From a DeviceMesh, a group or {axis: group}; else the test's mesh, or the world."""
         require_process_group()
         grid = _grid(scope.current().mesh() if mesh is None else mesh)

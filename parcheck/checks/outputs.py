@@ -2,39 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from parcheck.checks.exam import Exam
-from parcheck.checks.inputs import generator_for
+from parcheck.checks.group import Group
+from parcheck.checks.overrides import Overrides
 from parcheck.checks.transfer import LocalShard
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject, dtype_name
 from parcheck.layouts import Layout, trees
-from parcheck.layouts.trees import Path
+from parcheck.layouts.pieces import seed_for
+from parcheck.layouts.trees import Layouts, Path
+from parcheck.oracle.runs import as_tensor
 
 
 def subject_at(path: Path) -> Subject:
     return Subject("output", f"output {'.'.join(path)}".strip())
-
-
-def as_tensor(value: Any, path: Path, side: str) -> Tensor | None:
-    if value is None or isinstance(value, Tensor):
-        return value
-    if isinstance(value, str):
-        return torch.tensor(list(value.encode()), dtype=torch.uint8)
-    if isinstance(value, int | float | complex | np.ndarray | np.generic):
-        return torch.as_tensor(np.asarray(value))
-    raise UsageError(
-        f"{side} returns a {type(value).__name__} as its {subject_at(path).name}, which parcheck "
-        "cannot look into. Pick the tensors with call=lambda module, *inputs: ..., or leave it "
-        f"out with ignore={subject_at(path).name!r}"
-    )
 
 
 @dataclass
@@ -52,49 +39,50 @@ class Output:
 
 
 class Outputs:
-    def __init__(self, exam: Exam, description: Any, layouts: Any):
-        """Every rank builds this from the root's `describe`."""
-        outline, tensors = description
-        self._exam = exam
-        sharded = trees.broadcast(layouts, outline, "output_layouts")
-        self.paths = list(sharded)
+    def __init__(
+        self, group: Group, overrides: Overrides, oracle: Callable[[], Any], layouts: Layouts
+    ):
+        """The root calls `oracle` to learn what there is, as a rank may hold only some of it."""
+        self._group, self._overrides = group, overrides
+        outline, tensors = group.on_root(lambda: self._describe(oracle()))
+        by_path = trees.broadcast(layouts, outline, "output_layouts")
+        self.paths = list(by_path)
+        self.subjects = {subject_at(path): path for path in self.paths}
         self.compared = [
-            Output(tuple(path), tuple(shape), getattr(torch, dtype), sharded[tuple(path)])
+            Output(tuple(path), tuple(shape), getattr(torch, dtype), by_path[tuple(path)])
             for path, shape, dtype in tensors
         ]
 
-    @staticmethod
-    def describe(exam: Exam, returned: Any) -> list[Any]:
+    def _describe(self, returned: Any) -> list[Any]:
         tensors = [
             [path, tensor.shape, dtype_name(tensor.dtype)]
             for path, value in trees.leaves(returned).items()
-            if not exam.skip(subject_at(path))
-            and (tensor := as_tensor(value, path, "the oracle")) is not None
+            if not self._overrides.ignores(subject_at(path))
+            and (tensor := as_tensor(value, subject_at(path), "the oracle")) is not None
         ]
         return [trees.outline(returned), tensors]
 
-    def held(self, returned: Any) -> list[LocalShard]:
+    def shards(self, returned: Any) -> list[LocalShard]:
         """This rank's side of each output."""
-        leaves, group = trees.leaves(returned), self._exam.group
-        tensors = []
+        leaves, shards = trees.leaves(returned), []
         for out in self.compared:
-            value = as_tensor(leaves.get(out.path), out.path, "the parallel side")
-            tensors.append(LocalShard.of(out.subject, value, out.layout, out.shape, group))
+            value = as_tensor(leaves.get(out.path), out.subject, "the parallel side")
+            shards.append(LocalShard.of(out.subject, value, out.layout, out.shape, self._group))
         known = {out.path for out in self.compared}
         extra = [
             subject_at(path).name
             for path, value in leaves.items()
             if value is not None
             and path not in known
-            and not self._exam.overrides.ignores(subject_at(path))
+            and not self._overrides.ignores(subject_at(path))
         ]
-        if extra and any(held.placement.held for held in tensors):
+        if extra and any(shard.placement.held for shard in shards):
             names = ", ".join(out.subject.name for out in self.compared)
             raise UsageError(
                 f"the parallel side returns {', '.join(extra)}, but the oracle returns {names}. "
                 "Make them return the same with call= or parallel_call=, or use ignore="
             )
-        return tensors
+        return shards
 
     def upstream(
         self, given: Any, dtypes: Mapping[Path, torch.dtype], seed: object
@@ -124,8 +112,9 @@ class Outputs:
 
 
 def _draw(shape: tuple[int, ...], dtype: torch.dtype, *seed: object) -> Tensor:
+    generator = torch.Generator().manual_seed(seed_for("upstream", *seed))
     kind = torch.complex64 if dtype.is_complex else torch.float32
-    draws = torch.randn(shape, generator=generator_for("upstream", *seed), dtype=kind, device="cpu")
+    draws = torch.randn(shape, generator=generator, dtype=kind, device="cpu")
     if draws.numel() == 1:  # far from 0, and from the 1 that a backward pass might assume
         draws = 1.5 + draws.tanh() / 4
     return draws.to(dtype)

@@ -6,11 +6,14 @@ import math
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, cast
 
 from parcheck.errors import UsageError
 from parcheck.judge import Fixed, Tolerance
 from parcheck.judge.case import Subject
+
+Tolerances = Tolerance | Mapping[str, Tolerance]
+Globs = str | Iterable[str] | None
 
 
 def matches(name: str, glob: str) -> bool:
@@ -33,12 +36,15 @@ def refuse_unmatched(option: str, globs: Iterable[str], names: Iterable[str]) ->
 class Overrides:
     """A glob is tried on a comparison's name and on its parameter's, input's or output's."""
 
-    def __init__(self, tolerance: Any = None, ignore: str | Iterable[str] | None = None):
+    def __init__(self, tolerance: Tolerances = None, ignore: Globs = None):
         self._by_name = isinstance(tolerance, Mapping)
-        self._tolerances: Mapping[str, Any] = tolerance if self._by_name else {"*": tolerance}
+        self._tolerances: Mapping[str, Any] = (
+            tolerance if isinstance(tolerance, Mapping) else {"*": tolerance}
+        )
         self._ignored = [ignore] if isinstance(ignore, str) else list(ignore or ())
         for value in self._tolerances.values():
-            is_multiple = type(value) in (int, float) and 0 < value < math.inf
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            is_multiple = is_number and 0 < cast(float, value) < math.inf
             if not (value is None or is_multiple or isinstance(value, Fixed)):
                 raise UsageError(
                     "tolerance= takes a multiple of the noise above 0, Fixed(rtol, atol), "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -66,9 +66,9 @@ def _multipliers(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_BLOCK,), generator=generator, device="cpu") * 2 + 1).to(device)
 
 
-def collect(group: Group, tensors: Sequence[LocalShard]) -> list[Sharded]:
+def gather(group: Group, shards: Sequence[LocalShard]) -> dict[Subject, Sharded]:
     """Snapshots of the tensors on the root, and nothing elsewhere. All list the same subjects."""
-    offers = group.channel.gather([_offer(held) for held in tensors])
+    offers = group.channel.gather([_offer(shard) for shard in shards])
     # For each tensor, the first member to offer each digest sends it.
     senders = [
         {
@@ -80,29 +80,53 @@ def collect(group: Group, tensors: Sequence[LocalShard]) -> list[Sharded]:
     ]
     wanted = group.channel.broadcast([sorted(row.values()) for row in senders])
     if not group.is_root:
-        for held, members in zip(tensors, wanted, strict=True):
-            if group.me in members and held.piece is not None:
-                group.channel.send_tensor(held.piece, 0)
-        return []
-    gathered = []
-    for held, row, sender in zip(tensors, zip(*offers, strict=True), senders, strict=True):
-        arrived = {key: _fetch(group, held, row[m], m) for key, m in sender.items()}
+        for shard, members in zip(shards, wanted, strict=True):
+            if group.me in members and shard.piece is not None:
+                group.channel.send_tensor(shard.piece, 0)
+        return {}
+    gathered = {}
+    for shard, row, sender in zip(shards, zip(*offers, strict=True), senders, strict=True):
+        arrived = {key: _fetch(group, shard, row[m], m) for key, m in sender.items()}
         pieces = [arrived.get(offer["digest"]) for offer in row]
-        layout = next((offer["layout"] for offer in row if offer["digest"]), held.layout)
+        layout = next((offer["layout"] for offer in row if offer["digest"]), shard.layout)
         placements = [Placement.decode(offer["placement"]) for offer in row]
-        gathered.append(Sharded(held.subject, layout, group.grid, placements, pieces))
+        gathered[shard.subject] = Sharded(shard.subject, layout, group.grid, placements, pieces)
     return gathered
 
 
-def _offer(held: LocalShard) -> dict[str, Any]:
-    offer = {"placement": held.placement.encode(), "layout": held.layout, "digest": None}
-    if held.piece is None:
+def scatter(group: Group, tensors: Mapping[Subject, Sharded]) -> dict[Subject, Tensor]:
+    """Each member's own pieces of the root's `tensors`."""
+    channel = group.channel
+    pieces = [
+        (subject, member, piece)
+        for subject, sharded in tensors.items()
+        for member, piece in enumerate(sharded.pieces)
+        if piece is not None
+    ]
+    outline = channel.broadcast(
+        [[s.kind, s.of, m, p.shape, dtype_name(p.dtype)] for s, m, p in pieces]
+    )
+    for _, member, piece in pieces:
+        if member:
+            channel.send_tensor(piece, member)
+    if group.is_root:
+        return {subject: piece for subject, member, piece in pieces if not member}
+    return {
+        Subject(kind, of): channel.receive_tensor(shape, getattr(torch, dtype), 0)
+        for kind, of, member, shape, dtype in outline
+        if member == group.me
+    }
+
+
+def _offer(shard: LocalShard) -> dict[str, Any]:
+    offer = {"placement": shard.placement.encode(), "layout": shard.layout, "digest": None}
+    if shard.piece is None:
         return offer
-    piece = held.piece
+    piece = shard.piece
     return offer | {"digest": digest(piece), "shape": piece.shape, "dtype": dtype_name(piece.dtype)}
 
 
-def _fetch(group: Group, held: LocalShard, offer: dict[str, Any], member: int) -> Tensor:
-    if member == group.me and held.piece is not None:
-        return held.piece.clone()
+def _fetch(group: Group, shard: LocalShard, offer: dict[str, Any], member: int) -> Tensor:
+    if member == group.me and shard.piece is not None:
+        return shard.piece.clone()
     return group.channel.receive_tensor(offer["shape"], getattr(torch, offer["dtype"]), member)

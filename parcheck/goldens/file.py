@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
@@ -54,6 +55,12 @@ def path_for(folder: Path, name: str, dtypes: list[str]) -> Path:
             f"the golden name {name!r} must be a plain path inside {folder}, as in 'layers/block'"
         )
     return path
+
+
+def storable(tensor: Tensor) -> Tensor:
+    """safetensors takes neither views nor complex128."""
+    tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+    return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
 
 def read(path: Path) -> Golden:

@@ -9,9 +9,15 @@ from dataclasses import dataclass
 from functools import reduce
 
 import torch
+import xxhash
 from torch import Tensor
 
 from parcheck.layouts.placement import Placement
+
+
+def seed_for(*words: object) -> int:
+    """For a generator of our own: the user's random state is never touched."""
+    return xxhash.xxh32_intdigest(repr(words).encode())
 
 
 def is_inexact(tensor: Tensor) -> bool:
@@ -29,8 +35,9 @@ def widened(tensor: Tensor) -> Tensor:
 class Terms:
     """A full tensor as random terms. They are rounded, so they stand for a slightly other value."""
 
+    full: Tensor
     terms: list[Tensor]
-    weight: float
+    weight: float = 1.0
 
     @property
     def is_split(self) -> bool:
@@ -41,16 +48,9 @@ class Terms:
             return None
         return placement.take(self.terms[placement.term]).clone()
 
-    def exact(self) -> Tensor:
-        """What the terms add up to, without rounding."""
-        return self._total([widened(term) for term in self.terms])
-
-    def rounded(self) -> Tensor:
-        """What they add up to in their own dtype."""
-        return self._total(self.terms)
-
-    def _total(self, terms: list[Tensor]) -> Tensor:
-        total = reduce(torch.add, terms)
+    def total(self, exact: bool) -> Tensor:
+        """What the terms add up to, without rounding or in their own dtype."""
+        total = reduce(torch.add, map(widened, self.terms) if exact else self.terms)
         return total if self.weight == 1 else (total * self.weight).to(total.dtype)
 
 
@@ -58,18 +58,18 @@ def split_terms(full: Tensor, placement: Placement, seed: int) -> Terms:
     """The same on every rank. Unequal terms keep a wrong reduction from looking right."""
     full, count = full.detach(), placement.terms
     if count == 1 and placement.weight == 1:
-        return Terms([full], 1.0)
+        return Terms(full, [full])
     generator = torch.Generator().manual_seed(seed)
     draws = torch.randn(count, *full.shape, generator=generator, device="cpu", dtype=torch.float32)
     draws = draws.to(full.device)
     if not is_inexact(full):
         others = (4 * draws[1:]).to(full.dtype)
         first = (full * round(1 / placement.weight) - others.sum(0)).to(full.dtype)
-        return Terms([first, *others], placement.weight)
+        return Terms(full, [first, *others], placement.weight)
     total = widened(full) / placement.weight
     size = total.abs().nan_to_num(0, 0, 0).square().mean().sqrt()
     terms = total / count + (draws - draws.mean(0)) * size / max(count, 2)
-    return Terms(list(terms.to(full.dtype)), placement.weight)
+    return Terms(full, list(terms.to(full.dtype)), placement.weight)
 
 
 def versions(

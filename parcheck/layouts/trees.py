@@ -4,13 +4,20 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from parcheck.errors import UsageError
 from parcheck.layouts.kinds import Layout, as_layout
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import placement_types
+
 Path = tuple[str, ...]
+# One of our layouts or of torch's placements, or a nest of those that matches the values.
+Layouts: TypeAlias = (
+    "Layout | placement_types.Placement | Sequence[Layouts] | Mapping[Any, Layouts] | None"
+)
 
 
 def _children(value: Any) -> dict[Any, Any] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,21 +37,22 @@ def no_randomness() -> Iterator[None]:
         )
 
 
-def trainable_leaves(outputs: Iterable[object]) -> list[Tensor]:
-    """Every tensor into which a backward pass from these outputs would put a gradient."""
-    tensors = [out for out in outputs if isinstance(out, Tensor) and out.requires_grad]
-    found = [tensor for tensor in tensors if tensor.grad_fn is None]
-    stack = [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
+def graph_nodes(roots: Iterable[Tensor]) -> Iterator[Any]:
+    stack = [root.grad_fn for root in roots if root.grad_fn is not None]
     seen = set(stack)
     while stack:
-        node = stack.pop()
-        if hasattr(node, "variable") and type(node).__name__ == "AccumulateGrad":
-            found.append(node.variable)
+        yield (node := stack.pop())
         for earlier, _ in node.next_functions:
             if earlier is not None and earlier not in seen:
                 seen.add(earlier)
                 stack.append(earlier)
-    return found
+
+
+def trainable_leaves(outputs: Iterable[object]) -> list[Tensor]:
+    """Every tensor into which a backward pass from these outputs would put a gradient."""
+    tensors = [out for out in outputs if isinstance(out, Tensor) and out.requires_grad]
+    deeper = [n.variable for n in graph_nodes(tensors) if type(n).__name__ == "AccumulateGrad"]
+    return [*(tensor for tensor in tensors if tensor.grad_fn is None), *deeper]
 
 
 def refuse_hidden(leaves: Iterable[Tensor], known: Iterable[Tensor], side: str) -> None:

@@ -8,22 +8,40 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from parcheck import torch_private
 from parcheck.errors import UsageError
+from parcheck.judge.case import Subject
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
 from parcheck.oracle import guards
+from parcheck.oracle.names import parameters
 from parcheck.oracle.precision import at_least, cast, jitter
 
 Weights = Mapping[str, Tensor]
+Truth = torch.dtype | Callable[..., Any] | None
 
 
 def invoke(target: Any, call: Callable[..., Any] | None, inputs: Any) -> Any:
     args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (inputs, {})
     return target(*args, **kwargs) if call is None else call(target, *args, **kwargs)
+
+
+def as_tensor(value: Any, subject: Subject, side: str) -> Tensor | None:
+    if value is None or isinstance(value, Tensor):
+        return value
+    if isinstance(value, str):
+        return torch.tensor(list(value.encode()), dtype=torch.uint8)
+    if isinstance(value, int | float | complex | np.ndarray | np.generic):
+        return torch.as_tensor(np.asarray(value))
+    raise UsageError(
+        f"{side} returns a {type(value).__name__} as its {subject.name}, which parcheck "
+        "cannot look into. Pick the tensors with call=lambda module, *inputs: ..., or leave it "
+        f"out with ignore={subject.name!r}"
+    )
 
 
 def with_leaves(
@@ -53,7 +71,7 @@ class Oracle:
 
     target: Any
     call: Callable[..., Any] | None = None
-    truth: Any = None
+    truth: Truth = None
     compute_dtype: torch.dtype | None = None
     guard: Callable[[], AbstractContextManager[Any]] = nullcontext
 
@@ -64,9 +82,21 @@ class Oracle:
             raise UsageError(f"truth= takes a function, a module or a dtype, not {self.truth!r}")
         if not (self.compute_dtype is None or isinstance(self.compute_dtype, torch.dtype)):
             raise UsageError(f"compute_dtype= takes a torch dtype, not {self.compute_dtype!r}")
-        missing = parameters(self.target).keys() - parameters(self.truth).keys()
+        self.parameters = parameters(self.target)
+        missing = self.parameters.keys() - parameters(self.truth).keys()
         if callable(self.truth) and missing:
             raise UsageError(f"truth= must be a module with the oracle's parameter {min(missing)}")
+
+    def aliases(self, name: str) -> list[str]:
+        """Every name of this parameter: a tied one has several."""
+        return [other for other, each in self.parameters.items() if each is self.parameters[name]]
+
+    @property
+    def ties(self) -> list[list[str]]:
+        names: dict[int, list[str]] = {}
+        for name, weight in self.parameters.items():
+            names.setdefault(id(weight), []).append(name)
+        return [aliases for aliases in names.values() if len(aliases) > 1]
 
     def exact(
         self,
@@ -79,7 +109,7 @@ class Oracle:
         dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
         target = self.truth if callable(self.truth) else self.target
         run = Run(self, dtype, wide=True, jitter_seed=jitter_seed)
-        module = _copy(target, weights or parameters(self.target), run.prepare, dtype)
+        module = _copy(target, self.parameters | dict(weights or {}), run.prepare, dtype)
         return run.forward(module, inputs, values)
 
     def rounded(
@@ -118,8 +148,9 @@ class Run:
         self._oracle, self._dtype, self._wide = oracle, dtype, wide
         self._jitter = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
         self.outputs: Any = None
-        self.input_gradients: dict[Path, Tensor | None] = {}
-        self.gradients: dict[str, Tensor | None] = {}
+        self.input_gradients: dict[Path, Tensor] = {}
+        self.gradients: dict[str, Tensor] = {}
+        self.unused: set[str] = set()  # the parameters whose gradient is None, and given as zeros
 
     def prepare(self, tensor: Tensor) -> Tensor:
         if self._jitter is not None:  # before widening: one seed gives both runs the same values
@@ -155,8 +186,9 @@ class Run:
         if roots:
             with self._guarded():
                 torch_private.backward([outputs[at] for at in roots], seeds)
-        self.input_gradients = {at: _dense(leaf.grad) for at, leaf in self._leaves.items()}
-        self.gradients = {name: _dense(weight.grad) for name, weight in self._parameters.items()}
+        self.input_gradients = {at: _gradient(leaf) for at, leaf in self._leaves.items()}
+        self.gradients = {name: _gradient(weight) for name, weight in self._parameters.items()}
+        self.unused = {name for name, weight in self._parameters.items() if weight.grad is None}
         self._leaves, self._parameters = {}, {}
         return self
 
@@ -181,15 +213,8 @@ class Run:
             ) from error
 
 
-def parameters(target: Any) -> dict[str, Tensor]:
-    """By name, with a tied parameter under each of its names."""
-    if not isinstance(target, nn.Module):
-        return {}
-    return dict(target.named_parameters(remove_duplicate=False))
-
-
-def _dense(gradient: Tensor | None) -> Tensor | None:
-    return gradient.to_dense() if gradient is not None and gradient.is_sparse else gradient
+def _gradient(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
 
 
 def _copy(
@@ -199,8 +224,10 @@ def _copy(
     if not isinstance(target, nn.Module):
         return target
     new: dict[int, Any] = {id(buffer): cast(buffer, buffers) for buffer in target.buffers()}
-    for name, own in target.named_parameters():
-        twin = nn.Parameter(prepare(weights.get(name, own)), own.requires_grad)
+    named = parameters(target)
+    given = {id(named[n]): w for n, w in weights.items() if n in named and w is not named[n]}
+    for own in target.parameters():
+        twin = nn.Parameter(prepare(given.get(id(own), own)), own.requires_grad)
         twin.__dict__.update(own.__dict__)
         new[id(own)] = twin
     try:

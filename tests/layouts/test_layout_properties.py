@@ -60,7 +60,7 @@ def situations(draw):
 def test_pieces_make_up_what_was_dealt(situation):
     layout, full, grid = situation
     placements, pieces = pieces_of(layout, full, grid)
-    exact = split_terms(full, placements[0], seed=0).exact()
+    exact = split_terms(full, placements[0], seed=0).total(exact=True)
     torch.testing.assert_close(exact, full.double(), atol=1e-5, rtol=0, check_dtype=False)
     for members in versions(placements, pieces):
         torch.testing.assert_close(assemble(placements, pieces, members).double(), exact.double())

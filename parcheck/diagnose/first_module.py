@@ -11,8 +11,8 @@ from functools import cached_property
 
 from torch import Tensor
 
-from parcheck.checks.exam import Exam, Failure
-from parcheck.checks.investigation.tracing import Spot, Trace
+from parcheck.diagnose.diagnosis import Diagnosis, Failure
+from parcheck.diagnose.tracing import Spot, Trace
 from parcheck.diagnose.values import UNEXPLAINED, Clues, Finding, diagnose
 from parcheck.diagnose.values.factors import scaled_part
 from parcheck.diagnose.values.readings import readings
@@ -68,7 +68,7 @@ class _Activation:
 class Search:
     """`gathered` are the ranks' activations, or gradients, in a rerun. There may be none."""
 
-    exam: Exam
+    diagnosis: Diagnosis
     truth: Trace
     sample: Trace
     gathered: Mapping[Spot, Sharded]
@@ -79,7 +79,7 @@ class Search:
         truth, sample = (
             t.gradients if self.backward else t.values for t in (self.truth, self.sample)
         )
-        self._lead = self.exam.leading
+        self._lead = self.diagnosis.leading
         self._all = [
             _Activation(spot, self.gathered.get(spot), truth.get(spot), sample.get(spot))
             for spot in self._order()
@@ -115,16 +115,16 @@ class Search:
         return False
 
     def _failed_weight(self, spot: Spot) -> Failure | None:
-        for failure in self.exam.failures if spot.side == "output" else ():
+        for failure in self.diagnosis.failures if spot.side == "output" else ():
             if failure.record.name.removeprefix("gradient of ").rpartition(".")[0] == spot.module:
                 return failure
         return None
 
     def _blame_weight(self, module: str, failure: Failure) -> None:
         if not failure.record.cause:
-            self.exam.diagnose(failure)
+            self.diagnosis.diagnose(failure)
         if failure.firm or not self._lead.firm:
-            self._lead = self.exam.chosen = failure
+            self._lead = self.diagnosis.chosen = failure
         if failure.record.cause != "missing-reduction" or not self._blame_unreduced():
             words = f"in backward, {module} is the first with a wrong gradient."
             self._lead.point_at(module, words)
@@ -189,7 +189,7 @@ class Search:
 
     def _known(self) -> dict[str, Tensor]:
         assert self._lead.case is not None
-        known = dict(self.exam.clues(self._lead.case.sharded.subject).known)
+        known = dict(self.diagnosis.clues(self._lead.case.sharded.subject).known)
         for each in self._passed[-16:]:
             if each.truth is not None and each.spot.side == (
                 "output" if self.backward else "input"
@@ -243,4 +243,4 @@ class Search:
             self._lead.adopt(
                 replace(finding, words=f"at {module}, " * bool(module) + finding.words)
             )
-            self.exam.chosen = self._lead
+            self.diagnosis.chosen = self._lead

@@ -13,15 +13,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from parcheck.checks.exam import at_best
-from parcheck.checks.investigation.of_gradients import by_source
-from parcheck.checks.investigation.what_if import blame_if_predicted
-from parcheck.checks.steps import NORM, Step, StepJudge
+from parcheck.diagnose.diagnosis import Diagnosis, best_effort
 from parcheck.diagnose.values import Finding
 from parcheck.diagnose.values.finding import actual, as_predicted, explains, fits, truth
+from parcheck.diagnose.what_if import blame_if_predicted
 from parcheck.judge.case import Case, Sharded, Subject
 from parcheck.layouts.pieces import assemble
-from parcheck.oracle.updates import Follower
+from parcheck.observation import NORM, Observation, by_name
+from parcheck.oracle.updates import Updates
 
 Gradients = Mapping[str, Sharded]
 Norm = Callable[[Gradients, int], float]  # as one member works it out
@@ -55,32 +54,36 @@ _WRONG_NORMS: dict[str, Norm] = {
 
 @dataclass
 class WrongUpdates:
-    """`steps` end with the failed one. They are `whole` if none before is forgotten."""
+    """`steps` are those still remembered, the failed one last."""
 
-    judge: StepJudge
-    steps: Sequence[Step]
-    whole: bool
+    diagnosis: Diagnosis
+    updates: Updates
+    steps: Sequence[Observation]
 
     def try_all(self) -> None:
-        lead = self.judge.exam.leading
+        lead = self.diagnosis.leading
         if lead.record.name == NORM.name:
             hypotheses = [self._wrong_norm]
-        elif self.whole and not self.steps[-1].skipped[0] and lead.record.kind == "update":
+        elif (
+            self.steps[0].step == 1
+            and not self.steps[-1].skipped[0]
+            and lead.record.kind == "update"
+        ):
             hypotheses = [self._clipping, self._on_shards, self._never_gathered]
         else:
             return
         for hypothesis in hypotheses:
-            with at_best():
+            with best_effort():
                 if hypothesis():
                     return
 
     @cached_property
     def _cases(self) -> list[Case]:
-        cases = [failure.case for failure in self.judge.exam.failures if failure.case]
+        cases = [failure.case for failure in self.diagnosis.failures if failure.case]
         return [case for case in cases if case.actual is not None]
 
     def _wrong_norm(self) -> bool:
-        lead, gradients = self.judge.exam.leading, by_source(self.judge, self.steps[-1].gradients)
+        lead, gradients = self.diagnosis.leading, self.updates.once(self.steps[-1].gradients)
         (case,) = self._cases
         for words, norm in _WRONG_NORMS.items():
             told = [(m, piece) for m, piece in enumerate(case.sharded.pieces) if piece is not None]
@@ -98,25 +101,21 @@ class WrongUpdates:
     def _updates(self, norm: Norm, on_shards: bool = False) -> list[dict[Subject, Tensor]]:
         """Each member's piece of each update."""
         found = []
-        for member in range(len(self.judge.exam.group.grid)):
+        for member in range(len(self.steps[-1].grid)):
             follower = None
             for step in (step for step in self.steps if not step.skipped[0]):
-                before, gradients = (
-                    by_source(self.judge, s) for s in (step.before, step.gradients)
-                )
+                before = self.updates.once(by_name(step.before, "weight"))
+                gradients = self.updates.once(step.gradients)
                 cut = {name: sharded.placements[member].take for name, sharded in before.items()}
                 first = cut if on_shards else dict.fromkeys(cut, lambda full: full)
                 weights = {name: first[name](sharded.full()) for name, sharded in before.items()}
-                own = dict(self.judge.oracle.target.named_parameters())
-                follower = follower or Follower(
-                    self.judge.make_optimizer, own, weights, torch.float64
-                )
-                scale = min(1.0, (self.judge.clip or math.inf) / (norm(gradients, member) + 1e-6))
+                own = self.updates.oracle.parameters
+                follower = follower or self.updates.follower(weights, torch.float64)
+                scale = self.updates.clipping(norm(gradients, member))
                 given = {
                     n: first[n](g.full()) for n, g in gradients.items() if own[n].requires_grad
                 }
-                with self.judge.oracle.guard():
-                    after = follower.step(weights, given, scale)
+                after = follower.step(weights, given, scale)
             changes = {name: after[name] - weights[name] for name in before}
             found.append(
                 {
@@ -135,11 +134,13 @@ class WrongUpdates:
             predictions[case.sharded.subject] = assemble(
                 case.sharded.placements, pieces, case.members
             )
-        return blame_if_predicted(self.judge.exam.failures, predictions, finding)
+        return blame_if_predicted(self.diagnosis.failures, predictions, finding)
 
     def _clipping(self) -> bool:
         # Where some replicas are right, the fault is that the others are not.
-        if self.judge.clip is None or any(v.passes for case in self._cases for v in case.versions):
+        if self.updates.clip is None or any(
+            v.passes for case in self._cases for v in case.versions
+        ):
             return False
         norms = _WRONG_NORMS | {"the step is that of the unclipped gradients.": lambda *_: 0.0}
         return (
@@ -152,8 +153,8 @@ class WrongUpdates:
 
     def _clipped_otherwise(self) -> bool:
         """Each tensor by its own norm. Only an update that is linear in the gradient shows it."""
-        gradients = by_source(self.judge, self.steps[-1].gradients)
-        clip = self.judge.clip or math.inf
+        gradients = self.updates.once(self.steps[-1].gradients)
+        clip = self.updates.clip or math.inf
         norms = {s.subject.of: math.sqrt(_squares(s.full())) for s in gradients.values()}
         right = min(1.0, clip / _true_norm(gradients, 0))
         predictions = {
@@ -163,7 +164,7 @@ class WrongUpdates:
             for case in self._cases
         }
         finding = Finding("clipping", "each tensor is clipped by its own norm, not by that of all.")
-        return blame_if_predicted(self.judge.exam.failures, predictions, finding)
+        return blame_if_predicted(self.diagnosis.failures, predictions, finding)
 
     def _on_shards(self) -> bool:
         if not any(placement.cuts for case in self._cases for placement in case.sharded.placements):
@@ -177,7 +178,7 @@ class WrongUpdates:
         )
 
     def _never_gathered(self) -> bool:
-        lead = self.judge.exam.leading
+        lead = self.diagnosis.leading
         if (case := lead.case) is None or any(version.passes for version in case.versions):
             return False
         still = actual(case) == 0

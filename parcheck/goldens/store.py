@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import fcntl
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import xxhash
 from torch import Tensor
 
-from parcheck.checks.dump import storable
-from parcheck.checks.exam import Exam
 from parcheck.goldens import file as golden_file
-from parcheck.goldens.file import Golden, Provenance
+from parcheck.goldens.file import Golden, Provenance, storable
 from parcheck.judge.case import Subject, dtype_name
-from parcheck.results import Comparison
+from parcheck.judge.outcome import Outcome
 
 _PROJECTIONS = (0.618, 1.414, 2.236, 2.718)
 
@@ -41,41 +39,56 @@ def _alike(old: Any, new: Any) -> bool:
     return old[0] == new[0] and all(math.isclose(a, b, abs_tol=old[1]) for a, b in sums)
 
 
+class GoldenSettings(Protocol):
+    """The part of a test's scope that goldens need."""
+
+    test: str
+    rerun: str
+    seed: int
+    dtype: str
+    golden_dir: Path
+    update_golden: bool
+    run_dir: Path | None
+
+
 @dataclass
 class GoldenStore:
-    exam: Exam
+    settings: GoldenSettings
     name: str
     dtype: torch.dtype | None  # of the data, which a test may choose apart from its own
 
     def __post_init__(self) -> None:
-        scope = self.exam.scope
         self.path = golden_file.path_for(
-            scope.golden_dir, self.name, [scope.dtype, dtype_name(self.dtype)]
+            self.settings.golden_dir, self.name, [self.settings.dtype, dtype_name(self.dtype)]
         )
         self.subject = Subject("golden", f"golden {self.name}")
 
     def provenance(self, device: torch.device, oracle: bool) -> Provenance:
-        scope = self.exam.scope
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-        dtype = scope.dtype or dtype_name(self.dtype)
-        return Provenance(scope.test, dtype, scope.seed, str(torch.__version__), where, oracle)
+        dtype = self.settings.dtype or dtype_name(self.dtype)
+        return Provenance(
+            self.settings.test, dtype, self.settings.seed, str(torch.__version__), where, oracle
+        )
 
-    def hold(self, new: Golden, compare: Callable[[Golden], None]) -> None:
+    def hold(self, new: Golden, compare: Callable[[Golden], Iterable[Outcome]]) -> list[Outcome]:
         """`compare` judges the new values against a stored golden that has the same inputs."""
-        exam, first = self.exam, len(self.exam.comparisons)
         with self._turn() as may_write:
             if self.path.exists():
-                self._compare(golden_file.read(self.path), new, compare)
+                outcomes = self._compare(golden_file.read(self.path), new, compare)
             else:
-                self._fail("missing-golden", f"there is no {self.path}.", "Make it")
-            if exam.failures and may_write:
-                exam.retract(first)
+                outcomes = self._fail("missing-golden", f"there is no {self.path}.", "Make it")
+            if may_write and any(outcome.failed for outcome in outcomes):
                 golden_file.write(self.path, new)
-                exam.add(Comparison(f"{self.subject.name} (recorded)", "golden", "pass"))
-        for record in exam.comparisons[first:]:
-            record.golden = self.path.relative_to(exam.scope.golden_dir).as_posix()
+                outcomes = [
+                    Outcome.noted(Subject("golden", f"{self.subject.name} (recorded)"), "pass")
+                ]
+        for outcome in outcomes:
+            outcome.record.golden = self.path.relative_to(self.settings.golden_dir).as_posix()
+        return outcomes
 
-    def _compare(self, old: Golden, new: Golden, compare: Callable[[Golden], None]) -> None:
+    def _compare(
+        self, old: Golden, new: Golden, compare: Callable[[Golden], Iterable[Outcome]]
+    ) -> list[Outcome]:
         changed = [
             n for n in {**old.given, **new.given} if not _alike(old.given.get(n), new.given.get(n))
         ]
@@ -93,40 +106,35 @@ class GoldenStore:
             was, now = (each.get(odd[0], "absent") for each in shapes)
             words = f"the {odd[0]} was {was} in {self.path.name}, and is now {now}."
             return self._fail("golden-differs", words, "If that is meant, record it again")
-        compare(old)
-        for failure in self.exam.failures:
-            if new.provenance.oracle:
-                words = "the kernel matches its oracle, but the oracle no longer gives what it did."
-            elif seeds:
-                failure.blame("inputs-changed", f"{self.path.name} does not match.{seeds}")
-                continue
-            else:
-                words = f"it no longer has the values in {self.path.name}."
-            failure.blame(
-                "golden-differs", f"{words} {self._advice('If that is meant, record it again')}"
-            )
+        cause, words = "golden-differs", f"it no longer has the values in {self.path.name}."
+        if new.provenance.oracle:
+            words = "the kernel matches its oracle, but the oracle no longer gives what it did."
+        words += f" {self._advice('If that is meant, record it again')}"
+        if seeds and not new.provenance.oracle:
+            cause, words = "inputs-changed", f"{self.path.name} does not match.{seeds}"
+        return [outcome.because(cause, words) for outcome in compare(old)]
 
-    def _fail(self, cause: str, words: str, advice: str) -> None:
-        self.exam.fail(self.subject, cause, f"{words} {self._advice(advice)}")
+    def _fail(self, cause: str, words: str, advice: str) -> list[Outcome]:
+        return [Outcome.failure(self.subject, cause, f"{words} {self._advice(advice)}")]
 
     def _advice(self, action: str) -> str:
-        scope = self.exam.scope
-        if scope.update_golden:
+        if self.settings.update_golden:
             return "This run has already settled that file, at another world or in another test."
-        if not scope.rerun:
+        if not self.settings.rerun:
             return f"{action} from a @dist_test, with `parcheck run --update-golden`."
-        command = scope.rerun.replace("pytest", "parcheck run", 1).replace(" --parcheck-", " --")
+        command = self.settings.rerun.replace("pytest", "parcheck run", 1).replace(
+            " --parcheck-", " --"
+        )
         return f"{action} with:\n$ {command} --update-golden"
 
     @contextmanager
     def _turn(self) -> Iterator[bool]:
         """Whether this check may write: a run's first to use a file may, the rest must agree."""
-        scope = self.exam.scope
-        if not scope.update_golden or scope.run_dir is None:
-            yield scope.update_golden
+        if not self.settings.update_golden or self.settings.run_dir is None:
+            yield self.settings.update_golden
             return
         key = xxhash.xxh3_64_hexdigest(str(self.path.resolve()).encode())
-        with Path(scope.run_dir, f"golden-{key}").open("a+") as claim:
+        with Path(self.settings.run_dir, f"golden-{key}").open("a+") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX)
             claim.seek(0)
             yield not claim.read()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from parcheck.layouts import dtensor, trees
+from parcheck.oracle.names import unwrapped
 
 _MOST_ELEMENTS = 1 << 25  # kept by one trace, and as many again for the gradients
 
@@ -25,7 +26,7 @@ class Trace:
     """The first floating tensor at each spot, in the order in which they were reached."""
 
     def __init__(self, wanted: Collection[Spot] | None = None):
-        self._wanted, self._room = wanted, _MOST_ELEMENTS
+        self._wanted, self._room = wanted and set(wanted), _MOST_ELEMENTS
         self.calls = Counter[str]()
         self.reached: list[Spot] = []
         self.returned: list[Spot] = []
@@ -91,6 +92,17 @@ class Trace:
                     seen.add(node)
                     stack.append(node)
         return False
+
+
+def submodules(
+    root: Any, rename: Callable[[str, nn.Module], str] = lambda name, _: unwrapped(name)
+) -> dict[str, nn.Module]:
+    """A wrapper and what it wraps have one name, which goes to the outer."""
+    found: dict[str, nn.Module] = {}
+    for name, module in root.named_modules() if isinstance(root, nn.Module) else ():
+        found.setdefault(rename(name, module), module)
+    found.pop("", None)
+    return found
 
 
 def _first_float(values: list[Any]) -> Tensor | None:

@@ -9,14 +9,15 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from parcheck.checks.exam import Failure, at_best
-from parcheck.checks.investigation.what_if import MEAN_OF_MEANS, Share, blame_if_predicted
-from parcheck.checks.steps import LOSS, Step, StepJudge
+from parcheck.diagnose.diagnosis import Diagnosis, Failure, best_effort
 from parcheck.diagnose.values import Finding
 from parcheck.diagnose.values.finding import actual, truth
-from parcheck.judge.case import Sharded, Subject
+from parcheck.diagnose.what_if import MEAN_OF_MEANS, blame_if_predicted, shares_of
+from parcheck.judge.case import Subject
 from parcheck.layouts.trees import Path
+from parcheck.observation import Observation
 from parcheck.oracle import Oracle
+from parcheck.oracle.reference import results_of, run, weights_of
 
 _MOST_RUNS = 32  # of the oracle, for one hypothesis
 _IGNORED_LABEL = -100
@@ -24,57 +25,35 @@ _IGNORED_LABEL = -100
 Results = dict[Subject, Tensor]
 
 
-def by_source(judge: StepJudge, gathered: Sequence[Sharded]) -> dict[str, Sharded]:
-    """On the oracle's device, under the name by which it first lists each parameter."""
-    weights = judge.parameters
-    return {
-        weights.source[weights.aliases(name)[0]]: sharded.to(weights.oracle[name].device)
-        for sharded in gathered
-        if (name := sharded.subject.of) and not sharded.misfit()
-    }
-
-
 @dataclass
 class WrongGradients:
     """`steps` are those still remembered, the failed one last."""
 
-    judge: StepJudge
-    steps: Sequence[Step]
-    shares: Sequence[Share]
-    accumulate: int
+    diagnosis: Diagnosis
+    oracle: Oracle
+    steps: Sequence[Observation]
+
+    def __post_init__(self) -> None:
+        self.shares, self.accumulate = shares_of(self.steps[-1]), self.steps[-1].microbatches
 
     def try_all(self) -> None:
-        exam = self.judge.exam
+        diagnosis = self.diagnosis
         for hypothesis in (self._stale, self._not_cleared, self._mean_of_means, self._reweighted):
-            if not exam.leading.firm:
-                with at_best():
+            if not diagnosis.leading.firm:
+                with best_effort():
                     hypothesis()
 
-    def weights_before(self, step: Step) -> dict[str, Tensor]:
-        own = dict(self.judge.oracle.target.named_parameters())
-        held = by_source(self.judge, step.before)
-        return own | {name: sharded.full().to(own[name].dtype) for name, sharded in held.items()}
-
-    def run_oracle(self, oracle: Oracle, exact: bool) -> None:
-        batch, weights = self.steps[-1].batch, self.weights_before(self.steps[-1])
-        run = oracle.exact if exact else oracle.rounded
-        values = batch.exact() if exact else batch.rounded()
-        run(batch.values, values, weights).backward({(): torch.ones(())})
-
     def _results(self, values: Mapping[Path, Tensor], weights: Mapping[str, Tensor]) -> Results:
-        batch = self.steps[-1].batch
-        run = self.judge.oracle.exact(batch.values, batch.exact() | dict(values), weights)
-        run.backward({(): torch.ones(())})
-        return {LOSS: run.outputs, **self.judge.parameters.gradients(run)}
+        return results_of(run(self.oracle, self.steps[-1], True, values, weights), self.steps[-1])
 
     @property
     def _gradients(self) -> list[Failure]:
-        failures = [each for each in self.judge.exam.failures if each.record.kind == "gradient"]
+        failures = [each for each in self.diagnosis.failures if each.record.kind == "gradient"]
         return [each for each in failures if each.case and each.case.actual is not None]
 
     def _blame(self, predictions: Results, finding: Finding) -> bool:
         """Gradients decide where there are any: a loss is often reported in a way of its own."""
-        failures = self.judge.exam.failures
+        failures = self.diagnosis.failures
         found = blame_if_predicted(self._gradients or failures, predictions, finding)
         if found:
             blame_if_predicted(failures[:1], predictions, finding)
@@ -92,7 +71,7 @@ class WrongGradients:
     def _stale_weights(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         if len(self.steps) < 2:
             return
-        old, new = (self.weights_before(step) for step in self.steps[-2:])
+        old, new = (weights_of(self.oracle, step) for step in self.steps[-2:])
         yield "the weights", old
         modules = dict.fromkeys(name.rpartition(".")[0] for name in new)
         tops = dict.fromkeys(name.partition(".")[0] for name in new)
@@ -103,7 +82,7 @@ class WrongGradients:
     def _not_cleared(self) -> None:
         if len(self.steps) < 2:
             return
-        earlier = {sharded.subject: sharded for sharded in self.steps[-2].gradients}
+        earlier = self.steps[-2].results
         cases = [each.case for each in self._gradients if each.case]
         predictions = {
             case.sharded.subject: truth(case)
@@ -136,7 +115,7 @@ class WrongGradients:
 
         Shards of a sequence attend to each other, so `by_labels` only hides the others' labels.
         """
-        tensors, weights = self.steps[-1].batch.tensors, self.weights_before(self.steps[-1])
+        tensors, weights = self.steps[-1].inputs.tensors, weights_of(self.oracle, self.steps[-1])
 
         def part(full: Tensor, positions: Tensor) -> Tensor:
             flat, positions = full.detach().flatten(), positions.to(full.device)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.group import Group
-from parcheck.checks.investigation.loose_ends import Half, LooseEnds
+from parcheck.checks.reruns.loose_ends import Half, LooseEnds
 from parcheck.watch.ops import Collective
 
 

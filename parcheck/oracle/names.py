@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping
 
+from torch import Tensor, nn
+
 Names = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -11,6 +13,12 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def parameters(target: object) -> dict[str, Tensor]:
+    """Without the prefixes of wrappers, and with a tied parameter under each of its names."""
+    named = target.named_parameters(remove_duplicate=False) if isinstance(target, nn.Module) else ()
+    return {unwrapped(name): weight for name, weight in named}
 
 
 def oracle_name(name: str, known: Container[str], names: Names) -> str | None:

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from parcheck.checks.exam import Exam, Failure, at_best
-from parcheck.checks.trial import Trial
+from parcheck.diagnose.diagnosis import Diagnosis, Failure, best_effort
 from parcheck.diagnose.values import Finding
 from parcheck.diagnose.values.finding import as_predicted, explains, fits
 from parcheck.diagnose.values.readings import readings
 from parcheck.judge.case import Case, Sharded, Subject
-from parcheck.layouts import Placement, trees
+from parcheck.layouts import Placement
 from parcheck.layouts.pieces import assemble
 from parcheck.layouts.trees import Path
-from parcheck.oracle.runs import parameters
+from parcheck.observation import Observation
+from parcheck.oracle import Oracle
+from parcheck.oracle.reference import results_of, run
 
 _MOST_RUNS = 16  # of the oracle, for one hypothesis
 
@@ -58,44 +58,45 @@ class Share:
     weights: Mapping[str, Placement]
 
 
-def gather_shares(
-    exam: Exam, inputs: Mapping[Path, Placement], weights: Mapping[str, Placement]
-) -> list[Share]:
-    """Every rank calls this: a placement by Select is known to its own rank alone."""
-    own = [
-        [placement.encode() for placement in placements.values()]
-        for placements in (inputs, weights)
-    ]
+def shares_of(seen: Observation) -> list[Share]:
+    inputs = {
+        at: seen.placements[Subject("input", seen.inputs.name(at))] for at in seen.inputs.tensors
+    }
+    weights = {s.of: each for s, each in seen.placements.items() if s.kind == "weight"}
     return [
         Share(
-            dict(zip(inputs, map(Placement.decode, theirs[0]), strict=True)),
-            dict(zip(weights, map(Placement.decode, theirs[1]), strict=True)),
+            {at: p[member] for at, p in inputs.items()}, {n: p[member] for n, p in weights.items()}
         )
-        for theirs in exam.group.channel.gather(own)
+        for member in range(len(seen.grid))
     ]
 
 
 @dataclass
 class WhatIf:
-    trial: Trial
-    shares: list[Share]
+    diagnosis: Diagnosis
+    oracle: Oracle
+    seen: Observation
+
+    def __post_init__(self) -> None:
+        self.shares = shares_of(self.seen)
 
     def try_all(self) -> None:
         for hypothesis in (self._cut_otherwise, self._shard_alone, self._mean_of_means):
-            if not self.trial.exam.leading.firm:
-                with at_best():
+            if not self.diagnosis.leading.firm:
+                with best_effort():
                     hypothesis()
 
     def _outputs(self, values: Mapping[Path, Tensor], weights: Mapping[str, Tensor]) -> Any:
-        trial = self.trial
-        weights = parameters(trial.oracle.target) | dict(weights)
-        run = trial.oracle.exact(trial.inputs.values, trial.inputs.exact() | dict(values), weights)
-        returned = trees.leaves(run.backward({}).outputs)
-        return {out.subject: torch.as_tensor(returned[out.path]) for out in trial.outputs.compared}
+        forward = replace(self.seen, upstream={}, results=self._observed_outputs)
+        return results_of(run(self.oracle, forward, True, values, weights), forward)
+
+    @property
+    def _observed_outputs(self) -> dict[Subject, Sharded]:
+        return {s: each for s, each in self.seen.results.items() if s in self.seen.outputs}
 
     def _pieces(self, share: Share) -> tuple[dict[Path, Tensor], dict[str, Tensor]]:
         """Of the inputs and weights that are cut."""
-        inputs, weights = self.trial.inputs.tensors, parameters(self.trial.oracle.target)
+        inputs, weights = self.seen.inputs.tensors, self.oracle.parameters
         return (
             {
                 at: placement.take(inputs[at].detach())
@@ -110,7 +111,7 @@ class WhatIf:
         )
 
     def _shard_alone(self) -> None:
-        lead = self.trial.exam.leading
+        lead = self.diagnosis.leading
         if lead.record.kind != "output" or lead.case is None or len(self.shares) > _MOST_RUNS:
             return
         case, sharded = lead.case, lead.case.sharded
@@ -146,34 +147,33 @@ class WhatIf:
             lead.blame("local-statistic", f"it is {words}. {advice}")
 
     def _mean_of_means(self) -> None:
-        trial = self.trial
         distinct = {tuple(share.inputs.values()): share for share in self.shares}.values()
         if not 1 < len(distinct) <= _MOST_RUNS:
             return
         total: dict[Subject, Any] = defaultdict(int)
         for share in distinct:
-            run = trial.oracle.exact(trial.inputs.values, self._pieces(share)[0])
-            returned = trees.leaves(run.outputs)
-            if any(returned[out.path].shape != out.shape for out in trial.outputs.compared):
+            values = self._pieces(share)[0]
+            shapes = {
+                s: each.placements[0].full_shape for s, each in self._observed_outputs.items()
+            }
+            if any(out.shape != shapes[s] for s, out in self._outputs(values, {}).items()):
                 return
-            run.backward(trial.upstream)
-            for path, piece in run.input_gradients.items():
-                if piece is not None:
-                    run.input_gradients[path] = whole = piece.new_zeros(
-                        trial.inputs.tensors[path].shape
-                    )
-                    share.inputs[path].put(whole, piece)
-            for subject, result in trial.results(run).items():
+            alone = run(self.oracle, self.seen, True, values, {})
+            for path, piece in alone.input_gradients.items():
+                whole = piece.new_zeros(self.seen.inputs.tensors[path].shape)
+                share.inputs[path].put(whole, piece)
+                alone.input_gradients[path] = whole
+            for subject, result in results_of(alone, self.seen).items():
                 total[subject] = total[subject] + result / len(distinct)
         # The ranks may weigh the gradients in yet another way, so a wrong output decides alone.
-        wrong = trial.exam.failures
+        wrong = self.diagnosis.failures
         outputs = [failure for failure in wrong if failure.record.kind == "output"]
         blame_if_predicted(outputs or wrong, total, MEAN_OF_MEANS)
 
     def _cut_otherwise(self) -> None:
         """The pieces are as declared, but the code takes them for those of another layout."""
-        exam = self.trial.exam
-        wrong = [failure for failure in exam.failures if failure.record.kind == "output"]
+        diagnosis = self.diagnosis
+        wrong = [failure for failure in diagnosis.failures if failure.record.kind == "output"]
         for _, (names, layout, misread) in zip(
             range(_MOST_RUNS), self._misreadings(), strict=False
         ):
@@ -192,8 +192,8 @@ class WhatIf:
 
     def _misreadings(self) -> Iterator[tuple[str, str, dict[Any, Tensor]]]:
         """Of tensors cut together: a weight and its bias, and that layer in every block."""
-        trial, grid = self.trial, self.trial.exam.group.grid
-        fulls: dict[Any, Tensor] = {**parameters(trial.oracle.target), **trial.inputs.tensors}
+        grid = self.seen.grid
+        fulls: dict[Any, Tensor] = {**self.oracle.parameters, **self.seen.inputs.tensors}
         placements: list[dict[Any, Placement]] = [
             {**share.weights, **share.inputs} for share in self.shares
         ]
@@ -216,7 +216,7 @@ class WhatIf:
             for layout, members in (each for group in groups.values() for each in group.items()):
                 if likely in layout:
                     key = next(iter(members))
-                    name = key if isinstance(key, str) else trial.inputs.name(key)
+                    name = key if isinstance(key, str) else self.seen.inputs.name(key)
                     yield name, layout, {key: other.full() for key, other in members.items()}
 
 

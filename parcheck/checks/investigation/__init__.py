@@ -1,1 +1,0 @@
-"""After a failure: run the oracle and the parallel side again, to learn why and where."""

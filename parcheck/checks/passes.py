@@ -1,0 +1,156 @@
+"""One forward and backward pass of the parallel side, and how `check` observes it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parcheck.checks.group import Group
+from parcheck.checks.inputs import LocalInputs
+from parcheck.checks.outputs import Outputs
+from parcheck.checks.parameters import Parameters, settled_parameters
+from parcheck.checks.transfer import LocalShard, gather
+from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name
+from parcheck.layouts import dtensor, trees
+from parcheck.layouts.pieces import Terms, seed_for, split_terms
+from parcheck.layouts.trees import Path
+from parcheck.observation import Observation
+from parcheck.oracle import guards
+from parcheck.oracle.runs import invoke, with_leaves
+
+
+@dataclass
+class Pass:
+    """This rank's part: `forward`, then `backward`. Neither talks to the other ranks' parcheck."""
+
+    group: Group
+    parallel: Any
+    call: Callable[..., Any] | None
+    inputs: LocalInputs
+    parameters: Parameters
+    shards_of: Callable[[Any], list[LocalShard]]  # the outputs to compare, from what it returned
+    after_backward: Callable[[Any], Any] | None
+    averaged: tuple[str, ...] = ()
+    # This rank's piece of each output's gradient; None if it holds no such output.
+    upstream: dict[Path, Tensor | None] = field(default_factory=dict)
+
+    def forward(self, prepare: Callable[[Tensor], Tensor] | None = None) -> Any:
+        pieces, self._leaves = self.inputs.pieces()
+        if prepare is not None:
+            pieces, self._leaves = with_leaves(pieces, lambda _, tensor: prepare(tensor))
+        self.returned = invoke(self.parallel, self.call, pieces)
+        return self.returned
+
+    @torch.enable_grad()
+    def roots(self) -> dict[Path, Tensor]:
+        """The plain tensors from which backward starts."""
+        returned = {at: trees.leaves(self.returned).get(at) for at in self.upstream}
+        return {
+            path: dtensor.local(tensor)
+            for path, tensor in returned.items()
+            if isinstance(tensor, Tensor) and tensor.requires_grad
+        }
+
+    def backward(self, roots: dict[Path, Tensor], is_rerun: bool = False) -> list[LocalShard]:
+        """Returns the gradients."""
+        # A rank that holds no output still takes part in the collectives of backward.
+        seeds = [
+            torch.zeros_like(root) if (piece := self.upstream[at]) is None else piece.to(root)
+            for at, root in roots.items()
+        ]
+        if roots and is_rerun:
+            # Given tensors, backward would suspend the mode that widens casts; given edges it does
+            # not. A function has no stand-ins, so what else it closes over must get no gradient.
+            only = None if isinstance(self.parallel, nn.Module) else _edges(self._leaves)
+            torch.autograd.backward(_edges(roots), seeds, inputs=only)
+        elif roots:
+            torch.autograd.backward(list(roots.values()), seeds)
+        if self.after_backward is not None:
+            self.after_backward(self.parallel)
+        own = self.parameters.of(self.parallel)
+        of_weights = self.parameters.gradients({n: w.grad for n, w in own.items()}, own)
+        for shard in of_weights:
+            shard.placement = shard.placement.scaled(self.group.grid.size(self.averaged))
+        return [*map(self._input_gradient, self.differentiable), *of_weights]
+
+    @property
+    def differentiable(self) -> list[Path]:
+        return [path for path, full in self.inputs.full.tensors.items() if full.requires_grad]
+
+    def _input_gradient(self, path: Path) -> LocalShard:
+        inputs, gradient = self.inputs.full, getattr(self._leaves.get(path), "grad", None)
+        subject, full = Subject("gradient", inputs.name(path)), inputs.tensors[path]
+        layout = inputs.layouts[path].gradient()
+        shard = LocalShard.of(subject, gradient, layout, full.shape, self.group)
+        if gradient is None and shard.placement.held:
+            shard.piece = full.new_zeros(shard.placement.shape)
+        return shard
+
+
+def _edges(tensors: dict[Path, Tensor]) -> list[Any]:
+    return [torch.autograd.graph.get_gradient_edge(tensor) for tensor in tensors.values()]
+
+
+def observe(
+    run: Pass, outputs: Outputs, with_backward: bool, grad_outputs: Any, seed: object
+) -> Observation:
+    """Run the pass on every rank, and bring its results to the root."""
+    group, shards = run.group, []
+    for weight in settled_parameters(run.parallel).values():
+        weight.grad = None
+    with torch.set_grad_enabled(with_backward or torch.is_grad_enabled()):
+        returned = run.forward()
+
+    def look() -> None:
+        # A module may compute with stand-ins for its parameters, as FSDP does; a function has none.
+        if with_backward and not isinstance(run.parallel, nn.Module):
+            leaves = guards.trainable_leaves(trees.leaves(returned).values())
+            weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
+            guards.refuse_hidden(weights, [], "the parallel side")
+        shards.extend(run.shards_of(returned))
+
+    group.on_each(look)
+    results = gather(group, shards)
+    upstream: dict[Path, Terms] = {}
+    if with_backward and (run.differentiable or run.parameters.layouts):
+        dtypes = group.on_root(lambda: _upstream_dtypes(outputs, list(results.values())))
+        if dtypes is not None:
+            wanted = {tuple(path): getattr(torch, name) for path, name in dtypes}
+            upstream = _send_back(run, outputs, outputs.upstream(grad_outputs, wanted, seed), seed)
+            results |= gather(group, run.backward(run.roots()))
+    weights = [
+        replace(s, piece=None) for s in run.parameters.weights(run.parameters.of(run.parallel))
+    ]
+    given = gather(group, [*run.inputs.outline(), *weights])
+    placements = {subject: each.placements for subject, each in given.items()}
+    return Observation(
+        group.grid, run.inputs.full, outputs.subjects, upstream, results, placements, run.averaged
+    )
+
+
+def _upstream_dtypes(outputs: Outputs, results: Sequence[Sharded]) -> list[Any] | None:
+    """Ones that both sides can hold exactly. None if the outputs are too wrong to go on."""
+    if any(sharded.misfit() for sharded in results):
+        return None
+    return [
+        [out.path, dtype_name(coarsest(out.dtype, sharded.dtype))]
+        for out, sharded in zip(outputs.compared, results, strict=True)
+        if coarsest(out.dtype)
+    ]
+
+
+def _send_back(
+    run: Pass, outputs: Outputs, gradients: dict[Path, Tensor], seed: object
+) -> dict[Path, Terms]:
+    """Give the pass its piece of each output's full gradient."""
+    group, returned, found = run.group, trees.leaves(run.returned), {}
+    for out in (out for out in outputs.compared if out.path in gradients):
+        tensor, layout = returned.get(out.path), out.layout.gradient()
+        placement, _ = dtensor.place(tensor, layout, out.shape, group.grid, group.me, upstream=True)
+        terms = split_terms(gradients[out.path], placement, seed_for(seed, "terms", out.path))
+        found[out.path], run.upstream[out.path] = terms, terms.piece(placement)
+    return found

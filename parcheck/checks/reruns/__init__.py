@@ -1,0 +1,1 @@
+"""The parallel side, run again after a failure as the diagnosis asks."""

@@ -1,0 +1,155 @@
+"""The ranks' side of a diagnosis: the root asks for reruns, and the others serve it in one loop."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import astuple, dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from parcheck.checks import scope
+from parcheck.checks.group import Group
+from parcheck.checks.passes import Pass
+from parcheck.checks.reruns.isolation import bare, can_rerun, isolated, widen
+from parcheck.checks.reruns.lockstep import Lockstep
+from parcheck.checks.transfer import LocalShard, digest, gather, scatter
+from parcheck.diagnose.diagnosis import best_effort
+from parcheck.diagnose.reruns import Change, Rerun, Reruns, function_name
+from parcheck.diagnose.tracing import Spot, Trace, submodules
+from parcheck.judge.case import Sharded, Subject
+from parcheck.layouts import Placement
+from parcheck.oracle.guards import graph_nodes
+from parcheck.oracle.names import oracle_name, unwrapped
+from parcheck.oracle.precision import at_least
+from parcheck.watch import recorder
+
+_CHOICES = ("topk", "argmax", "argmin")
+
+
+@dataclass
+class RerunServer:
+    """`run` is the pass that failed, or None where an engine owns it."""
+
+    run: Pass | None
+    # On the root, the weights to start from, if the ranks have stepped since.
+    before: Mapping[Subject, Sharded] = field(default_factory=dict)
+    loss_weight: float = 1.0  # turns this rank's gradients of activations into the oracle's
+
+    def serve(self, group: Group, number: int, explain: Callable[[Reruns | None], Any]) -> Any:
+        """The result of `explain` on the root, for every rank. `number` is the check's."""
+        # A check inside the parallel code would talk across our votes, and a vote that fails
+        # inside a batch of NCCL sends would leave that batch open.
+        nested = scope.current().checks > number + 1
+        queued = recorder.has_sent() is not False and torch.cuda.is_initialized()
+        able = self.run is not None and can_rerun(self.run.parallel) and not (nested or queued)
+        if not all(group.channel.all_gather(able)):
+            return group.on_root(lambda: explain(None))
+
+        def ask(change: Change) -> Rerun | None:
+            return self._rerun(Change.decode(group.channel.broadcast(astuple(change))))
+
+        def lead() -> Any:
+            try:
+                return explain(ask)
+            finally:
+                group.channel.broadcast(None)
+
+        while not group.is_root and (request := group.channel.broadcast()) is not None:
+            self._rerun(Change.decode(request))
+        return group.on_root(lead)
+
+    def _rerun(self, change: Change) -> Rerun | None:
+        assert self.run is not None
+        run, group = copy.copy(self.run), self.run.group
+        own = run.parameters.of(run.parallel)
+        pieces = scatter(group, self.before)
+        weights = {id(own[s.of]): piece for s, piece in pieces.items() if s.of in own}
+        run.parallel = bare(run.parallel)
+        lockstep, observer, trace = Lockstep(group), _Observer(change.wide), Trace(change.spots)
+        modules, functions = self._modules(run) if change.spots else {}, set[str]()
+
+        def work() -> list[LocalShard]:
+            with at_least(torch.float32) if change.wide else nullcontext(), torch.enable_grad():
+                with observer, trace.following(modules):
+                    outputs = run.shards_of(run.forward(widen if change.wide else None))
+                    roots = run.roots()
+                for node in graph_nodes(roots.values()):
+                    functions.add(name := function_name(node))
+                    if name and name == change.sum_before:
+                        node.register_prehook(partial(_summed, lockstep, change.sum_over))
+                return [*outputs, *(run.backward(roots, is_rerun=True) if run.upstream else ())]
+
+        shards = None
+        with best_effort(), ExitStack() as stack:
+            stack.enter_context(scope.entered(scope.Scope()))
+            stack.enter_context(recorder.paused())
+            stack.enter_context(recorder.gated(lockstep.gate))
+            shards = isolated(run.parallel, work, change.wide, weights)
+        if not lockstep.finish(shards is not None):
+            return None
+        results = gather(group, [s for s in shards or () if s.subject.name in change.results])
+        values = trace.values
+        if change.backward:
+            values = {spot: each * self.loss_weight for spot, each in trace.gradients.items()}
+        traced = [
+            LocalShard(Subject("activation", str(n)), values.get(spot), Placement(()), "")
+            for n, spot in enumerate(change.spots)
+        ]
+        kind = "gradient" if change.backward else "output"
+        activations: dict[Spot, Sharded] = {
+            spot: replace(each, subject=Subject(kind, spot.module))
+            for spot, each in zip(change.spots, gather(group, traced).values(), strict=False)
+        }
+        said = group.channel.gather([trace.calls, observer.choices, sorted(functions - {""})])
+        return Rerun(results, activations, *map(list, zip(*said, strict=True))) if said else None
+
+    def _modules(self, run: Pass) -> dict[str, nn.Module]:
+        """The parallel side's submodules under the oracle's names, which their parameters tell."""
+        oracle, names = run.parameters.oracle, run.parameters.names
+        known = submodules(oracle.target)
+
+        def rename(name: str, module: nn.Module) -> str:
+            for inner, _ in module.named_parameters() if name else ():
+                theirs = oracle_name(f"{name}.{inner}", oracle.parameters, names) or ""
+                if theirs.endswith(suffix := f".{unwrapped(inner)}"):
+                    return theirs.removesuffix(suffix)
+            return oracle_name(name, known, None) or ""
+
+        with best_effort():
+            return {n: each for n, each in submodules(run.parallel, rename).items() if n in known}
+        return {}
+
+
+def _summed(
+    lockstep: Lockstep, axes: tuple[str, ...], gradients: tuple[Tensor | None, ...]
+) -> tuple[Tensor | None, ...]:
+    return tuple(None if each is None else lockstep.summed(each, axes) for each in gradients)
+
+
+class _Observer(TorchFunctionMode):
+    """Notes the discrete choices of a forward pass. In a wide run it also turns autocast off."""
+
+    def __init__(self, wide: bool):
+        super().__init__()
+        self._wide = wide
+        self.choices: list[str] = []
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with ExitStack() as stack:
+            for device in ("cpu", "cuda") if self._wide else ():
+                if torch.is_autocast_enabled(device):
+                    stack.enter_context(torch.autocast(device, enabled=False))
+            result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", "") in _CHOICES:
+            chosen = result if isinstance(result, Tensor) else result[1].sort().values
+            if type(chosen) is Tensor:
+                self.choices.append(digest(chosen))
+        return result
