@@ -230,7 +230,7 @@ def test_running_gradient_overwritten(ctx, faulty):
 
 @bug("wrong-update")
 def test_weights_are_gathered_late(ctx, faulty):
-    class Sharded(DataParallel):
+    class Partitioned(DataParallel):
         def __init__(self, model):
             super().__init__(model)
             whole = model.state_dict()
@@ -252,4 +252,4 @@ def test_weights_are_gathered_late(ctx, faulty):
         def params(self):
             return self.shards
 
-    train_data_parallel(ctx, Sharded, param_layouts={"*": Shard(0, grad=Replicate())})
+    train_data_parallel(ctx, Partitioned, param_layouts={"*": Shard(0, grad=Replicate())})

@@ -16,7 +16,6 @@ from parcheck.oracle.reference import Reference
 
 WEIGHTS = Subject("update", "the weights")
 
-_WRONG_NORM = "the gradients are right, but this is not their norm. Count each element once."
 _DRIFT = "replicas with the same weights and gradients took different steps, and will drift apart."
 
 
@@ -87,10 +86,7 @@ def _are_untied(copies: Sequence[str]) -> str:
 def _updates(step: Observation, reference: Reference, overrides: Overrides) -> Iterator[Outcome]:
     for subject, baseline in reference.updates:
         if subject == NORM and step.norm is not None:
-            outcome = compare_tensor(step.norm, baseline, overrides)
-            actual = outcome.case.actual if outcome.case else None
-            is_number = actual is not None and bool(actual.isfinite())
-            yield outcome.because("clipping", _WRONG_NORM) if is_number else outcome
+            yield (outcome := compare_tensor(step.norm, baseline, overrides))
             if outcome.failed:
                 return
             continue

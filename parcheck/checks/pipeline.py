@@ -11,9 +11,9 @@ from parcheck.checks.compare import compare
 from parcheck.checks.group import Group, Mesh
 from parcheck.checks.overrides import Globs, Overrides, Tolerances
 from parcheck.checks.reruns.server import RerunServer
-from parcheck.diagnose.diagnosis import Context
 from parcheck.diagnose.explain import explain
-from parcheck.diagnose.reruns import Reruns
+from parcheck.diagnose.from_reruns.requests import Reruns
+from parcheck.diagnose.search import FailedRun
 from parcheck.errors import HiddenBugWarning, Mismatch, UsageError
 from parcheck.judge.outcome import Outcome
 from parcheck.observation import Observation
@@ -57,13 +57,13 @@ class Check:
                 found.updates = updates.baselines(observation, found.unused)
             return compare(observation, found, self.overrides)
 
-        self.settle(outcomes, Context(oracle, self._history, updates), server)
+        self.settle(outcomes, FailedRun(oracle, self._history, updates), server)
         return found
 
     def settle(
         self,
         make: Callable[[], Iterable[Outcome]],
-        context: Context | None = None,
+        context: FailedRun | None = None,
         server: RerunServer | None = None,
     ) -> None:
         """Record the outcomes that the root makes. If one failed, raise Mismatch on every rank."""

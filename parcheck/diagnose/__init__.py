@@ -1,1 +1,1 @@
-"""The cause of a failure, named only after it has been tested. Runs on the root."""
+"""Why a comparison failed. `hypotheses.py` lists what is tried, and `explain.py` tries it."""

@@ -3,14 +3,93 @@
 from __future__ import annotations
 
 import math
+import re
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from string import Formatter
+from typing import Any
 
+from parcheck.diagnose.claims import Fact
 from parcheck.judge.case import Case
+from parcheck.layouts import Grid
 from parcheck.results import Comparison
 
-_WIDTH = 110
-_LISTED = 4
+_WIDTH, _LISTED, _SPANS = 110, 4, 6  # characters, names and stretches of numbers: a glance's worth
+
+
+class Sentences(Formatter):
+    """Fills in claims. Each public method is a format that a claim may ask for."""
+
+    def __init__(self, grid: Grid):
+        self._grid = grid
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if format_spec.isalpha():
+            return str(getattr(self, format_spec)(value))
+        if isinstance(value, Fact):
+            return self.vformat(re.sub(r"\s+", " ", value.claim.value), (), value.values)
+        return "" if value is None else format(value, format_spec)
+
+    def clause(self, fact: Fact) -> str:
+        """It follows a colon or a comma. A name that it begins with keeps its case."""
+        text = self.format_field(fact, "")
+        return text if fact.claim.value.startswith("{") else text[:1].lower() + text[1:]
+
+    def commas(self, values: Iterable[Any], joint: str = ", ") -> str:
+        return joint.join(self.format_field(value, "") for value in values)
+
+    def all(self, values: Iterable[Any]) -> str:
+        return self.commas(values, ", and ")
+
+    def any(self, values: Iterable[Any]) -> str:
+        return self.commas(values, " or ")
+
+    def axes(self, axes: Sequence[str]) -> str:
+        if tuple(axes) == self._grid.names and axes[0] in ("", "world"):
+            return "the world"
+        return " and ".join(f'"{axis}"' for axis in axes)
+
+    def ranks(self, members: Iterable[int]) -> str:
+        ranks = sorted(self._grid.ranks[member] for member in members)
+        return f"rank{'s' * (len(ranks) > 1)} {self.numbers(ranks)}"
+
+    def numbers(self, numbers: Sequence[int]) -> str:
+        spans = stretches(numbers)
+        return _cut_short(
+            [f"{a}{', ' if b == a + 1 else '-'}{b}" if b > a else f"{a}" for a, b in spans]
+        )
+
+    def slices(self, numbers: Sequence[int]) -> str:
+        return _cut_short([f"{a}:{b + 1}" if b > a else f"{a}" for a, b in stretches(numbers)])
+
+    def times(self, factor: float) -> str:
+        if 0 < factor < 1 and math.isclose(1 / factor, round(1 / factor)):
+            return f"1/{round(1 / factor)} of"
+        digits = 4 + max(0, -math.floor(math.log10(abs(factor - 1) or 1)) - 1)
+        return f"{factor:.{digits}g} times"
+
+
+def sentences(facts: Sequence[Fact], grid: Grid = Grid.of()) -> str:  # noqa: B008 (it is frozen)
+    say = Sentences(grid)
+    return say.commas([*map(say.clause, facts[:1]), *facts[1:]], " ")
+
+
+def axis_argument(grid: Grid, axes: Sequence[str]) -> str:
+    """As it is written after `axis=`; empty where the mesh needs none."""
+    if len(grid.names) == 1:
+        return ""
+    return f'"{axes[0]}"' if len(axes) == 1 else repr(tuple(axes)).replace("'", '"')
+
+
+def stretches(numbers: Sequence[int]) -> list[tuple[int, int]]:
+    """The first and last of each stretch of consecutive numbers."""
+    groups = [list(each) for _, each in groupby(enumerate(numbers), lambda n: n[1] - n[0])]
+    return [(group[0][1], group[-1][1]) for group in groups]
+
+
+def _cut_short(words: list[str]) -> str:
+    return ", ".join(words[:_SPANS] + ["..."] * (len(words) > _SPANS))
 
 
 def message(

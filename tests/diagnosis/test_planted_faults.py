@@ -1,18 +1,21 @@
 """Faults planted in tensors of random shapes, layouts, meshes and dtypes get their own names."""
 
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
-from parcheck.diagnose.values import Clues, diagnose
+from parcheck.diagnose import hypotheses, wording
+from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject
 from parcheck.layouts import Grid, Layout, Packed, Partial, Replicate, Shard, Striped, Zigzag
 from parcheck.layouts.pieces import split_terms
 
+pytestmark = pytest.mark.usefixtures("no_search_gives_up")
 seeded = settings(
     max_examples=40, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -23,6 +26,13 @@ CUTS = {
     "striped": Striped,
     "packed": lambda dim, axis: Packed(dim, 3, axis=axis),
 }
+
+
+def diagnose(case, clues=None):
+    found = hypotheses.diagnose(WrongTensor(case, clues))
+    return SimpleNamespace(
+        cause=found.cause, words=wording.sentences(found.facts, case.sharded.grid)
+    )
 
 
 @dataclass

@@ -1,15 +1,14 @@
 """`parcheck selftest`, and the page that lists the causes."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-import parcheck
 from parcheck.catalogue.score import Score
 from parcheck.cli import main
+from parcheck.diagnose.findings import Cause
 from parcheck.report import store
 from parcheck.results import Cell
 
@@ -58,9 +57,5 @@ def test_promises(dtype, odd, broken):
 
 
 def test_every_cause_is_documented():
-    package = Path(parcheck.__file__).parent
-    source = "".join(file.read_text() for file in package.rglob("*.py"))
-    causes = set(re.findall(r'(?:Finding|blame|bug)\(\s*"([a-z-]+)"', source))
     page = (Path(__file__).parents[2] / "docs" / "causes.md").read_text()
-    assert len(causes) > 18
-    assert not {cause for cause in causes if f"| `{cause}` |" not in page}
+    assert not {cause for cause in Cause if f"| `{cause}` |" not in page}

@@ -19,9 +19,9 @@ from parcheck.checks.passes import Pass
 from parcheck.checks.reruns.isolation import bare, can_rerun, isolated, widen
 from parcheck.checks.reruns.lockstep import Lockstep
 from parcheck.checks.transfer import LocalShard, digest, gather, scatter
-from parcheck.diagnose.diagnosis import best_effort
-from parcheck.diagnose.reruns import Change, Rerun, Reruns, function_name
-from parcheck.diagnose.tracing import Spot, Trace, submodules
+from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
+from parcheck.diagnose.from_reruns.requests import Change, Rerun, Reruns, function_name
+from parcheck.diagnose.search import best_effort
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement
 from parcheck.oracle.guards import graph_nodes
@@ -71,7 +71,8 @@ class RerunServer:
         pieces = scatter(group, self.before)
         weights = {id(own[s.of]): piece for s, piece in pieces.items() if s.of in own}
         run.parallel = bare(run.parallel)
-        lockstep, observer, trace = Lockstep(group), _Observer(change.wide), Trace(change.spots)
+        lockstep, observer = Lockstep(group), _Observer(change.wide)
+        trace = Activations(change.spots)
         modules, functions = self._modules(run) if change.spots else {}, set[str]()
 
         def work() -> list[LocalShard]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from parcheck.layouts import dtensor, trees
 from parcheck.oracle.names import unwrapped
 
-_MOST_ELEMENTS = 1 << 25  # kept by one trace, and as many again for the gradients
+_MOST_ELEMENTS = 1 << 25  # kept of one pass, and as many again for the gradients
 
 
 class Spot(NamedTuple):
@@ -22,7 +22,7 @@ class Spot(NamedTuple):
     side: str  # input or output
 
 
-class Trace:
+class Activations:
     """The first floating tensor at each spot, in the order in which they were reached."""
 
     def __init__(self, wanted: Collection[Spot] | None = None):
@@ -79,6 +79,22 @@ class Trace:
         self.returned.append(spot)
         if gradient is not None and self.is_whole:
             self.gradients[spot] = _snapshot(gradient)
+
+    def backward_order(self) -> list[Spot]:
+        """Spots that share a tensor return together; the one reached last comes first."""
+        first = {id(self.nodes[spot]): at for at, spot in enumerate(self.returned)}
+        reached = {spot: at for at, spot in enumerate(self.reached)}
+        return sorted(self.returned, key=lambda spot: (first[id(self.nodes[spot])], -reached[spot]))
+
+    def caller(self, spot: Spot) -> str:
+        """The innermost submodule that is running when `spot` is reached."""
+        running: list[str] = []
+        for each in self.reached[: self.reached.index(spot)]:
+            if each.side == "input":
+                running.append(each.module)
+            elif each.module in running:
+                del running[running.index(each.module) :]
+        return next((name for name in reversed(running) if name != spot.module), "")
 
     def feeds(self, early: Spot, late: Spot) -> bool:
         """Whether the tensor at `late` is computed from the one at `early`."""

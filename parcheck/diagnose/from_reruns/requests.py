@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
-from parcheck.diagnose.tracing import Spot
+from parcheck.diagnose.from_reruns.activations import Spot
 from parcheck.judge.case import Sharded, Subject
 
 

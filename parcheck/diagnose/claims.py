@@ -1,0 +1,178 @@
+"""Every sentence that a diagnosis can say. `wording.py` fills in the values, last of all."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from enum import Enum
+from typing import Any, NamedTuple
+
+
+class Fact(NamedTuple):
+    claim: Claim
+    values: Mapping[str, Any]  # numbers, names, members of the mesh, or other facts
+
+
+class Claim(Enum):
+    """Format strings. After a colon stands one of the formats of `wording.Sentences`."""
+
+    def __call__(self, **values: Any) -> Fact:
+        return Fact(self, values)
+
+    QUOTED = "{text}"
+
+    # Shapes and special values.
+    DROPPED_ROWS = """Rows {rows:numbers} of dim {dim} are missing, and the others are right:
+        {length} // {count} gives each rank {each}, which drops the remainder. Pad, or let the
+        pieces be uneven."""
+    ORACLE_NAN = "The oracle itself gives NaN in float64, so nothing can match it."
+    NON_FINITE = """{count} of {total} elements are NaN or infinite where the oracle's are
+        not{ranks}{rows}. Look for a buffer that is not wholly written, a row with everything
+        masked, or an overflow."""
+    ON_RANKS = ", on {members:ranks}"
+    FILLING_ROWS = ", filling rows {rows:numbers} of dim {dim}"
+    COMPLEX = "One side is complex, and the other real."
+    COPIES_LAST_BITS = "The ranks' copies differ in their last bits."
+    LAST_BITS = "It differs in the last bits only, but must be equal."
+    ZEROS = "It is all zeros."
+    NO_GRADIENT = """It is zero or missing: nothing flows back to it. Is there a detach, or a
+        collective that autograd does not know?"""
+
+    # Replicas and sums.
+    PARTIAL_SUM = """Each rank holds a partial sum: added up over {axes:axes} they match the
+        oracle{but}. An all-reduce is missing{declare}."""
+    OWN_DATA = """Each rank holds the result of its own data: averaged over {axes:axes} they match
+        the oracle. An all-reduce is missing{declare}."""
+    DECLARE = ", or declare {layout}"
+    WRONG_AXIS = ", times {size}: the sum ran over {axes:axes}, the wrong axis"
+    BUT_RESIDUAL = ", but for the residual, which every rank has in full ({name})"
+    BUT_BIAS = ", but for a bias, which every rank has in full"
+    REPLICAS_APART = "Ranks that should hold the same values do not{which}."
+    RIGHT_AND_WRONG = ": it is right on {right:ranks}, wrong on {wrong:ranks}"
+    SEED_ALIKE = "Seed the ranks alike or broadcast their weights, or pass load=True."
+    STEPPED_APART = "The gradients were right, so the ranks clipped or stepped differently."
+    IDENTICAL_SHARDS = """{members:ranks} hold pieces with the same values, where the oracle's
+        differ. Do they share a random seed, or take the same slice?"""
+    SLICE_OF_TERM = """Each rank holds its slice of its own partial sum: the oracle on each shard
+        alone gives these, and they add up to its result. A reduce-scatter is missing."""
+    SUM_IN_BACKWARD = """The backward of {function} uses only this rank's gradient: with the ranks'
+        gradients summed over {axes:axes} there, all match the oracle. When the loss differs by
+        rank, a gather's backward is a reduce-scatter, and a copy's an all-reduce."""
+    TERMS_USED = """The ranks hold terms that add up to the oracle's, and go on with them as they
+        are. An all-reduce is missing."""
+
+    # Factors and offsets.
+    TIMES = "It is {factor:times} the oracle's: {meanings:all}."
+    TIMES_ANY = "It is {factor:times} the oracle's, which is no axis's size."
+    TIMES_MICROBATCHES = """It is {factor:times} the oracle's, and there are {count} micro-batches.
+        Divide by their number exactly once."""
+    SIGN = "its sign is wrong"
+    AXIS_SIZE = "{size} is the size of {axes:axes}"
+    AXIS_RATIO = "the size of {top:axes} ({above}) over that of {bottom:axes} ({below})"
+    AXIS_SQUARED = "the square of the size of {axes:axes}"
+    MICROBATCHES = "the number of micro-batches"
+    NOT_AVERAGED = "It is summed, not averaged: if that is meant, leave grad_average= out."
+    SAY_AVERAGED = "If it is meant to be averaged, as by DDP and FSDP, say {options:any}."
+    WHOLE_TERMS = "Each rank's term is as large as the whole: is it reduced already, or a mean?"
+    TOO_LARGE = "Look for a sum that should be a mean, or a reduction done twice."
+    TOO_SMALL = "Look for a mean that should be a sum, or a division done twice."
+    PART_TIMES = "The share of {name} in it is {factor:times} what it should be{meaning}."
+    MEANING = ": {meaning}"
+    REDUCED_TWICE = "Is it reduced by itself and again by its caller?"
+    OFFSET = "Every element is off by {offset:.4g}."
+    ROW_OFFSET = """It is off by the same amounts in every row: they vary along {dims:all}
+        only{known}."""
+    TIMES_KNOWN = ", and are {count} times {name}"
+    BIAS_EVERYWHERE = "Is a bias added on every rank before the reduction? Add it once."
+    LEFT_OUT = "Is it left out?"
+
+    # Order.
+    PERMUTED = "It has the right values in the wrong order: {how}"
+    OTHER_LAYOUT = "the pieces match the oracle as {other}, not as {declared}."
+    CUT_FUSED = "Cut a fused weight part by part."
+    JOINED_PLAINLY = "it was cut as {layout}, and the pieces were joined end to end."
+    CUT_PLAINLY = "it was cut into plain chunks, and they were joined as {layout}."
+    BLOCKS_REVERSED = "its {count} blocks of dim {dim} are in reverse, over {axes:axes}."
+    REVERSED = "dim {dim} is reversed."
+    ROWS_MOVED = "along dim {dim} it holds the oracle's rows {rows:slices}."
+    SHARDS_MOVED = "Whole shards have changed places: check the order of the ranks."
+    DIMS_SWAPPED = "it is the oracle's permute{order}, in the shape that it had before."
+    SORTED = "sorted, they match the oracle's. Look for a reshape that should be a transpose."
+    MISREAD = """The code takes its piece of {name} for one of {layout}: with the values moved
+        about in that way, the oracle gives this result."""
+
+    # Places in a tensor.
+    SOME_RANKS = "It is wrong on {wrong:ranks} only, and right on {right:ranks}."
+    BY_RANK = "Look for an offset, a position or an index that depends on the rank."
+    ONE_ROW = "Only row {rows:numbers} of dim {dim} is wrong ({count} of {length}{ranks})."
+    SOME_ROWS = "Only rows {rows:numbers} of dim {dim} are wrong ({count} of {length}{ranks})."
+    REMAINDER = "That is the remainder of {length} // {count}: integer division drops it."
+    AT_EDGES = """They lie at the shard boundaries ({edges:numbers}): look for a missing halo or
+        carry, or a mask that is off by one."""
+    OFF_EDGES = "They do not follow the shard boundaries: look at masks, lengths and padding."
+
+    # Shards taken alone.
+    SHARD_ALONE = "It is what the oracle gives on each rank's shard alone."
+    NO_CARRY = "Positions restart on each shard, or nothing is carried over from the others."
+    SPANS_SHARDS = "A mean, norm, maximum or softmax that spans the shards is taken on one."
+    MEAN_OF_MEANS = """It is the mean of the oracle's results on each shard{each} alone, not its
+        result on the whole. The shards count unequally: add up sums and counts over them, and
+        divide once."""
+    OF_MICROBATCHES = " of each micro-batch"
+
+    # Precision.
+    SHORT_MANTISSAS = """It is {dtype}, but its values have the short mantissas of 16-bit floats,
+        and its relative error, {error:.1e}, is that of their rounding. Keep the reduction in
+        float32, or say compute_dtype= if 16 bits are meant."""
+    FLIP = """In float32 the same code is right. In 16 bits a rounding tips a discrete choice
+        (top-k, argmax, a threshold) the other way, so this need not be a bug: make the choice in
+        float32, or test with inputs that are far from a tie."""
+    LOSES_MORE = """In float32 the same code is right, but in {dtype} it loses far more than the
+        oracle does. Accumulate and merge in float32, and round once at the end."""
+    CASTS = """With its casts to 16 bits taken out, the same code is right. Keep that step in
+        float32, or say compute_dtype= if 16 bits are meant."""
+    WRONG_IN_FLOAT32 = "It is wrong in float32 too."
+    LIKE_16_BITS = "Its relative error, {error:.1e}, is what 16-bit floats or TF32 would leave."
+
+    # The training loop.
+    STALE = """It is what the oracle gives with the weights{part} as they were a step earlier: the
+        updated weights arrive late. Gather them before the next forward pass."""
+    OF_PART = " of {name}"
+    NOT_CLEARED = """It is the oracle's plus the last step's: gradients are not cleared between
+        steps."""
+    REWEIGHTED = "The micro-batches count with the weights {weights:commas}, not 1/{count} each."
+    OVERWRITTEN = "Is the running gradient overwritten on every pass?"
+    DIVIDED = "Is the running gradient divided on every pass, or reduced on every pass?"
+    WRONG_NORM = "The gradients are right, but this is not their norm. Count each element once."
+    OWN_NORM = """Each rank clips by the norm of its own gradients alone. Add up the squares over
+        the ranks."""
+    OVERCOUNTED_NORM = """Replicated gradients are counted once for each rank in the norm. Count
+        each element once."""
+    NORM_ON_SOME = "It is right on some ranks only, so they clip differently and drift apart."
+    UNCLIPPED = "The step is that of the unclipped gradients."
+    EACH_CLIPPED = "Each tensor is clipped by its own norm, not by that of all."
+    STEP_ON_SHARDS = """It is the step that the optimizer takes on each rank's shard alone. Its
+        norms span the whole tensor: add up their squares over the ranks."""
+    UNCHANGED = "The gradient is right, but the weight did not change."
+    PARTLY_UNCHANGED = """{count} of {total} elements did not change, and the others are right. Are
+        the other ranks' shards gathered after the step, and the last one whole?"""
+
+    # The stage, where nothing more is known.
+    ANOTHER_STEP = "The gradient is right, but the oracle's optimizer takes another step from it."
+    BACKWARD = "The forward pass is right, and no sum, factor or order makes the gradient so."
+    CHECK_BACKWARD = "Check what the backward reads and sends."
+    NO_FIT = "No known fault fits the numbers."
+    BUILD_ALIKE = "Build both sides from the same values, or pass load=True."
+
+    # The first wrong module.
+    AT_MODULE = "At {module}, {fact:clause}"
+    OUTPUT_FIRST = "The output of {module} is the first to go wrong."
+    INPUT_FIRST = "The output of {module} is the first to go wrong, as its input is."
+    BEFORE_CALL = "{caller} is the first to go wrong, in its own code before it calls {module}."
+    LEAVES_FIRST = "In backward, the gradient that leaves {module} is the first to go wrong."
+    REACHES_FIRST = "In backward, the gradient that reaches {module} is the first to go wrong."
+    OWN_CODE = "Look in {caller}'s own code."
+    WEIGHT_FIRST = "In backward, {module} is the first with a wrong gradient."
+    ALL_RIGHT = "Every submodule's {kind} is right: look in the outermost module."
+    OUTPUT_UNSUMMED = "The output of {module} is {layout}, and is never summed."
+    GRADIENT_UNSUMMED = "The gradient that leaves {module} is {layout}, and is never summed."
+    ADDED_IN = "It goes wrong where the output of {module} is added in."

@@ -1,0 +1,1 @@
+"""Hypotheses that run the oracle, or its optimizer, with a supposed fault."""

@@ -1,0 +1,62 @@
+"""Faults of the training loop that make a step's loss or gradients wrong."""
+
+from __future__ import annotations
+
+from itertools import islice
+
+import torch
+
+from parcheck.diagnose.claims import Claim
+from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_oracle.shards import MOST_RUNS, by_microbatch
+from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
+from parcheck.diagnose.search import Search
+from parcheck.oracle.reference import results_of, weights_of
+
+_ALIKE = 0.1  # weights that differ by less are one factor, which says nothing of micro-batches
+_LOST = 0.02  # of the last micro-batch's weight: one that counts less does not count
+
+
+def stale_weights(search: Search) -> Finding | None:
+    """All of them, or those of one module."""
+    if len(search.context.history) < 2:
+        return None
+    old = weights_of(search.context.oracle, search.context.history[-2])
+    modules = [name.rpartition(".")[0] for name in old] + [name.partition(".")[0] for name in old]
+    for part in islice(dict.fromkeys(["", *modules, *old]), MOST_RUNS):
+        stale = {name: old[name] for name in old if not part or f"{name}.".startswith(f"{part}.")}
+        results = results_of(search.oracle_on({}, stale), search.seen)
+        fact = Claim.STALE(part=Claim.OF_PART(name=part) if part else None)
+        if found := search.predicted(results, Cause.WRONG_UPDATE, fact):
+            return found
+    return None
+
+
+def not_cleared(search: Search) -> Finding | None:
+    if len(search.context.history) < 2:
+        return None
+    earlier = search.context.history[-2].results
+    sums = {
+        wrong.subject: wrong.truth + earlier[wrong.subject].to(wrong.truth.device).full()
+        for wrong in search.of_kind("gradient")
+    }
+    return search.predicted(sums, Cause.ACCUMULATION, Claim.NOT_CLEARED())
+
+
+def reweighted(search: Search) -> Finding | None:
+    """Fit a weight to each micro-batch, over all the wrong gradients at once."""
+    wrongs, count = search.of_kind("gradient"), search.seen.microbatches
+    enough = count > 1 and sum(wrong.truth.numel() for wrong in wrongs) >= LEAST_FOR_FIT * count
+    if not enough or not (results := search.recall(by_microbatch)):
+        return None
+    parts = {w: torch.stack([each[w.subject].double() for each in results], -1) for w in wrongs}
+    columns = torch.cat([parts[w].reshape(-1, count) / w.baseline.limit for w in wrongs])
+    wanted = torch.cat([w.actual.reshape(-1, 1) / w.baseline.limit for w in wrongs])
+    weights = torch.linalg.lstsq(columns.cpu(), wanted.cpu()).solution[:, 0]
+    if weights.max() - weights.min() < _ALIKE * weights.abs().max():
+        return None
+    fact = Claim.REWEIGHTED(weights=[f"{round(w, 3) + 0:g}" for w in weights.tolist()], count=count)
+    only_last = weights[:-1].abs().max() < _LOST * weights[-1].abs()
+    sums = {wrong.subject: part @ weights.to(part) for wrong, part in parts.items()}
+    advice = Claim.OVERWRITTEN() if only_last else Claim.DIVIDED()
+    return search.predicted(sums, Cause.ACCUMULATION, fact, advice)

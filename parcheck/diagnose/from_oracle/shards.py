@@ -1,0 +1,156 @@
+"""Does the oracle give the ranks' wrong result, when it is fed their shards as they were?"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from parcheck.diagnose.claims import Claim
+from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_values.places import confined
+from parcheck.diagnose.from_values.readings import readings
+from parcheck.diagnose.search import Search
+from parcheck.judge.case import Sharded, Subject
+from parcheck.layouts import Placement, trees
+from parcheck.layouts.pieces import assemble
+from parcheck.layouts.trees import Path
+from parcheck.oracle.reference import results_of, run
+
+MOST_RUNS = 32  # of the oracle, for one hypothesis
+_IGNORED_LABEL = -100  # cross_entropy's default
+
+Tensors = dict[Subject, Tensor]
+
+
+def _cut(search: Search) -> dict[Subject, tuple[Tensor, list[Placement]]]:
+    """The inputs and weights that the ranks hold pieces of."""
+    inputs = search.seen.inputs
+    fulls = {Subject("input", inputs.name(at)): full for at, full in inputs.tensors.items()}
+    fulls |= {Subject("weight", name): full for name, full in search.weights.items()}
+    return {
+        subject: (fulls[subject].detach(), placements)
+        for subject, placements in search.seen.placements.items()
+        if subject in fulls and placements[0].cuts
+    }
+
+
+def _outputs(search: Search, given: Mapping[Subject, Tensor]) -> Tensors:
+    """Of a forward pass with these inputs and weights."""
+    seen = replace(search.seen, upstream={})
+    paths = {seen.inputs.name(path): path for path in seen.inputs.tensors}
+    values = {paths[subject.of]: each for subject, each in given.items() if subject.kind == "input"}
+    weights = {subject.of: each for subject, each in given.items() if subject.kind == "weight"}
+    finished = run(search.context.oracle, seen, True, values, search.weights | weights)
+    returned = trees.leaves(finished.outputs)
+    return {s: torch.as_tensor(returned[at]) for s, at in seen.outputs.items() if s in seen.results}
+
+
+def shard_alone(search: Search) -> Finding | None:
+    wrong, cut = search.wrong, _cut(search)
+    placements, members = wrong.sharded.placements, wrong.case.members
+    if not cut or len(placements) > MOST_RUNS:
+        return None
+    alone = [
+        _outputs(search, {s: own[m].take(full) for s, (full, own) in cut.items()})[wrong.subject]
+        for m in range(len(placements))
+    ]
+
+    def are_held(pieces: Sequence[Tensor]) -> bool:
+        fit = all(pieces[m].shape == placements[m].shape for m in members)
+        return fit and wrong.explains(wrong.minus(assemble(placements, pieces, members)))
+
+    if are_held(alone):
+        if where := wrong.recall(confined):
+            return Finding(where.cause, [*where.facts, Claim.SHARD_ALONE(), Claim.NO_CARRY()])
+        if placements[0].weight < 1:
+            return Finding(Cause.LOCAL_STATISTIC, [Claim.MEAN_OF_MEANS(each=None)])
+        return Finding(Cause.LOCAL_STATISTIC, [Claim.SHARD_ALONE(), Claim.SPANS_SHARDS()])
+    are_terms = (
+        all(each.shape == wrong.truth.shape for each in alone)
+        and are_held([own.take(each) for own, each in zip(placements, alone, strict=True)])
+        and wrong.fits(torch.stack([alone[m] for m in members]).sum(0))
+    )
+    return Finding(Cause.MISSING_REDUCTION, [Claim.SLICE_OF_TERM()]) if are_terms else None
+
+
+def _regions(search: Search) -> list[list[dict[Path, Tensor]]]:
+    """For each micro-batch and each shard of it, the flat positions of its inputs' elements."""
+    seen, count = search.seen, search.seen.microbatches
+    paths = [at for at, full in seen.inputs.tensors.items() if full.dim()]
+    by_input = [seen.placements[Subject("input", seen.inputs.name(at))] for at in paths]
+    shards = [dict(zip(paths, s, strict=True)) for s in dict.fromkeys(zip(*by_input, strict=True))]
+    return [
+        [{at: own.positions().tensor_split(count)[index] for at, own in s.items()} for s in shards]
+        for index in range(count if 1 < len(shards) * count <= MOST_RUNS else 0)
+    ]
+
+
+def _on_region(search: Search, region: Mapping[Path, Tensor], by_labels: bool) -> Tensors:
+    """Shards of a sequence attend to each other, so `by_labels` only hides the others' labels."""
+    tensors = search.seen.inputs.tensors
+
+    def spread(path: Path, part: Tensor, fill: int) -> Tensor:
+        whole = part.new_full(tensors[path].shape, fill)
+        return whole.put_(region[path].to(part.device), part)
+
+    parts = {at: tensors[at].detach().flatten()[own] for at, own in region.items()}
+    if by_labels:
+        labels = [at for at in parts if (tensors[at] == _IGNORED_LABEL).any()]
+        parts = {at: spread(at, parts[at], _IGNORED_LABEL) for at in labels}
+    finished = search.oracle_on(parts, {})
+    for path in parts.keys() & finished.input_gradients.keys():
+        finished.input_gradients[path] = spread(path, finished.input_gradients[path], 0)
+    return results_of(finished, search.seen)
+
+
+def by_microbatch(search: Search, by_labels: bool = False) -> list[Tensors]:
+    """For each micro-batch, the mean of the oracle's results on its shards."""
+    regions = _regions(search)
+    return [_mean([_on_region(search, each, by_labels) for each in shards]) for shards in regions]
+
+
+def _mean(results: Sequence[Tensors]) -> Tensors:
+    return {key: torch.stack([each[key] for each in results]).mean(0) for key in results[0]}
+
+
+def mean_of_means(search: Search) -> Finding | None:
+    seen = search.seen
+    if any(seen.results[each].placements[0].cuts for each in seen.outputs.keys() & seen.results):
+        return None
+    fact = Claim.MEAN_OF_MEANS(each=Claim.OF_MICROBATCHES() if seen.microbatches > 1 else None)
+
+    def tried(parts: list[Tensors] | None) -> Finding | None:
+        return search.predicted(_mean(parts), Cause.LOCAL_STATISTIC, fact) if parts else None
+
+    has_labels = any((full == _IGNORED_LABEL).any() for full in seen.inputs.tensors.values())
+    found = tried(search.recall(by_microbatch))
+    return found or (tried(by_microbatch(search, by_labels=True)) if has_labels else None)
+
+
+def cut_otherwise(search: Search) -> Finding | None:
+    """The pieces are as declared, but the code takes them for those of another layout."""
+    for layout, misread in islice(_misreadings(search), MOST_RUNS // 2):
+        outputs = _outputs(search, {subject: each.full() for subject, each in misread.items()})
+        fact = Claim.MISREAD(name=next(iter(misread)).of, layout=layout)
+        if found := search.predicted(outputs, Cause.PERMUTED, fact, Claim.CUT_FUSED()):
+            return found
+    return None
+
+
+def _misreadings(search: Search) -> Iterator[tuple[str, dict[Subject, Sharded]]]:
+    """Of tensors cut together: a weight and its bias, and that layer in every block."""
+    groups: dict[tuple[str, object], dict[Subject, Sharded]] = defaultdict(dict)
+    for subject, (full, own) in _cut(search).items():
+        layer = subject.of.split(".")[-2:-1] if subject.kind == "weight" else []
+        lengths = [n for n, m in zip(full.shape, own[0].shape, strict=False) if n != m]
+        sharded = Sharded(subject, "", search.seen.grid, own, [each.take(full) for each in own])
+        for other in readings(sharded) if own[0].terms == 1 else ():
+            if other.placements != own and "&" not in other.layout:
+                groups[other.layout, (*layer, *lengths)][subject] = other
+    for likely in (", 3", ", 2", "Shard"):  # fused q, k and v; a fused gate; no fusion after all
+        yield from ((layout, each) for (layout, _), each in groups.items() if likely in layout)

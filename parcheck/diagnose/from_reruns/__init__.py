@@ -1,0 +1,1 @@
+"""Hypotheses that have the ranks run their pass again."""

@@ -1,0 +1,207 @@
+"""The first submodule whose output, or whose gradient, goes wrong.
+
+Nobody declares the layouts of activations, so one is right if any layout of its pieces matches.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor, nn
+
+from parcheck.diagnose.claims import Claim
+from parcheck.diagnose.findings import Cause, Finding, Onset
+from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
+from parcheck.diagnose.from_reruns.experiments import control
+from parcheck.diagnose.from_values.factors import scaled_part
+from parcheck.diagnose.from_values.readings import readings
+from parcheck.diagnose.search import Search
+from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
+from parcheck.judge import Baseline
+from parcheck.judge.case import Case, Sharded, coarsest
+from parcheck.layouts import Placement
+from parcheck.oracle.reference import run
+
+_TOLERANCE = 8.0  # times the noise: one sample of it, and no rerun to settle a near miss
+_GROSS = 0.3  # relative error: what a right tensor scores when read by the wrong layout
+_NEARBY = 32  # activations before or after a wrong one that are worth a look
+_READINGS = 3  # of a wrong activation, the nearest that are diagnosed
+_APART = (Cause.MISSING_REDUCTION, Cause.REPLICAS_DIFFER)
+_CONFINED = (Cause.SOME_ROWS, Cause.SOME_RANKS, Cause.SCALED)  # these give way only to...
+_UNDONE = (Cause.MISSING_REDUCTION, Cause.SCALED, Cause.CONSTANT_OFFSET)  # ...these
+
+
+@dataclass
+class _Activation:
+    spot: Spot
+    sharded: Sharded | None
+    truth: Tensor | None
+    sample: Tensor | None
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        """The reading that is right, or else all, the nearest first. None for a foreign shape."""
+        sharded, truth, sample = self.sharded, self.truth, self.sample
+        if sharded is None or truth is None or sample is None or sharded.dtype is None:
+            return []
+        count = len(sharded.grid)
+        baseline = Baseline(truth, coarsest(sample.dtype, sharded.dtype), count, _TOLERANCE)
+        baseline.observe(sample)
+        sharded = replace(sharded, placements=[Placement(tuple(truth.shape))] * count)
+        distinct, found = len({id(piece) for piece in sharded.pieces}), []
+        for reading in readings(sharded.to(truth.device), sums=True):
+            if reading.placements[0].terms <= distinct:  # copies of one tensor are not terms
+                found.append(Case.judged(reading, baseline))
+                if found[-1].measure.passes:
+                    return found[-1:]
+        if any(piece is None for piece in sharded.pieces):
+            return []  # the other ranks' share is unknown
+        return sorted(found, key=lambda case: case.measure.error)
+
+    @property
+    def is_right(self) -> bool:
+        return bool(self.cases) and self.cases[0].measure.passes
+
+
+def cause(search: Search) -> Finding | None:
+    """What is wrong at that module, if it says more than the failure itself shows."""
+    if not (found := search.recall(onset)) or not (there := found.finding):
+        return None
+    own = search.from_values(search.wrong).cause
+    if own in _CONFINED:
+        return there if there.proven and there.cause in _UNDONE else None
+    is_located = own == Cause.UNEXPLAINED != there.cause and search.wrong.kind != "gradient"
+    return there if there.proven or there.cause == Cause.SCALED or is_located else None
+
+
+def onset(search: Search) -> Onset | None:
+    target = search.context.oracle.target
+    return _Walk(search).run() if isinstance(target, nn.Module) and any(target.children()) else None
+
+
+def _of_oracle(search: Search, exact: bool) -> Activations:
+    kept, oracle = Activations(), search.context.oracle
+
+    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
+        with kept.following(submodules(module)):
+            return oracle.call(module, *args, **kwargs) if oracle.call else module(*args, **kwargs)
+
+    run(replace(oracle, call=call), search.seen, exact, {}, search.weights)
+    return kept
+
+
+class _Walk:
+    """Through the activations in the order in which they are made, up to the first wrong one."""
+
+    def __init__(self, search: Search):
+        self.search, self.backward = search, search.wrong.kind == "gradient"
+        self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
+        self.oracle, sample = (_of_oracle(search, exact) for exact in (True, False))
+        again = control(search, spots=list(self.oracle.values), backward=self.backward)
+        calls, held = (again.calls, again.activations) if again else ([], {})
+        # A module that the ranks call more often, as on chunks, has no one tensor to compare.
+        odd = {name for own in calls for name in own if own[name] != self.oracle.calls[name]}
+        held = {spot: each for spot, each in held.items() if spot.module not in odd}
+        truth, noise = (k.gradients if self.backward else k.values for k in (self.oracle, sample))
+        spots = self.oracle.backward_order() if self.backward else self.oracle.reached
+        self.ahead = [_Activation(s, held.get(s), truth.get(s), noise.get(s)) for s in spots]
+        self.passed: list[_Activation] = []
+
+    def run(self) -> Onset | None:
+        while self.ahead:
+            each = self.ahead.pop(0)
+            if each.cases and not each.is_right and not self._is_misread(each):
+                return self._at(each)
+            self.passed.append(each)
+            for wrong in self.search.failures if self.backward else ():
+                if (wrong.subject.of.rpartition(".")[0], "output") == each.spot[::2]:
+                    return self._at_weight(each.spot.module, wrong)
+        # No submodule is wrong, so it happens in the outermost module's own code.
+        wrong = self.search.wrong
+        if found := self._in_a_sum(wrong, self.search.from_values(wrong)):
+            return found
+        if self.oracle.is_whole and self.passed and all(each.is_right for each in self.passed):
+            return Onset([Claim.ALL_RIGHT(kind="gradient" if self.backward else "output")])
+        return None
+
+    def _is_misread(self, suspect: _Activation) -> bool:
+        """If what is computed from it is right, it only has a layout that we do not know."""
+        if not suspect.cases[0].measure.error > _GROSS * suspect.cases[0].baseline.size:
+            return False
+        for each in self.ahead[:_NEARBY]:
+            pair = (each.spot, suspect.spot) if self.backward else (suspect.spot, each.spot)
+            if self.oracle.feeds(*pair) and each.is_right and each.cases[0].baseline.size:
+                return True
+        return False
+
+    def _at_weight(self, module: str, wrong: WrongTensor) -> Onset:
+        there, own = map(self.search.from_values, (wrong, self.search.wrong))
+        unsummed = self._unsummed() if there.cause == Cause.MISSING_REDUCTION else None
+        found = unsummed or Onset([Claim.WEIGHT_FIRST(module=module)], module)
+        return replace(found, nearer=wrong.subject if there.proven or not own.proven else None)
+
+    def _at(self, culprit: _Activation) -> Onset:
+        (module, _, side), (wrong, finding) = culprit.spot, self._diagnosed(culprit)
+        if found := self._in_a_sum(wrong, finding):
+            return found
+        if side == self.made:
+            facts = [(Claim.LEAVES_FIRST if self.backward else Claim.OUTPUT_FIRST)(module=module)]
+        else:  # it happened in the code between two modules
+            caller = self.oracle.caller(culprit.spot)
+            facts = [(Claim.REACHES_FIRST if self.backward else Claim.INPUT_FIRST)(module=module)]
+            facts.append(Claim.OWN_CODE(caller=caller or "the outermost module"))
+            if caller and not self.backward:
+                facts = [Claim.BEFORE_CALL(caller=caller, module=module)]
+            module = caller or module
+        return Onset(facts, module, _at_module(module, finding))
+
+    def _diagnosed(self, culprit: _Activation) -> tuple[WrongTensor, Finding]:
+        known = dict(self.search.wrong.clues.known)
+        what = "gradient at the output" if self.backward else "input"
+        for each in self.passed[-_NEARBY // 2 :]:
+            if each.truth is not None and each.spot.side == self.taken:
+                known[f"the {what} of {each.spot.module}"] = each.truth
+        wrongs = [WrongTensor(case, Clues(known=known)) for case in culprit.cases[:_READINGS]]
+        # Terms with a bias in each are also replicas that lack a sum. Did they stay apart?
+        apart = len(self.search.wrong.case.versions) > 1
+
+        def doubt(found: Finding) -> tuple[bool, ...]:
+            is_vague = found.cause == Cause.UNEXPLAINED
+            return not found.proven, (found.cause == Cause.MISSING_REDUCTION) != apart, is_vague
+
+        # Equal pieces are often tables, which the ranks are meant to share.
+        found = map(self.search.from_values, wrongs)
+        findings = [each for each in found if each.cause != Cause.IDENTICAL_SHARDS]
+        vague = Finding(Cause.UNEXPLAINED, [Claim.NO_FIT()], proven=False)
+        return wrongs[0], min([*findings, vague], key=doubt)
+
+    def _in_a_sum(self, wrong: WrongTensor, finding: Finding) -> Onset | None:
+        """Terms that were never added up, or a branch that counts too much or too little."""
+        if finding.cause in _APART and (found := self._unsummed()):
+            return found
+        for each in [] if finding.proven or self.backward else self.passed[::-1][: 4 * _NEARBY]:
+            (name, _, side), part = each.spot, each.truth
+            if side == "output" and part is not None and (share := scaled_part(wrong, name, part)):
+                return Onset([Claim.ADDED_IN(module=name)], name, share)
+        return None
+
+    def _unsummed(self) -> Onset | None:
+        """Terms of a sum are right in themselves, until they are used as if they were the sum."""
+        maker = None
+        for each in (each for each in reversed(self.passed) if each.cases):
+            if not each.is_right or each.cases[0].sharded.placements[0].terms == 1:
+                break
+            maker = each if each.spot.side == self.made else maker
+        if maker is None:
+            return None
+        module = maker.spot.module
+        claim = Claim.GRADIENT_UNSUMMED if self.backward else Claim.OUTPUT_UNSUMMED
+        finding = _at_module(module, Finding(Cause.MISSING_REDUCTION, [Claim.TERMS_USED()]))
+        return Onset([claim(module=module, layout=maker.cases[0].sharded.layout)], module, finding)
+
+
+def _at_module(module: str, finding: Finding) -> Finding:
+    first, *rest = finding.facts
+    return replace(finding, facts=[Claim.AT_MODULE(module=module, fact=first), *rest])

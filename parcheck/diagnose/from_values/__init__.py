@@ -1,0 +1,1 @@
+"""Hypotheses that need only the wrong tensor and its baseline."""

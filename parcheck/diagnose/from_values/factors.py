@@ -1,0 +1,178 @@
+"""A result that is the truth times something, or plus something."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from itertools import permutations
+
+from torch import Tensor
+
+from parcheck.diagnose.claims import Claim, Fact
+from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_values.places import confined
+from parcheck.diagnose.wording import axis_argument
+from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
+from parcheck.layouts import Grid
+from parcheck.layouts.pieces import widened
+
+LEAST_FOR_FIT = 4  # elements for each number fitted: any scalar is a multiple of any other
+_SHARP = 1e-3  # a relative limit below which a ratio of two axes is no coincidence
+_NEAR = 0.1  # a named factor is tried only this close to the fitted one, which saves time
+_ABSENT = 0.02  # a part that counts less than this is left out, not scaled
+_ODDS_OF_FACTOR, _ODDS_OF_OFFSET = 7, 12  # against a fit by chance, as logs; more offsets are tried
+_CLEARLY = 3  # an offset must leave this many times less error, as a mean takes some noise away too
+_FELT = 0.25  # of the limit: an offset this large has reached an element
+
+
+def ratio(values: Tensor, unit: Tensor) -> float:
+    """The multiple of `unit` that is nearest to `values`."""
+    unit = unit.flatten()
+    return float(unit.vdot(values.flatten()).real / unit.vdot(unit).real)
+
+
+def _fitted(wrong: WrongTensor) -> float:
+    return ratio(wrong.actual, wrong.truth)
+
+
+def _is_tiny(wrong: WrongTensor) -> bool:
+    return int(wrong.truth.count_nonzero()) < LEAST_FOR_FIT
+
+
+def named_factor(wrong: WrongTensor) -> Finding | None:
+    """A factor that the mesh or the micro-batches account for."""
+    fitted, count, baseline = wrong.recall(_fitted), wrong.clues.microbatches, wrong.baseline
+    blunt = _is_tiny(wrong) and baseline.limit > _SHARP * baseline.size
+    named = [
+        (factor, meaning)
+        for factor, meaning in _named_factors(wrong.grid, ratios=not blunt)
+        if abs(fitted / factor - 1) < _NEAR and wrong.explains(wrong.actual / factor)
+    ]
+    if named:
+        factor = min(named, key=lambda each: abs(fitted / each[0] - 1))[0]
+        first, *rest = [meaning for other, meaning in named if other == factor][:2]
+        meanings = [first, *(each for each in rest if each.claim is Claim.AXIS_SIZE)]
+        meanings += [Claim.MICROBATCHES()] * (count > 1 and factor in (count, 1 / count))
+        facts = [Claim.TIMES(factor=factor, meanings=meanings), *_advice(wrong, factor)]
+        return Finding(Cause.SCALED, facts, proven=not _is_tiny(wrong))
+    for factor in (count, 1 / count) if count > 1 else ():
+        if wrong.explains(wrong.actual / factor):
+            fact = Claim.TIMES_MICROBATCHES(factor=factor, count=count)
+            return Finding(Cause.ACCUMULATION, [fact])
+    return None
+
+
+def any_factor(wrong: WrongTensor) -> Finding | None:
+    fitted = wrong.recall(_fitted)
+    if _is_tiny(wrong) or not fitted or not wrong.explains(wrong.actual / fitted):
+        return None
+    # Noise alone has some component along the truth, the more so the fewer values carry it.
+    squares = wrong.truth.abs().square()
+    carriers = float(squares.sum().square() / squares.square().sum())
+    if _odds(wrong, carriers - 1) < _ODDS_OF_FACTOR:
+        return None
+    return Finding(Cause.SCALED, [Claim.TIMES_ANY(factor=fitted)], proven=False)
+
+
+def _odds(wrong: WrongTensor, spare: float) -> float:
+    """The log of the odds against this many values all coming within the limit by chance."""
+    return spare * math.log(max(wrong.case.measure.used, 1.0))
+
+
+def _named_factors(grid: Grid, ratios: bool) -> Iterator[tuple[float, Fact]]:
+    yield -1.0, Claim.SIGN()
+    sets = [(grid.size(axes), axes) for axes in axis_sets(grid)]
+    for size, axes in sets:
+        yield from ((each, Claim.AXIS_SIZE(size=size, axes=axes)) for each in (size, 1 / size))
+    for (above, top), (below, bottom) in permutations(sets, 2) if ratios else ():
+        if above != below and not set(top) & set(bottom):
+            yield above / below, Claim.AXIS_RATIO(top=top, above=above, bottom=bottom, below=below)
+    for size, axes in sets if ratios else ():
+        yield from ((each, Claim.AXIS_SQUARED(axes=axes)) for each in (size**2, 1 / size**2))
+
+
+def _advice(wrong: WrongTensor, factor: float) -> list[Fact]:
+    grid = wrong.grid
+    if wrong.clues.averaged is not None:
+        divisor = grid.size(wrong.clues.averaged) / factor
+        if math.isclose(divisor, 1):
+            return [Claim.NOT_AVERAGED()]
+        if fitting := [axes for axes in axis_sets(grid) if math.isclose(grid.size(axes), divisor)]:
+            options = [f"grad_average={axis_argument(grid, axes) or True}" for axes in fitting]
+            return [Claim.SAY_AVERAGED(options=options)]
+    if factor == wrong.sharded.placements[0].terms > 1:
+        return [Claim.WHOLE_TERMS()]
+    return [Claim.TOO_LARGE() if factor > 1 else Claim.TOO_SMALL()] * (factor > 0)
+
+
+def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
+    """The result is a sum, and this part is in it too often or too seldom."""
+    values, full = wrong.actual, wrong.truth
+    if part.shape != full.shape or full.numel() < 2 * LEAST_FOR_FIT:
+        return None
+    part = widened(part).to(full.device)
+    fitted = 1 + ratio(values - full, part)
+    if not (abs(fitted) > _ABSENT and wrong.explains(values - (fitted - 1) * part)):
+        return None
+    factor, meaning = min(_named_factors(wrong.grid, True), key=lambda each: abs(each[0] - fitted))
+    if not wrong.explains(values - (factor - 1) * part):
+        return Finding(Cause.SCALED, [Claim.PART_TIMES(name=name, factor=fitted, meaning=None)])
+    fact = Claim.PART_TIMES(name=name, factor=factor, meaning=Claim.MEANING(meaning=meaning))
+    return Finding(Cause.SCALED, [fact, *[Claim.REDUCED_TWICE()] * (factor > 1)])
+
+
+def offset_along(error: Tensor, kept: Sequence[int]) -> Tensor:
+    """The mean over every dimension but these."""
+    others = [d for d in range(error.dim()) if d not in [k % error.dim() for k in kept]]
+    return error.mean(others, keepdim=True) if others else error
+
+
+def bias(wrong: WrongTensor) -> Finding | None:
+    """The usual offsets, which reach most of the tensor on every rank."""
+    last = wrong.truth.dim() - 1
+    choices: list[list[int]] = [[], [last]] if last > 0 else [[]]
+    for kept in choices:
+        if (offset := _offset(wrong, kept)) is not None:
+            felt = (offset.abs() > _FELT * wrong.baseline.limit).expand(wrong.truth.shape)
+            shards = [wrong.sharded.placements[member].take(felt) for member in wrong.case.members]
+            if 2 * felt.sum() > felt.numel() and all(s.any() for s in shards if s.numel()):
+                return _offset_found(wrong, offset, kept)
+    return None
+
+
+def any_offset(wrong: WrongTensor) -> Finding | None:
+    """Unless it is confined to some ranks or rows, which says more."""
+    dims = range(wrong.truth.dim())
+    for kept in [[], *([dim] for dim in reversed(dims)), list(dims[1:]), list(dims[-2:])]:
+        if (offset := _offset(wrong, kept)) is not None:
+            return None if wrong.recall(confined) else _offset_found(wrong, offset, kept)
+    return None
+
+
+def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
+    fitted = math.prod(wrong.truth.size(dim) for dim in kept)
+    spare = wrong.truth.numel() - fitted
+    # Where the truth is nearly constant, a factor fits as well as an offset.
+    if spare < fitted or _odds(wrong, spare) < _ODDS_OF_OFFSET or wrong.recall(any_factor):
+        return None
+    offset = offset_along(wrong.actual - wrong.truth, kept)
+    if not wrong.explains(repaired := wrong.actual - offset):
+        return None
+    clear = _CLEARLY * wrong.baseline.measure(repaired).error < wrong.case.measure.error
+    return offset if clear else None
+
+
+def _offset_found(wrong: WrongTensor, offset: Tensor, kept: list[int]) -> Finding:
+    known, advice = None, Claim.BIAS_EVERYWHERE()
+    for name, vector in wrong.clues.known.items() if kept else ():
+        if vector.numel() == offset.numel() and vector.is_floating_point():
+            vector = widened(vector).to(offset.device).reshape(offset.shape)
+            times = ratio(offset, vector)
+            count = round(times) if math.isfinite(times) else 0
+            if count and wrong.explains(wrong.actual - count * vector):
+                known = Claim.TIMES_KNOWN(count=count, name=name)
+                advice = advice if count > 0 else Claim.LEFT_OUT()
+                break
+    dims = [f"dim {dim}" for dim in kept]
+    fact = Claim.ROW_OFFSET(dims=dims, known=known) if kept else Claim.OFFSET(offset=offset.item())
+    return Finding(Cause.CONSTANT_OFFSET, [fact, advice])

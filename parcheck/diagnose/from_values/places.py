@@ -1,0 +1,167 @@
+"""An error that is confined: to some ranks, to some rows, or to one stage of a step."""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from parcheck.diagnose.claims import Claim, Fact
+from parcheck.diagnose.evidence import owners_of
+from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.wording import stretches
+from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
+
+_LEVELS = (1.0, 0.5, 4.0)  # of the limit: where the line between right and wrong parts is tried
+_GAP = 4.0  # how much worse than every right part the typical wrong part must be
+_ODDS = 100  # against the right parts being so by chance
+_HALO = 8  # rows from a shard's edge
+_WIDE = 4  # elements: a shorter row, or a tensor with fewer rows, shows no pattern within itself
+# Scattered errors leave some rows untouched by chance. A row is wrong as such if over 40% of its
+# elements are off by over half the limit.
+_DENSE, _OFF = 0.4, 0.5
+_LEAST_RIGHT = 6  # elements, where most rows are wrong
+_NEARLY_ALL = 0.85  # of a rank's rows: if these are wrong, the rank is
+_LIKE_16_BITS = (1e-4, 1e-2)  # relative errors, from float16's rounding to bfloat16's
+_CLEARLY = 2.0  # times the error that the forward pass would have shown
+
+
+class _Rows(NamedTuple):
+    dim: int
+    wrong: list[int]
+    length: int
+
+
+def confined(wrong: WrongTensor) -> Finding | None:
+    if wrong.truth.numel() < 2:
+        return None
+    squares = wrong.baseline.excess(wrong.actual).square()
+    owners = owners_of(wrong.case).long() * (not wrong.is_sum)
+    members = _wrong_members(wrong, squares, owners)
+    found = [rows for dim in range(squares.dim()) if (rows := _wrong_rows(wrong, squares, dim))]
+    rows = min(found, key=lambda rows: len(rows.wrong) / rows.length, default=None)
+    if members:
+        # The ranks are at fault as a whole, unless many of the rows that they hold are right.
+        region = torch.isin(owners, owners.new_tensor(members))
+        rows = next((r for r in found if _edges(owners, r.dim) and not _covers(r, region)), None)
+        if rows is None:
+            ranks = Claim.SOME_RANKS(wrong=members, right={*wrong.case.members} - {*members})
+            return Finding(Cause.SOME_RANKS, [ranks, Claim.BY_RANK()], proven=False)
+    if rows is None:
+        return None
+    claim = Claim.SOME_ROWS if len(rows.wrong) > 1 else Claim.ONE_ROW
+    held = Claim.ON_RANKS(members=members) if members else None
+    fact = claim(rows=rows.wrong, count=len(rows.wrong), ranks=held, **rows._asdict())
+    return Finding(Cause.SOME_ROWS, [fact, _at_edges(wrong, rows, owners)], proven=False)
+
+
+def _wrong_members(wrong: WrongTensor, squares: Tensor, owners: Tensor) -> list[int]:
+    labels, count = owners.flatten() + 1, len(wrong.grid) + 1
+    sizes = labels.bincount(minlength=count)
+    levels = (labels.bincount(squares.flatten(), count) / sizes.clamp(min=1)).sqrt()
+    holders = [member for member in wrong.case.members if sizes[member + 1]]
+    for parts in _splits(levels[[member + 1 for member in holders]], squares.numel()):
+        members = [holders[at] for at in parts]
+        if _right_outside(wrong, torch.isin(owners, owners.new_tensor(members))):
+            return members
+    return []
+
+
+def _wrong_rows(wrong: WrongTensor, squares: Tensor, dim: int) -> _Rows | None:
+    lines = _lines(squares, dim)
+    length, width = lines.shape
+    for rows in _splits(lines.mean(1).sqrt(), lines.numel()):
+        mask = torch.zeros(length, dtype=torch.bool, device=squares.device)
+        mask[rows] = True
+        dense = width >= _WIDE and (lines[mask] > _OFF**2).float().mean() > _DENSE
+        few = len(rows) <= length / 2 or (length - len(rows)) * width >= _LEAST_RIGHT
+        regular = len(stretches(rows)) <= 2 or len({b - a for a, b in pairwise(rows)}) <= 2
+        alone = few and regular and length >= _WIDE and (width < _WIDE or len(rows) <= length / 4)
+        # Under a causal mask the first row survives most faults.
+        telling = length - len(rows) > 1 or length <= _WIDE
+        shape = [length if each == dim else 1 for each in range(squares.dim())]
+        if (dense or alone) and telling and _right_outside(wrong, mask.view(shape)):
+            return _Rows(dim, rows, length)
+    return None
+
+
+def _splits(levels: Tensor, elements: int) -> list[list[int]]:
+    """The parts that stand well clear of the rest. `levels` are errors over the limit."""
+    found = []
+    for above in (levels > level for level in _LEVELS):
+        if above.any() and not above.all():
+            ranked = levels[above].sort().values
+            # Where most parts are wrong, even the best tenth of them must stand clear.
+            typical = ranked[len(ranked) // (2 if 2 * len(ranked) <= len(levels) else 10)]
+            if typical > _gap(len(levels), len(ranked), elements) * levels[~above].max():
+                found.append(above.nonzero().flatten().tolist())
+    return [each for at, each in enumerate(found) if each not in found[:at]]
+
+
+def _gap(parts: int, wrong: int, elements: int) -> float:
+    """Among random errors a few are small by chance, so few right elements must be far smaller."""
+    choices = math.lgamma(parts + 1) - math.lgamma(wrong + 1) - math.lgamma(parts - wrong + 1)
+    right = max(1, elements * (parts - wrong) // parts)
+    return _GAP * math.exp((choices + math.log(_ODDS)) / right)
+
+
+def _right_outside(wrong: WrongTensor, mask: Tensor) -> bool:
+    """And right for a reason: where the truth is zero, any multiple of it is right too."""
+    full, accepts = wrong.truth, wrong.baseline.accepts
+    return accepts(torch.where(mask, full, wrong.actual)) and (
+        not accepts(torch.where(mask, full, 0)) or accepts(torch.where(mask, 0, full))
+    )
+
+
+def _lines(tensor: Tensor, dim: int) -> Tensor:
+    return tensor.movedim(dim, 0).reshape(tensor.size(dim), -1)
+
+
+def _covers(rows: _Rows, region: Tensor) -> bool:
+    held = _lines(region, rows.dim).any(1)
+    return bool(held[rows.wrong].sum() > _NEARLY_ALL * held.sum())
+
+
+def _edges(owners: Tensor, dim: int) -> list[int]:
+    return list((_lines(owners, dim).diff(dim=0).any(1).nonzero().flatten() + 1).tolist())
+
+
+def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> Fact:
+    counts, length = [wrong.grid.size(axes) for axes in axis_sets(wrong.grid)], rows.length
+    for count in counts:
+        if length > count and rows.wrong == list(range(length // count * count, length)):
+            return Claim.REMAINDER(length=length, count=count)
+    own = _edges(owners, rows.dim)
+    # A gathered result has no shards of its own, but it was made of some.
+    gathered = [list(range(0, length, -(-length // count)))[1:] for count in counts]
+    for edges in [own] if own else gathered:
+        reach = min(_HALO, length / (len(edges) + 1) / 2)
+        touching = all(any(a <= e <= b + 1 for e in edges) for a, b in stretches(rows.wrong))
+        if touching and all(any(abs(row + 0.5 - e) < reach for e in edges) for row in rows.wrong):
+            return Claim.AT_EDGES(edges=edges)
+    return Claim.OFF_EDGES()
+
+
+def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
+    """With nothing to undo, what came before the tensor still tells which stage is at fault."""
+    where = where or wrong.recall(confined)
+    detail, bound = where.facts[:1] if where else [], wrong.clues.forward_detects
+    if wrong.kind == "update":
+        return Finding(Cause.WRONG_UPDATE, [Claim.ANOTHER_STEP(), *detail], proven=False)
+    if wrong.kind == "gradient" and bound is not None and wrong.relative_error > _CLEARLY * bound:
+        facts = [Claim.BACKWARD(), *detail, Claim.CHECK_BACKWARD()]
+        return Finding(Cause.WRONG_BACKWARD, facts, proven=False)
+    return where
+
+
+def unexplained(wrong: WrongTensor) -> Finding:
+    facts, error = [Claim.NO_FIT()], wrong.relative_error
+    is_wide = wrong.sharded.dtype in (torch.float32, torch.float64)
+    if wrong.kind == "weight":
+        facts.append(Claim.BUILD_ALIKE())
+    elif is_wide and _LIKE_16_BITS[0] < error < _LIKE_16_BITS[1]:
+        facts.append(Claim.LIKE_16_BITS(error=error))
+    return Finding(Cause.UNEXPLAINED, facts, proven=False)

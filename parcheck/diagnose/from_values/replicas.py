@@ -1,0 +1,107 @@
+"""Ranks that should agree and do not, and ranks that agree and should not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+from parcheck.diagnose.claims import Claim, Fact
+from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, offset_along
+from parcheck.diagnose.from_values.places import stage
+from parcheck.diagnose.wording import axis_argument
+from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
+from parcheck.judge.case import Sharded
+from parcheck.layouts.pieces import widened
+
+_ADVICE = {"weight": [Claim.SEED_ALIKE()], "update": [Claim.STEPPED_APART()]}
+
+
+def missing_reduction(wrong: WrongTensor) -> Finding | None:
+    if wrong.kind in _ADVICE or not wrong.are_replicas_apart:
+        return None
+    for axes in axis_sets(wrong.grid):
+        if (summed := _summed(wrong.sharded, axes)) is None:
+            continue
+        for fact, repairs in _reductions(wrong, axes, list(map(summed.full, summed.versions()))):
+            if all(map(wrong.explains, repairs)):
+                return Finding(Cause.MISSING_REDUCTION, [fact])
+    return None
+
+
+def _reductions(
+    wrong: WrongTensor, axes: tuple[str, ...], totals: list[Tensor]
+) -> Iterator[tuple[Fact, list[Tensor]]]:
+    """Each way in which the ranks' totals may stand for the truth, and the totals put right."""
+    grid, full, count = wrong.grid, wrong.truth, wrong.grid.size(axes)
+
+    def declare(*op: str) -> Fact:
+        axis = axis_argument(grid, axes)
+        layout = f"Partial({', '.join([*op, *[f'axis={axis}'] * bool(axis)])})"
+        is_gradient = wrong.kind == "gradient"
+        return Claim.DECLARE(layout=f"Replicate(grad={layout})" if is_gradient else layout)
+
+    def but(fact: Fact) -> Fact:
+        return Claim.PARTIAL_SUM(axes=axes, but=fact, declare=None)
+
+    yield Claim.PARTIAL_SUM(axes=axes, but=None, declare=declare()), totals
+    yield Claim.OWN_DATA(axes=axes, declare=declare('"avg"')), [t / count for t in totals]
+    if full.numel() < LEAST_FOR_FIT:
+        return
+    for other in (each for each in axis_sets(grid) if not set(each) & set(axes)):
+        size = grid.size(other)
+        yield but(Claim.WRONG_AXIS(size=size, axes=other)), [t / size for t in totals]
+    for name, whole in wrong.clues.known.items():
+        if whole.shape == full.shape:
+            repairs = [t - (count - 1) * widened(whole).to(t) for t in totals]
+            yield but(Claim.BUT_RESIDUAL(name=name)), repairs
+    if full.dim() > 1 and full.numel() >= LEAST_FOR_FIT * full.size(-1):
+        yield but(Claim.BUT_BIAS()), [t - offset_along(t - full, [-1]) for t in totals]
+
+
+def _summed(sharded: Sharded, axes: tuple[str, ...]) -> Sharded | None:
+    """The pieces after an all-reduce, if the ranks along these axes are replicas."""
+    pieces = list(sharded.pieces)
+    for group in sharded.grid.groups(axes):
+        terms = {m: widened(piece) for m in group if (piece := sharded.pieces[m]) is not None}
+        if len({sharded.placements[member] for member in terms}) > 1:
+            return None
+        total = torch.stack([*terms.values()]).sum(0) if terms else None
+        for member in terms:
+            pieces[member] = total
+    return replace(sharded, pieces=pieces)
+
+
+def differ(wrong: WrongTensor) -> Finding | None:
+    if not wrong.are_replicas_apart:
+        return None
+    right: list[int] = []
+    others: list[int] = []
+    for member, placement in enumerate(wrong.sharded.placements):
+        if (piece := wrong.sharded.pieces[member]) is not None and placement.terms == 1:
+            placement.put(alone := wrong.truth.clone(), widened(piece) * placement.weight)
+            (right if wrong.fits(alone) else others).append(member)
+    which = Claim.RIGHT_AND_WRONG(right=right, wrong=others) if right and others else None
+    facts = [Claim.REPLICAS_APART(which=which), *_ADVICE.get(wrong.kind, [])]
+    found = Finding(Cause.REPLICAS_DIFFER, facts, proven=False)
+    is_proof = wrong.kind in _ADVICE or wrong.is_right_somewhere
+    return replace(found, proven=True) if is_proof else stage(wrong, found)
+
+
+def identical_shards(wrong: WrongTensor) -> Finding | None:
+    sharded, twins = wrong.sharded, set[int]()
+    # Equal gradients have no seed or slice to blame: a backward gathered the wrong thing.
+    for a, b in combinations(wrong.case.members, 2) if wrong.kind != "gradient" else ():
+        first, second = sharded.placements[a], sharded.placements[b]
+        one, other = sharded.pieces[a], sharded.pieces[b]
+        if one is None or other is None or first.cuts == second.cuts or one.numel() < 2:
+            continue
+        if one.equal(other) and (one != one.flatten()[0]).any():
+            second.put(copied := wrong.truth.clone(), first.take(wrong.truth))
+            twins |= set() if wrong.baseline.accepts(copied) else {a, b}
+    fact = Claim.IDENTICAL_SHARDS(members=twins)
+    return Finding(Cause.IDENTICAL_SHARDS, [fact]) if twins else None

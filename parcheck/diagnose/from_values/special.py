@@ -1,0 +1,112 @@
+"""What shows at a glance: wrong shapes, NaN, zeros, and the bits of a narrower float."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from parcheck.diagnose.claims import Claim
+from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.wrong_tensor import FILL, WrongTensor, axis_sets
+from parcheck.judge.case import dtype_name
+from parcheck.layouts.cuts import chunk
+from parcheck.layouts.pieces import widened
+
+# One float32 in 256 ends in 8 zero bits by chance, so most of even a few values do not.
+_LEAST_VALUES, _MOST_VALUES = 4, 0.6
+
+
+def dropped_rows(wrong: WrongTensor) -> Finding | None:
+    """Pieces of the wrong shape, because an integer division lost the remainder."""
+    for axes in axis_sets(wrong.grid) if wrong.case.actual is None else ():
+        count = wrong.grid.size(axes)
+        line = [p for m in wrong.grid.groups(axes)[0] if (p := wrong.sharded.pieces[m]) is not None]
+        for dim, length in enumerate(wrong.truth.shape):
+            if not (each := length // count) or not length % count:
+                continue
+            # Either the ranks' pieces start at multiples of the short length, or each is cut short.
+            chunks = [chunk(length, position, count)[0] for position in range(count)]
+            for starts in (range(0, each * count, each), chunks):
+                rows = [row for at in starts for row in range(at, at + each) if row < length]
+                if any(_are_rows(wrong, pieces, dim, rows) for pieces in (line, line[:1])):
+                    lost = sorted(set(range(length)) - set(rows))
+                    sizes = {"length": length, "count": count, "each": each}
+                    fact = Claim.DROPPED_ROWS(rows=lost, dim=dim, **sizes)
+                    return Finding(Cause.SOME_ROWS, [fact])
+    return None
+
+
+def _are_rows(wrong: WrongTensor, pieces: list[Tensor], dim: int, rows: list[int]) -> bool:
+    full = wrong.truth
+    across = {(each.dim(), each.shape[:dim], each.shape[dim + 1 :]) for each in (full, *pieces)}
+    if len(across) > 1 or sum(piece.size(dim) for piece in pieces) != len(rows):
+        return False
+    index, joined = torch.tensor(rows, device=full.device), torch.cat(pieces, dim)
+    return wrong.baseline.accepts(full.index_copy(dim, index, widened(joined).to(full)))
+
+
+def misfit(wrong: WrongTensor) -> Finding | None:
+    found = wrong.sharded.misfit()
+    return found and Finding(Cause(found[0]), [Claim.QUOTED(text=found[1])])
+
+
+def non_finite(wrong: WrongTensor) -> Finding | None:
+    actual, truth = wrong.given.actual, widened(wrong.given.baseline.truth)
+    assert actual is not None
+    if truth.isnan().any():
+        return Finding(Cause.NON_FINITE, [Claim.ORACLE_NAN()])
+    if not (bad := actual.isnan() | (actual.isinf() & (truth.abs() < FILL))).any():
+        return None
+    pieces = enumerate(wrong.given.sharded.pieces)
+    holders = [m for m, piece in pieces if piece is not None and not piece.isfinite().all()]
+    rows = None
+    for dim in reversed(range(bad.dim())):
+        lines = bad.movedim(dim, 0).reshape(bad.size(dim), -1)
+        if lines.size(1) > 1 and lines.any(1).equal(lines.all(1)) and not lines.all():
+            rows = Claim.FILLING_ROWS(rows=lines.any(1).nonzero().flatten().tolist(), dim=dim)
+    ranks = Claim.ON_RANKS(members=holders) if holders else None
+    fact = Claim.NON_FINITE(count=int(bad.sum()), total=bad.numel(), ranks=ranks, rows=rows)
+    return Finding(Cause.NON_FINITE, [fact])
+
+
+def complex_and_real(wrong: WrongTensor) -> Finding | None:
+    differ = wrong.actual.is_complex() != wrong.truth.is_complex()
+    return Finding(Cause.UNEXPLAINED, [Claim.COMPLEX()]) if differ else None
+
+
+def last_bits(wrong: WrongTensor) -> Finding | None:
+    """It had to be equal, and would have passed with one rounding allowed."""
+    if not wrong.case.measure.passes:
+        return None
+    if any(version.passes for version in wrong.given.versions):
+        return Finding(Cause.REPLICAS_DIFFER, [Claim.COPIES_LAST_BITS()])
+    return Finding(Cause.PRECISION, [Claim.LAST_BITS()])
+
+
+def zeros(wrong: WrongTensor) -> Finding | None:
+    if any(piece.any() for piece in wrong.sharded.pieces if piece is not None):
+        return None
+    if wrong.kind == "gradient" and wrong.clues.forward_detects is not None:
+        return Finding(Cause.WRONG_BACKWARD, [Claim.NO_GRADIENT()], proven=False)
+    return Finding(Cause.UNEXPLAINED, [Claim.ZEROS()], proven=False)
+
+
+def short_mantissas(wrong: WrongTensor) -> Finding | None:
+    """An error the size of a 16-bit rounding proves nothing. Mantissas that end early do."""
+    sharded, terms, error = wrong.sharded, len(wrong.grid), wrong.relative_error
+    if sharded.dtype not in (torch.float32, torch.float64) or wrong.truth.is_complex():
+        return None
+    if error > torch.finfo(torch.bfloat16).eps * terms**0.5 or _end_early(wrong.truth):
+        return None
+    held = [piece.flatten() for m in wrong.case.members if (piece := sharded.pieces[m]) is not None]
+    # A mean over three ranks fills the mantissa again.
+    if not any(_end_early(torch.cat(held) * n) for n in {1, terms, *wrong.grid.sizes}):
+        return None
+    fact = Claim.SHORT_MANTISSAS(dtype=dtype_name(sharded.dtype), error=error)
+    return Finding(Cause.PRECISION, [fact])
+
+
+def _end_early(values: Tensor) -> bool:
+    """Whether most end in 8 zero bits as float32, as 16-bit floats and their short sums do."""
+    ends = values[values != 0].float().view(torch.int32) & 0xFF
+    return len(ends) >= _LEAST_VALUES and float((ends == 0).float().mean()) > _MOST_VALUES

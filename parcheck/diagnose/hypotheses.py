@@ -1,0 +1,89 @@
+"""Every hypothesis, from the most specific on.
+
+Each undoes a supposed fault, or runs something with it, and asks the tensor's own baseline whether
+what is left is rounding. The first proof is the answer, or else the first description.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from parcheck.diagnose.findings import Finding
+from parcheck.diagnose.from_oracle import loop, shards, updates
+from parcheck.diagnose.from_reruns import experiments, first_module
+from parcheck.diagnose.from_values import factors, order, places, replicas, special
+from parcheck.diagnose.search import Search, best_effort
+from parcheck.diagnose.wrong_tensor import WrongTensor
+
+PASS = ("output", "loss", "gradient")
+
+
+class Cheap(NamedTuple):
+    """Tried on every wrong tensor."""
+
+    test: Callable[[WrongTensor], Finding | None]
+    of_one_value: bool = False  # it would mislead where replicas have different values
+
+    def __call__(self, wrong: WrongTensor, search: Search | None) -> Finding | None:
+        return None if self.of_one_value and wrong.are_replicas_apart else wrong.recall(self.test)
+
+
+class Costly(NamedTuple):
+    """Runs something, so it is tried only on the tensor that the message is about."""
+
+    test: Callable[[Search], Finding | None]
+    kinds: tuple[str, ...]
+
+    def __call__(self, wrong: WrongTensor, search: Search | None) -> Finding | None:
+        return search.recall(self.test) if search and wrong.kind in self.kinds else None
+
+
+HYPOTHESES: list[Cheap | Costly] = [
+    Cheap(special.dropped_rows),
+    Cheap(special.misfit),
+    Cheap(special.non_finite),
+    Cheap(special.complex_and_real),
+    Cheap(special.last_bits),
+    # A step from the right gradients.
+    Costly(updates.miscounted_norm, ("norm",)),
+    Cheap(updates.wrong_norm),
+    Costly(updates.clipped_otherwise, ("update",)),
+    Costly(updates.on_shards, ("update",)),
+    Cheap(updates.unchanged),
+    # The values alone.
+    Cheap(special.zeros),
+    Cheap(replicas.missing_reduction),
+    Cheap(replicas.differ),
+    Cheap(factors.named_factor, of_one_value=True),
+    Cheap(factors.any_factor, of_one_value=True),
+    Cheap(order.permuted, of_one_value=True),
+    Cheap(replicas.identical_shards, of_one_value=True),
+    Cheap(factors.bias, of_one_value=True),
+    Cheap(special.short_mantissas, of_one_value=True),
+    Cheap(factors.any_offset, of_one_value=True),
+    # The oracle, fed as the ranks may have been.
+    Costly(loop.stale_weights, PASS),
+    Costly(loop.not_cleared, PASS),
+    Costly(shards.cut_otherwise, ("output",)),
+    Costly(shards.shard_alone, ("output",)),
+    Costly(shards.mean_of_means, PASS),
+    Costly(loop.reweighted, PASS),
+    # The ranks, once more.
+    Costly(first_module.cause, PASS),
+    Costly(experiments.in_float32, PASS),
+    Costly(experiments.sum_in_backward, ("gradient",)),
+    # Where it is wrong, if not why.
+    Cheap(places.stage),
+    Costly(experiments.pattern_in_float32, PASS),
+]
+
+
+def diagnose(wrong: WrongTensor, search: Search | None = None) -> Finding:
+    description = None
+    for hypothesis in HYPOTHESES:
+        with best_effort():
+            if (found := hypothesis(wrong, search)) and found.proven:
+                return found
+            description = description or found
+    return description or places.unexplained(wrong)

@@ -1,0 +1,104 @@
+"""What the costlier hypotheses get: the oracle, the earlier steps, and the ranks."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from parcheck.diagnose.claims import Fact
+from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_reruns.requests import Reruns
+from parcheck.diagnose.wrong_tensor import WrongTensor
+from parcheck.judge.case import Subject
+from parcheck.layouts.trees import Path
+from parcheck.observation import Observation
+from parcheck.oracle import Oracle, Run
+from parcheck.oracle.reference import run, weights_of
+from parcheck.oracle.updates import Updates
+
+T = TypeVar("T")
+
+
+@contextmanager
+def best_effort() -> Iterator[None]:
+    """Around a search for the cause, which must not turn a mismatch into another error."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("parcheck").debug("a search for the cause gave up", exc_info=True)
+
+
+@dataclass
+class FailedRun:
+    """`history` has the steps that are still remembered, and ends with the one that failed."""
+
+    oracle: Oracle
+    history: Sequence[Observation]
+    updates: Updates | None = None
+
+    @property
+    def observation(self) -> Observation:
+        return self.history[-1]
+
+
+@dataclass
+class Search:
+    """For the cause of `wrong`, which is one of the `failures` of a pass or step."""
+
+    wrong: WrongTensor
+    failures: Sequence[WrongTensor]
+    context: FailedRun
+    reruns: Reruns | None
+    from_values: Callable[[WrongTensor], Finding]  # the diagnosis that runs nothing
+    _answers: dict[object, Any] = field(default_factory=dict)
+
+    def recall(self, question: Callable[[Search], T | None]) -> T | None:
+        """Ask each question once. One that raises has no answer."""
+        if question not in self._answers:
+            self._answers[question] = None
+            with best_effort():
+                self._answers[question] = question(self)
+        return self._answers[question]
+
+    @property
+    def seen(self) -> Observation:
+        return self.context.observation
+
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """As they were when the pass began."""
+        oracle = self.context.oracle
+        return {n: w.detach() for n, w in oracle.parameters.items()} | weights_of(oracle, self.seen)
+
+    def oracle_on(self, values: Mapping[Path, Tensor], weights: Mapping[str, Tensor]) -> Run:
+        """The truth, had these inputs and weights been the pass's."""
+        return run(self.context.oracle, self.seen, True, values, self.weights | dict(weights))
+
+    def of_kind(self, *kinds: str) -> list[WrongTensor]:
+        """The failures of the first of these kinds that has any."""
+        found = ([each for each in self.failures if each.kind == kind] for kind in kinds)
+        return next(filter(None, found), [])
+
+    def predicted(
+        self, predictions: Mapping[Subject, Tensor], cause: Cause, *facts: Fact
+    ) -> Finding | None:
+        """The finding, if the ranks' wrong results are these predictions.
+
+        Outputs decide, since the ranks may weigh gradients in yet another way. A loss decides only
+        if nothing else can, since it is often reported in a way of its own.
+        """
+        covered = [wrong for wrong in self.failures if wrong.subject in predictions]
+        repairs = {wrong: wrong.minus(predictions[wrong.subject]) for wrong in covered}
+        deciding = self.of_kind("output", "gradient", self.wrong.kind)
+        fitting = [wrong for wrong, repaired in repairs.items() if wrong.fits(repaired)]
+        if any(wrong in repairs and wrong not in fitting for wrong in deciding):
+            return None
+        if not any(wrong.explains(repairs[wrong]) for wrong in deciding if wrong in repairs):
+            return None
+        return Finding(cause, list(facts), covers=[wrong.subject for wrong in fitting])
