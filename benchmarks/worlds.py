@@ -51,7 +51,15 @@ def measure(world):
     """Returns the seconds in all, those of the test itself, CPU seconds, and bytes."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "test_ring.py").write_text(TEST)
-        command = [sys.executable, "-m", "parcheck", "run", "--device=cpu", f"--world={world}"]
+        command = [
+            sys.executable,
+            "-m",
+            "parcheck",
+            "run",
+            "--device=cpu",
+            f"--world={world}",
+            "--timeout=3600",
+        ]
         start, before, peak = time.perf_counter(), sum(psutil.Process().cpu_times()[2:4]), 0
         with psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as run:
             while run.poll() is None:

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -69,18 +70,24 @@ def clear_dtensor_caches() -> None:
     """A new mesh equals a destroyed one, so these would hand back results on dead groups."""
     if api := sys.modules.get("torch.distributed.tensor._api"):
         propagator = api.DTensor._op_dispatcher.sharding_propagator
-        propagator.propagate_op_sharding.cache_clear()
-        torch._C._clear_DTensor_sharding_propagator_cache()
         redistribute = sys.modules["torch.distributed.tensor._redistribute"]
-        redistribute.clear_redistribute_planner_cache()
         collectives = sys.modules["torch.distributed.tensor._collective_utils"]
+        # Each release has some of these.
         for cached in (
+            propagator.propagate_op_sharding.cache,
+            propagator._propagate_tensor_meta,
             getattr(propagator, "_propagate_tensor_meta_cached", None),
             getattr(redistribute, "_gen_transform_infos", None),
             getattr(collectives.MeshTopoInfo, "build_from_mesh", None),
         ):
             if cached is not None and hasattr(cached, "cache_clear"):
                 cached.cache_clear()
+        for clear in (
+            getattr(_C, "_clear_DTensor_sharding_propagator_cache", None),
+            getattr(redistribute, "clear_redistribute_planner_cache", None),
+        ):
+            if clear is not None:
+                clear()
 
 
 def release_destroyed_groups() -> None:
@@ -91,6 +98,11 @@ def release_destroyed_groups() -> None:
             held = getattr(mesh, "_pg_registry", {})
             for name in [name for name, group in held.items() if group not in live]:
                 del held[name]
+    # Up to torch 2.9 a new mesh finds the flattened meshes of an earlier one that equals it.
+    for flattened in getattr(device_mesh._mesh_resources, "root_to_flatten_mapping", {}).values():
+        for name, mesh in list(flattened.items()):
+            if not set(mesh._dim_group_names) <= set(live.values()):
+                del flattened[name]
 
 
 def forget_compiled_code() -> None:

@@ -137,7 +137,7 @@ class Agent:
             variables.setdefault("GLOO_SOCKET_IFNAME", interface)
         if gpus:
             variables["LOCAL_RANK"] = str(gpu)
-        if gpus and len(set(uuids)) < order.world:
+        if shares_gpu := bool(gpus) and len(set(uuids)) < order.world:
             variables |= environment.on_shared_gpu(self._rank)
             if interface:
                 variables.setdefault("NCCL_SOCKET_IFNAME", interface)
@@ -153,6 +153,7 @@ class Agent:
             variables,
             folder=str(self._folder),
             run_folder=order.run_folder,
+            shares_gpu=shares_gpu,
             group=order.group,
             notices=notices,
         )

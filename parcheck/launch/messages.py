@@ -81,6 +81,7 @@ class RankSpec(Message):
     environment: dict[str, str]
     folder: str  # private to the pool
     run_folder: str  # shared by all the pools of the run
+    shares_gpu: bool = False
     group: DefaultGroup = DefaultGroup()
     notices: list[str] = []  # what the user should know of how this rank was started
 

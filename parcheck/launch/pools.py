@@ -165,6 +165,7 @@ class LocalPools(Pools):
                 environment=variables | {"OMP_NUM_THREADS": threads},
                 folder=str(folder),
                 run_folder=str(self._shared_folder or server.folder),
+                shares_gpu=0 < len(gpus) < world,
                 group=kind.group,
             )
             for rank, variables in enumerate(environment.of_local_ranks(world, gpus, gpu_count))

@@ -98,6 +98,10 @@ class Rank:
         self.store = store
         if self.device.type == "cuda":
             self._open_gpu()
+            # Ranks that share a GPU take turns at it, and each hop of a collective waits for a
+            # turn. A tree has fewer hops than a ring. Older NCCLs cannot choose by collective.
+            if self.spec.shares_gpu and torch.cuda.nccl.version() >= (2, 24):
+                os.environ.setdefault("NCCL_ALGO", "allreduce:tree")
         if not self.spec.program.init_group:
             return
         group = self.spec.group

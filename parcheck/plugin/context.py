@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy
@@ -12,6 +14,11 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from parcheck.errors import UsageError
+
+# A GPU test can spend longer drawing its inputs on the CPU than running, and its variants draw the
+# same ones. So the last few draws of this many values are kept: 256 MiB a rank at most.
+_WORTH_KEEPING = range(1 << 20, (1 << 24) + 1)
+_DRAWS_KEPT = 4
 
 
 class Context:
@@ -53,7 +60,11 @@ class Context:
     def randn(self, *shape: Any, requires_grad: bool = True) -> torch.Tensor:
         """Standard normal values in the test's dtype, the same on every rank and device."""
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
-        values = self._generator.standard_normal(tuple(sizes), dtype=numpy.float32)
+        if self.device.type == "cuda" and int(math.prod(sizes)) in _WORTH_KEEPING:
+            bits = self._generator.bit_generator
+            values, bits.state = _kept_draw(json.dumps(bits.state), tuple(sizes))
+        else:
+            values = self._generator.standard_normal(tuple(sizes), dtype=numpy.float32)
         return torch.from_numpy(values).to(self.device).to(self.dtype).requires_grad_(requires_grad)
 
     def randint(self, high: int, shape: int | Sequence[int]) -> torch.Tensor:
@@ -66,3 +77,11 @@ class Context:
     def _generator(self) -> numpy.random.Generator:
         # Not torch's, whose normal values depend on the processor's vector instructions.
         return numpy.random.Generator(numpy.random.PCG64(self._seed))
+
+
+@lru_cache(_DRAWS_KEPT)
+def _kept_draw(state: str, shape: tuple[int, ...]) -> tuple[numpy.ndarray, Any]:
+    """The values that a generator in this state draws, and its state afterwards."""
+    bits = numpy.random.PCG64()
+    bits.state = json.loads(state)
+    return numpy.random.Generator(bits).standard_normal(shape, dtype=numpy.float32), bits.state

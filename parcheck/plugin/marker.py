@@ -40,7 +40,7 @@ class Variant:
     world: int
     dtype: str
     mesh: tuple[tuple[str, int], ...]  # empty for the default mesh
-    timeout: float
+    timeout: float | None  # None for the default
     fresh: bool | str
     rng: str
     backend: str  # this and `eager` are as in launch.messages.DefaultGroup

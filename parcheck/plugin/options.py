@@ -30,7 +30,7 @@ class Settings:
     dtype: tuple[str, ...] = ()
     device: str = "auto"
     seed: int = 0
-    timeout: float = 120.0
+    timeout: float | None = None
     out: Path | None = None
     preload: tuple[str, ...] = ()
     update_golden: bool = False

@@ -21,9 +21,10 @@ from parcheck.plugin.rank_reports import names_of
 from parcheck.plugin.reporting import notify, run_results
 from parcheck.results import Cell
 
-# Starting ranks and importing a module on them is not the test's time, and gets at least this.
-PREPARE_SECONDS = 120.0
-PREPARE_SECONDS_A_RANK = 10.0  # for each that shares a core, if that comes to more
+# A test's default limit. Starting ranks and importing a module on them is not the test's time, and
+# gets at least as much. It grows in proportion once more than _RANKS_A_CORE take turns at a core.
+DEFAULT_SECONDS = 120.0
+_RANKS_A_CORE = 16
 DESTROY_SECONDS = 30.0  # for a test's leftover groups; past it the pool is replaced
 
 
@@ -68,8 +69,7 @@ class Runner:
         if (key := f"{item.path} {list(axes.values())}") in pool.prepared:
             return None
         supervisor = Supervisor(pool, on_message=Terminal(self._config))
-        crowded = PREPARE_SECONDS_A_RANK * pool.world / machine.cores()
-        limit = max(variant.timeout, PREPARE_SECONDS, crowded)
+        limit = max(variant.timeout or 0, _default_seconds(pool.world))
         attempt = supervisor.run(Prepare(str(item.path), axes), limit)
         pool.prepared.add(key)
         for notice in {notice for result in attempt.results.values() for notice in result.notices}:
@@ -102,7 +102,8 @@ class Runner:
         monitor = pool.monitor if self._settings.watch else None
         if monitor:
             monitor.begin()
-        attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, variant.timeout)
+        limit = variant.timeout or _default_seconds(pool.world)
+        attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, limit)
         results = run_results(attempt).values()
         fit = attempt.complete and not attempt.finding and all(r.reusable for r in results)
         if attempt.raised or not fit:
@@ -121,3 +122,7 @@ class Runner:
         factory = pytest_private.temporary_folders(self._config)
         asks = {"tmp_path_factory", "tmpdir_factory"} & set(getattr(item, "fixturenames", ()))
         return factory.getbasetemp() if factory and asks else pool.folder
+
+
+def _default_seconds(world: int) -> float:
+    return DEFAULT_SECONDS * max(1, world / (_RANKS_A_CORE * machine.cores()))

@@ -121,6 +121,16 @@ def test_values_of_ctx(ctx):
     assert len(set(map(str, gathered(ctx.randint(1000, (5,)).tolist())))) == 1
 
 
+@dist_test
+@pytest.mark.parametrize("time", [1, 2])
+def test_large_values_of_ctx(ctx, time):
+    generator = numpy.random.Generator(numpy.random.PCG64(0))
+    for size in (1 << 20, 1 << 20, 3):
+        values = ctx.randn(size, requires_grad=False)
+        assert numpy.array_equal(values.cpu(), generator.standard_normal(size, dtype="float32"))
+        values.zero_()
+
+
 def draws():
     return torch.rand(1).item(), random.random(), numpy.random.rand()
 

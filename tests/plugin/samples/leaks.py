@@ -79,6 +79,7 @@ def test_groups_and_meshes(ctx, time):
     full = torch.arange(4.0, device=ctx.device)
     sharded = distribute_tensor(full, mesh, [Shard(0), Shard(0)])
     assert (sharded * 2).sum().full_tensor().item() == 12
+    dist.barrier(mesh._flatten("both").get_group())
     dist.barrier(dist.new_group())
     if ctx.rank == 0:
         dist.new_group([0])  # puts the ranks' counters out of step
