@@ -124,6 +124,12 @@ def default_device() -> torch.device | None:
     return None if context is None else context.device
 
 
+def set_default_device(device: torch.device | None) -> None:
+    torch.set_default_device(device)
+    if device is None:  # torch 2.8 leaves a None there, on which get_default_device fails
+        del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
 def is_bad_fork() -> bool:
     """Whether torch will refuse CUDA here, because the parent process used it."""
     return bool(torch.cuda._is_in_bad_fork())

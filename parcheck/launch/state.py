@@ -61,7 +61,7 @@ def _switches(device: torch.device) -> dict[str, Switch]:
     backends: Any = torch.backends
     switches: dict[str, Switch] = {
         "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-        "device": (torch_private.default_device, torch.set_default_device),
+        "device": (torch_private.default_device, torch_private.set_default_device),
         "folder": (os.getcwd, os.chdir),
         "grad": (torch.is_grad_enabled, torch.set_grad_enabled),
         "threads": (torch.get_num_threads, torch.set_num_threads),

@@ -25,7 +25,7 @@ def test_each_sample_ends_as_its_name_says(run):
 
     statuses = {name: cell["status"] for name, cell in run.cells.items()}
     assert statuses == {name: promised(name) for name in statuses}
-    assert (len(statuses), run.code) == (63, 1)
+    assert (len(statuses), run.code) == (64, 1)
 
 
 def test_cells_name_the_test_apart_from_its_case(run):

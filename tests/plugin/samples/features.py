@@ -180,6 +180,14 @@ def test_backend_for_each_device(ctx):
         assert dist.split_group(split_ranks=[[0], [1]]).size() == 1
 
 
+@dist_test(eager=False)
+def test_unconnected_group(ctx):
+    assert not hasattr(torch, "stain")
+    total = torch.ones(1, device=ctx.device)
+    dist.all_reduce(total)
+    assert total.item() == 2
+
+
 @dist_test
 def test_fail_to_split_a_lazy_group():
     dist.split_group(split_ranks=[[0], [1]])
