@@ -1,16 +1,22 @@
 """What parcheck raises. A wrong result and a wrong call are different errors."""
 
+from collections.abc import Iterable
+
 
 class Mismatch(AssertionError):
     """The parallel code is wrong. `cause` is a stable name, such as "missing-reduction"."""
 
     __module__ = "parcheck"
 
-    def __init__(self, message: str, cause: str = "unexplained", tensors: tuple[str, ...] = ()):
+    def __init__(
+        self, message: str, cause: str = "unexplained", tensors: Iterable[str] = (), line: str = ""
+    ):
         super().__init__(message)
         self.cause = cause
-        self.tensors = tensors
+        self.tensors = tuple(tensors)
         """The names of the comparisons that failed, in the order in which they were made."""
+        self.line = line
+        """The `file:line` that the diagnosis points at, or an empty string."""
 
 
 class UsageError(Exception):

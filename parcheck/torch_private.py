@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -47,6 +48,42 @@ def backward(roots: list[torch.Tensor], seeds: list[torch.Tensor]) -> None:
     torch.autograd.graph._engine_run_backward(
         tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+# For finding the line at which values stop matching
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first operation would spend seconds importing dynamo
+
+
+def is_wrapper(kind: type[torch.Tensor]) -> bool:
+    """Whether tensors of this type pass operations on to others inside them, as DTensor does."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def name_and_writes(op: Any, args: Any, kwargs: Any) -> tuple[str, list[Any]]:
+    """The arguments that it writes to. A collective's schema does not say: it is the first."""
+    name = op._opname.strip("_")
+    if op.namespace == "c10d":
+        return name, [] if name == "send" else [args[0]]
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    aliased = [each for each in op._schema.arguments if each.alias_info]
+    return name, [given.get(each.name) for each in aliased if each.alias_info.is_write]
+
+
+def function_of(node: Any) -> type:
+    """The autograd.Function whose backward this node runs."""
+    return node._forward_cls
+
+
+def autograd_node() -> tuple[int, bool]:
+    """The number of the node that is running in backward (True), or else of the newest."""
+    if (node := _C._current_autograd_node()) is not None:
+        return node._sequence_nr(), True
+    return _C._autograd._get_sequence_nr() - 1, False
 
 
 # For keeping a rank clean

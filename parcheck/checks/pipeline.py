@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any
 
 from parcheck.checks import dump, scope
@@ -11,7 +13,7 @@ from parcheck.checks.compare import compare
 from parcheck.checks.group import Group, Mesh
 from parcheck.checks.overrides import Globs, Overrides, Tolerances
 from parcheck.checks.reruns.server import RerunServer
-from parcheck.diagnose.explain import explain
+from parcheck.diagnose.explain import Diagnosis
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.search import FailedRun
 from parcheck.errors import HiddenBugWarning, Mismatch, UsageError
@@ -23,6 +25,9 @@ from parcheck.oracle.updates import Updates
 from parcheck.results import Comparison
 
 _REMEMBERED = 1 << 25  # weights times steps: the diagnosis gets all the steps of a small model
+# The search for a cause begins nothing new after these seconds and this many times the check's own.
+# At twice that it counts as hung, and the controller ends it.
+_SEARCH_SECONDS, _SEARCH_TIMES, _GRACE = 15, 4, 2
 
 
 class Check:
@@ -34,6 +39,7 @@ class Check:
         self.scope = scope.current()
         self.number = self.scope.checks
         self.scope.checks += 1
+        self._began = time.monotonic()
         self._records: list[Comparison] = []
         self._history: list[Observation] = []
 
@@ -75,22 +81,34 @@ class Check:
             self.record(outcomes, context.observation.step if context else None)
             return any(outcome.failed for outcome in outcomes)
 
-        def worded(reruns: Reruns | None) -> list[Any]:
-            diagnosis = explain(outcomes, context, reruns)
+        if self.group.on_root(failed):
+            raise self._mismatch(outcomes, context, server or RerunServer(None))
+
+    def _mismatch(
+        self, outcomes: Sequence[Outcome], context: FailedRun | None, server: RerunServer
+    ) -> Mismatch:
+        """The verdict is with the controller before anything is run again to find its cause."""
+        diagnosis = cache(lambda: Diagnosis(outcomes, context))
+        seconds = _SEARCH_SECONDS + _SEARCH_TIMES * (time.monotonic() - self._began)
+
+        def worded() -> list[Any]:
+            found, names = diagnosis(), [each.record.name for each in outcomes if each.failed]
             if self.scope.dump_dir is not None:
                 dump.save(self.scope.dump_dir, self.scope.nodeid, outcomes)
-            first = diagnosis.leading.record
-            dtype = self.scope.dtype or first.dtype
+            dtype = self.scope.dtype or found.leading.record.dtype
             setting = [f"world {len(self.group.grid)}", dtype, f"seed {self.scope.seed}"]
-            text = diagnosis.message(", ".join(filter(None, setting)), self.scope.rerun)
-            return [text, first.cause, [each.record.name for each in outcomes if each.failed]]
+            text = found.message(", ".join(filter(None, setting)), self.scope.rerun)
+            return [text, found.leading.record.cause, names, found.line]
 
-        if self.group.on_root(failed):
-            if server is None:
-                text, cause, names = self.group.on_root(lambda: worded(None))
-            else:
-                text, cause, names = server.serve(self.group, self.number, worded)
-            raise Mismatch(text, cause, tuple(names))
+        def searched(reruns: Reruns | None) -> list[Any]:
+            diagnosis().search(reruns, seconds)
+            return worded()
+
+        mismatch = Mismatch(*self.group.on_root(worded))
+        if context is None or not self.scope.search:
+            return mismatch
+        with self.scope.searching(mismatch, self._records, _GRACE * seconds):
+            return Mismatch(*server.serve(self.group, self.number, searched))
 
     def record(self, outcomes: Sequence[Outcome], step: int | None = None) -> None:
         """Only the root's count."""

@@ -61,22 +61,25 @@ class Claim(Enum):
         are. An all-reduce is missing."""
 
     # Factors and offsets.
-    TIMES = "It is {factor:times} the oracle's: {meanings:all}."
+    TIMES = "It is {factor:times} the oracle's."
+    MEANINGS = "Note that {meanings:all}."
+    MAY_BE_TWO = """That may come from {axes:axes} having 2 ranks{also}, or from something else:
+        another size would tell."""
+    OR_MICROBATCHES = ", from the 2 micro-batches"
     TIMES_ANY = "It is {factor:times} the oracle's, which is no axis's size."
     TIMES_MICROBATCHES = """It is {factor:times} the oracle's, and there are {count} micro-batches.
         Divide by their number exactly once."""
     SIGN = "its sign is wrong"
     AXIS_SIZE = "{size} is the size of {axes:axes}"
-    AXIS_RATIO = "the size of {top:axes} ({above}) over that of {bottom:axes} ({below})"
-    AXIS_SQUARED = "the square of the size of {axes:axes}"
-    MICROBATCHES = "the number of micro-batches"
+    AXIS_RATIO = "this is the size of {top:axes} ({above}) over that of {bottom:axes} ({below})"
+    AXIS_SQUARED = "this is the square of the size of {axes:axes}"
+    MICROBATCHES = "there are as many micro-batches"
     NOT_AVERAGED = "It is summed, not averaged: if that is meant, leave grad_average= out."
     SAY_AVERAGED = "If it is meant to be averaged, as by DDP and FSDP, say {options:any}."
     WHOLE_TERMS = "Each rank's term is as large as the whole: is it reduced already, or a mean?"
-    TOO_LARGE = "Look for a sum that should be a mean, or a reduction done twice."
-    TOO_SMALL = "Look for a mean that should be a sum, or a division done twice."
-    PART_TIMES = "The share of {name} in it is {factor:times} what it should be{meaning}."
-    MEANING = ": {meaning}"
+    TOO_LARGE = "Is there a sum that should be a mean, or a reduction done twice?"
+    TOO_SMALL = "Is there a mean that should be a sum, or a division done twice?"
+    PART_TIMES = "The share of {name} in it is {factor:times} what it should be."
     REDUCED_TWICE = "Is it reduced by itself and again by its caller?"
     OFFSET = "Every element is off by {offset:.4g}."
     ROW_OFFSET = """It is off by the same amounts in every row: they vary along {dims:all}
@@ -109,6 +112,8 @@ class Claim(Enum):
     AT_EDGES = """They lie at the shard boundaries ({edges:numbers}): look for a missing halo or
         carry, or a mask that is off by one."""
     OFF_EDGES = "They do not follow the shard boundaries: look at masks, lengths and padding."
+    AT_ENDS = """They lie at the outer boundary of the first or last shard, which has no neighbour
+        there: look at its halo and padding."""
 
     # Shards taken alone.
     SHARD_ALONE = "It is what the oracle gives on each rank's shard alone."
@@ -123,15 +128,16 @@ class Claim(Enum):
     SHORT_MANTISSAS = """It is {dtype}, but its values have the short mantissas of 16-bit floats,
         and its relative error, {error:.1e}, is that of their rounding. Keep the reduction in
         float32, or say compute_dtype= if 16 bits are meant."""
-    FLIP = """In float32 the same code is right. In 16 bits a rounding tips a discrete choice
-        (top-k, argmax, a threshold) the other way, so this need not be a bug: make the choice in
-        float32, or test with inputs that are far from a tie."""
+    ONE_CAST = """The line {site} rounds values to 16 bits, and with that line alone in float32 the
+        code is right. Keep it in float32, or say compute_dtype= if 16 bits are meant."""
+    FLIP = """A rounding tips a discrete choice (top-k, argmax, a threshold) the other way: with the
+        choices that it makes in float32, the same 16-bit code is right. This need not be a bug:
+        make the choice in float32, or test with inputs that are far from a tie."""
     LOSES_MORE = """In float32 the same code is right, but in {dtype} it loses far more than the
         oracle does. Accumulate and merge in float32, and round once at the end."""
     CASTS = """With its casts to 16 bits taken out, the same code is right. Keep that step in
         float32, or say compute_dtype= if 16 bits are meant."""
     WRONG_IN_FLOAT32 = "It is wrong in float32 too."
-    LIKE_16_BITS = "Its relative error, {error:.1e}, is what 16-bit floats or TF32 would leave."
 
     # The training loop.
     STALE = """It is what the oracle gives with the weights{part} as they were a step earlier: the
@@ -157,9 +163,12 @@ class Claim(Enum):
         the other ranks' shards gathered after the step, and the last one whole?"""
 
     # The stage, where nothing more is known.
-    ANOTHER_STEP = "The gradient is right, but the oracle's optimizer takes another step from it."
-    BACKWARD = "The forward pass is right, and no sum, factor or order makes the gradient so."
-    CHECK_BACKWARD = "Check what the backward reads and sends."
+    ANOTHER_STEP = """No known fault fits. The gradient matches, and the oracle's optimizer takes
+        another step from it: so look at what happens after backward."""
+    AFTER_FORWARD = """No known fault fits. The outputs match, so look in the backward pass, and at
+        what is done to the gradients after it."""
+    AFTER_LOSS = """No known fault fits. The loss matches, but it is all that was compared of the
+        forward pass. Look first in the backward pass, and at what is done to the gradients."""
     NO_FIT = "No known fault fits the numbers."
     BUILD_ALIKE = "Build both sides from the same values, or pass load=True."
 
@@ -176,3 +185,15 @@ class Claim(Enum):
     OUTPUT_UNSUMMED = "The output of {module} is {layout}, and is never summed."
     GRADIENT_UNSUMMED = "The gradient that leaves {module} is {layout}, and is never summed."
     ADDED_IN = "It goes wrong where the output of {module} is added in."
+
+    # The first line whose values the oracle does not have.
+    STOPS_MATCHING = """The values first stop matching the oracle's at {site} ({operation}):
+        `{code}`."""
+    STOPS_IN_BACKWARD = """In backward, the values first stop matching the oracle's at {site}
+        ({operation}): `{code}`."""
+    LINES_AFTER = """That is only a hint, as correct code may take other steps than the oracle. From
+        the last matching values to the wrong result it runs through {ranges:commas}."""
+
+    # A search that was cut short.
+    OUT_OF_TIME = "It ran out of time, so not every known fault was tried."
+    RERUN_FAILED = "It gave up running the parallel side again, which raised or fell out of step."

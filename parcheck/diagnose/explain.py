@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 
 from parcheck.diagnose import evidence, wording
+from parcheck.diagnose.claims import Fact
 from parcheck.diagnose.findings import Cause, Finding, Onset
-from parcheck.diagnose.from_reruns import first_module
+from parcheck.diagnose.from_reruns import first_line, first_module
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.hypotheses import PASS, diagnose
 from parcheck.diagnose.search import FailedRun, Search, best_effort
@@ -38,7 +42,9 @@ class Diagnosis:
         self._failed = {outcome.record.name: outcome for outcome in outcomes if outcome.failed}
         self._wrongs: dict[str, WrongTensor] = {}
         self._findings: dict[str, Finding] = {}
-        self._onset, searched = Onset([]), 0
+        self._module = self._line = Onset([])
+        self._setbacks: list[Fact] = []
+        searched = 0
         for number, (name, outcome) in enumerate(self._failed.items()):
             # Some causes show as soon as the tensors are compared.
             if (case := outcome.case) and not outcome.record.cause:
@@ -47,6 +53,7 @@ class Diagnosis:
                     self._findings[name] = diagnose(wrong)
                 searched += case.baseline.truth.numel()
         self.leading = self._clearest()
+        self._record()
 
     def _clearest(self) -> Outcome:
         """The failure that the message is about: the earliest, or a peer with a clearer cause."""
@@ -61,39 +68,51 @@ class Diagnosis:
 
         return min((each for each in self._failed.values() if each.record.kind in kinds), key=doubt)
 
-    def search(self, reruns: Reruns | None) -> None:
-        """Look further, with the oracle and the ranks. Then write the causes into the records."""
-        wrongs = [each for each in self._wrongs.values() if each.case.actual is not None]
+    def search(self, reruns: Reruns | None, seconds: float = math.inf) -> None:
+        """Look further, with the oracle and the ranks."""
+        wrongs = [each for each in self._wrongs.values() if each.given.actual is not None]
         wrong = self._wrongs.get(self.leading.record.name)
-        if self._context is not None and wrong is not None and wrong in wrongs:
-            search = Search(wrong, wrongs, self._context, reruns, diagnose)
-            found = diagnose(wrong, search)
-            if wrong.kind in PASS and found.cause not in _OF_THE_LOOP:
-                self._onset = search.recall(first_module.onset) or Onset([])
-            if (nearer := self._onset.nearer) and not found.covers:
-                wrong, self.leading = self._wrongs[nearer.name], self._failed[nearer.name]
-                found = self._onset.finding or diagnose(wrong)
-            self._findings |= {each.name: found for each in (wrong.subject, *found.covers)}
+        if self._context is None or wrong is None or wrong not in wrongs:
+            return
+        search = Search(wrong, wrongs, self._context, reruns, diagnose, time.monotonic() + seconds)
+        found = diagnose(wrong, search)
+        if wrong.kind in PASS and found.cause not in _OF_THE_LOOP:
+            self._module = search.recall(first_module.onset) or Onset([])
+        if (nearer := self._module.nearer) and not found.covers:
+            wrong, self.leading = self._wrongs[nearer.name], self._failed[nearer.name]
+            search = replace(search, wrong=wrong)
+            found = self._module.finding or diagnose(wrong)
+        self._findings |= {each.name: found for each in (wrong.subject, *found.covers)}
+        self._line = Onset([], line=found.line)
+        if not found.proven and wrong.kind in PASS:
+            self._line = search.recall(first_line.onset) or self._line
+        self._setbacks = [claim() for claim in search.setbacks]
         self._record()
 
     def _record(self) -> None:
+        """Write what is known into the records."""
         for number, (name, outcome) in enumerate(self._failed.items()):
             record, case, leads = outcome.record, outcome.case, outcome is self.leading
-            words = record.evidence.explanation if record.evidence else ""
+            known = record.evidence or Evidence()
             if case and (found := self._findings.get(name)):
                 record.cause = found.cause.value
-                words = wording.sentences(found.facts, case.sharded.grid)
-            record.evidence = Evidence() if record.cause else None
-            if case and record.cause and (leads or number < _EXPLAINED):
+                known.explanation = wording.sentences(found.facts, case.sharded.grid)
+            is_new = known.heat_map is None if leads else number < _EXPLAINED and not known.by_rank
+            if case and record.cause and is_new:
                 with best_effort():
-                    record.evidence = evidence.locate(case, with_map=leads or number < _MAPPED)
-            if record.evidence:
-                record.evidence.explanation = words
-                record.evidence.first_module = self._onset.module * leads
+                    located = evidence.locate(case, with_map=leads or number < _MAPPED)
+                    known = replace(located, explanation=known.explanation)
+            if leads:
+                known.first_module, known.line = self._module.module, self._line.line
+            record.evidence = known if record.cause else None
+
+    @property
+    def line(self) -> str:
+        return self._line.line
 
     def message(self, setting: str, rerun: str) -> str:
-        first, place = self.leading, wording.sentences(self._onset.facts)
-        return wording.message(first.case, first.record, self._records, setting, rerun, place)
+        notes = {"module": self._module.facts, "line": self._line.facts, "search": self._setbacks}
+        return wording.message(self.leading, self._records, setting, rerun, notes)
 
     def _clues(self, subject: Subject) -> Clues:
         if self._context is None:
@@ -101,13 +120,15 @@ class Diagnosis:
         seen, weights = self._context.observation, self._context.oracle.parameters
         forward = [each for each in self._records if each.kind in ("output", "loss")]
         detects = max((each.detects for each in forward if each.verdict == "pass"), default=None)
-        if any(
-            c.verdict == "fail" or (c.kind == "loss" and c.detects > _BLUNT_LOSS) for c in forward
+        only_loss = all(math.prod(each.shape) == 1 for each in forward)
+        if (
+            any(each.verdict == "fail" for each in forward)
+            or only_loss * (detects or 0) > _BLUNT_LOSS
         ):
             detects = None
         is_gradient = subject.kind == "gradient"
         if seen.step is not None:
-            return Clues(detects, microbatches=seen.microbatches if is_gradient else 1)
+            return Clues(detects, only_loss, microbatches=seen.microbatches if is_gradient else 1)
         known = {seen.inputs.name(at): each for at, each in seen.inputs.tensors.items()} | weights
         if is_gradient:
             known = {
@@ -116,4 +137,9 @@ class Diagnosis:
                 if path in seen.upstream
             }
         averaged = seen.averaged if is_gradient and subject.of in weights else None
-        return Clues(detects, averaged, known={name: each.detach() for name, each in known.items()})
+        return Clues(
+            detects,
+            only_loss,
+            averaged,
+            known={name: each.detach() for name, each in known.items()},
+        )

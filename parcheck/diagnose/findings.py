@@ -40,6 +40,7 @@ class Finding:
     facts: list[Fact]
     covers: Collection[Subject] = ()  # the other wrong tensors on which it was tested
     proven: bool = True  # or else it only describes the error, and a better answer may exist
+    line: str = ""  # the file:line that an experiment has shown to be at fault
 
 
 @dataclass(frozen=True)
@@ -50,3 +51,4 @@ class Onset:
     module: str = ""
     finding: Finding | None = None  # what is wrong there
     nearer: Subject | None = None  # a failure that lies nearer to it than the leading one
+    line: str = ""

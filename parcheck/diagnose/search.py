@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from parcheck.diagnose.claims import Fact
+from parcheck.diagnose.claims import Claim, Fact
 from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.wrong_tensor import WrongTensor
+from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts.trees import Path
 from parcheck.observation import Observation
@@ -23,6 +26,8 @@ from parcheck.oracle.reference import run, weights_of
 from parcheck.oracle.updates import Updates
 
 T = TypeVar("T")
+
+_ODDS = 5  # as a log: dozens of predictions are tried, and a few blurred numbers fit one by chance
 
 
 @contextmanager
@@ -56,15 +61,23 @@ class Search:
     context: FailedRun
     reruns: Reruns | None
     from_values: Callable[[WrongTensor], Finding]  # the diagnosis that runs nothing
-    _answers: dict[object, Any] = field(default_factory=dict)
+    deadline: float = math.inf  # by time.monotonic; nothing is begun after it
+    setbacks: dict[Claim, None] = field(default_factory=dict)  # why it was cut short
+    _answers: dict[object, Any] = field(default_factory=dict, init=False)
 
     def recall(self, question: Callable[[Search], T | None]) -> T | None:
         """Ask each question once. One that raises has no answer."""
-        if question not in self._answers:
+        if question not in self._answers and self.has_time():
             self._answers[question] = None
-            with best_effort():
+            # Many an oracle cannot be run on a shard, which only rules that hypothesis out.
+            with best_effort(), suppress(UsageError):
                 self._answers[question] = question(self)
-        return self._answers[question]
+        return self._answers.get(question)
+
+    def has_time(self) -> bool:
+        if time.monotonic() > self.deadline:
+            self.setbacks[Claim.OUT_OF_TIME] = None
+        return Claim.OUT_OF_TIME not in self.setbacks
 
     @property
     def seen(self) -> Observation:
@@ -99,6 +112,8 @@ class Search:
         fitting = [wrong for wrong, repaired in repairs.items() if wrong.fits(repaired)]
         if any(wrong in repairs and wrong not in fitting for wrong in deciding):
             return None
-        if not any(wrong.explains(repairs[wrong]) for wrong in deciding if wrong in repairs):
+        explained = [wrong for wrong in fitting if wrong.explains(repairs[wrong])]
+        odds = sum(wrong.odds(wrong.truth.numel()) for wrong in explained)
+        if odds < _ODDS or not set(explained) & set(deciding):
             return None
         return Finding(cause, list(facts), covers=[wrong.subject for wrong in fitting])

@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
 from string import Formatter
 from typing import Any
 
 from parcheck.diagnose.claims import Fact
 from parcheck.judge.case import Case
+from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid
 from parcheck.results import Comparison
 
@@ -93,22 +94,23 @@ def _cut_short(words: list[str]) -> str:
 
 
 def message(
-    case: Case | None,
-    first: Comparison,
+    leading: Outcome,
     comparisons: Sequence[Comparison],
     setting: str,
     rerun: str,
-    place: str = "",
+    notes: Mapping[str, Sequence[Fact]],
 ) -> str:
-    """`first` is the failure to explain, and `comparisons` all that the check made."""
-    evidence = first.evidence
-    same_step = [c for c in comparisons if c is not first and c.step == first.step]
+    """`comparisons` are all of the failed pass or step. `notes` are further lines, by label."""
+    first, case, evidence = leading.record, leading.case, leading.record.evidence
+    same_step = [each for each in comparisons if each is not first]
+    # A pass that detects nothing compared zeros with zeros, as where no gradient was computed.
+    matching = [c for c in same_step if c.verdict == "pass" and (c.detects or not c.noise)]
     lines = {
         "cause": f"{first.cause}: {evidence.explanation}" if evidence else first.cause,
         "error": _error(case, first) if case and case.actual is not None else "",
-        "module": place,
-        "also": _also(first, [c for c in same_step if c.verdict == "fail"], bool(place)),
-        "matching": _listed([c for c in same_step if c.verdict == "pass" and c.kind != "weight"]),
+        **{label: sentences(facts) for label, facts in notes.items()},
+        "also": _also(first, [c for c in same_step if c.verdict == "fail"], bool(notes["module"])),
+        "matching": _listed([each for each in matching if each.kind != "weight"]),
     }
     text = [f"{_headline(first, same_step)}   [{setting}]"]
     for label, words in lines.items():
@@ -123,6 +125,7 @@ def message(
                 initial_indent=start,
                 subsequent_indent=" " * 12,
                 break_on_hyphens=False,
+                break_long_words=False,
             )
     unwrapped = {"dump": evidence.dump if evidence else "", "rerun": rerun}  # these get pasted
     return "\n".join(
@@ -135,13 +138,16 @@ def _headline(first: Comparison, others: Sequence[Comparison]) -> str:
     if first.kind in ("replicas", "distinct"):
         verb = "differs between" if first.kind == "replicas" else "is the same on different"
         return f"{step}the {first.name} {verb} ranks"
-    forward = [c.verdict for c in others if c.kind in ("output", "loss")]
-    fine = first.kind == "gradient" and "pass" in forward and "fail" not in forward
+    forward = [each for each in others if each.kind in ("output", "loss")]
+    fine = ""
+    if first.kind == "gradient" and {c.verdict for c in forward} & {"pass", "fail"} == {"pass"}:
+        is_one_number = all(math.prod(each.shape) == 1 for each in forward)
+        fine = f"the {forward[0].name} matches; " if is_one_number else "forward matches; "
     wrong = "cannot be verified" if first.cause == "blind" else "is wrong"
     if first.kind == "weight":
         return f"{step}the parameter {first.name.removeprefix('weight ')} {wrong} from the start"
     article = "" if first.kind == "golden" or first.name.startswith("output ") else "the "
-    return f"{step}{'forward matches; ' * fine}{article}{first.name} {wrong}"
+    return f"{step}{fine}{article}{first.name} {wrong}"
 
 
 def _also(first: Comparison, others: Sequence[Comparison], placed: bool) -> str:
@@ -155,7 +161,7 @@ def _also(first: Comparison, others: Sequence[Comparison], placed: bool) -> str:
         follow = []
     listed = _listed([c for c in others if all(c is not each for each in follow)], "wrong: ")
     more = " more" * (first.kind == "gradient")
-    folded = f"{len(follow)}{more} gradients are wrong as a result" if follow else ""
+    folded = f"{len(follow)}{more} gradients are wrong too" if follow else ""
     return "; ".join(filter(None, [listed, folded]))
 
 
@@ -174,6 +180,11 @@ def _error(case: Case, record: Comparison) -> str:
         amount = f"{_times(record.error / record.noise)} {unit} (limit {limit})"
         if record.error <= record.limit and not measure.passes:
             amount += f", but the worst {measure.statistic} is {_times(measure.used)} its limit"
+    if isinstance(multiple := baseline.tolerance, int | float) and multiple < 1:
+        amount += (
+            f" (tolerance={multiple:g} is a multiple of that noise, not an rtol: "
+            f"for that, write Fixed(rtol={multiple:g}))"
+        )
     if evidence is None or evidence.value is None or evidence.expected is None:
         return amount
     at = f" at {evidence.index}" if evidence.index else ""
@@ -192,7 +203,7 @@ def _told_apart(a: float, b: float) -> tuple[str, str]:
 
 
 def _listed(comparisons: Sequence[Comparison], prefix: str = "") -> str:
-    names = [comparison.name for comparison in comparisons]
+    names = [re.sub("^weight ", "parameter ", each.name) for each in comparisons]
     if len(names) > _LISTED + 1:
         names[_LISTED:] = [f"{len(names) - _LISTED} more"]
     return prefix + ", ".join(names) if names else ""

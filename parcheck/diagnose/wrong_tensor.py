@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -30,6 +31,7 @@ class Clues:
 
     # The relative error that the forward pass would have shown, if it matched.
     forward_detects: float | None = None
+    only_loss: bool = False  # one number is all that was compared of it
     averaged: tuple[str, ...] | None = None  # grad_average's axes, if it applies to this tensor
     microbatches: int = 1
     known: Mapping[str, Tensor] = field(default_factory=dict)  # full inputs and weights, by name
@@ -92,6 +94,10 @@ class WrongTensor:
     def explains(self, repaired: Tensor) -> bool:
         """It fits, and not merely because a fitted number nudged a near miss under the limit."""
         return self._used(repaired) <= min(self._allowance, self.case.measure.used / 2)
+
+    def odds(self, count: float) -> float:
+        """The log of the odds against this many values all coming within the limit by chance."""
+        return count * math.log(max(self.case.measure.used, 1.0))
 
     def _used(self, repaired: Tensor) -> float:
         if repaired.shape != self.truth.shape:

@@ -24,7 +24,7 @@ def describe(error: BaseException) -> Error:
         ours=isinstance(error, Mismatch | UsageError),
         traceback=f"{stack}\n{summary}".strip("\n"),
         tensors=list(error.tensors) if isinstance(error, Mismatch) else [],
-        line=getattr(error, "line", "") if isinstance(error, Mismatch) else "",
+        line=error.line if isinstance(error, Mismatch) else "",
     )
 
 

@@ -109,7 +109,9 @@ def test_a_cast_inside_a_backward(ctx):
         forward = staticmethod(lambda saved, x: x * 1.7)
         backward = staticmethod(lambda saved, grad: grad.half().float() * 1.7)
 
-    assert_cause("precision", "casts", check, Coarse.apply, lambda x: x * 1.7, ctx.randn(12, 8))
+    assert_cause(
+        "precision", "that line alone", check, Coarse.apply, lambda x: x * 1.7, ctx.randn(12, 8)
+    )
 
 
 def test_noise_as_small_as_a_rounding_is_not_called_precision(ctx):

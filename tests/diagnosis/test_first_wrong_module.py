@@ -141,7 +141,7 @@ def test_training_names_the_module(ctx, module, fault, cause):
 def test_what_follows_is_folded(ctx):
     options = {"param_layouts": LAYOUTS, "load": True}
     mismatch = failure(check, *models(ctx, "0.act", "relu"), ctx.randn(2, 12, WIDTH), **options)
-    assert "gradients are wrong as a result" in str(mismatch)
+    assert "gradients are wrong too" in str(mismatch)
     assert "gradient of 1.up" not in str(mismatch) and "gradient of 1.up.weight" in mismatch.tensors
 
 

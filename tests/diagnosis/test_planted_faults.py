@@ -109,7 +109,8 @@ def test_terms_that_were_never_reduced(s, op, kind):
 def test_a_factor_that_is_an_axis_size(s, power):
     found = s.named_whole(s.truth * s.count**power)
     assert found.cause == "scaled"
-    assert f"{s.count} is the size of" in found.words and s.axis in found.words
+    assert (f"{s.count} is the size of" in found.words) == (s.count > 2)
+    assert ("may come from" in found.words) == (s.count == 2) and s.axis in found.words
 
 
 @seeded

@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.parallel import DistributedDataParallel
 
 from parcheck.checks import scope
 from parcheck.checks.group import Group
 from parcheck.checks.passes import Pass
 from parcheck.checks.reruns.isolation import bare, can_rerun, isolated, widen
 from parcheck.checks.reruns.lockstep import Lockstep
-from parcheck.checks.transfer import LocalShard, digest, gather, scatter
+from parcheck.checks.reruns.rounding import Rounding
+from parcheck.checks.transfer import LocalShard, gather, scatter
 from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
+from parcheck.diagnose.from_reruns.operations import Recorder, Recording, under_test
 from parcheck.diagnose.from_reruns.requests import Change, Rerun, Reruns, function_name
 from parcheck.diagnose.search import best_effort
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement
 from parcheck.oracle.guards import graph_nodes
 from parcheck.oracle.names import oracle_name, unwrapped
-from parcheck.oracle.precision import at_least
 from parcheck.watch import recorder
 
-_CHOICES = ("topk", "argmax", "argmin")
+_RECORDING = Subject("recording", "operations")
 
 
 @dataclass
@@ -40,6 +42,7 @@ class RerunServer:
     # On the root, the weights to start from, if the ranks have stepped since.
     before: Mapping[Subject, Sharded] = field(default_factory=dict)
     loss_weight: float = 1.0  # turns this rank's gradients of activations into the oracle's
+    _wide_choices: Sequence[Tensor] = ()
 
     def serve(self, group: Group, number: int, explain: Callable[[Reruns | None], Any]) -> Any:
         """The result of `explain` on the root, for every rank. `number` is the check's."""
@@ -52,7 +55,7 @@ class RerunServer:
             return group.on_root(lambda: explain(None))
 
         def ask(change: Change) -> Rerun | None:
-            return self._rerun(Change.decode(group.channel.broadcast(astuple(change))))
+            return self._rerun(Change.decode(group.channel.broadcast(asdict(change))))
 
         def lead() -> Any:
             try:
@@ -70,14 +73,15 @@ class RerunServer:
         own = run.parameters.of(run.parallel)
         pieces = scatter(group, self.before)
         weights = {id(own[s.of]): piece for s, piece in pieces.items() if s.of in own}
+        run.after_backward = partial(_as_ddp_would, run.parallel, run.after_backward)
         run.parallel = bare(run.parallel)
-        lockstep, observer = Lockstep(group), _Observer(change.wide)
-        trace = Activations(change.spots)
+        lockstep, rounding = Lockstep(group), Rounding(change, self._wide_choices)
+        trace, operations = Activations(change.spots), Recorder()
         modules, functions = self._modules(run) if change.spots else {}, set[str]()
 
         def work() -> list[LocalShard]:
-            with at_least(torch.float32) if change.wide else nullcontext(), torch.enable_grad():
-                with observer, trace.following(modules):
+            with rounding, operations if change.record else nullcontext(), torch.enable_grad():
+                with trace.following(modules):
                     outputs = run.shards_of(run.forward(widen if change.wide else None))
                     roots = run.roots()
                 for node in graph_nodes(roots.values()):
@@ -91,10 +95,15 @@ class RerunServer:
             stack.enter_context(scope.entered(scope.Scope()))
             stack.enter_context(recorder.paused())
             stack.enter_context(recorder.gated(lockstep.gate))
-            shards = isolated(run.parallel, work, change.wide, weights)
-        if not lockstep.finish(shards is not None):
+            shards = isolated(run.parallel, partial(under_test, work), change.wide, weights)
+        if not lockstep.finish(shards is not None) or shards is None:
             return None
-        results = gather(group, [s for s in shards or () if s.subject.name in change.results])
+        if change.wide:
+            self._wide_choices = rounding.choices
+        results = gather(group, [s for s in shards if s.subject.name in change.results])
+        recorded = [each.piece for each in shards if each.subject.name == change.record]
+        outline, flat = operations.finish(recorded).packed()
+        flats = gather(group, [LocalShard(_RECORDING, flat, Placement(()), "")])
         values = trace.values
         if change.backward:
             values = {spot: each * self.loss_weight for spot, each in trace.gradients.items()}
@@ -107,8 +116,13 @@ class RerunServer:
             spot: replace(each, subject=Subject(kind, spot.module))
             for spot, each in zip(change.spots, gather(group, traced).values(), strict=False)
         }
-        said = group.channel.gather([trace.calls, observer.choices, sorted(functions - {""})])
-        return Rerun(results, activations, *map(list, zip(*said, strict=True))) if said else None
+        counts = [trace.calls, len(rounding.choices)]
+        said = group.channel.gather([outline, *counts, [*rounding.casts], sorted(functions - {""})])
+        if not group.is_root:
+            return None
+        outlines, *rest = map(list, zip(*said, strict=True))
+        recordings = list(map(Recording.unpacked, outlines, flats[_RECORDING].pieces))
+        return Rerun(results, activations, recordings, *rest)
 
     def _modules(self, run: Pass) -> dict[str, nn.Module]:
         """The parallel side's submodules under the oracle's names, which their parameters tell."""
@@ -128,29 +142,19 @@ class RerunServer:
 
 
 def _summed(
-    lockstep: Lockstep, axes: tuple[str, ...], gradients: tuple[Tensor | None, ...]
+    lockstep: Lockstep, axes: Sequence[str], gradients: tuple[Tensor | None, ...]
 ) -> tuple[Tensor | None, ...]:
-    return tuple(None if each is None else lockstep.summed(each, axes) for each in gradients)
+    return tuple(
+        lockstep.summed(each, axes) if type(each) is Tensor else each for each in gradients
+    )
 
 
-class _Observer(TorchFunctionMode):
-    """Notes the discrete choices of a forward pass. In a wide run it also turns autocast off."""
-
-    def __init__(self, wide: bool):
-        super().__init__()
-        self._wide = wide
-        self.choices: list[str] = []
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        with ExitStack() as stack:
-            for device in ("cpu", "cuda") if self._wide else ():
-                if torch.is_autocast_enabled(device):
-                    stack.enter_context(torch.autocast(device, enabled=False))
-            result = func(*args, **(kwargs or {}))
-        if getattr(func, "__name__", "") in _CHOICES:
-            chosen = result if isinstance(result, Tensor) else result[1].sort().values
-            if type(chosen) is Tensor:
-                self.choices.append(digest(chosen))
-        return result
+def _as_ddp_would(wrapper: Any, then: Callable[[Any], Any] | None, module: nn.Module) -> None:
+    """Average the gradients. DDP's own reducer belongs to the real parameters."""
+    for weight in module.parameters() if isinstance(wrapper, DistributedDataParallel) else ():
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            dist.all_reduce(weight.grad, group=wrapper.process_group)
+            weight.grad /= wrapper.process_group.size()
+    if then is not None:
+        then(module)

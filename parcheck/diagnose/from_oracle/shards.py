@@ -12,6 +12,7 @@ from torch import Tensor
 
 from parcheck.diagnose.claims import Claim
 from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.from_values.readings import readings
 from parcheck.diagnose.search import Search
@@ -134,6 +135,8 @@ def mean_of_means(search: Search) -> Finding | None:
 
 def cut_otherwise(search: Search) -> Finding | None:
     """The pieces are as declared, but the code takes them for those of another layout."""
+    if search.wrong.truth.numel() < LEAST_FOR_FIT:  # so few numbers have no order to speak of
+        return None
     for layout, misread in islice(_misreadings(search), MOST_RUNS // 2):
         outputs = _outputs(search, {subject: each.full() for subject, each in misread.items()})
         fact = Claim.MISREAD(name=next(iter(misread)).of, layout=layout)

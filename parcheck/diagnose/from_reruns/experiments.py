@@ -11,7 +11,6 @@ import torch
 from parcheck.diagnose.claims import Claim
 from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_reruns.requests import Change, Rerun
-from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge import Baseline
@@ -19,12 +18,18 @@ from parcheck.judge.case import Case, dtype_name
 
 _GONE = 0.05  # of a 16-bit limit: what float32 may leave of an error that was only rounding
 _FLOAT32 = 1e-5  # a generous relative noise, as no float32 oracle has been run
-_MOST_SUMS = 6  # reruns
+_MOST_RERUNS = 6  # for one hypothesis
 
 
 def rerun(search: Search, **changes: Any) -> Rerun | None:
     names = [wrong.subject.name for wrong in search.failures]
-    return search.reruns(Change(names, **changes)) if search.reruns else None
+    if search.reruns is None or not search.has_time():
+        return None
+    again = search.reruns(Change(names, **changes))
+    if again is None and not changes.keys() - {"spots", "backward", "record"}:
+        search.reruns = None  # with nothing changed, so it would only fail again
+        search.setbacks[Claim.RERUN_FAILED] = None
+    return again
 
 
 def used(again: Rerun, wrong: WrongTensor) -> float:
@@ -35,29 +40,35 @@ def used(again: Rerun, wrong: WrongTensor) -> float:
 def control(search: Search, **changes: Any) -> Rerun | None:
     """A rerun that only looks. It counts if the failure comes back."""
     again = rerun(search, **changes)
-    return again if again and used(again, search.wrong) > 1 else None
+    return again if again and not used(again, search.wrong) <= 1 else None
 
 
 def _wide(search: Search) -> Rerun | None:
     return search.recall(control) and rerun(search, wide=True)
 
 
-def _narrow_dtype(wrong: WrongTensor) -> torch.dtype | None:
+def narrow_dtype(wrong: WrongTensor) -> torch.dtype | None:
     dtype = wrong.baseline.dtype
     return dtype if dtype is not None and dtype.itemsize < torch.float32.itemsize else None
 
 
+def _is_cured(search: Search, again: Rerun | None, allowed: float = 1) -> bool:
+    return again is not None and all(used(again, each) <= allowed for each in search.failures)
+
+
 def in_float32(search: Search) -> Finding | None:
-    wrong, narrow = search.wrong, _narrow_dtype(search.wrong)
-    same, wide = search.recall(control), search.recall(_wide)
-    allowed = _GONE if narrow else 1
-    if not same or not wide or not all(used(wide, each) <= allowed for each in search.failures):
+    """Is it right without 16 bits? Then is one line to blame, or a choice that a rounding tips?"""
+    narrow, same = narrow_dtype(search.wrong), search.recall(control)
+    casts = dict.fromkeys(line for own in (same.casts if same else ()) for line in own if line)
+    if not same or not (narrow or casts):
+        return None
+    if not _is_cured(search, search.recall(_wide), _GONE if narrow else 1):
         return None
     covers = [each.subject for each in search.failures]
-    # An error as large as the values is no rounding, but another branch.
-    is_gross = float((wrong.actual - wrong.truth).abs().max()) > wrong.baseline.size / 2
-    in_rows = (where := wrong.recall(confined)) and where.cause == Cause.SOME_ROWS
-    if same.choices != wide.choices or (in_rows and is_gross):
+    for line in islice(casts, _MOST_RERUNS):
+        if _is_cured(search, rerun(search, wide_at=line)):
+            return Finding(Cause.PRECISION, [Claim.ONE_CAST(site=line)], covers, line=line)
+    if any(same.choices) and _is_cured(search, rerun(search, same_choices=True)):
         return Finding(Cause.DISCRETE_FLIP, [Claim.FLIP()], covers)
     fact = Claim.LOSES_MORE(dtype=dtype_name(narrow)) if narrow else Claim.CASTS()
     return Finding(Cause.PRECISION, [fact], covers)
@@ -66,7 +77,7 @@ def in_float32(search: Search) -> Finding | None:
 def pattern_in_float32(search: Search) -> Finding | None:
     """It is wrong in float32 too, where the noise hides less of the pattern."""
     wrong, wide = search.wrong, search.recall(_wide)
-    if not _narrow_dtype(wrong) or not wide or used(wide, wrong) <= 1:
+    if not narrow_dtype(wrong) or not wide or used(wide, wrong) <= 1:
         return None
     sharp = Baseline(wrong.given.baseline.truth, torch.float32, len(wrong.grid), least=_FLOAT32)
     case = Case.judged(wide.results[wrong.subject], sharp)
@@ -79,9 +90,8 @@ def sum_in_backward(search: Search) -> Finding | None:
     """Add the all-reduce that a hand-written gather or copy may have left out of its backward."""
     same = search.recall(control)
     functions = sorted(set.intersection(*map(set, same.functions))) if same else []
-    for axes, function in islice(product(axis_sets(search.wrong.grid), functions), _MOST_SUMS):
-        again = rerun(search, sum_before=function, sum_over=axes)
-        if again and all(used(again, wrong) <= 1 for wrong in search.failures):
+    for axes, function in islice(product(axis_sets(search.wrong.grid), functions), _MOST_RERUNS):
+        if _is_cured(search, rerun(search, sum_before=function, sum_over=axes)):
             fact = Claim.SUM_IN_BACKWARD(function=function, axes=axes)
             return Finding(Cause.MISSING_REDUCTION, [fact], [w.subject for w in search.failures])
     return None

@@ -70,6 +70,9 @@ def cause(search: Search) -> Finding | None:
     if not (found := search.recall(onset)) or not (there := found.finding):
         return None
     own = search.from_values(search.wrong).cause
+    # An activation in another order may be in a layout of its own, which the next module expects.
+    if there.cause == Cause.PERMUTED and search.wrong.truth.numel() == 1:
+        return None
     if own in _CONFINED:
         return there if there.proven and there.cause in _UNDONE else None
     is_located = own == Cause.UNEXPLAINED != there.cause and search.wrong.kind != "gradient"

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch.autograd.function import BackwardCFunction
 
+from parcheck import torch_private
 from parcheck.diagnose.from_reruns.activations import Spot
+from parcheck.diagnose.from_reruns.operations import Recording
 from parcheck.judge.case import Sharded, Subject
 
 
@@ -16,26 +18,29 @@ from parcheck.judge.case import Sharded, Subject
 class Change:
     results: Sequence[str]  # the names of those to bring back
     wide: bool = False  # run it in float32, whatever casts its author wrote
+    wide_at: str = ""  # or only this file:line
+    same_choices: bool = False  # make the discrete choices that the last wide rerun made
     spots: Sequence[Spot] = ()  # the activations to bring back
     backward: bool = False  # bring back their gradients instead
+    record: str = ""  # bring back every operation that led to the result of this name
     sum_before: str = ""  # sum the gradients that reach this autograd function...
-    sum_over: tuple[str, ...] = ()  # ...over these axes
+    sum_over: Sequence[str] = ()  # ...over these axes
 
     @classmethod
-    def decode(cls, data: list[Any]) -> Change:
-        results, wide, spots, backward, function, axes = data
-        return cls(results, wide, [Spot(*spot) for spot in spots], backward, function, tuple(axes))
+    def decode(cls, data: dict[str, Any]) -> Change:
+        return replace(cls(**data), spots=[Spot(*spot) for spot in data["spots"]])
 
 
 @dataclass
 class Rerun:
     results: dict[Subject, Sharded]
     activations: dict[Spot, Sharded]  # their placements are not known
-    # For each member: how often it called each submodule, the digests of its discrete choices, and
-    # the names of the autograd functions in its graph.
-    calls: list[dict[str, int]]
-    choices: list[list[str]]
-    functions: list[list[str]]
+    # The rest has an entry for each member.
+    recordings: list[Recording]
+    calls: list[dict[str, int]]  # how often it called each submodule
+    choices: list[int]  # how many discrete choices it made
+    casts: list[list[str]]  # the lines at which it rounded to 16 bits
+    functions: list[list[str]]  # the autograd functions in its graph
 
 
 Reruns = Callable[[Change], Rerun | None]  # None if a rank raised, or the ranks fell out of step
@@ -44,7 +49,9 @@ Reruns = Callable[[Change], Rerun | None]  # None if a rank raised, or the ranks
 def function_name(node: Any) -> str:
     """Of a custom function, or of a cat that joins this rank's tensor to others without a graph."""
     if isinstance(node, BackwardCFunction):
-        return type(node).__name__.removesuffix("Backward")
+        # torch's own, such as DTensor's, are handed tensors that are not plain.
+        is_torchs = torch_private.function_of(node).__module__.startswith("torch.")
+        return "" if is_torchs else type(node).__name__.removesuffix("Backward")
     inputs = [earlier is not None for earlier, _ in node.next_functions]
     joins = node.name().startswith(("CatBackward", "StackBackward")) and sum(inputs) == 1
     return "the torch.cat of the gathered pieces" if joins and len(inputs) > 1 else ""

@@ -53,7 +53,8 @@ def named_factor(wrong: WrongTensor) -> Finding | None:
         first, *rest = [meaning for other, meaning in named if other == factor][:2]
         meanings = [first, *(each for each in rest if each.claim is Claim.AXIS_SIZE)]
         meanings += [Claim.MICROBATCHES()] * (count > 1 and factor in (count, 1 / count))
-        facts = [Claim.TIMES(factor=factor, meanings=meanings), *_advice(wrong, factor)]
+        facts = _with_meaning(Claim.TIMES(factor=factor), factor, meanings)
+        facts += _advice(wrong, factor)
         return Finding(Cause.SCALED, facts, proven=not _is_tiny(wrong))
     for factor in (count, 1 / count) if count > 1 else ():
         if wrong.explains(wrong.actual / factor):
@@ -69,14 +70,9 @@ def any_factor(wrong: WrongTensor) -> Finding | None:
     # Noise alone has some component along the truth, the more so the fewer values carry it.
     squares = wrong.truth.abs().square()
     carriers = float(squares.sum().square() / squares.square().sum())
-    if _odds(wrong, carriers - 1) < _ODDS_OF_FACTOR:
+    if wrong.odds(carriers - 1) < _ODDS_OF_FACTOR:
         return None
     return Finding(Cause.SCALED, [Claim.TIMES_ANY(factor=fitted)], proven=False)
-
-
-def _odds(wrong: WrongTensor, spare: float) -> float:
-    """The log of the odds against this many values all coming within the limit by chance."""
-    return spare * math.log(max(wrong.case.measure.used, 1.0))
 
 
 def _named_factors(grid: Grid, ratios: bool) -> Iterator[tuple[float, Fact]]:
@@ -91,8 +87,16 @@ def _named_factors(grid: Grid, ratios: bool) -> Iterator[tuple[float, Fact]]:
         yield from ((each, Claim.AXIS_SQUARED(axes=axes)) for each in (size**2, 1 / size**2))
 
 
+def _with_meaning(times: Fact, factor: float, meanings: list[Fact]) -> list[Fact]:
+    """A factor of 2 has too many other sources to be put down to an axis of that size."""
+    if 2 in (factor, 1 / factor) and meanings[0].claim is Claim.AXIS_SIZE:
+        also = Claim.OR_MICROBATCHES() if Claim.MICROBATCHES() in meanings else None
+        return [times, Claim.MAY_BE_TWO(axes=meanings[0].values["axes"], also=also)]
+    return [times, Claim.MEANINGS(meanings=meanings)]
+
+
 def _advice(wrong: WrongTensor, factor: float) -> list[Fact]:
-    grid = wrong.grid
+    grid, is_of_pass = wrong.grid, wrong.kind not in ("update", "weight")
     if wrong.clues.averaged is not None:
         divisor = grid.size(wrong.clues.averaged) / factor
         if math.isclose(divisor, 1):
@@ -102,7 +106,7 @@ def _advice(wrong: WrongTensor, factor: float) -> list[Fact]:
             return [Claim.SAY_AVERAGED(options=options)]
     if factor == wrong.sharded.placements[0].terms > 1:
         return [Claim.WHOLE_TERMS()]
-    return [Claim.TOO_LARGE() if factor > 1 else Claim.TOO_SMALL()] * (factor > 0)
+    return [Claim.TOO_LARGE() if factor > 1 else Claim.TOO_SMALL()] * (factor > 0 and is_of_pass)
 
 
 def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
@@ -116,9 +120,9 @@ def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
         return None
     factor, meaning = min(_named_factors(wrong.grid, True), key=lambda each: abs(each[0] - fitted))
     if not wrong.explains(values - (factor - 1) * part):
-        return Finding(Cause.SCALED, [Claim.PART_TIMES(name=name, factor=fitted, meaning=None)])
-    fact = Claim.PART_TIMES(name=name, factor=factor, meaning=Claim.MEANING(meaning=meaning))
-    return Finding(Cause.SCALED, [fact, *[Claim.REDUCED_TWICE()] * (factor > 1)])
+        return Finding(Cause.SCALED, [Claim.PART_TIMES(name=name, factor=fitted)])
+    facts = _with_meaning(Claim.PART_TIMES(name=name, factor=factor), factor, [meaning])
+    return Finding(Cause.SCALED, facts + [Claim.REDUCED_TWICE()] * (factor > 1))
 
 
 def offset_along(error: Tensor, kept: Sequence[int]) -> Tensor:
@@ -153,7 +157,7 @@ def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
     fitted = math.prod(wrong.truth.size(dim) for dim in kept)
     spare = wrong.truth.numel() - fitted
     # Where the truth is nearly constant, a factor fits as well as an offset.
-    if spare < fitted or _odds(wrong, spare) < _ODDS_OF_OFFSET or wrong.recall(any_factor):
+    if spare < fitted or wrong.odds(spare) < _ODDS_OF_OFFSET or wrong.recall(any_factor):
         return None
     offset = offset_along(wrong.actual - wrong.truth, kept)
     if not wrong.explains(repaired := wrong.actual - offset):
@@ -163,7 +167,7 @@ def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
 
 
 def _offset_found(wrong: WrongTensor, offset: Tensor, kept: list[int]) -> Finding:
-    known, advice = None, Claim.BIAS_EVERYWHERE()
+    known, advice = None, []
     for name, vector in wrong.clues.known.items() if kept else ():
         if vector.numel() == offset.numel() and vector.is_floating_point():
             vector = widened(vector).to(offset.device).reshape(offset.shape)
@@ -171,8 +175,9 @@ def _offset_found(wrong: WrongTensor, offset: Tensor, kept: list[int]) -> Findin
             count = round(times) if math.isfinite(times) else 0
             if count and wrong.explains(wrong.actual - count * vector):
                 known = Claim.TIMES_KNOWN(count=count, name=name)
-                advice = advice if count > 0 else Claim.LEFT_OUT()
+                by_ranks = any(count == wrong.grid.size(axes) - 1 for axes in axis_sets(wrong.grid))
+                advice = [Claim.BIAS_EVERYWHERE()] * by_ranks + [Claim.LEFT_OUT()] * (count == -1)
                 break
     dims = [f"dim {dim}" for dim in kept]
     fact = Claim.ROW_OFFSET(dims=dims, known=known) if kept else Claim.OFFSET(offset=offset.item())
-    return Finding(Cause.CONSTANT_OFFSET, [fact, advice])
+    return Finding(Cause.CONSTANT_OFFSET, [fact, *advice])

@@ -25,7 +25,6 @@ _WIDE = 4  # elements: a shorter row, or a tensor with fewer rows, shows no patt
 _DENSE, _OFF = 0.4, 0.5
 _LEAST_RIGHT = 6  # elements, where most rows are wrong
 _NEARLY_ALL = 0.85  # of a rank's rows: if these are wrong, the rank is
-_LIKE_16_BITS = (1e-4, 1e-2)  # relative errors, from float16's rounding to bfloat16's
 _CLEARLY = 2.0  # times the error that the forward pass would have shown
 
 
@@ -55,7 +54,7 @@ def confined(wrong: WrongTensor) -> Finding | None:
     claim = Claim.SOME_ROWS if len(rows.wrong) > 1 else Claim.ONE_ROW
     held = Claim.ON_RANKS(members=members) if members else None
     fact = claim(rows=rows.wrong, count=len(rows.wrong), ranks=held, **rows._asdict())
-    return Finding(Cause.SOME_ROWS, [fact, _at_edges(wrong, rows, owners)], proven=False)
+    return Finding(Cause.SOME_ROWS, [fact, *_at_edges(wrong, rows, owners)], proven=False)
 
 
 def _wrong_members(wrong: WrongTensor, squares: Tensor, owners: Tensor) -> list[int]:
@@ -129,20 +128,24 @@ def _edges(owners: Tensor, dim: int) -> list[int]:
     return list((_lines(owners, dim).diff(dim=0).any(1).nonzero().flatten() + 1).tolist())
 
 
-def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> Fact:
+def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
     counts, length = [wrong.grid.size(axes) for axes in axis_sets(wrong.grid)], rows.length
     for count in counts:
         if length > count and rows.wrong == list(range(length // count * count, length)):
-            return Claim.REMAINDER(length=length, count=count)
+            return [Claim.REMAINDER(length=length, count=count)]
     own = _edges(owners, rows.dim)
     # A gathered result has no shards of its own, but it was made of some.
     gathered = [list(range(0, length, -(-length // count)))[1:] for count in counts]
-    for edges in [own] if own else gathered:
-        reach = min(_HALO, length / (len(edges) + 1) / 2)
-        touching = all(any(a <= e <= b + 1 for e in edges) for a, b in stretches(rows.wrong))
+    spans, ends = stretches(rows.wrong), [0, length]
+    cuts = [own] if own else gathered
+    # The tensor's own ends are boundaries too: the first rank's halo is padding.
+    for edges in [*cuts, ends, *([0, *each, length] for each in cuts)]:
+        reach = min(_HALO, length / (len(cuts[0] if cuts else ()) + 1) / 2)
+        touching = all(any(a <= e <= b + 1 for e in edges) for a, b in spans)
         if touching and all(any(abs(row + 0.5 - e) < reach for e in edges) for row in rows.wrong):
-            return Claim.AT_EDGES(edges=edges)
-    return Claim.OFF_EDGES()
+            return [Claim.AT_ENDS() if edges is ends else Claim.AT_EDGES(edges=edges)]
+    touches = any(a <= e <= b + 1 for a, b in spans for edges in (ends, *cuts) for e in edges)
+    return [] if touches else [Claim.OFF_EDGES()]
 
 
 def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
@@ -152,16 +155,11 @@ def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
     if wrong.kind == "update":
         return Finding(Cause.WRONG_UPDATE, [Claim.ANOTHER_STEP(), *detail], proven=False)
     if wrong.kind == "gradient" and bound is not None and wrong.relative_error > _CLEARLY * bound:
-        facts = [Claim.BACKWARD(), *detail, Claim.CHECK_BACKWARD()]
+        facts = [Claim.AFTER_LOSS() if wrong.clues.only_loss else Claim.AFTER_FORWARD(), *detail]
         return Finding(Cause.WRONG_BACKWARD, facts, proven=False)
     return where
 
 
 def unexplained(wrong: WrongTensor) -> Finding:
-    facts, error = [Claim.NO_FIT()], wrong.relative_error
-    is_wide = wrong.sharded.dtype in (torch.float32, torch.float64)
-    if wrong.kind == "weight":
-        facts.append(Claim.BUILD_ALIKE())
-    elif is_wide and _LIKE_16_BITS[0] < error < _LIKE_16_BITS[1]:
-        facts.append(Claim.LIKE_16_BITS(error=error))
+    facts = [Claim.NO_FIT(), *[Claim.BUILD_ALIKE()] * (wrong.kind == "weight")]
     return Finding(Cause.UNEXPLAINED, facts, proven=False)

@@ -96,14 +96,17 @@ def short_mantissas(wrong: WrongTensor) -> Finding | None:
     sharded, terms, error = wrong.sharded, len(wrong.grid), wrong.relative_error
     if sharded.dtype not in (torch.float32, torch.float64) or wrong.truth.is_complex():
         return None
-    if error > torch.finfo(torch.bfloat16).eps * terms**0.5 or _end_early(wrong.truth):
+    if error > torch.finfo(torch.bfloat16).eps * terms**0.5:
+        return None
+    # A difference of two nearly equal floats, such as an update, ends early in any precision.
+    if wrong.kind == "update" or _end_early(wrong.truth):
         return None
     held = [piece.flatten() for m in wrong.case.members if (piece := sharded.pieces[m]) is not None]
     # A mean over three ranks fills the mantissa again.
     if not any(_end_early(torch.cat(held) * n) for n in {1, terms, *wrong.grid.sizes}):
         return None
     fact = Claim.SHORT_MANTISSAS(dtype=dtype_name(sharded.dtype), error=error)
-    return Finding(Cause.PRECISION, [fact])
+    return Finding(Cause.PRECISION, [fact], proven=False)  # a rerun can show the cast, or its lack
 
 
 def _end_early(values: Tensor) -> bool:

@@ -15,7 +15,7 @@ import torch
 from parcheck import torch_private
 
 _TORCH = str(Path(torch.__file__).parent) + os.sep
-_PARCHECK = str(Path(__file__).parents[1]) + os.sep
+_PARCHECK = str(Path(__file__).parents[2]) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _STARTED_IN = os.getcwd() + os.sep
 
@@ -59,12 +59,12 @@ def owner_of(file: str) -> Owner:
 
 
 @cache
-def _short(file: str) -> str:
+def short(file: str) -> str:
     return file.rpartition(f"-packages{os.sep}")[2].removeprefix(_STARTED_IN)
 
 
 def _line(frame: FrameType) -> str:
-    return f"{_short(frame.f_code.co_filename)}:{frame.f_lineno}"
+    return f"{short(frame.f_code.co_filename)}:{frame.f_lineno}"
 
 
 def origin(frame: FrameType | None) -> Origin:
@@ -104,7 +104,7 @@ def user_variables(frame: FrameType | None) -> list[Any]:
 @cache
 def _is_wrapper(file: str) -> bool:
     """Whether every call passes through this file, so that its line would say nothing."""
-    name = _short(file).replace(os.sep, "/")
+    name = short(file).replace(os.sep, "/")
     if name.startswith("torch/"):
         telling = ("torch/distributed/", "torch/nn/parallel/")
         return not name.startswith(telling) or "_functional_collectives" in name

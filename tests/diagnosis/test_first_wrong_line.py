@@ -1,0 +1,179 @@
+"""A failure that no known fault fits is traced to the line at which its values stop matching."""
+
+import copy
+import linecache
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+from parcheck import Mismatch, Shard, check, check_training, kernels
+from parcheck.catalogue.parts import passed_on
+from parcheck.checks import scope
+
+pytestmark = [pytest.mark.dist_test(world=3), pytest.mark.usefixtures("no_search_gives_up")]
+both_dtypes = pytest.mark.dist_test(dtype=["float32", "bfloat16"])
+COLUMNS = {"input_layouts": Shard(1), "output_layouts": Shard(1)}
+
+
+def failure(function, *args, **options):
+    with pytest.raises(Mismatch) as caught:
+        function(*args, **options)
+    return caught.value
+
+
+def assert_at_fault(ctx, mismatch):
+    file, _, number = mismatch.line.rpartition(":")
+    assert __file__.endswith(file) and "# fault" in linecache.getline(__file__, int(number)), str(
+        mismatch
+    )
+    if ctx.rank == 0:
+        lines = [each.evidence.line for each in scope.current().comparisons if each.evidence]
+        assert list(filter(None, lines)) == [mismatch.line]
+
+
+@both_dtypes
+def test_terms_go_through_an_activation(ctx):
+    def parallel(x, first, second):
+        terms = x @ first
+        terms = torch.tanh(terms)  # fault
+        return kernels.all_reduce(terms) @ second
+
+    inputs = ctx.randn(8, 12), ctx.randn(12, 6), ctx.randn(6, 10)
+    layouts = Shard(1), Shard(0), None
+    mismatch = failure(
+        check, parallel, lambda x, a, b: (x @ a).tanh() @ b, inputs, input_layouts=layouts
+    )
+    assert_at_fault(ctx, mismatch)
+    assert mismatch.cause == "unexplained" and "only a hint" in " ".join(str(mismatch).split())
+
+
+@both_dtypes
+def test_minima_are_reduced_by_the_wrong_operation(ctx):
+    def parallel(x):
+        least = x.detach().amin(1, keepdim=True)
+        dist.all_reduce(least, dist.ReduceOp.MAX, async_op=True).wait()  # fault
+        return (x - least).sin()
+
+    def oracle(x):
+        return (x - x.detach().amin(1, keepdim=True)).sin()
+
+    assert_at_fault(ctx, failure(check, parallel, oracle, ctx.randn(8, 12), **COLUMNS))
+
+
+def test_values_that_are_only_moved_do_not_match(ctx):
+    def parallel(x, weight):
+        pieces = list(kernels.all_gather(x.exp(), 1).chunk(3, 1))
+        whole = torch.cat(pieces[1:] + pieces[:1], 1)  # fault
+        return (whole @ weight).tanh()
+
+    inputs = ctx.randn(8, 12, requires_grad=False), ctx.randn(12, 6) / 8
+    oracle = lambda x, weight: (x.exp() @ weight).tanh()  # noqa: E731
+    assert_at_fault(ctx, failure(check, parallel, oracle, inputs, input_layouts=(Shard(1), None)))
+
+
+def test_a_mask_that_an_earlier_layer_used_rightly_is_not_blamed(ctx):
+    def attend(x, keys, mask):
+        return (x @ keys.mT).masked_fill(mask, -1e9).softmax(-1) @ keys
+
+    def parallel(x):
+        rows = torch.arange(4, device=x.device) + 4 * ctx.rank
+        mask = (rows[:, None] - torch.arange(12, device=x.device) + 0.5).sign() < 0
+        x = attend(x, kernels.all_gather(x, 0), mask)
+        x = x.sin()  # fault
+        return attend(x, kernels.all_gather(x, 0), mask)
+
+    def oracle(x):
+        mask = torch.ones(12, 12, dtype=torch.bool, device=x.device).triu(1)
+        x = attend(x, x, mask).tanh()
+        return attend(x, x, mask)
+
+    rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+    assert_at_fault(ctx, failure(check, parallel, oracle, ctx.randn(12, 8), **rows))
+
+
+def test_the_lines_of_a_ring_hold_its_fault(ctx):
+    def ring(q, k):
+        total = 0
+        for step in range(3):
+            scale = 1 + step / 4  # fault
+            total = total + (q @ k.mT * scale).exp().sum(-1)
+            k = passed_on(k)
+        return total.log()
+
+    inputs = [ctx.randn(12, 4, requires_grad=False) for _ in "qk"]
+    rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+    mismatch = failure(check, ring, lambda q, k: (q @ k.mT).logsumexp(-1), inputs, **rows)
+    ranges = re.findall(r"line\.py:(\d+)-(\d+)", str(mismatch))
+    lines = [linecache.getline(__file__, n) for a, b in ranges for n in range(int(a), int(b) + 1)]
+    assert sum("# fault" in line for line in lines) == 1 and len(lines) <= 6, str(mismatch)
+
+
+class Squashed(torch.autograd.Function):
+    @staticmethod
+    def forward(saved, x):
+        saved.save_for_backward(y := x.tanh())
+        return y
+
+    @staticmethod
+    def backward(saved, grad):
+        (y,) = saved.saved_tensors
+        return grad * (1 - y)  # fault
+
+
+class Squash(nn.Module):
+    def forward(self, x):
+        return Squashed.apply(x)
+
+
+def mlp(ctx):
+    return nn.Sequential(nn.Linear(8, 12), nn.Tanh(), nn.Linear(12, 8)).to(ctx.device, ctx.dtype)
+
+
+def test_a_backward_under_dtensor(ctx):
+    oracle = mlp(ctx)
+    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    parallel = parallelize_module(copy.deepcopy(oracle), ctx.mesh, plan)
+    parallel[1] = Squash()
+    mismatch = failure(check, parallel, oracle, ctx.randn(6, 8))
+    assert_at_fault(ctx, mismatch)
+    assert mismatch.cause == "wrong-backward" and "leaves 1 is" in str(mismatch)
+
+
+def test_a_backward_under_ddp_in_training(ctx):
+    oracle = mlp(ctx)
+    parallel = copy.deepcopy(oracle)
+    parallel[1] = Squash()
+    mismatch = failure(
+        check_training,
+        nn.parallel.DistributedDataParallel(parallel),
+        oracle,
+        [ctx.randn(12, 8, requires_grad=False)] * 2,
+        loss=lambda model, x: model(x).square().mean(),
+        optimizer=lambda weights: torch.optim.SGD(weights, lr=0.1),
+        input_layouts=Shard(0),
+    )
+    assert_at_fault(ctx, mismatch)
+    assert "forward matches" not in str(mismatch) and "the loss matches" in str(mismatch)
+
+
+@pytest.mark.dist_test(dtype="bfloat16")
+def test_the_one_cast_that_loses_too_much(ctx):
+    def encoded(x, start=0, dtype=torch.float32):
+        at = torch.arange(start, start + x.size(1), device=x.device)
+        at = at.to(dtype)  # fault
+        return (x.float() + at.float().sin()).to(x.dtype)
+
+    x = ctx.randn(4, 600)
+    mismatch = failure(check, lambda x: encoded(x, 200 * ctx.rank, x.dtype), encoded, x, **COLUMNS)
+    assert_at_fault(ctx, mismatch)
+    assert mismatch.cause == "precision"
+
+
+def test_a_proven_cause_needs_no_hint(ctx):
+    mismatch = failure(check, lambda x: 3 * F.silu(x), F.silu, ctx.randn(8, 12), **COLUMNS)
+    assert (mismatch.cause, mismatch.line) == ("scaled", "")
