@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
+import importlib
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -184,31 +188,43 @@ def has_modes_on() -> bool:
 C10D_FILE = c10d.__file__
 ENGINE_FRAME = "_engine_run_backward"
 no_torch_function = _C.DisableTorchFunction
-no_subclass_function = _C.DisableTorchFunctionSubclass
-unbox_group = dist.ProcessGroup.unbox
+GRAPHS_FILE = os.path.join("torch", "cuda", "graphs.py")
 unwatched_wait = dist.Work.wait
-unbox_work = dist.Work.unbox
-waits_may_be_in_graph = _C._distributed_c10d._allow_inflight_collective_as_graph_input
+
+
+def unbox_group(boxed: Any) -> dist.ProcessGroup:
+    return dist.ProcessGroup.unbox(boxed)
+
+
+def unbox_work(boxed: Any) -> dist.Work:
+    return dist.Work.unbox(boxed)
+
+
+def boxed_work(future: Any) -> Any:
+    return _C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def boxed_sum() -> Any:
+    return torch.classes.c10d.ReduceOp()
+
+
+def waits_may_be_in_graph() -> bool:
+    return bool(_C._distributed_c10d._allow_inflight_collective_as_graph_input())
+
+
+def is_classic_nccl(group: dist.ProcessGroup) -> bool:
+    """Whether it is the backend whose communicators we know. torch 2.14 has two more."""
+    return type(group._get_backend(torch.device("cuda"))).__name__ == "ProcessGroupNCCL"
 
 
 def uncompiled(function: F) -> F:
     """As torch.compiler.disable, which would spend seconds importing dynamo."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    with suppress(AttributeError):  # dynamo then finds out for itself that it cannot trace it
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
-
-
-def nothing_compiled(on_compile: Callable[..., None]) -> bool:
-    """Whether dynamo has compiled nothing since its reset. It calls `on_compile` when it does."""
-    dynamo = sys.modules.get("torch._dynamo")
-    if not hasattr(dynamo, "reset"):  # not imported, or not yet whole
-        return True
-    callbacks = dynamo.callback.callback_handler  # type: ignore[union-attr]
-    if on_compile not in callbacks.start_callbacks:
-        callbacks.register_start_callback(on_compile)
-    return not dynamo.convert_frame.input_codes.seen  # type: ignore[union-attr]
 
 
 def c10d_ops(names: Iterable[str]) -> Iterator[tuple[str, list[Any], Callable[..., Any]]]:
@@ -221,6 +237,8 @@ def c10d_ops(names: Iterable[str]) -> Iterator[tuple[str, list[Any], Callable[..
 
 def intercept(kernels: dict[str, Callable[..., Any]]) -> Callable[[], None]:
     """Put a kernel `(keys, *args)` just above each op's backend. Returns what removes them."""
+    # Each call needs these, so their absence must show now.
+    _ = dist.ProcessGroup.unbox, dist.Work.unbox, c10d._world.pg_group_ranks, in_backward()
     library = torch.library.Library("c10d", "IMPL")
     for name, kernel in kernels.items():
         library.impl(name, kernel, "BackendSelect", with_keyset=True)
@@ -255,22 +273,16 @@ def version(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
 
 
-def base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
-def tensors_on(storage: torch.UntypedStorage) -> int:
-    return int(_C._storage_Use_Count(storage._cdata)) - 1  # the storage object counts itself
-
-
-def decorate(owner: Any, name: str, decorator: Callable[[Any], Any]) -> None:
-    original = getattr(owner, name)
-    setattr(owner, name, uncompiled(functools.wraps(original)(decorator(original))))
-
-
 def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
     """Send calls of `owner.name` through `around(original, *args, **kwargs)`."""
-    decorate(owner, name, lambda inner: lambda *args, **kwargs: around(inner, *args, **kwargs))
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, uncompiled(wrapper))
 
 
 def wrap_coalescing(start: Callable[..., Any], end: Callable[..., Any]) -> None:
@@ -291,9 +303,146 @@ def wrap_new_group(around: Callable[..., Any]) -> None:
 
 def wrap_device_synchronize(around: Callable[..., Any]) -> None:
     for name in ("_cuda_synchronize", "_accelerator_synchronizeDevice"):
-        if torch.version.cuda and hasattr(_C, name):
+        if (torch.version.cuda or torch.version.hip) and hasattr(_C, name):
             wrap(_C, name, around)
 
 
-def decorate_register_work(decorator: Callable[[Any], Any]) -> None:
-    decorate(_C._distributed_c10d, "_register_work", decorator)
+def on_group_with_backend(note: Callable[[Any, str], None]) -> None:
+    """`note(group, backend)` follows each new_group that was told which backend to use."""
+
+    def around(original: Any, *args: Any, **kwargs: Any) -> Any:
+        group = original(*args, **kwargs)
+        if backend := args[2] if len(args) > 2 else kwargs.get("backend"):
+            note(group, str(backend).lower())
+        return group
+
+    wrap(c10d, "_new_group_with_tag", around)
+
+
+def wrap_register_work(around: Callable[..., Any]) -> None:
+    wrap(_C._distributed_c10d, "_register_work", around)
+
+
+# For watching operations and streams
+
+# A dispatch key above autograd for which torch has no kernels.
+_OPERATION_KEY = "DeferredInit"
+
+
+@functools.cache
+def _operation_keys() -> tuple[Any, Any]:
+    key = _C._dispatch_key_parse(_OPERATION_KEY)
+    return key, _C.DispatchKeySet(key)
+
+
+def claim_operation_key() -> Any:
+    """Let every op pass through the key, for as long as the result is kept."""
+    include_operation_key(False)
+    _ = current_node(), has_saved_tensor_hooks(), custom_op_names(), _keys_below_operation_key()
+    key, operators = _operation_keys()[0], importlib.import_module("torch._ops")
+    operators._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for operator in operators._higher_order_ops.values():
+        operator.fallthrough(key)
+    library = _C._dispatch_library("IMPL", "_", "")
+    library.fallback_fallthrough(_OPERATION_KEY)
+    return library
+
+
+def intercept_operations(namespace: str, kernels: dict[str, Callable[..., Any]]) -> Any:
+    """Put a kernel `(keys, *args)` on the key for each op, for as long as the result is kept."""
+    library, key = _C._dispatch_library("IMPL", namespace, ""), _operation_keys()[0]
+    for name, kernel in kernels.items():
+        library.impl(name, key, kernel, True)
+    return library
+
+
+def op_names(namespace: str) -> list[str]:
+    """As in "aten::add.Tensor"."""
+    return [name for name in _C._dispatch_get_all_op_names() if name.startswith(namespace + "::")]
+
+
+def custom_op_names() -> list[str]:
+    """Of the ops made with torch.library.custom_op or triton_op."""
+    return list(torch._library.custom_ops.OPDEFS)
+
+
+def op_named(name: str) -> Any:
+    return torch._library.utils.lookup_op(name)
+
+
+def include_operation_key(included: bool) -> None:
+    _C._dispatch_tls_set_dispatch_key_included(_operation_keys()[0], included)
+
+
+def without_operation_key() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_operation_keys()[1])
+
+
+@functools.cache
+def _keys_below_operation_key() -> Any:
+    return _C._dispatch_keyset_full_after(_operation_keys()[0])
+
+
+def below_operation_key(keys: Any) -> Any:
+    return keys & _keys_below_operation_key()
+
+
+def describe(op: Any) -> tuple[str, str, list[Any], Callable[..., Any], Callable[..., Any]]:
+    """Its namespace, name and arguments; what calls it, and what goes on with it from a key."""
+    namespace, _, name = op._schema.name.partition("::")
+    return namespace, name, op._schema.arguments, op._op, op._handle.redispatch_boxed
+
+
+def has_saved_tensor_hooks() -> bool:
+    return bool(_C._autograd._top_saved_tensors_default_hooks(True))
+
+
+def current_node() -> Any:
+    return _C._current_autograd_node()
+
+
+def backward_nodes(roots: Iterable[Any]) -> set[Any]:
+    """Every node behind these tensors or gradient edges."""
+    stack = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+    nodes = set()
+    while stack:
+        if (node := stack.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            stack += [earlier for earlier, _ in node.next_functions]
+    return nodes
+
+
+def wrap_backward(around: Callable[..., Any]) -> None:
+    for module in (torch.autograd, torch.autograd.graph):
+        wrap(module, ENGINE_FRAME, around)
+
+
+def wrap_stream_use(around: Callable[..., Any]) -> None:
+    """Of making a stream, and of switching to any but the default one."""
+
+    def make(original: Any, *args: Any, **kwargs: Any) -> Any:
+        is_new = "stream_id" not in kwargs
+        return around(original, *args, **kwargs) if is_new else original(*args, **kwargs)
+
+    def switch(original: Any, *args: Any, **kwargs: Any) -> Any:
+        stream_id = getattr(args[0], "stream_id", args[0]) if args else kwargs["stream_id"]
+        return around(original, *args, **kwargs) if stream_id else original(*args, **kwargs)
+
+    wrap(torch.cuda.Stream, "__new__", make)
+    for name in ("_cuda_setStream", "_accelerator_setStream"):
+        wrap(_C, name, switch)
+
+
+def trace_gpu(callbacks: dict[str, Callable[..., None]]) -> Callable[[bool], None]:
+    """Have torch report its CUDA calls, by kind. Returns the switch."""
+    trace, activate = importlib.import_module("torch.cuda._gpu_trace"), _C._activate_gpu_trace
+    for kind, callback in callbacks.items():
+        getattr(trace, f"register_callback_for_{kind}")(callback)
+    # torch has no way to stop, and every later test would pay for each allocation.
+    is_on = ctypes.c_bool.in_dll(ctypes.CDLL(_C.__file__), "_ZN3c104impl8GPUTrace9haveStateE")
+
+    def switch(on: bool) -> None:
+        activate()
+        is_on.value = on
+
+    return switch

@@ -36,6 +36,8 @@ class Settings:
     update_golden: bool = False
     dump: bool = False
     watch: bool = True
+    guard_async: bool = True
+    guard_streams: bool = True
     search: bool = True
     strict: bool = False
     debug_rank: int | None = None
@@ -155,6 +157,8 @@ OPTIONS = (
     Option("watch", _boolean, "", "do not watch collectives for mismatches and deadlocks", True),
     Option("search", _boolean, "", "run nothing again to find the cause of a mismatch", True),
     Option("strict", _boolean, "", "fail tests that are weak or give a HiddenBugWarning"),
+    Option("guard-async", _boolean, "", "do not guard the buffers of async calls", True),
+    Option("guard-streams", _boolean, "", "do not look for races between CUDA streams", True),
     Option("debug-rank", _natural, "R", "the rank that stops at breakpoint() and --pdb"),
 )
 

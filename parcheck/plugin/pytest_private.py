@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +63,11 @@ def redirect_temporary_folders(
         factory._basetemp = base
         factory._retention_policy = "all"  # or a rank that passed would delete its peers' files
         factory.mktemp = make
+
+
+def code_of(item: Any) -> Iterator[Any]:
+    """The test's function and class, its parameters and its fixtures' functions."""
+    yield from (getattr(item, "obj", None), getattr(item, "cls", None))
+    yield from getattr(getattr(item, "callspec", None), "params", {}).values()
+    if info := getattr(item, "_fixtureinfo", None):
+        yield from (each.func for found in info.name2fixturedefs.values() for each in found)

@@ -104,6 +104,7 @@ class Runner:
             monitor.begin()
         limit = variant.timeout or _default_seconds(pool.world)
         attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, limit)
+        attempt.warnings = monitor.warnings() if monitor else []
         results = run_results(attempt).values()
         fit = attempt.complete and not attempt.finding and all(r.reusable for r in results)
         if attempt.raised or not fit:

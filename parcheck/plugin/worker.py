@@ -59,7 +59,11 @@ class Worker:
         self._state = ProcessState(self._rank.device)
         self._debugger.install()
         if self._settings.watch:
-            recorder.install(self._rank.folder)
+            recorder.install(
+                self._rank.folder,
+                guard_async=self._settings.guard_async,
+                guard_streams=self._settings.guard_streams,
+            )
         for job in self._rank.jobs():
             match job:
                 case Prepare():
@@ -103,7 +107,7 @@ class Worker:
         self._job, self._result, self._unrecorded = job, RunResult(), []
         self._folders.clear()
         self._enter(item, variant)
-        recorder.begin()
+        recorder.begin(pytest_private.code_of(item), backend=variant.backend, eager=variant.eager)
         with scope.entered(self._scope):
             try:
                 item.ihook.pytest_runtest_protocol(item=item, nextitem=self._following(item))

@@ -3,7 +3,8 @@
 A line is written before the call that it describes, so it outlives a backend that aborts.
 
     call     the fields of a `Call`; a test's calls are numbered from 0
-    wait     call, stream      that CUDA stream now waits for the call
+    wait     call, stream      that CUDA stream now waits for the call; with none, the host does
+    unconnected  group         NCCL would not have connected this gloo group yet
     unseen   call              its future was taken, so its wait will not be seen
     refused  call              the backend raised
     broke    call              it failed in the middle of a send or receive
@@ -11,6 +12,7 @@ A line is written before the call that it describes, so it outlives a backend th
     moved                      it no longer does
     found    cause, message    a fault that the rank found by itself
     hint     cause, message    the same, but it counts only if the test then fails on this rank
+    blind    text              something that this rank cannot see
     end      failed
     dropped                    a send or receive was left without its wait
     late                       a call was made after the end
@@ -48,6 +50,16 @@ class Call(NamedTuple):
     gives: tuple[int, ...] = ()  # of an all-to-all: elements to each member
     takes: tuple[int, ...] = ()  # and from each
     order: Shapes | None = None  # dims from outer to inner, where the backend moves raw memory
+    # Which of the group's NCCL communicators it uses, or would use where gloo stands in for NCCL:
+    # the "group"'s own, or that of the "pair" of ranks. Empty if that is not known.
+    communicator: str = ""
+    batch: int = 0  # its place in a batch, from 1
+
+    def communicator_of(self, rank: int) -> tuple[str, tuple[int, ...], str]:
+        """That communicator's group, members and kind."""
+        if self.communicator == "pair" and self.peer is not None:
+            return self.group, tuple(sorted((rank, self.peer))), "pair"
+        return self.group, self.ranks, "group"
 
     @property
     def is_p2p(self) -> bool:
@@ -87,6 +99,7 @@ class Stillness(NamedTuple):
     calls: tuple[int, ...]  # those that its threads are known to be blocked on
     channel: tuple[int, ...]  # the ranks that a check is waiting for
     in_torch: bool  # it stands in torch's own code, which may be waiting unseen
+    in_operation: bool = False  # it stands in a tensor operation, which may be waiting for the GPU
 
 
 def encode(*event: Any) -> bytes:

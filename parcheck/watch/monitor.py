@@ -8,7 +8,7 @@ from typing import Any
 
 from parcheck.results import Pairing
 from parcheck.watch import log
-from parcheck.watch.analysis import deadlocks, mismatches
+from parcheck.watch.analysis import deadlocks, mismatches, nccl
 from parcheck.watch.analysis.exchanges import Exchange, Exchanges
 from parcheck.watch.analysis.mismatches import Finding
 from parcheck.watch.log import Call, Stillness, Tail
@@ -16,10 +16,6 @@ from parcheck.watch.log import Call, Stillness, Tail
 __all__ = ["Finding", "Monitor"]
 
 _RECENT = 8
-# Heartbeats that each rank of a deadlock must send, with nothing else happening, before we call it
-# one: a wait may have ended just as it was reported. More where the wait is only inferred.
-_BEATS = 4
-_BEATS_IF_INFERRED = 9
 _LOOKS = 4  # at a deadlock that the calls alone prove
 
 
@@ -67,6 +63,12 @@ class Monitor:
         self._finding = self._finding or self._mismatch() or self._found or self._deadlock()
         return self._finding
 
+    def warnings(self) -> list[str]:
+        """After a test: what the ranks could not see, and why a pass on gloo would not hold."""
+        self._read()
+        passed = not self._finding and all(state.ending == "finished" for state in self._ranks)
+        return [*self._blind_spots, *(self._replay.warnings() if passed else ())]
+
     def in_step(self) -> bool:
         """After a failed test: whether every call found its partners, so the ranks can go on."""
         self._read()
@@ -89,6 +91,8 @@ class Monitor:
     def _forget(self) -> None:
         self._ranks = [_Rank() for _ in range(self._world)]
         self._exchanges = Exchanges()
+        self._replay = nccl.Replay(self._world)
+        self._blind_spots: dict[str, None] = {}
         self._disputed: list[tuple[Exchange, str]] = []
         self._found: Finding | None = None  # by a rank itself
         self._finding = None
@@ -110,11 +114,19 @@ class Monitor:
         state.still = values[0] if kind == "still" else None
         if kind == "call":
             exchange = self._exchanges.add(rank, state.calls, values[0])
+            if values[0].communicator and values[0].stream is None:
+                self._replay.add(rank, state.calls, values[0])
             state.calls += 1
             state.recent.append((values[0], exchange))
             if exchange and (what := mismatches.disagreement(exchange, rank)):
                 exchange.disputed = True
                 self._disputed.append((exchange, what))
+        elif kind == "unconnected":
+            self._replay.unconnected.add(*values)
+        elif kind == "blind":
+            self._blind_spots[values[0]] = None
+        elif kind == "wait" and values[1] is None:
+            self._replay.add(rank, values[0], None)
         elif kind == "wait":
             self._exchanges.wait_on_stream(rank, *values)
         elif kind == "unseen" and (exchange := self._exchanges.of_call.get((rank, values[0]))):
@@ -171,8 +183,7 @@ class Monitor:
         if suspicion != self._suspicion:
             self._suspicion = suspicion
             self._beats_then = {rank: self._ranks[rank].beats for rank in ranks}
-        inferred = any(need.inferred for need in deadlock.needs.values())
-        enough = _BEATS_IF_INFERRED if inferred else _BEATS
+        enough = max(need.beats for need in deadlock.needs.values())
         if all(self._ranks[rank].beats - self._beats_then[rank] >= enough for rank in ranks):
             return deadlock.finding()
         return None

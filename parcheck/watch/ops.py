@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,7 @@ _OPS = {
     "_allgather_base_": ("all_gather_into_tensor", "all_gather", "inputs"),
     "allgather_into_tensor_coalesced_": ("all_gather_tensors", "all_gather", "inputs"),
     "gather_": ("gather", "gather", "inputs"),
+    "gather_into_tensor_": ("gather_into_tensor", "gather", "inputs"),
     "scatter_": ("scatter", "scatter", "outputs"),
     "reduce_scatter_": ("reduce_scatter", "reduce_scatter", "inputs"),
     "_reduce_scatter_base_": ("reduce_scatter_tensor", "reduce_scatter", "outputs"),
@@ -39,7 +40,8 @@ _OPS = {
     "barrier": ("barrier", "barrier", ""),
     "monitored_barrier_": ("monitored_barrier", "barrier", ""),
 }
-_ONE_SIDED = ("send", "recv", "barrier", "broadcast", "reduce")
+_LOCAL_OPS = {"check_for_nan"}
+_ONE_SIDED = ("send", "recv", "barrier", "broadcast", "reduce", "gather")
 _REMEMBERED = 4096  # calls a group
 _REDUCTIONS = {kind.value: name for name, kind in dist.ReduceOp.RedOpType.__members__.items()}
 
@@ -70,6 +72,33 @@ def every_op() -> Iterator[tuple[str, Op]]:
         yield name, Op(name, arguments, backend)
 
 
+def unknown_ops() -> list[str]:
+    """The collectives of this torch that we do not know."""
+    names = {name.removeprefix("c10d::") for name in torch_private.op_names("c10d")}
+    return sorted(name for name in names - _OPS.keys() - _LOCAL_OPS if "." not in name)
+
+
+@dataclass
+class StandIns:
+    """Which gloo groups stand in for NCCL's: on a CPU, all but those for which gloo was named."""
+
+    communicator: str = ""  # that of an unbatched send, as in `Call`; empty if none stands in
+    named_gloo: WeakSet[dist.ProcessGroup] = field(default_factory=WeakSet)
+
+    def imitate(self, nccl: bool, *, eager: bool) -> None:
+        communicator = "" if not nccl else "group" if eager else "pair"
+        if communicator != self.communicator:
+            self.communicator = communicator
+            _groups.clear()
+
+    def note_backend(self, group: Any, backend: str) -> None:
+        if isinstance(group, dist.ProcessGroup) and "nccl" not in backend:
+            self.named_gloo.add(group)
+
+
+stand_ins = StandIns()
+
+
 class Group(NamedTuple):
     name: str
     ranks: tuple[int, ...]
@@ -77,6 +106,8 @@ class Group(NamedTuple):
     me: int  # this rank's place in it
     identity: tuple[int, int]
     backends: dict[str, str]  # by device type
+    # By device type, the communicator of an unbatched send, as in `Call`.
+    communicators: dict[str, str]
     described: dict[Any, Call]
 
 
@@ -98,9 +129,28 @@ def _group(boxed: Any) -> Group | None:
         pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
         label = "world" if group is dist.group.WORLD else group.group_desc.removeprefix("mesh_")
         label = "" if label == "undefined" else label
-        known = Group(group.group_name, ranks, label, group.rank(), identity(), dict(pairs), {})
-        _groups[group] = known
+        backends = {device: "nccl" if "nccl" in name else name for device, name in pairs}
+        communicators = {device: _communicator(group, device, n) for device, n in backends.items()}
+        name, me = group.group_name, group.rank()
+        known = _groups[group] = Group(
+            name, ranks, label, me, identity(), backends, communicators, {}
+        )
     return known
+
+
+def _communicator(group: dist.ProcessGroup, device: str, backend: str) -> str:
+    """A lazy group makes a communicator for each pair of ranks. An eager one uses its own."""
+    if backend == "nccl" and torch_private.is_classic_nccl(group):
+        return "pair" if group.bound_device_id is None else "group"
+    is_stand_in = (device, backend) == ("cpu", "gloo") and group not in stand_ins.named_gloo
+    return stand_ins.communicator if is_stand_in else ""
+
+
+def unknown_backend(op: Op, args: tuple[Any, ...]) -> str | None:
+    """For a call that `read` has declined: its backend, if that is why."""
+    group, tensors = _group(args[op.group]), flatten(args[op.inputs])
+    backend = group.backends.get(tensors[0].device.type) if group and tensors else None
+    return None if backend in ("gloo", "nccl", "fake") else backend
 
 
 def flatten(tensors: Any) -> list[torch.Tensor]:
@@ -111,8 +161,8 @@ def flatten(tensors: Any) -> list[torch.Tensor]:
     return tensors
 
 
-def _replaced(tensors: Any, others: Iterator[torch.Tensor]) -> Any:
-    return [_replaced(t, others) for t in tensors] if isinstance(tensors, list) else next(others)
+def replaced(tensors: Any, others: Iterator[torch.Tensor]) -> Any:
+    return [replaced(t, others) for t in tensors] if isinstance(tensors, list) else next(others)
 
 
 @dataclass(slots=True)
@@ -129,21 +179,27 @@ class Collective:
     contiguous: bool  # all its tensors
     inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
+    backend: Callable[..., Any]
+
+    @property
+    def is_async(self) -> bool:
+        """Whether the backend leaves it running. To the backend, every send and receive is."""
+        return "async_op" not in self.op.at or bool(self.args[self.op.at["async_op"]])
 
     @property
     def in_place(self) -> bool:
         return self.op.inputs == self.op.outputs
 
     def run(self) -> Any:
-        return self.op.backend(self.keys, *self.args)
+        return self.backend(self.keys, *self.args)
 
     def run_on(self, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> Any:
         """The same call on other tensors. In place, the outputs stand for both sides."""
         args = list(self.args)
         for place, tensors in ((self.op.inputs, inputs), (self.op.outputs, outputs)):
             if tensors:
-                args[place] = _replaced(self.args[place], iter(tensors))
-        return self.op.backend(self.keys, *args)
+                args[place] = replaced(self.args[place], iter(tensors))
+        return self.backend(self.keys, *args)
 
 
 def work_of(result: Any) -> dist.Work | None:
@@ -178,7 +234,7 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
         key = (op, origin, stream, reduce, backward, tensors[0].dtype, *options, *shapes)
     call = group.described.get(key)
     if call is None:
-        call = _describe(op, args, group, origin, stream, reduce)
+        call = _describe(op, args, group, origin, stream, reduce, group.communicators[device.type])
         if call is None:
             return None
         if key and len(group.described) < _REMEMBERED:
@@ -186,15 +242,23 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
 
     if op.family in _ONE_SIDED:
         is_root = call.peer == group.ranks[group.me]
-        if op.family in ("send", "barrier", "broadcast" if is_root else "reduce"):
+        if op.family in ("send", "barrier", *(["broadcast"] if is_root else ["reduce", "gather"])):
             outputs = []
         if op.family in ("recv", "barrier") or (op.family == "broadcast" and not is_root):
             inputs = []
-    return Collective(op, keys, args, group, origin, call, device, plain, inputs, outputs)
+    return Collective(
+        op, keys, args, group, origin, call, device, plain, inputs, outputs, op.backend
+    )
 
 
 def _describe(
-    op: Op, args: Any, group: Group, origin: Origin, stream: int | None, reduce: int | None
+    op: Op,
+    args: Any,
+    group: Group,
+    origin: Origin,
+    stream: int | None,
+    reduce: int | None,
+    communicator: str,
 ) -> Call | None:
     inputs, outputs = flatten(args[op.inputs]), flatten(args[op.outputs])
     if op.peer is not None and not 0 <= args[op.peer] < len(group.ranks):
@@ -234,6 +298,7 @@ def _describe(
         gives=gives,
         takes=takes,
         order=strides.memory_order(op.name, inputs, outputs, queued=stream is not None),
+        communicator=communicator if op.family in ("send", "recv") else communicator and "group",
     )
 
 

@@ -187,6 +187,19 @@ def test_result_written_through_an_older_view(ctx):
     work.wait()
 
 
+def test_gradient_passed_on_before_its_wait(ctx):
+    works = []
+
+    def start_sum(grad):
+        works.append(dist.all_reduce(grad := grad.clone(), async_op=True))
+        return grad
+
+    hidden = ones(ctx, 4).requires_grad_().sin().clone()
+    hidden.register_hook(start_sum)
+    hidden.sum().backward()
+    works[0].wait()
+
+
 def test_never_waited(ctx):
     dist.all_reduce(ones(ctx, 4), async_op=True)
 

@@ -11,6 +11,7 @@ from parcheck.watch.log import Call
 from parcheck.watch.monitor import Monitor
 
 END = log.encode("end", False)
+OPS = ("send", "recv")
 
 
 def call(op="all_reduce", group="0", ranks=(0, 1), **fields):
@@ -22,8 +23,8 @@ def queued(op="all_reduce", stream=0, **fields):
     return call(op, stream=stream, **fields)
 
 
-def still(calls=(), channel=(), in_torch=False):
-    return log.encode("still", calls, channel, in_torch)
+def still(calls=(), channel=(), in_torch=False, in_operation=False):
+    return log.encode("still", calls, channel, in_torch, in_operation)
 
 
 def watch(*logs, beats=()):
@@ -31,7 +32,7 @@ def watch(*logs, beats=()):
     monitor = Monitor(None, len(logs))
     for rank, events in enumerate(logs):
         monitor.feed(rank, b"".join(events))
-    for _ in range(20):
+    for _ in range(50):
         for rank, beat in enumerate(beats):
             monitor.feed(rank, beat or b"")
         monitor.finding()
@@ -161,6 +162,77 @@ def test_a_host_that_blocks_in_a_later_synchronisation():
     assert cause([queued()], [], beats=[still(), still(channel=[0])]) == "deadlock"
 
 
+def test_a_slow_host_after_a_queued_send_is_not_waiting():
+    logs = [[queued("send", peer=1, communicator="pair")], [call("barrier", group="1")]]
+    assert cause(*logs, beats=[still(), still([0])]) is None
+    assert cause(*logs, beats=[still(in_torch=True), still([0])]) is None
+    assert cause(*logs, beats=[still(in_operation=True), still([0])]) == "deadlock"
+
+
+def message(op, peer, batch=0, ranks=(0, 1), **fields):
+    """As gloo runs it. With `stream`, as NCCL does."""
+    fields = {"waiting": "async", "communicator": "group" if batch else "pair"} | fields
+    return call(op, ranks=ranks, peer=peer, batch=batch, **fields)
+
+
+def test_a_batched_send_never_meets_a_plain_receive_under_nccl():
+    logs = [[message("send", 1, 1, stream=0)], [message("recv", 0, stream=0, waiting="blocking")]]
+    finding = watch(*logs, beats=[still(in_torch=True), still([0])]).finding()
+    assert "batch both or neither" in finding.message
+
+
+def test_a_communicator_runs_one_call_or_one_batch_at_a_time():
+    def exchange(batches):
+        return [
+            [message(op, 1 - rank, at, stream=0) for op, at in zip(OPS, batches, strict=True)]
+            for rank in range(2)
+        ]
+
+    assert cause(*exchange([1, 2])) is None
+    for batches in ([0, 0], [1, 1]):
+        assert "one call at a time" in watch(*exchange(batches)).finding().message
+
+
+def test_a_ring_whose_hosts_each_block_to_connect():
+    logs = [[message("send", (rank + 1) % 3, ranks=(0, 1, 2), stream=0)] for rank in range(3)]
+    assert "first call" in watch(*logs, beats=[still([0])] * 3).finding().message
+    assert cause(*logs, beats=[still([0]), still([0]), None]) is None
+
+
+def warnings(*logs):
+    monitor = watch(*[[*events, END] for events in logs])
+    assert monitor.finding() is None
+    return monitor.warnings()
+
+
+def ring(world, batches=(0, 0), swapped=()):
+    logs = []
+    for rank in range(world):
+        peers = {"send": (rank + 1) % world, "recv": (rank - 1) % world}
+        ops = zip(OPS[:: -1 if rank in swapped else 1], batches, strict=True)
+        logs.append([message(op, peers[op], at, tuple(range(world))) for op, at in ops])
+        logs[-1] += [log.encode("wait", number, None) for number in range(2)]
+    return logs
+
+
+@pytest.mark.parametrize("world", [2, 3, 4])
+def test_a_ring_that_works_on_gloo_is_held_to_nccls_rules(world):
+    (warning,) = warnings(*ring(world))
+    assert "cannot under NCCL: ranks wait for each other" in warning and "model.py:7" in warning
+    assert ("one call at a time" if world == 2 else "first call") in warning
+    assert warnings(*ring(world, batches=(1, 2))) == []
+    assert warnings(*ring(world, swapped=range(0, world, 2))) == []
+
+
+def test_a_first_batch_needs_the_whole_group():
+    three, fresh = (0, 1, 2), log.encode("unconnected", "0")
+    pair = [message("send", 1, 1, three)], [message("recv", 0, 1, three)], []
+    assert warnings(*pair) == []
+    assert "needs all its members" in warnings(*[[fresh, *events] for events in pair])[0]
+    barrier = call("barrier", ranks=three, communicator="group")
+    assert warnings(*[[fresh, barrier, *events] for events in pair]) == []
+
+
 def test_ranks_that_connect_inside_their_first_batched_send():
     logs = [[queued("send", peer=1 - rank, waiting="async")] for rank in range(2)]
     assert cause(*logs, beats=[still(in_torch=True)] * 2) is None
@@ -180,6 +252,7 @@ def test_a_program_with_one_global_order_never_alarms(seed):
                 {source: ("send", target), target: ("recv", source)},
             ]
         )
+        fields["communicator"] = rng.choice(["group", "pair"]) if parts[source][1] else "group"
         for rank, (op, peer) in parts.items():
             waiting = rng.choice(["blocking", "async", "unseen"])
             logs[rank].append(queued(op, rng.randrange(2), peer=peer, waiting=waiting, **fields))

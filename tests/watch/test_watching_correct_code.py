@@ -14,11 +14,12 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from parcheck import UsageError, dist_test
 from parcheck.watch import recorder
 
-pytestmark = dist_test(world=2)
+pytestmark = [dist_test(world=2), pytest.mark.filterwarnings("error::parcheck.HiddenBugWarning")]
 LONGER_THAN_A_VERDICT = 2.0  # seconds
 
 
@@ -87,13 +88,69 @@ def test_a_result_in_flight_may_be_viewed_and_its_neighbours_used(ctx):
     shaped = flat[:6].view(2, 3).t().detach()
     spare = torch.empty_like(flat[:6]).type_as(flat).copy_(flat[6:])
     flat[6:] += 1
+    assert type(shaped) is type(flat) is torch.Tensor
     flat[torch.tensor([7], device=ctx.device)] = 5.0
     assert (flat.shape, shaped.dtype, len(flat), flat.grad) == ((12,), torch.float32, 12, None)
     work.wait()
     assert_close(shaped, total(ctx, 12)[:6].view(2, 3).t())
     assert_close(spare, expected[6:])
     assert flat[7] == 5
-    assert type(shaped) is type(flat) is torch.Tensor
+
+
+def test_other_work_is_the_same_with_a_result_in_flight(ctx):
+    class Marked(torch.Tensor):
+        pass
+
+    def work():
+        x = nn.Parameter(mine(ctx, 4, 4, rank=0) / 10)
+        rows = distribute_tensor(x.detach(), ctx.mesh, [Shard(0)])
+        checkpoint(lambda x: (x @ x).tanh() * 2, x, use_reentrant=False).sum().backward()
+        with torch.autocast(ctx.device.type), CommDebugMode():
+            product = x @ x
+        with torch.inference_mode():
+            flat = (2 - x).t().reshape(-1)
+        slope = torch.func.grad(lambda x: x.sin().sum() * 2)(x.detach())
+        marked = (x.detach().as_subclass(Marked) // 2).tolist()
+        return x.grad, product, flat, slope, marked, (rows * 2).full_tensor(), x.to_sparse() * 2
+
+    expected = work()
+    handle = dist.all_reduce(mine(ctx, 4), async_op=True)
+    assert_close(work(), expected, rtol=0, atol=0)
+    handle.wait()
+
+
+def test_what_only_nccl_has_works_on_the_cpu(ctx):
+    cpu_only(ctx)
+    fp8, other = torch.float8_e4m3fn, 1 - ctx.rank
+
+    def small(rank=ctx.rank):
+        return torch.tensor([1.0, -2.0, 0.5, 3.0]) * (rank + 1)
+
+    for options in ({}, {"async_op": True}):
+        gathered, summed, piece = torch.empty(8, dtype=fp8), small().to(fp8), torch.empty(2)
+        half, kept, scaled = torch.empty(2, dtype=fp8), small(), small()
+        premul = dist._make_nccl_premul_sum(0.25)
+        works = [
+            dist.all_gather(list(gathered.chunk(2)), small().to(fp8), **options),
+            dist.all_reduce(summed, **options),
+            dist.reduce_scatter(half, list(small().to(fp8).chunk(2)), **options),
+            dist.reduce_scatter(piece, list(kept.chunk(2)), premul, **options),
+            dist.all_reduce(scaled, dist._make_nccl_premul_sum(torch.tensor([2.0])), **options),
+        ]
+        for work in filter(None, works):
+            work.wait()
+        whole = small(0) + small(1)
+        assert_close(gathered.float(), torch.cat([small(0), small(1)]))
+        assert_close([summed.float(), half.float()], [whole, whole.chunk(2)[ctx.rank]])
+        assert_close([piece, kept, scaled], [whole.chunk(2)[ctx.rank] / 4, small(), whole * 2])
+    result = funcol.all_reduce(small().to(fp8), "max", dist.group.WORLD)
+    assert_close(result.float(), torch.maximum(small(0), small(1)))
+    (value,) = dist.broadcast(small().to(fp8), 1, async_op=True).get_future().wait()
+    assert_close(value.float(), small(1))
+    dist.recv(half, other) if ctx.rank else dist.send(half, other)
+    assert_close(half.float(), whole[:2])
+    with pytest.raises((RuntimeError, ValueError)):  # real gloo, as in production
+        dist.all_reduce(summed, group=dist.new_group(backend="gloo"))
 
 
 def test_inputs_in_flight_may_be_read(ctx):
@@ -108,9 +165,10 @@ def test_inputs_in_flight_may_be_read(ctx):
 def test_autograd_does_not_see_the_delivery(ctx):
     weight = nn.Parameter(mine(ctx, 4))
     loss = (weight * weight).sum()
-    dist.broadcast(weight, 0, async_op=True).wait()
-    loss.backward()
+    work = dist.broadcast(weight, 0, async_op=True)
     assert type(weight) is nn.Parameter
+    work.wait()
+    loss.backward()
     assert_close(weight.grad, 2 * mine(ctx, 4, rank=0))
 
 
@@ -187,7 +245,7 @@ def test_batched_ring(ctx):
     assert_close(block, mine(ctx, 4))
 
 
-@dist_test(world=3)
+@dist_test(world=3, backend="gloo")
 def test_tags_and_any_source(ctx):
     cpu_only(ctx)
     if ctx.rank:
@@ -242,6 +300,7 @@ def test_a_slow_rank_with_a_call_in_flight_is_not_hung(ctx):
     assert_close([x, y], [total(ctx, 4), mine(ctx, 4, rank=0)])
 
 
+@dist_test(world=2, backend="gloo")
 def test_a_slow_thread_is_not_hung(ctx):
     cpu_only(ctx)
     sender = threading.Timer(LONGER_THAN_A_VERDICT, dist.send, (mine(ctx, 4), 1 - ctx.rank))

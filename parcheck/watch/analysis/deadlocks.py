@@ -1,7 +1,7 @@
 """Who waits for whom, and whether any of them can ever go on.
 
-The nodes are ranks and, under NCCL, their streams. A node is stuck if all that it waits for needs
-a node that is stuck. A rank that has finished is stuck; one that is running never is.
+The nodes are ranks and, under NCCL, their streams and communicators. A node is stuck if all that it
+waits for needs a node that is stuck. A rank that has finished is stuck; a running one never is.
 """
 
 from __future__ import annotations
@@ -9,23 +9,30 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
-from parcheck.watch.analysis.exchanges import Exchange, Exchanges, Lane
+from parcheck.watch.analysis.exchanges import CONNECTING, Exchange, Exchanges, Lane
 from parcheck.watch.analysis.mismatches import Finding, ranks_text
 from parcheck.watch.log import Call, Stillness
 
 Node = int | Lane
+# Heartbeats that each rank of a deadlock must send, with nothing else happening, before we call it
+# one. A wait may have ended just as it was reported, and some waits are only inferred. An operation
+# may be a long one on the CPU rather than a wait for the GPU, so it gets longest.
+_BEATS_IF_SEEN, _BEATS_IF_INFERRED, _BEATS_IF_IN_OPERATION = 4, 9, 40
 
 
 class Need(NamedTuple):
     call: Call | None  # None for a check's own wait
     blockers: tuple[Node, ...]
     any_will_do: bool = False
-    inferred: bool = False  # nobody saw the wait itself
+    beats: int = _BEATS_IF_SEEN
+    exchange: Exchange | None = None
+    connecting: bool = False
 
 
 class Deadlock(NamedTuple):
     needs: dict[Node, Need]  # of the nodes that wait, with only the blockers that are stuck
     finished: Set[int]
+    exchanges: Exchanges
 
     def finding(self) -> Finding:
         path = self._path()
@@ -52,6 +59,12 @@ class Deadlock(NamedTuple):
             alike["finished"] = gone
         if any(need.call and need.call.op == "new_group" for need in shown.values()):
             fix = "every rank must call new_group, member or not, and all in the same order."
+        needs = [self.needs[node] for node in path if node in self.needs]
+        if any(need.exchange and self.exchanges.crosses(need.exchange) for need in needs):
+            headline = "a send and its receive never meet"
+            fix = "batched and unbatched calls use different communicators: batch both or neither."
+        else:
+            fix = _rule_of_nccl(path, needs) or fix
         width = max(9, *(len(ranks_text(ranks)) + 1 for ranks in alike.values()))
         lines = [f"  {ranks_text(ranks):{width}} {text}" for text, ranks in alike.items()]
         return Finding("deadlock", "\n".join([headline, *lines, f"  {'cause':{width}} {fix}"]))
@@ -62,6 +75,18 @@ class Deadlock(NamedTuple):
         while path[-1] in self.needs and path[-1] not in path[:-1]:
             path.append(self.needs[path[-1]].blockers[0])
         return path
+
+
+def _rule_of_nccl(path: list[Node], needs: list[Need]) -> str | None:
+    """The fix, where the calls would be in a good order for any other backend."""
+    if connecting := [need.call for need in needs if need.connecting and need.call]:
+        if any(call.batch for call in connecting):
+            return "a group's first call needs all its members. Begin with a barrier on it."
+        return "the first call on a communicator blocks until its other members make theirs."
+    has_communicator = any(not isinstance(n, int) and not isinstance(n[1], int) for n in path)
+    if has_communicator and any(need.call and need.call.is_p2p for need in needs):
+        return "a communicator runs one call at a time. Put the calls in one batch_isend_irecv."
+    return None
 
 
 def _rank(node: Node) -> int:
@@ -75,9 +100,10 @@ def _describe(need: Need) -> str:
     return f"in {need.call} on {need.call.group_text} {need.call.where}, waiting for {others}"
 
 
-def _need(exchange: Exchange, rank: int, inferred: bool = False) -> Need:
-    blockers: tuple[Node, ...] = (*exchange.absent, *exchange.held.values())
-    return Need(exchange.calls[rank], blockers, inferred=inferred)
+def _need(exchange: Exchange, rank: int, beats: int = _BEATS_IF_SEEN) -> Need:
+    blockers: tuple[Node, ...] = (*exchange.absent, *exchange.held)
+    connecting = exchange.key[0] == CONNECTING
+    return Need(exchange.calls[rank], blockers, False, beats, exchange, connecting)
 
 
 def _needs_of(rank: int, exchanges: Exchanges, still: Mapping[int, Stillness]) -> list[Need]:
@@ -85,7 +111,7 @@ def _needs_of(rank: int, exchanges: Exchanges, still: Mapping[int, Stillness]) -
     state, needs = still[rank], []
     for number in state.calls:
         if exchange := exchanges.of_call.get((rank, number)):
-            needs.append(_need(exchange, rank))
+            needs.append(_need_inside(exchange, rank, exchanges))
         elif call := exchanges.from_anyone.get((rank, number)):
             needs.append(Need(call, tuple(r for r in call.ranks if r != rank), any_will_do=True))
         else:
@@ -93,19 +119,41 @@ def _needs_of(rank: int, exchanges: Exchanges, still: Mapping[int, Stillness]) -
     if state.channel:  # two ranks that wait for each other there are in the middle of a transfer
         silent = [r for r in state.channel if r not in still or rank not in still[r].channel]
         needs.append(Need(None, tuple(silent)))
-    if needs:
-        return needs
-    # It may be in a CUDA synchronisation, or in a wait of DDP's or of a functional collective.
-    needs = [
-        _need(steps[0][0], rank, inferred=True)
-        for lane, steps in exchanges.lanes.items()
-        if lane[0] == rank
+    return needs or _inferred_needs(rank, exchanges, still)
+
+
+def _need_inside(exchange: Exchange, rank: int, exchanges: Exchanges) -> Need:
+    """An isend blocks only to connect, for which any call on that communicator will do."""
+    call = exchange.calls[rank]
+    if call.stream is None or call.waiting == "blocking" or not call.is_p2p:
+        return _need(exchange, rank)
+    communicator = call.communicator_of(rank)
+    members = communicator[1] if call.communicator else ()
+    absent = tuple(r for r in members if (r, communicator) not in exchanges.joined)
+    return Need(call, absent, False, _BEATS_IF_INFERRED, exchange, connecting=True)
+
+
+def _inferred_needs(rank: int, exchanges: Exchanges, still: Mapping[int, Stillness]) -> list[Need]:
+    """It may be in a CUDA synchronisation, or in a wait of DDP's or of a functional collective."""
+    state = still[rank]
+    lanes = {key: steps[0][0] for (owner, key), steps in exchanges.lanes.items() if owner == rank}
+    unseen = [
+        exchange
+        for exchange in exchanges.open.values()
+        if rank in exchange.unseen and not exchange.calls[rank].is_p2p
     ]
-    for exchange in exchanges.open.values():
-        if rank in exchange.unseen:
-            call = exchange.calls[rank]
-            if not call.is_p2p and (state.in_torch or call.stream is not None):
-                needs.append(_need(exchange, rank, inferred=True))
+    queued = [exchange for exchange in unseen if exchange.calls[rank].stream is not None]
+    needs = [
+        _need(e, rank, _BEATS_IF_INFERRED) for e in unseen if state.in_torch and e not in queued
+    ]
+    # A host whose GPU waits may only be slow. But it must pass the GPU on its way to a check.
+    if any(rank in other.channel for other in still.values()) and (0 in lanes or queued):
+        waited = [exchange for key, exchange in lanes.items() if isinstance(key, int)]
+        return needs + [_need(exchange, rank, _BEATS_IF_INFERRED) for exchange in waited + queued]
+    crosses = any(map(exchanges.crosses, lanes.values()))
+    beats = _BEATS_IF_INFERRED if crosses else _BEATS_IF_IN_OPERATION
+    if crosses or state.in_operation:
+        needs += [_need(exchange, rank, beats) for exchange in (*lanes.values(), *queued)]
     return needs
 
 
@@ -115,7 +163,10 @@ def abandoned(exchanges: Exchanges, finished: Set[int]) -> Deadlock | None:
         gone = tuple(rank for rank in exchange.absent if rank in finished)
         # NCCL makes a group without waiting for the other members.
         if gone and next(iter(exchange.calls.values())).op != "new_group":
-            return Deadlock({r: Need(call, gone) for r, call in exchange.calls.items()}, finished)
+            needs: dict[Node, Need] = {
+                r: Need(call, gone, exchange=exchange) for r, call in exchange.calls.items()
+            }
+            return Deadlock(needs, finished, exchanges)
     return None
 
 
@@ -147,4 +198,5 @@ def find(
             for n, need in first.items()
         },
         finished,
+        exchanges,
     )

@@ -7,17 +7,15 @@ On a GPU nothing is overwritten or copied back: correct code may rely on stream 
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from parcheck import torch_private
-from parcheck.watch.guards import traps
-from parcheck.watch.guards.traps import Span
+from parcheck.watch.guards.regions import Region
 from parcheck.watch.ops import Collective
-from parcheck.watch.recording import sites
+from parcheck.watch.recording import operations, sites
 
 _POISON = 0xFF  # in every byte: a NaN in each floating type
 _MOVERS = ("all_gather", "gather", "scatter")  # an input that lies in their output keeps its value
@@ -30,13 +28,14 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 class _Buffer:
     """One of the user's tensors, from the call to its wait. Only dense ones are guarded."""
 
-    __slots__ = ("copy", "guarded", "place", "size", "span", "storage", "tensor", "version")
+    __slots__ = ("copy", "guarded", "place", "region", "size", "storage", "tensor", "version")
 
     def __init__(self, tensor: torch.Tensor):
         self.tensor = tensor
-        self.span = Span.of(tensor)
-        self.size = self.span.end - self.span.start
-        self.guarded = self.span.dense and not tensor.is_conj() and not tensor.is_neg()
+        is_plain = tensor.layout is torch.strided and not tensor.is_conj() and not tensor.is_neg()
+        self.region = Region.of(tensor) if is_plain else Region(0, 0)
+        self.size = self.region.end - self.region.start
+        self.guarded = 0 < self.size == tensor.nbytes and not self.region.shape
         self.copy: torch.Tensor | None = None
         self.version: int | None = None
         if self.guarded:
@@ -51,7 +50,7 @@ class _Buffer:
 
     def restore(self) -> None:
         if self.copy is not None and self.is_present():
-            ctypes.memmove(self.span.start, self.copy.data_ptr(), self.size)
+            ctypes.memmove(self.region.start, self.copy.data_ptr(), self.size)
 
     def is_present(self) -> bool:
         """False once its storage was freed or moved under it."""
@@ -61,16 +60,11 @@ class _Buffer:
         """If not, its version also counts writes to the rest of its base."""
         return self.size == self.place[1]
 
-    def has_a_twin(self) -> bool:
-        """Whether another tensor holds this memory, as `x` does if the call got `x.data`."""
-        known = 1 if torch_private.base(self.tensor) is None else 2
-        return self.is_whole() and torch_private.tensors_on(self.storage) > known
-
     def has_new_version(self) -> bool:
         return torch_private.version(self.tensor) != self.version
 
     def is_poisoned(self) -> bool:
-        start = self.span.start
+        start = self.region.start
         first = ctypes.c_uint8.from_address(start).value
         return first == _POISON and not _memcmp(start, start + 1, self.size - 1)
 
@@ -92,7 +86,9 @@ class AsyncBuffers:
         self._inputs = [] if in_place or scratch else [_Buffer(t) for t in collective.inputs]
         self._outputs = [_Buffer(tensor) for tensor in collective.outputs]
         self._filled = [buffer for buffer in self._outputs if buffer.guarded]
-        inside = [i for i in self._inputs if any(i.span.touches(o.span) for o in self._outputs)]
+        inside = [
+            i for i in self._inputs if any(i.region.overlaps(o.region) for o in self._outputs)
+        ]
         self._kept = inside if collective.op.family in _MOVERS else []
         self._sent = [buffer for buffer in self._inputs if buffer.guarded and buffer not in inside]
         self.storages = {buffer.place[0] for buffer in self._filled}
@@ -102,7 +98,7 @@ class AsyncBuffers:
             inputs = [buffer.stand_in() for buffer in self._inputs]
             result = collective.run_on(inputs, [buffer.stand_in() for buffer in self._outputs])
             for buffer in self._filled:
-                ctypes.memset(buffer.span.start, _POISON, buffer.size)
+                ctypes.memset(buffer.region.start, _POISON, buffer.size)
             for buffer in self._kept:
                 buffer.restore()
         else:
@@ -112,24 +108,22 @@ class AsyncBuffers:
                     buffer.stand_in()
         for buffer in (*self._sent, *self._filled):  # only now: the call itself may write
             buffer.version = torch_private.version(buffer.tensor)
-        tensors = [buffer.tensor for buffer in self._filled]
-        if self.by_user and any(buffer.has_a_twin() for buffer in self._filled):
-            nearby = traps.among(sites.user_variables(sys._getframe()))
-            tensors += [tensor for tensor in nearby if self.holds(Span.of(tensor))]
-        traps.set_around(tensors, self)
         return result
 
-    def holds(self, span: Span, *, wholly: bool = False) -> bool:
-        if any(span.within(buffer.span) for buffer in self._kept):
+    def holds(self, region: Region, *, wholly: bool = False) -> bool:
+        if any(region.within(buffer.region) for buffer in self._kept):
             return False
-        meets = span.within if wholly else span.touches
-        return any(meets(buffer.span) for buffer in self._filled)
+        meets = region.within if wholly else region.overlaps
+        return any(meets(buffer.region) for buffer in self._filled)
 
     def used(self, how: str) -> NoReturn:
         __tracebackhide__ = True
-        site = sites.origin(sys._getframe()).site
         headline = f"the result of {self.call.op} was used before wait()"
-        self._fail(self.message(headline, f"  used      by {how}() at {site}\n"))
+        self._fail(
+            self.message(
+                headline, f"  used      by {operations.what(how)}() {operations.where()}\n"
+            )
+        )
 
     def message(self, headline: str, detail: str = "") -> str:
         return (
@@ -154,7 +148,7 @@ class AsyncBuffers:
             elif not buffer.is_present():
                 continue
             elif self.runs_on_copies:
-                if _memcmp(buffer.span.start, buffer.copy.data_ptr(), buffer.size):
+                if _memcmp(buffer.region.start, buffer.copy.data_ptr(), buffer.size):
                     return True
             elif buffer.has_new_version() and self._is_comparable(buffer):
                 now, then = buffer.tensor, buffer.copy
@@ -163,7 +157,7 @@ class AsyncBuffers:
 
     def _is_comparable(self, buffer: _Buffer) -> bool:
         on_own_stream = torch_private.current_stream(buffer.tensor.device) == self.call.stream
-        return on_own_stream and Span.of(buffer.tensor) == buffer.span
+        return on_own_stream and Region.of(buffer.tensor) == buffer.region
 
     def deliver(self) -> None:
         """The call is complete: put its result where the user expects it."""

@@ -18,11 +18,12 @@ import torch
 import torch.distributed as dist
 
 from parcheck import torch_private
-from parcheck.watch.guards import traps
 from parcheck.watch.guards.buffers import AsyncBuffers
-from parcheck.watch.guards.traps import Span
+from parcheck.watch.guards.regions import Region
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
+from parcheck.watch.recording import operations
+from parcheck.watch.recording.uses import Use, with_storage
 from parcheck.watch.recording.writer import LogWriter
 
 CAUSE = "missing-wait"
@@ -34,6 +35,7 @@ class Handle:
 
     call: Call  # the first
     device: torch.device
+    is_async: bool  # to the backend
     numbers: list[int] = field(default_factory=list)
     guarded: list[AsyncBuffers] = field(default_factory=list)
     work: Any = None
@@ -57,7 +59,19 @@ class Handles:
             self._pending[handle] = None
             for storage in buffers.storages:
                 self._filling.setdefault(storage, []).append(buffers)
+            if buffers.storages:
+                operations.start(self, first=True)  # a missing wait says more than its race
         return result
+
+    def before_operation(self) -> None:
+        pass
+
+    def after_operation(self, began: None, name: str, uses: list[Use]) -> None:
+        __tracebackhide__ = True
+        for use in uses:
+            for buffers in tuple(self._filling.get(use.storage, ())):
+                if buffers.holds(Region.of(use.tensor), wholly=use.partly):
+                    buffers.used(name)
 
     def follow(self, handle: Handle, work: dist.Work | None) -> None:
         if work is None:
@@ -70,12 +84,10 @@ class Handles:
         """A collective, too, must not use a result that is still in flight."""
         if not self._filling:
             return
-        for tensor in (*collective.inputs, *collective.outputs):
-            if tensor.layout is torch.strided:
-                for buffers in list(self._filling.get(tensor.untyped_storage().data_ptr(), ())):
-                    if not buffers.holds(Span.of(tensor)):
-                        continue
-                    if not _in_order(buffers, collective.call):
+        for tensor, storage in with_storage([collective.inputs, collective.outputs]):
+            for buffers in tuple(self._filling.get(storage, ())):
+                if buffers.holds(Region.of(tensor)):
+                    if not self._in_order(buffers, collective.call):
                         buffers.used(collective.call.op)
                     self.complete_earlier(collective.call, self._writer.calls)
 
@@ -93,12 +105,13 @@ class Handles:
         # A wait with a timeout ends by itself, so it is no part of a deadlock.
         endless = not any(args) and not any(kwargs.values())
         thread = threading.get_ident()
-        if endless and handle.call.stream is None:
-            self._writer.blocked[thread] = handle.numbers
-        elif endless:
-            stream = torch_private.current_stream(handle.device)
+        is_queued = handle.call.stream is not None
+        if endless and (is_queued or handle.call.communicator):
+            stream = torch_private.current_stream(handle.device) if is_queued else None
             for number in handle.numbers:
                 self._writer.note("wait", number, stream)
+        if endless and not is_queued:
+            self._writer.blocked[thread] = handle.numbers
         try:
             result = wait(work, *args, **kwargs)
         except BaseException:
@@ -118,8 +131,6 @@ class Handles:
             return self.wait(synchronize, work)
         return synchronize(work)
 
-    block_current_stream = synchronize
-
     def is_completed(self, is_completed: Callable[..., bool], work: dist.Work) -> bool:
         completed = is_completed(work)
         if completed and (handle := self._by_work.get(id(work))):
@@ -136,7 +147,7 @@ class Handles:
 
         def deliver(done: Any) -> Any:
             value = done.value()
-            with torch_private.no_torch_function():
+            with torch_private.no_torch_function(), operations.unobserved():
                 for buffers in guarded:
                     buffers.deliver()
                     value = buffers.originals(value) if buffers.storages else value
@@ -174,7 +185,7 @@ class Handles:
         if self._pending:
             for handle in list(self._pending):
                 issued = handle.work is not None and handle.numbers[0] < number
-                if issued and handle.guarded and _in_order(handle.guarded[0], call):
+                if issued and handle.guarded and self._in_order(handle.guarded[0], call):
                     if call.stream is None:
                         handle.work.wait()
                     self._complete(handle)
@@ -209,18 +220,19 @@ class Handles:
             guarded, handle.guarded = handle.guarded, []
             self._pending.pop(handle, None)
             for buffers in guarded:
-                traps.lift(buffers)
                 for storage in buffers.storages:
                     self._filling[storage].remove(buffers)
                     if not self._filling[storage]:
                         del self._filling[storage]
+            if not self._filling:
+                operations.stop(self)
         return guarded
 
     def _complete(self, handle: Handle) -> None:
         __tracebackhide__ = True
         if not handle.guarded:
             return
-        with torch_private.no_torch_function():
+        with torch_private.no_torch_function(), operations.unobserved():
             for buffers in self._release(handle):
                 written = buffers.was_written()
                 buffers.deliver()
@@ -229,6 +241,17 @@ class Handles:
                 elif written:
                     self._fail(_overwritten(buffers))
 
+    def _in_order(self, buffers: AsyncBuffers, later: Call) -> bool:
+        """NCCL runs a communicator's calls in order. Libraries count on that on gloo as well."""
+        call, rank = buffers.call, self._writer.identity[0]
+        if call.group != later.group or (call.stream is None) != (later.stream is None):
+            return False
+        if call.stream is None and buffers.by_user:
+            return False
+        if call.stream is not None and call.communicator:
+            return call.communicator_of(rank) == later.communicator_of(rank)
+        return not (call.is_p2p or later.is_p2p)
+
     def _fail(self, message: str) -> NoReturn:
         __tracebackhide__ = True
         self._writer.fail(CAUSE, message)
@@ -236,11 +259,3 @@ class Handles:
 
 def _overwritten(buffers: AsyncBuffers) -> str:
     return buffers.message(f"a buffer of {buffers.call.op} was changed before wait()")
-
-
-def _in_order(buffers: AsyncBuffers, later: Call) -> bool:
-    """NCCL runs a group's calls in order. Libraries count on that, and do so on gloo as well."""
-    call = buffers.call
-    if call.group != later.group or (call.stream is None) != (later.stream is None):
-        return False
-    return call.stream is not None or not (buffers.by_user or call.is_p2p or later.is_p2p)

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
+import json
 import os
+import re
 import sysconfig
 from enum import IntEnum, auto
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,6 +22,16 @@ _TORCH = str(Path(torch.__file__).parent) + os.sep
 _PARCHECK = str(Path(__file__).parents[2]) + os.sep
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _STARTED_IN = os.getcwd() + os.sep
+_INSTALLED = f"-packages{os.sep}"  # site- or dist-
+_PASSING_ON = (
+    torch_private.C10D_FILE,
+    "c10d_logger.py",
+    "overrides.py",
+    *(os.path.join("cuda", name) for name in ("__init__.py", "streams.py")),
+    os.path.join("accelerator", "__init__.py"),
+)
+NOWHERE = "a line outside the test's code"
+BATCH_FUNCTION = "batch_isend_irecv"
 
 
 class Owner(IntEnum):
@@ -42,8 +56,7 @@ class Origin(NamedTuple):
 @cache
 def owner_of(file: str) -> Owner:
     if file.startswith(_TORCH):
-        passes_on = file.endswith((torch_private.C10D_FILE, "c10d_logger.py", "overrides.py"))
-        return Owner.PLUMBING if passes_on else Owner.TORCH
+        return Owner.PLUMBING if file.endswith(_PASSING_ON) else Owner.TORCH
     if file.startswith(_PARCHECK):
         part = file.removeprefix(_PARCHECK).split(os.sep)[0]
         if part in ("watch", "torch_private.py"):
@@ -53,14 +66,29 @@ def owner_of(file: str) -> Owner:
         return Owner.PLUMBING
     if f"{os.sep}_pytest{os.sep}" in file or f"{os.sep}pluggy{os.sep}" in file:
         return Owner.HARNESS
-    if f"-packages{os.sep}" in file:
-        return Owner.LIBRARY
+    if _INSTALLED in file:
+        folder, _, inside = file.rpartition(_INSTALLED)
+        is_library = _is_published(folder + _INSTALLED, inside.split(os.sep)[0])
+        return Owner.LIBRARY if is_library else Owner.USER
     return Owner.PLUMBING if file.startswith(_STANDARD) else Owner.USER
 
 
 @cache
+def _is_published(folder: str, package: str) -> bool:
+    """Whether an installer fetched this package. `pip install .` is the user's code, as `-e` is."""
+    listed = re.compile(rf"^{re.escape(package)}(/|,|$)", re.MULTILINE)
+    likely = metadata.distributions(name=package, path=[folder])
+    for each in itertools.chain(likely, metadata.distributions(path=[folder])):
+        if listed.search(each.read_text("RECORD") or each.read_text("top_level.txt") or ""):
+            source = json.loads(each.read_text("direct_url.json") or "{}").get("url", "")
+            # conda's packages name the folder in which they were built.
+            return not source.startswith("file:") or "conda" in (each.read_text("INSTALLER") or "")
+    return False
+
+
+@cache
 def short(file: str) -> str:
-    return file.rpartition(f"-packages{os.sep}")[2].removeprefix(_STARTED_IN)
+    return file.rpartition(_INSTALLED)[2].removeprefix(_STARTED_IN)
 
 
 def _line(frame: FrameType) -> str:
@@ -90,15 +118,23 @@ def origin(frame: FrameType | None) -> Origin:
             if not inner and owner is not Owner.HARNESS and not _is_wrapper(file):
                 inner = _line(frame)
         frame = frame.f_back
-    site = inner or "a line outside the test's code"
-    return Origin(site, caller or Owner.TORCH, function, reduce)
+    return Origin(inner or NOWHERE, caller or Owner.TORCH, function, reduce)
 
 
-def user_variables(frame: FrameType | None) -> list[Any]:
-    """The locals of the user's innermost function."""
-    while frame is not None and owner_of(frame.f_code.co_filename) is not Owner.USER:
+def caller(frame: FrameType | None) -> str:
+    """The innermost file that does more than pass a call on."""
+    while frame is not None and owner_of(frame.f_code.co_filename) is _PLUMBING:
         frame = frame.f_back
-    return [] if frame is None else list(frame.f_locals.values())
+    return _TORCH if frame is None else frame.f_code.co_filename
+
+
+def place_in_batch(frame: FrameType | None) -> int:
+    """Counts the calls of the batch_isend_irecv that is running, and keeps the count with it."""
+    while frame is not None and frame.f_code.co_name != BATCH_FUNCTION:
+        frame = frame.f_back
+    variables = frame.f_locals if frame else {}
+    variables["calls so far"] = place = variables.get("calls so far", 0) + 1
+    return int(place)
 
 
 @cache

@@ -14,10 +14,12 @@ from parcheck.watch.log import Call
 
 
 class LogWriter:
-    def __init__(self, file: int, identity: tuple[int, int]):
+    def __init__(self, file: int, identity: tuple[int, int], sees_waits: bool):
         # A test may start a world of its own, whose ranks are not those that the monitor knows.
         self.identity = identity
+        self.sees_waits = sees_waits
         self.calls = 0
+        self.has_queued = False  # a call on a CUDA stream
         self.blocked: dict[int, Sequence[int]] = {}  # by thread: the calls that it waits for
         self.on_channel: dict[int, Sequence[int]] = {}  # by thread: the ranks
         self._file: int | None = file
@@ -29,6 +31,7 @@ class LogWriter:
         with self._lock:
             self._write(line)
             self.calls += 1
+            self.has_queued |= call.stream is not None
             return self.calls - 1
 
     def note(self, *event: Any) -> None:

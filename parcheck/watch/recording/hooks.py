@@ -1,0 +1,83 @@
+"""Where the watcher enters torch, apart from the collectives themselves.
+
+Each hook is tried by itself, so on a torch that lacks one the rest still work.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parcheck import torch_private
+from parcheck.watch import ops
+from parcheck.watch.guards.gpu import Gpu
+from parcheck.watch.recording import operations
+from parcheck.watch.recording.calls import Recording
+
+Around = Callable[..., Any]
+
+
+@dataclass
+class Hooks:
+    blind_spots: list[str] = field(default_factory=list)
+    sees_waits: bool = False
+    gpu: Gpu | None = None
+
+    def attempt(self, install: Callable[[], Any], unseen: str) -> bool:
+        try:
+            install()
+        except (AttributeError, ImportError, RuntimeError, TypeError, ValueError) as error:
+            reason = str(error).partition("\n")[0]
+            self.blind_spots.append(
+                f"on torch {torch.__version__} parcheck cannot see {unseen} ({reason})"
+            )
+            return False
+        return True
+
+    def install(self, current: Callable[[], Recording | None]) -> None:
+        def to(method: Callable[[Recording], Around]) -> Around:
+            def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+                __tracebackhide__ = True
+                if recording := current():
+                    return method(recording)(original, *args, **kwargs)
+                return original(*args, **kwargs)
+
+            return around
+
+        def waits() -> None:
+            torch_private.wrap(dist.Work, "wait", to(lambda r: r.wait))
+            torch_private.wrap(dist.Work, "is_completed", to(lambda r: r.is_completed))
+            torch_private.wrap(dist.Work, "get_future", to(lambda r: r.handles.get_future))
+            torch_private.wrap(dist.Work, "result", to(lambda r: r.handles.result))
+            for name in {"synchronize", "block_current_stream"}.intersection(dir(dist.Work)):
+                torch_private.wrap(dist.Work, name, to(lambda r: r.handles.synchronize))
+            torch_private.wrap_register_work(to(lambda r: r.handles.register))
+            torch_private.wrap_coalescing(to(lambda r: r.start_batch), to(lambda r: r.end_batch))
+            torch_private.wrap_device_synchronize(to(lambda r: r.synchronize_device))
+            torch_private.waits_may_be_in_graph()
+
+        def groups() -> None:
+            made = to(lambda r: r.new_group)
+            torch_private.wrap_new_group(
+                lambda create, ranks, name: made(lambda *_: create(), ranks, name)
+            )
+            torch_private.on_group_with_backend(ops.stand_ins.note_backend)
+
+        def streams() -> None:
+            gpu = Gpu()
+            torch_private.wrap_stream_use(to(lambda r: r.use_stream))
+            self.gpu = gpu
+
+        self.sees_waits = self.attempt(waits, "missing waits or stream races")
+        self.attempt(groups, "a hang in new_group, or which backend it was given")
+        uses = "stream races, or the line at which a result is used before wait()"
+        if self.attempt(operations.install, uses) and self.sees_waits and _has_cuda():
+            self.attempt(streams, "stream races")
+
+
+def _has_cuda() -> bool:
+    return bool(torch.version.cuda or torch.version.hip)

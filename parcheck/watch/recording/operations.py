@@ -1,0 +1,165 @@
+"""Shows each tensor operation to the guards that ask for it, and costs nothing while none does.
+
+Each op has a kernel on a dispatch key that torch leaves free, and a thread includes that key only
+while it is observed. Unlike a dispatch mode, that can begin and end at any point of the user's
+code, leaves torch.compile on, and does not change the paths that torch's own kernels take.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from types import FrameType
+from typing import Any, Protocol
+
+from parcheck import torch_private
+from parcheck.watch.recording import sites, uses
+from parcheck.watch.recording.uses import Use
+
+unobserved = torch_private.without_operation_key
+# They touch no elements, and are common. The results of the first four must not reach Python
+# either, since torch goes on to give them a class.
+_SKIPPED = (
+    "detach detach_ alias lift_fresh record_stream view t transpose.int select.int slice.Tensor "
+    "unsqueeze expand permute as_strided"
+)
+
+
+class Observer(Protocol):
+    def before_operation(self) -> Any:
+        """What it returns comes back as `began`."""
+
+    def after_operation(self, began: Any, name: str, uses: list[Use]) -> None: ...
+
+
+@dataclass
+class _Backward:
+    """A backward pass that is running."""
+
+    roots: Sequence[Any]
+    caller: FrameType
+    is_observed: bool
+    hooks: list[Any] = field(default_factory=list)
+
+
+class _Thread(threading.local):
+    operations = 0  # how many it has been seen to start
+
+
+_observers: list[Observer] = []
+_backwards: list[_Backward] = []
+_thread = _Thread()
+_libraries: list[Any] = []
+_intercepted: set[str] = set()
+
+
+def install() -> None:
+    if not _libraries:
+        torch_private.wrap_backward(_backward)
+        _libraries.append(torch_private.claim_operation_key())
+
+
+def _intercept() -> None:
+    """Only when it is first needed, since aten has thousands. Other ops show by their insides."""
+    if not _intercepted:
+        _intercepted.update(f"aten::{name}" for name in _SKIPPED.split())
+        names = set(torch_private.op_names("aten")) - _intercepted
+        kernels: dict[str, Any] = {name: partial(_kernel, name) for name in names}
+        _libraries.append(torch_private.intercept_operations("aten", kernels))
+    for name in set(torch_private.custom_op_names()) - _intercepted:
+        _intercepted.add(name)
+        kernels = {name: partial(_kernel, name)}
+        _libraries.append(torch_private.intercept_operations(name.partition("::")[0], kernels))
+
+
+def start(observer: Observer, *, first: bool = False) -> None:
+    """Observe this thread, and the backward passes that it runs."""
+    if not _libraries:
+        return
+    if observer not in _observers:
+        _intercept()
+        _observers.insert(0 if first else len(_observers), observer)
+    _refresh()
+    # The engine gives every node the thread's state as it was when backward() was called.
+    for backward in _backwards if torch_private.in_backward() else ():
+        if not backward.is_observed:
+            backward.is_observed = True
+            nodes = torch_private.backward_nodes(backward.roots) - {torch_private.current_node()}
+            backward.hooks = [node.register_prehook(_refresh) for node in nodes]
+
+
+def stop(observer: Observer) -> None:
+    if observer in _observers:
+        _observers.remove(observer)
+        _refresh()
+
+
+def count_one() -> None:
+    """For a collective, which does not come through here."""
+    _thread.operations += 1
+
+
+def where() -> str:
+    """The line of the operation at hand. In backward it may have none but its node."""
+    site, node = sites.origin(sys._getframe()).site, torch_private.current_node()
+    if node is None:
+        return f"at {site}"
+    if site == sites.NOWHERE and _backwards:  # a GPU's backward has a thread of its own
+        site = sites.origin(_backwards[-1].caller).site
+    return f"at {site}, in backward ({node.name().rpartition('::')[2]})"
+
+
+def what(name: str) -> str:
+    """An operation of our own is one step of a check, as far as the user is concerned."""
+    return "check" if sites.owner_of(sites.caller(sys._getframe())) is sites.Owner.HARNESS else name
+
+
+@torch_private.uncompiled
+def _refresh(*_: Any) -> None:
+    torch_private.include_operation_key(bool(_observers))
+
+
+def _backward(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    _refresh()
+    backward = _Backward(roots, sys._getframe(), is_observed=bool(_observers))
+    _backwards.append(backward)
+    try:
+        return run(roots, *args, **kwargs)
+    finally:
+        _backwards[:] = [other for other in _backwards if other is not backward]
+        del backward.caller  # this frame: the cycle would keep the graph alive
+        for hook in backward.hooks:
+            hook.remove()
+        _refresh()
+
+
+@torch_private.uncompiled
+def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    signature, include = uses.signature(name), torch_private.include_operation_key
+    include(False)
+    try:
+        # The user's own code may run inside a custom op, or in a hook on what autograd saves.
+        looks_inside = not signature.is_builtin or torch_private.has_saved_tensor_hooks()
+        if looks_inside and _is_a_step_of_another(sys._getframe().f_back):
+            return signature.run(keys, args, kwargs, observed=False)
+        begun = [(observer, observer.before_operation()) for observer in tuple(_observers)]
+        _thread.operations = count = _thread.operations + 1
+        result = signature.run(keys, args, kwargs, observed=looks_inside)
+        # A custom op speaks for itself only if nothing was seen inside it.
+        if begun and (signature.is_builtin or _thread.operations == count):
+            with torch_private.no_torch_function():
+                if used := signature.uses(args, kwargs, result):
+                    for observer, began in begun:
+                        observer.after_operation(began, signature.name, used)
+        return result
+    finally:
+        include(bool(_observers))
+
+
+def _is_a_step_of_another(caller: FrameType | None) -> bool:
+    return caller is not None and caller.f_code is uses.Signature.run.__code__

@@ -1,0 +1,124 @@
+"""Which tensors an operation reads and writes, from its schema and its results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from parcheck import torch_private
+
+# They read elements and return no new tensor. tolist() and numpy() are seen only by a step that
+# they take first.
+_READERS = {
+    "item": "item",
+    "_local_scalar_dense": "item",
+    "is_nonzero": "bool",
+    "equal": "equal",
+    "allclose": "allclose",
+    "resolve_conj": "tolist() or numpy",
+}
+# Their schemas say that they write, but they leave the elements alone.
+_NO_ELEMENTS = ("requires_grad_", "retain_grad", "set_data", "set_", "resize_")
+# Their other tensors lend only a shape or a dtype.
+_FIRST_ONLY = ("to", "type_as", "reshape_as")
+# They may touch only some elements of their first tensor.
+_SELECTIVE = ("index", "gather", "scatter", "take", "put", "mask", "embedding", "narrow", "diag")
+_NUMBERS = {bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool}
+
+
+class Use(NamedTuple):
+    tensor: Tensor
+    storage: int  # the address at which it begins
+    writes: bool
+    partly: bool = False
+
+
+def with_storage(values: Iterable[Any]) -> list[tuple[Tensor, int]]:
+    """The tensors among these that have elements in memory. A DTensor gives its local one."""
+    found: list[tuple[Tensor, Any]] = []
+    for value in values:
+        if type(value) is Tensor or (isinstance(value, Tensor) and not _is_wrapper(type(value))):
+            try:
+                if (address := value.data_ptr()) and not value.is_nested:
+                    found.append((value, address - value.storage_offset() * value.itemsize))
+            except RuntimeError:  # sparse, or one of torch.func's wrappers
+                continue
+        elif isinstance(value, (list, tuple)):
+            found += with_storage(value)
+        elif isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+            found += with_storage([getattr(value, name) for name in value.__tensor_flatten__()[0]])
+    return found
+
+
+def _is_wrapper(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+class Signature:
+    """What is the same in every call of one op."""
+
+    def __init__(self, op: Any):
+        namespace, name, arguments, self._call, self._go_on = torch_private.describe(op)
+        self.is_builtin = namespace == "aten"
+        self.name = _READERS.get(name, name)
+        self._always_reads = name in _READERS
+        self._names = [argument.name for argument in arguments]
+        self._written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+        self._read = {a.name for a in arguments if "Tensor" in str(a.type)} - self._written
+        self._tensors = [at for at, a in enumerate(arguments) if str(a.type) == "Tensor"]
+        self._partly = self._names[:1] if any(part in name for part in _SELECTIVE) else []
+        self._fills_results = "empty" not in name
+        if name in _NO_ELEMENTS or torch.Tag.inplace_view in op.tags:
+            self._read = self._written = set()
+            self._fills_results = False
+        elif name.endswith("_like") or name.startswith(("new_", "_new_")):
+            self._read = set()
+        elif name in _FIRST_ONLY:
+            self._read = {self._names[0]}
+
+    def run(self, keys: Any, args: tuple[Any, ...], kwargs: Any, *, observed: bool) -> Any:
+        """Go on with a call that has reached the key. The key is off before, and after."""
+        __tracebackhide__ = True
+        for at in self._tensors:
+            # Only a call from the top can pass on a number that stands for a tensor, as in x * 2.
+            if at < len(args) and type(args[at]) in _NUMBERS:
+                with torch_private.no_torch_function():
+                    return self._call(*args, **kwargs)
+        keys = torch_private.below_operation_key(keys)
+        if not observed:
+            return self._go_on(keys, *args, **kwargs)
+        torch_private.include_operation_key(True)
+        try:
+            return self._go_on(keys, *args, **kwargs)
+        finally:
+            torch_private.include_operation_key(False)
+
+    def uses(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Use]:
+        reads: list[Use] = []
+        writes: list[Use] = []
+        for name, value in (*zip(self._names, args, strict=False), *kwargs.items()):
+            if name in self._read or name in self._written:
+                uses = reads if name in self._read else writes
+                for tensor, storage in with_storage((value,)):
+                    uses.append(Use(tensor, storage, uses is writes, name in self._partly))
+        if self._fills_results:
+            given = {use.storage for use in (*reads, *writes)}
+            writes += [Use(t, at, True) for t, at in with_storage([result]) if at not in given]
+        # With nothing written, it only made a view or looked at sizes.
+        return reads + writes if writes or self._always_reads else []
+
+
+_of_op = cache(Signature)
+_builtin: dict[str, Signature] = {}
+
+
+def signature(name: str) -> Signature:
+    """A custom op is looked up each time, since the next test may define it anew."""
+    found = _builtin.get(name) or _of_op(torch_private.op_named(name))
+    if found.is_builtin:
+        _builtin[name] = found
+    return found

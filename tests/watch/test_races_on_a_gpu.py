@@ -1,0 +1,30 @@
+"""On real streams, every planted race fails with both its lines, and no correct twin does."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from parcheck.report import store
+
+PLANTED = Path(__file__).with_name("planted_races.py")
+ACCESS = r"\w+\(\) (reads|writes) it at .*planted_races.py:\d+.*"
+
+
+def test_each_race_and_twin_gets_its_verdict(tmp_path):
+    if not Path("/dev/nvidiactl").exists():
+        pytest.skip("needs a GPU")
+    command = [sys.executable, "-m", "parcheck", "run", str(PLANTED), "--device", "cuda"]
+    subprocess.run([*command, "--out", str(tmp_path)], capture_output=True, timeout=1800)
+    cells = store.load(tmp_path / "results.json").cells
+    assert len(cells) > 40
+    for cell in cells:
+        if "wrong" in cell.nodeid:
+            assert cell.cause == "stream-race", cell
+            assert re.search(f"first +{ACCESS}\n +second +.*{ACCESS}", cell.message), cell.message
+        elif "hangs" in cell.nodeid:
+            assert cell.cause == "deadlock", cell
+        else:
+            assert cell.status == "pass", cell
