@@ -204,6 +204,11 @@ def boxed_work(future: Any) -> Any:
     return _C._distributed_c10d._create_work_from_future(future).boxed()
 
 
+def reduce_op(boxed: Any) -> int | None:
+    """None on torch 2.8, which does not say."""
+    return boxed.op() if boxed._has_method("op") else None
+
+
 def boxed_sum() -> Any:
     return torch.classes.c10d.ReduceOp()
 

@@ -19,7 +19,8 @@ MOST_OUTPUT = 1 << 20  # bytes kept of one stream, for one test on one rank
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PACKAGE = re.escape(str(Path(__file__).parent.parent))
 _HARNESS = re.compile(
-    rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch|plugin|watch)/|^<(string|frozen .*)>$"
+    rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch/|plugin/|watch/|torch_private)"
+    r"|^<(string|frozen .*)>$"
 )
 _PLUMBING = re.compile(r"/(threading|queue|selectors)\.py$")
 

@@ -222,7 +222,9 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
     stream = torch_private.current_stream(device) if backend == "nccl" else None
     reduce = None
     if op.reduce is not None:
-        reduce = args[op.reduce].op() if origin.reduce is None else origin.reduce
+        reduce = (
+            torch_private.reduce_op(args[op.reduce]) if origin.reduce is None else origin.reduce
+        )
 
     # Loops repeat their calls, and a description costs more than all the rest.
     key = None

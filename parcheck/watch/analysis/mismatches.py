@@ -38,7 +38,7 @@ def _differs(rank: int, mine: Call, other: int, theirs: Call) -> str | None:
         return "operation"
     if mine.dtype != theirs.dtype:
         return "dtype"
-    if mine.reduce != theirs.reduce:
+    if mine.reduce and theirs.reduce and mine.reduce != theirs.reduce:
         return "reduce op"
     if mine.peer != theirs.peer and not mine.is_p2p:
         return "root"

@@ -103,6 +103,8 @@ def origin(frame: FrameType | None) -> Origin:
         op: Any = frame.f_locals.get("op") if "reduce" in function else None
         if type(op) is _RedOpType:
             reduce = int(op)
+        elif type(op) is torch.distributed.ReduceOp:
+            reduce = int(op.op)
     while frame is not None:
         code = frame.f_code
         file = code.co_filename
