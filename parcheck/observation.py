@@ -49,12 +49,20 @@ class Observation:
     results: dict[Subject, Sharded]  # the outputs or the loss, and the gradients
     placements: dict[Subject, list[Placement]]  # each member's, of each input and weight
     averaged: tuple[str, ...] = ()  # the axes over which the weights' gradients are averaged
+    # The buffers, and a training step's weights, before and after; and the caches among the inputs
+    # afterwards. Where only its values can tell a tensor's layout, that is still empty here.
+    before: dict[Subject, Sharded] = field(default_factory=dict)
+    after: dict[Subject, Sharded] = field(default_factory=dict)
+    declared: dict[str, Layout] = field(default_factory=dict)  # the buffers' layouts
 
     # Only a training step has these.
     step: int | None = None  # from 1
     microbatches: int = 1
-    before: dict[Subject, Sharded] = field(default_factory=dict)  # the weights
-    after: dict[Subject, Sharded] = field(default_factory=dict)
+    steps_on_zeros: bool = False  # a gradient of zeros reaches the optimizer, and is not just shown
+    resumed: bool = False  # it is the first after resume=
+    computing: dict[Subject, Sharded] = field(
+        default_factory=dict
+    )  # the weights, if masters differ
     norm: Sharded | None = None
     skipped: list[bool] = field(default_factory=list)  # by member
 

@@ -90,6 +90,17 @@ def autograd_node() -> tuple[int, bool]:
     return _C._autograd._get_sequence_nr() - 1, False
 
 
+def registered(module: torch.nn.Module) -> tuple[list[str], list[str]]:
+    """The keys of a module's own buffers and parameters, those that are None included."""
+    return list(module._buffers), list(module._parameters)
+
+
+def gradient_hooks(tensor: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those that see its gradient, and those that run once it has been accumulated."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    return list((hooks[0] or {}).values()), list((hooks[1] or {}).values())
+
+
 # For keeping a rank clean
 
 

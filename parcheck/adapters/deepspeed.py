@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -62,13 +62,22 @@ class DeepSpeedTrainer(Trainer):
     def params(self) -> dict[str, Tensor]:
         return {name: _whole(p) for name, p in self.engine.module.named_parameters()}
 
+    def compute_params(self) -> dict[str, Tensor]:
+        return {name: _gathered(p) for name, p in self.engine.module.named_parameters()}
+
+    def named_buffers(self) -> Iterable[tuple[str, Tensor]]:
+        return self.engine.module.named_buffers()
+
 
 def _whole(parameter: Tensor) -> Tensor:
-    from deepspeed import zero
     from deepspeed.utils import safe_get_full_fp32_param
 
     master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
-    if master is not None:
-        return master
-    with zero.GatheredParameters([parameter]):  # stage 3 shards frozen weights too
+    return _gathered(parameter) if master is None else master
+
+
+def _gathered(parameter: Tensor) -> Tensor:
+    from deepspeed import zero
+
+    with zero.GatheredParameters([parameter]):  # stage 3 shards them, the frozen ones too
         return parameter.detach().clone()

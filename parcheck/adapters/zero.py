@@ -55,3 +55,13 @@ class ZeroTrainer(Trainer):
     def params(self) -> dict[str, Tensor]:
         shards = self.optimizer.shards
         return {name: shards[p] for name, p in self.model.named_parameters() if p in shards}
+
+    def compute_params(self) -> dict[str, Tensor]:
+        return dict(self.model.named_parameters())
+
+    def named_buffers(self) -> Iterable[tuple[str, Tensor]]:
+        return self.model.named_buffers()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        state = self.optimizer.state
+        return {name: state[shard] for name, shard in self.params().items() if shard in state}

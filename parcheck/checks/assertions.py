@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from parcheck.checks import health
 from parcheck.checks.compare import compare_tensor
 from parcheck.checks.group import Mesh
 from parcheck.checks.overrides import Tolerances
 from parcheck.checks.pipeline import Check
+from parcheck.checks.strength import with_ceiling
 from parcheck.checks.transfer import LocalShard, digest, gather
 from parcheck.errors import UsageError
 from parcheck.judge import Baseline
@@ -52,7 +55,7 @@ def assert_close(
     The allowance is relative to the tensor's own scale. Returns `local`.
     """
     __tracebackhide__ = True
-    this = Check(mesh, tolerance)
+    this = Check("assert_close", mesh, tolerance)
     group = this.group
     this.overrides.require_matches([_TENSOR])
     expected = _expected(full)
@@ -77,10 +80,14 @@ def assert_close(
                 "`full` differs between ranks. Pass the whole expected tensor on every rank, and a "
                 "layout that says which piece each holds (PerRank() for a row each)"
             )
-        return [compare_tensor(actual, baseline, this.overrides)]
+        # Zeros that the user wrote down are a claim, unlike those that an oracle happens to give.
+        outcome = compare_tensor(actual, baseline, this.overrides)
+        return with_ceiling([replace(outcome, is_evidence=bool(truth.numel()))])
 
     this.settle(compare)
-    this.conclude()
+    this.conclude(
+        lambda: health.of_dtensors(group.grid, {"the tensor": (local, as_layout(layout))})
+    )
     return local
 
 
@@ -156,7 +163,7 @@ def _start(
     function: str, tensor: Tensor, axis: Axis, mesh: Mesh
 ) -> tuple[Check, list[list[int]], Tensor]:
     require_tensor(tensor, function)
-    this = Check(mesh)
+    this = Check(function, mesh, axis=axis)
     grid = this.group.grid
     axes = grid.names if axis is None else grid.axes(axis, function)
     return this, grid.groups(axes), dtensor.local(tensor).detach()

@@ -8,15 +8,32 @@ from dataclasses import replace
 from torch import Tensor
 
 from parcheck.checks.overrides import Overrides
+from parcheck.checks.strength import with_ceiling
 from parcheck.judge import Baseline
-from parcheck.judge.case import Sharded, Subject, coarsest, judge
+from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name, judge
 from parcheck.judge.outcome import Outcome
+from parcheck.layouts.pieces import widened
 from parcheck.observation import NORM, Observation
+from parcheck.oracle.fitting import best_fit
 from parcheck.oracle.reference import Reference
+from parcheck.oracle.updates import spacing
 
 WEIGHTS = Subject("update", "the weights")
 
 _DRIFT = "replicas with the same weights and gradients took different steps, and will drift apart."
+_STALE = (
+    "it is not its master weight, rounded: the step updates the masters, but they do not reach the "
+    "model. Copy or gather them back after each step."
+)
+_ZERO_FOR_NONE = (
+    "its gradient is zeros where the oracle's is None, as no rank used it. The optimizer skips "
+    "None, but for zeros it decays the weight or counts a step. Leave that gradient None."
+)
+_UNPAIRED = (
+    "the oracle changes {0}, but the ranks' side of it is not compared. Give it the oracle's name, "
+    'or map it with names=; declare its layout, as in param_layouts={{"{0}": Shard(0)}}; or, in a '
+    "Trainer, show it in named_buffers(). ignore= leaves it out."
+)
 
 
 def compare(observation: Observation, reference: Reference, overrides: Overrides) -> list[Outcome]:
@@ -26,17 +43,85 @@ def compare(observation: Observation, reference: Reference, overrides: Overrides
         ranks = [rank for rank, skipped in pairs if skipped]
         words = f"only ranks {ranks} skipped the step. All ranks must agree on an overflow."
         return [Outcome.failure(WEIGHTS, "replicas-differ", words)]
-    outcomes = list(_results(observation, reference, overrides))
+    outcomes = with_ceiling(
+        [
+            *_computing_weights(observation, overrides),
+            *_results(observation, reference, overrides),
+            *_state(reference, overrides),
+        ],
+        reference.coarsest,
+    )
     if not any(outcome.failed for outcome in outcomes):
-        outcomes += _updates(observation, reference, overrides)
+        outcomes += with_ceiling(list(_updates(observation, reference, overrides)))
     return outcomes
 
 
 def compare_tensor(sharded: Sharded, baseline: Baseline, overrides: Overrides) -> Outcome:
     if overrides.ignores(sharded.subject):
         return Outcome.noted(sharded.subject, "ignored")
+    if len(dtypes := _dtypes(sharded)) > 1:
+        listed = ", but ".join(f"{dtype} on rank {rank}" for dtype, rank in dtypes.items())
+        words = f"it is {listed}. The next collective on it would mix them up."
+        return Outcome.failure(sharded.subject, "wrong-dtype", words)
     baseline.tolerance = overrides.tolerance(sharded.subject)
     return Outcome.of(judge(sharded, baseline))
+
+
+def _dtypes(sharded: Sharded) -> dict[str, int]:
+    """With the first rank that has each. An empty piece's does not count, nor a logged number's."""
+    found: dict[str, int] = {}
+    for rank, piece in zip(sharded.grid.ranks, sharded.pieces, strict=True):
+        if piece is not None and piece.numel() and sharded.subject.kind not in ("loss", "norm"):
+            found.setdefault(dtype_name(piece.dtype), rank)
+    return found
+
+
+def _computing_weights(step: Observation, overrides: Overrides) -> Iterator[Outcome]:
+    """The oracle computes with the masters, rounded. So must the ranks."""
+    for weight, theirs in step.computing.items():
+        masters, subject = step.before[weight], Subject("computing", f"model's {weight.of}")
+        if (
+            not (theirs.dtype and theirs.dtype.is_floating_point)
+            or masters.misfit()
+            or overrides.ignores(weight)
+        ):
+            continue
+        full = masters.full()
+        fit = (theirs, None) if theirs.layout else best_fit(theirs, full)
+        if fit is not None and not fit[0].misfit():
+            # One spacing either way, as rounding may be stochastic.
+            allowed, sharded = spacing(widened(full), theirs.dtype), fit[0].to(full.device)
+            if any(((sharded.full(v) - full).abs() > allowed).any() for v in sharded.versions()):
+                yield Outcome.failure(subject, "wrong-update", _STALE)
+
+
+def _state(reference: Reference, overrides: Overrides) -> list[Outcome]:
+    outcomes, would_miss = [], []
+    for subject, sharded in reference.state.items():
+        baseline, earlier = reference.baselines[subject], reference.earlier.get(subject)
+        if overrides.ignores(subject):
+            outcomes.append(Outcome.noted(subject, "ignored"))
+        elif sharded is None:
+            outcomes.append(Outcome.noted(subject, "weak", _UNPAIRED.format(subject.of)))
+        else:
+            _allow_own_dtype(baseline, sharded, reference)
+            outcomes.append(compare_tensor(sharded, baseline, overrides))
+            if earlier is None or earlier.shape != baseline.truth.shape:
+                would_miss.append(False)
+            elif not widened(earlier).to(baseline.truth).equal(baseline.truth):
+                would_miss.append(baseline.accepts(earlier))
+    if would_miss and all(would_miss):
+        words = (
+            "the buffers change by less than their rounding, so ones that never move would pass."
+        )
+        outcomes.append(Outcome.noted(Subject("state", "the buffers"), "weak", words))
+    return outcomes
+
+
+def _allow_own_dtype(baseline: Baseline, sharded: Sharded, reference: Reference) -> None:
+    """A result may be rounded to the test's dtype where the oracle's is not, but to no less."""
+    if baseline.dtype is not None and sharded.dtype in reference.dtypes:
+        baseline.dtype = coarsest(baseline.dtype, sharded.dtype)
 
 
 def _results(
@@ -53,11 +138,10 @@ def _results(
     untied = _untied(observation, reference)
     for subject, sharded in observation.results.items():
         if overflowed and subject.kind == "gradient":
+            yield Outcome.noted(subject, "unjudged", "it overflowed, and the step was skipped.")
             continue
         baseline = reference.baselines[subject]
-        # A result may be rounded to the test's dtype where the oracle's is not, but to no less.
-        if baseline.dtype is not None and sharded.dtype in reference.dtypes:
-            baseline.dtype = coarsest(baseline.dtype, sharded.dtype)
+        _allow_own_dtype(baseline, sharded, reference)
         outcome = compare_tensor(sharded, baseline, overrides)
         copies = next((names for names in untied if subject.of in names), None)
         yield outcome.because("untied-weights", _are_untied(copies)) if copies else outcome
@@ -93,10 +177,19 @@ def _updates(step: Observation, reference: Reference, overrides: Overrides) -> I
         before, after = (each[Subject("weight", subject.of)] for each in (step.before, step.after))
         outcome = compare_tensor(_difference(subject, before, after), baseline, overrides)
         if step.skipped[0]:
+            if outcome.record.verdict == "pass":
+                outcome = outcome.with_verdict("unjudged", "the step was skipped.")
             yield outcome.because("wrong-update", "the step was skipped, yet it changed.")
             continue
+        gradient = step.results[Subject("gradient", subject.of)]
+        is_spurious = (
+            step.steps_on_zeros and subject.of in reference.unused and not gradient.is_none
+        )
+        if is_spurious and outcome.record.verdict != "ignored" and reference.minds_zero(subject.of):
+            yield Outcome.failure(subject, "wrong-update", _ZERO_FOR_NONE)
+            continue
         yield outcome
-        sources = before, step.results[Subject("gradient", subject.of)]
+        sources = before, gradient
         drifted = len(after.versions()) > max(len(each.versions()) for each in sources)
         if drifted and outcome.record.verdict not in ("fail", "ignored"):
             replicas = Subject("replicas", f"weight {subject.of}")

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from parcheck.checks import health
 from parcheck.checks.golden import hold_oracle
@@ -13,26 +15,32 @@ from parcheck.checks.group import Mesh
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.outputs import Outputs, subject_at
 from parcheck.checks.overrides import Globs, Tolerances
-from parcheck.checks.parameters import Parameters, settled_parameters
+from parcheck.checks.parameters import settled_parameters
 from parcheck.checks.passes import Pass, observe
 from parcheck.checks.pipeline import Check
 from parcheck.checks.reruns.server import RerunServer
+from parcheck.checks.start import pair
 from parcheck.errors import UsageError
 from parcheck.goldens.store import GoldenStore
-from parcheck.judge.case import coarsest
+from parcheck.judge.case import Subject, coarsest
+from parcheck.judge.outcome import Outcome
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names
-from parcheck.oracle.reference import probe
 from parcheck.oracle.runs import Truth
 from parcheck.watch import recorder
+
+_NO_GRADIENTS = (
+    "under torch.inference_mode() neither side has gradients. Call check outside it, or pass "
+    "backward=False."
+)
 
 
 def check(
     parallel: Callable[..., Any],
     oracle: Callable[..., Any],
-    inputs: Any = (),
+    inputs: Tensor | Sequence[object] | Mapping[str, object] = (),
     *,
     input_layouts: Layouts = None,
     output_layouts: Layouts = None,
@@ -43,7 +51,7 @@ def check(
     parallel_call: Callable[..., Any] | None = None,
     names: Names = None,
     backward: bool = True,
-    grad_outputs: Any = None,
+    grad_outputs: Tensor | float | Sequence[object] | Mapping[str, object] | None = None,
     grad_average: bool | str | Sequence[str] | None = None,
     after_backward: Callable[[Any], Any] | None = None,
     truth: Truth = None,
@@ -62,9 +70,22 @@ def check(
     every rank. docs/checks.md describes the options.
     """
     __tracebackhide__ = True
+    this = Check(
+        "check",
+        mesh,
+        tolerance,
+        ignore,
+        input_layouts=input_layouts,
+        output_layouts=output_layouts,
+        param_layouts=param_layouts,
+        load=load,
+        backward=backward,
+        grad_average=grad_average,
+        compute_dtype=compute_dtype,
+        golden=golden,
+    )
     if not callable(parallel):
         raise UsageError(f"the parallel side must be a function or a module, not {parallel!r}")
-    this = Check(mesh, tolerance, ignore)
     group, overrides = this.group, this.overrides
     seed = this.scope.seed if golden is None else golden  # a golden holds under any --seed
     single = Oracle(oracle, call, truth, compute_dtype, recorder.forbidden)
@@ -78,24 +99,26 @@ def check(
     dtype = coarsest(compute_dtype, *dtypes)
     store = None if golden is None else GoldenStore(this.scope, golden, dtype)
 
-    weights = Parameters(group, overrides, single, names)
-    digests = given.digests() | upstream.digests()
-    weights.pair(settled_parameters(parallel), param_layouts, digests, load)
-    if load:
-        weights.load(parallel)
-    start = weights.compare(weights.of(parallel))
-    this.settle(lambda: start)
-
-    outputs = Outputs(group, overrides, lambda: probe(single, given.full, backward), output_layouts)
+    digests, tensors = given.digests() | upstream.digests(), partial(settled_parameters, parallel)
+    weights, buffers = pair(
+        this, parallel, tensors, single, given.full, digests, param_layouts, names, load
+    )
+    single, before = weights.oracle, buffers.gather(parallel)
+    probe = partial(this.probe, single, given.full, before, backward)
+    outputs = Outputs(group, overrides, probe, output_layouts)
     run = Pass(
         group, parallel, parallel_call or call, given, weights, outputs.shards, after_backward, axes
     )
-    observation = observe(run, outputs, backward, grad_outputs, seed)
+    observation = observe(run, outputs, buffers, before, backward, grad_outputs, seed)
     returned = map(subject_at, trees.leaves(run.returned))
-    subjects = [*outputs.subjects, *returned, *observation.results, *weights.subjects("weight")]
-    group.on_root(lambda: overrides.require_matches(subjects))
-    reference = this.verify(observation, single, RerunServer(run))
-    this.conclude(lambda: health.of_pass(observation, single))
+    known = [*outputs.subjects, *returned, *observation.results, *observation.after]
+    known += [Subject("input", given.full.name((key,))) for key in trees.outline(values)]
+    group.on_root(lambda: overrides.require_matches([*known, *weights.subjects("weight")]))
+    reference = this.verify(observation, single, RerunServer(run, before))
+    trains = run.differentiable or any(each.requires_grad for each in single.parameters.values())
+    if backward and trains and torch.is_inference_mode_enabled():
+        this.record([Outcome.noted(Subject("gradient", "anything"), "weak", _NO_GRADIENTS)])
+    this.conclude(lambda: health.of_pass(run, outputs, observation, this.outcomes))
     if store is not None:
         this.settle(lambda: hold_oracle(store, single, observation, reference, overrides))
     return run.returned

@@ -14,6 +14,7 @@ from parcheck.checks.compare import compare_tensor
 from parcheck.checks.group import Group, Mesh
 from parcheck.checks.overrides import Overrides, Tolerances
 from parcheck.checks.pipeline import Check
+from parcheck.checks.strength import with_ceiling
 from parcheck.checks.transfer import LocalShard, gather
 from parcheck.errors import UsageError
 from parcheck.goldens.file import Golden, storable
@@ -43,7 +44,7 @@ def golden(
     `--update-golden` records it. Flat and Select need the full `shape`. Returns `tensor`.
     """
     __tracebackhide__ = True
-    this = Check(mesh, tolerance)
+    this = Check("golden", mesh, tolerance, name=name)
     group, declared = this.group, as_layout(layout)
     if tensor is not None:
         require_tensor(tensor, "golden")
@@ -74,7 +75,8 @@ def golden(
             baseline = few_roundings(stored, dtype, len(group.grid))
             yield compare_tensor(sharded, baseline, this.overrides)
 
-        return store.hold(new, compare)
+        held = with_ceiling(store.hold(new, compare))
+        return [replace(outcome, is_evidence=bool(full.numel())) for outcome in held]
 
     this.settle(hold)
     this.conclude()
@@ -109,9 +111,8 @@ def hold_oracle(
 
     Truths are compared, not the parallel results, as they are the same on every device and world.
     """
-    baselines = {
-        s.name: each for s, each in reference.baselines.items() if not overrides.ignores(s)
-    }
+    # State is left out: golden files of format 1 have none.
+    baselines = {s.name: reference.baselines[s] for s in seen.results if not overrides.ignores(s)}
     truths = {name: baseline.truth for name, baseline in baselines.items()}
     upstream = {path: terms.full for path, terms in seen.upstream.items()}
     # Rounded terms depend on the world, so the stored truth starts from the values as given.

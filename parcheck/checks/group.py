@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from parcheck.channel import Channel, among, require_process_group
 from parcheck.checks import scope
-from parcheck.errors import UsageError
+from parcheck.errors import Mismatch, UsageError
 from parcheck.layouts import Grid
 
 Mesh = DeviceMesh | dist.ProcessGroup | Mapping[str, DeviceMesh | dist.ProcessGroup] | None
@@ -38,31 +39,49 @@ class Group:
         return self.channel.is_root
 
     def on_each(self, work: Callable[[], Any]) -> list[Any]:
-        """Every member's result. A refusal on any rank is raised on all."""
-        result, refusal = _attempt(work)
-        answers = self.channel.all_gather([result, refusal and str(refusal)])
-        _raise_first(refusal, [words for _, words in answers])
+        """Every member's result. An exception on any rank is raised on all."""
+        __tracebackhide__ = True
+        result, error = _attempt(work)
+        answers = self.channel.all_gather([result, _described(error)])
+        _raise_first(error, [words for _, words in answers])
         return [result for result, _ in answers]
 
     def on_root(self, work: Callable[[], Any]) -> Any:
-        """The root's result, on every member, and likewise its refusal."""
-        result, refusal = _attempt(work) if self.is_root else (None, None)
-        result, words = self.channel.broadcast([result, refusal and str(refusal)])
-        _raise_first(refusal, [words])
+        """The root's result, on every member, and likewise its exception."""
+        __tracebackhide__ = True
+        result, error = _attempt(work) if self.is_root else (None, None)
+        result, words = self.channel.broadcast([result, _described(error)])
+        _raise_first(error, [words])
         return result
 
 
-def _attempt(work: Callable[[], Any]) -> tuple[Any, UsageError | None]:
+def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
     try:
         return work(), None
-    except UsageError as error:
+    except Exception as error:
         return None, error
 
 
-def _raise_first(own: UsageError | None, refusals: list[str | None]) -> None:
+def _described(error: Exception | None) -> list[Any] | None:
+    if isinstance(error, Mismatch):
+        return ["mismatch", str(error), error.cause, error.tensors, error.line]
+    if error is None or isinstance(error, UsageError):
+        return error and ["usage", str(error)]  # type: ignore[return-value]
+    return [
+        "other",
+        f"rank {dist.get_rank()} raised:\n{''.join(traceback.format_exception(error))}",
+    ]
+
+
+def _raise_first(own: Exception | None, errors: list[list[Any] | None]) -> None:
     __tracebackhide__ = True
-    if first := next(filter(None, refusals), None):
-        raise UsageError(first) from (own.__cause__ if own else None)
+    match next(filter(None, errors), None):
+        case ["usage", words]:
+            raise UsageError(words) from (own.__cause__ if own else None)
+        case ["mismatch", *fields]:
+            raise own or Mismatch(*fields)
+        case [_, words]:
+            raise own or RuntimeError(words)
 
 
 def _grid(mesh: Any) -> Grid:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -13,10 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from parcheck.checks import scope
-from parcheck.judge.case import Subject
-from parcheck.layouts import Replicate, dtensor
+from parcheck.checks.outputs import Outputs
+from parcheck.checks.parameters import Parameters
+from parcheck.checks.passes import Pass
+from parcheck.judge.case import Subject, coarsest, dtype_name
+from parcheck.judge.outcome import Outcome
+from parcheck.layouts import Grid, Layout, Replicate, dtensor, trees
 from parcheck.layouts.cuts import Elements
-from parcheck.observation import Inputs, Observation
+from parcheck.observation import Inputs, Observation, by_name
 from parcheck.oracle import Oracle
 from parcheck.oracle.guards import graph_nodes
 from parcheck.watch import recorder
@@ -33,16 +37,70 @@ _EQUAL_TOKENS = (
 )
 
 
-def of_pass(seen: Observation, oracle: Oracle) -> Iterator[str]:
+def of_pass(
+    run: Pass, outputs: Outputs, seen: Observation, outcomes: Sequence[Outcome]
+) -> Iterator[str]:
+    oracle, returned = run.parameters.oracle, trees.leaves(run.returned)
+    yield from _of_dtypes(outputs, seen)
+    declared = {out.subject.name: (returned.get(out.path), out.layout) for out in outputs.compared}
+    yield from of_dtensors(seen.grid, declared | _weights(run.parameters, run.parallel))
+    yield from _of_idle(outcomes, oracle)
     if len(seen.grid) == 1:
         return
     yield from _of_any(seen, oracle)
     shards = _shards(seen)
     if _are_alike(shards) or (seen.grid.size(seen.averaged) > 1 and not _is_split(seen.inputs)):
         yield _SAME_INPUT
-    outputs = [each for subject, each in seen.results.items() if subject in seen.outputs]
-    if all(not out.placements[0].full_shape for out in outputs) and _count_equally(shards, False):
+    results = [each for subject, each in seen.results.items() if subject in seen.outputs]
+    if all(not out.placements[0].full_shape for out in results) and _count_equally(shards, False):
         yield _EQUAL_TOKENS
+
+
+def _of_dtypes(outputs: Outputs, seen: Observation) -> Iterator[str]:
+    for out in outputs.compared:
+        ours, theirs = seen.results[out.subject].dtype, out.dtype
+        if ours is None or ours == theirs or not coarsest(ours):
+            continue
+        said = f"{out.subject.name} is {dtype_name(ours)}, but the oracle's is {dtype_name(theirs)}"
+        if not coarsest(theirs):
+            yield f"{said}: floats hold large integers only roughly, and cannot index."
+        elif ours.itemsize < theirs.itemsize or torch.finfo(ours).eps > torch.finfo(theirs).eps:
+            yield f"{said}: what follows gets fewer digits than on one device."
+
+
+def of_dtensors(grid: Grid, declared: Mapping[str, tuple[Any, Layout]]) -> Iterator[str]:
+    odd = [name for name, each in declared.items() if dtensor.contradicts(*each, grid, 0)]
+    if odd:
+        tensor, layout = declared[odd[0]]
+        yield (
+            f"{odd[0]} is declared {layout}, but is a DTensor with the placements "
+            f"{tensor.placements}, by which it was read. Mend the one that is wrong."
+        )
+
+
+def _weights(weights: Parameters, parallel: Any) -> dict[str, tuple[Any, Layout]]:
+    own = weights.of(parallel)
+    return {name: (own.get(name), layout) for name, layout in weights.layouts.items()}
+
+
+def _of_idle(outcomes: Sequence[Outcome], oracle: Oracle) -> Iterator[str]:
+    gradients = [each for each in outcomes if each.record.kind == "gradient"]
+    tested = {g.record.name for g in gradients if g.is_evidence or g.record.verdict == "ignored"}
+    untested = {each.record.name for each in gradients} - tested
+    idle = [
+        name
+        for name, weight in oracle.parameters.items()
+        if weight.requires_grad and weight.numel() and Subject("gradient", name).name in untested
+    ]
+    if idle:
+        yield (
+            f"no input exercised {_listed(idle, 8)}: the oracle's gradient is None or zero, so "
+            "any code would pass there. Use inputs that reach them, or leave them out with ignore=."
+        )
+
+
+def _listed(names: Sequence[str], most: int) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 @dataclass
@@ -54,6 +112,7 @@ class TrainingHealth:
     _steps: list[Observation] = field(default_factory=list)  # without their results
     _largest_norm: float = 0.0
     _is_cross_entropy: bool = False
+    _hides_masters: bool = False
 
     def watching(self, loss: Callable[..., Any]) -> Callable[..., Any]:
         def watched(*args: Any) -> Any:
@@ -65,13 +124,25 @@ class TrainingHealth:
 
         return watched
 
-    def note(self, step: Observation) -> None:
-        self._steps.append(replace(step, results={}, before={}, after={}))
+    def note(self, step: Observation, oracle: Oracle) -> None:
+        self._hides_masters |= not step.computing and any(
+            each.dtype and each.dtype.itemsize > oracle.parameters[name].itemsize
+            for name, each in by_name(step.before, "weight").items()
+        )
+        self._steps.append(replace(step, results={}, before={}, after={}, computing={}))
         if self.clip is not None and self._largest_norm <= self.clip:
             norm = math.hypot(*(float(g.full().float().norm()) for g in step.gradients.values()))
             self._largest_norm = max(self._largest_norm, norm if math.isfinite(norm) else 0.0)
 
-    def warnings(self, oracle: Oracle) -> Iterator[str]:
+    def warnings(self, weights: Parameters, outcomes: Sequence[Outcome]) -> Iterator[str]:
+        oracle = weights.oracle
+        yield from of_dtensors(self._steps[0].grid, _weights(weights, self.parallel))
+        yield from _of_idle(outcomes, oracle)
+        if self._hides_masters:
+            yield (
+                "the Trainer shows master weights, but not those that compute, so masters that "
+                "never reach the model may pass. Give it compute_params()."
+            )
         if len(self._steps) == 1:
             yield (
                 "a single step hides stale weights, wrong optimizer state and gradients that are "
@@ -116,7 +187,7 @@ def _of_any(seen: Observation, oracle: Oracle) -> Iterator[str]:
     names = [subject.of for subject in seen.placements if subject.kind == "weight"]
     constant = [name for name in names if _is_neutral(oracle.parameters[name])]
     if constant:
-        listed = ", ".join(constant[:3]) + f" and {len(constant) - 3} more" * (len(constant) > 3)
+        listed = _listed(constant, 3)
         yield (
             f"zero biases and unit norm weights ({listed}) hide a bias added on every rank and a "
             "weight cut wrongly. Call parcheck.randomize(oracle) before sharding it."

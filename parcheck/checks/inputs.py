@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from parcheck.checks.group import Group
@@ -15,23 +16,31 @@ from parcheck.layouts import dtensor, trees
 from parcheck.layouts.pieces import seed_for, split_terms
 from parcheck.layouts.trees import Layouts, Path
 from parcheck.observation import Inputs
+from parcheck.oracle import state
 from parcheck.oracle.runs import with_leaves
 
 SAME_INPUTS = (
-    "Inputs are full values, the same on every rank: draw them with ctx.randn, and let "
-    "input_layouts give each rank its piece (PerRank() for data of its own)"
+    "Inputs are full values, the same on every rank, requires_grad too: draw them with "
+    "ctx.randn, and let input_layouts give each rank its piece (PerRank() for data of its own)"
 )
 
 
 class LocalInputs:
     def __init__(self, group: Group, values: Any, layouts: Layouts, seed: object):
+        # The ranks' pass may change an object, such as a cache, before the oracle gets to see it.
+        self._unused, values = values, state.copy_objects(values, lambda t: t.detach().clone())
         self.full = Inputs(values, trees.broadcast(layouts, values, "input_layouts"), {})
-        self.placements = {}
+        self._group, self.placements = group, {}
         for path, tensor in self.full.tensors.items():
             if dtensor.is_dtensor(tensor):
                 raise UsageError(
                     f"{self.full.name(path)} is a DTensor, but inputs are full values: pass its "
                     ".full_tensor(), and wrap the piece with DTensor.from_local in parallel_call="
+                )
+            if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+                raise UsageError(
+                    f"{self.full.name(path)} is sparse, nested or has no values, and parcheck "
+                    "cuts only dense tensors. Pass a dense one, and convert it in call="
                 )
             placement = self.full.layouts[path].placement(tensor.shape, group.grid, group.me)
             self.placements[path] = placement
@@ -39,15 +48,20 @@ class LocalInputs:
 
     def digests(self) -> dict[str, str]:
         return {
-            self.full.name(path): digest(value) if isinstance(value, Tensor) else repr(value)
+            self.full.name(path): f"{digest(value)}{value.requires_grad}"
+            if isinstance(value, Tensor)
+            else repr(value)
             for path, value in trees.leaves(self.full.values).items()
             if isinstance(value, Tensor | int | float | str)
         }
 
     def pieces(self) -> tuple[Any, dict[Path, Tensor]]:
         """New copies of this rank's pieces, and the leaves that will receive their gradients."""
-        terms = self.full.terms
-        return with_leaves(self.full.values, lambda at, _: terms[at].piece(self.placements[at]))
+        terms, values = self.full.terms, self._unused
+        if values is None:  # a rerun; the first pass had the user's own objects
+            values = state.copy_objects(self.full.values, lambda tensor: tensor.detach().clone())
+        self._unused = None
+        return with_leaves(values, lambda at, _: terms[at].piece(self.placements[at]))
 
     def outline(self) -> list[LocalShard]:
         """Where this rank's pieces lie, without their values."""
@@ -56,12 +70,16 @@ class LocalInputs:
             for at, own in self.placements.items()
         ]
 
-
-def refuse_differing(group: Group, digests: Sequence[Mapping[str, str]], fix: str) -> None:
-    """`digests` has each member's. The oracle runs on one rank, so it must be the same on all."""
-    for rank, theirs in zip(group.grid.ranks, digests, strict=True):
-        for name in {**digests[0], **theirs}:
-            if theirs.get(name) != digests[0].get(name):
-                raise UsageError(
-                    f"{name} differs between rank {group.grid.ranks[0]} and rank {rank}. {fix}"
-                )
+    def afterwards(self, pieces: Any) -> list[LocalShard]:
+        """The outline, with the pieces that a pass has changed, and with what objects now hold."""
+        shards = dict(zip(self.placements, self.outline(), strict=True))
+        for path, value in state.contents(pieces).items():
+            tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value))
+            if path not in shards:
+                subject = Subject("input", self.full.name(path))
+                shards[path] = LocalShard.unplaced(subject, tensor, self._group)
+            elif not self.full.tensors[path].requires_grad:
+                placement, terms = self.placements[path], self.full.terms[path].terms
+                if not state.same_bits(tensor, placement.take(terms[placement.term])):
+                    shards[path].piece = dtensor.local(tensor).detach()
+        return list(shards.values())

@@ -76,8 +76,8 @@ class Outputs:
             and path not in known
             and not self._overrides.ignores(subject_at(path))
         ]
-        if extra and any(shard.placement.held for shard in shards):
-            names = ", ".join(out.subject.name for out in self.compared)
+        if extra and (not shards or any(shard.placement.held for shard in shards)):
+            names = ", ".join(out.subject.name for out in self.compared) or "nothing to compare"
             raise UsageError(
                 f"the parallel side returns {', '.join(extra)}, but the oracle returns {names}. "
                 "Make them return the same with call= or parallel_call=, or use ignore="

@@ -52,7 +52,7 @@ class Overrides:
                 )
 
     def require_matches(self, subjects: Iterable[Subject]) -> None:
-        names = [name for subject in subjects for name in (subject.of, subject.name)]
+        names = [name for subject in subjects for name in _names(subject)]
         refuse_unmatched("tolerance", self._tolerances if self._by_name else (), names)
         refuse_unmatched("ignore", self._ignored, names)
 
@@ -63,5 +63,12 @@ class Overrides:
         return any(_means(glob, subject) for glob in self._ignored)
 
 
+def _names(subject: Subject) -> list[str]:
+    """An input's name also covers all that an object holds."""
+    whole = subject.of.partition(".")[0]
+    outer = [whole, Subject("input", whole).name] if subject.kind == "input" else []
+    return [subject.of, subject.name, *outer]
+
+
 def _means(glob: Any, subject: Subject) -> bool:
-    return isinstance(glob, str) and (matches(subject.of, glob) or matches(subject.name, glob))
+    return isinstance(glob, str) and any(matches(name, glob) for name in _names(subject))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parcheck.checks.agreement import refuse_differing
 from parcheck.checks.compare import compare_tensor
 from parcheck.checks.group import Group
 from parcheck.checks.inference import infer_layouts
-from parcheck.checks.inputs import SAME_INPUTS, refuse_differing
+from parcheck.checks.inputs import SAME_INPUTS
 from parcheck.checks.overrides import Overrides, matches, refuse_unmatched
 from parcheck.checks.transfer import LocalShard, digest, gather
 from parcheck.errors import UsageError
@@ -22,12 +24,12 @@ from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Layout, as_layout, dtensor, infer
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
-from parcheck.oracle.names import Names, oracle_name, unwrapped
+from parcheck.oracle.names import Names, oracle_name
 from parcheck.results import Comparison
 
 _SAME_WEIGHTS = (
-    "Every rank must build the same oracle: seed the ranks alike before building it, "
-    "and do not share its tensors with the parallel side"
+    "Every rank must build the same oracle, requires_grad too: seed the ranks alike before "
+    "building it, and do not share its tensors with the parallel side"
 )
 
 
@@ -48,16 +50,24 @@ class Parameters:
         self._group, self._overrides, self.oracle, self.names = group, overrides, oracle, names
         self._full = oracle.parameters
         self.layouts: dict[str, Layout] = {}
+        self.buffer_layouts: dict[str, Layout] = {}  # those that are declared
         self._holds: set[str] = set()
         self._inferred: set[str] = set()
 
     def subjects(self, *kinds: str) -> list[Subject]:
         """All that `tolerance=` and `ignore=` may name, on either side."""
-        return [Subject(kind, name) for name in self._every_name for kind in kinds]
+        of_weights = [Subject(kind, name) for name in self._every_name for kind in kinds]
+        return [*of_weights, *(Subject("buffer", name) for name in self.oracle.buffer_names)]
 
     def rename(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
         named = ((oracle_name(n, self._full, self.names), t) for n, t in tensors.items())
         return {name: tensor for name, tensor in named if name is not None and tensor is not None}
+
+    def on(self, group: Group, tensors: Mapping[str, Tensor]) -> Parameters:
+        """The same layouts for another model, which may span other ranks."""
+        twin = copy.copy(self)
+        twin._group, twin._holds = group, set(self.rename(tensors))
+        return twin
 
     def of(self, parallel: Any) -> dict[str, Tensor]:
         return self.rename(settled_parameters(parallel))
@@ -78,6 +88,12 @@ class Parameters:
         self._holds = set(own)
         self._every_name = [*self._full, *(name for each in said for name in each["extra"])]
         declared = self._declared(declared)
+        self.buffer_layouts = {
+            name: layout
+            for name in self.oracle.buffer_names
+            for glob, layout in reversed(declared)
+            if matches(name, glob)
+        }
         to_infer = {}
         for name in self._listed(holdings):
             layout = next(
@@ -113,6 +129,8 @@ class Parameters:
             theirs = oracle_name(name, self._full, self.names)
             if theirs is None or self._overrides.ignores(Subject("weight", theirs)):
                 continue
+            if theirs in self.oracle.moving:
+                continue
             if theirs not in self._full and (
                 tensor.requires_grad or not isinstance(tensor, nn.Parameter)
             ):
@@ -124,6 +142,10 @@ class Parameters:
             if own[theirs] is not tensor:
                 raise UsageError(f"two parameters, {name} among them, are both named {theirs}")
         for name, weight in self._full.items():
+            if weight.layout != torch.strided:
+                raise UsageError(
+                    f"the oracle's {name} is sparse, which parcheck cannot cut or compare"
+                )
             if dtensor.is_dtensor(weight) or weight.is_meta:
                 raise UsageError(
                     f"the oracle's {name} is sharded or has no values: keep a plain single-device "
@@ -131,7 +153,9 @@ class Parameters:
                 )
         first: dict[int, str] = {}
         return {
-            "oracle": {f"the oracle's {n}": digest(w) for n, w in self._full.items()},
+            "oracle": {
+                f"the oracle's {n}": f"{digest(w)}{w.requires_grad}" for n, w in self._full.items()
+            },
             "extra": [name for name in own if name not in self._full],
             "own": {
                 name: {
@@ -167,7 +191,7 @@ class Parameters:
             return []
         if not isinstance(declared, Mapping):
             return [("*", as_layout(declared))]
-        refuse_unmatched("param_layouts", declared, self._full)
+        refuse_unmatched("param_layouts", declared, [*self._full, *self.oracle.buffer_names])
         return [(glob, as_layout(layout)) for glob, layout in declared.items()]
 
     def shard(
@@ -179,10 +203,8 @@ class Parameters:
         shard = LocalShard.of(Subject(kind, name), placed, layout, full.shape, self._group)
         if name in self._inferred and name not in self._holds:
             shard.placement = replace(shard.placement, held=False)
-        if tensor is None and kind == "gradient" and shard.placement.held:
-            shard.piece = (full if shard.piece is None else shard.piece).new_zeros(
-                shard.placement.shape
-            )
+        if tensor is None and kind == "gradient":
+            shard.piece, shard.zeros = None, (full if like is None else like).dtype
         if name in self._inferred and layout.steps and not dtensor.is_dtensor(placed):
             shard.layout += ", inferred"
         return shard
@@ -196,20 +218,13 @@ class Parameters:
         return [self.shard("gradient", n, found.get(n), own.get(n)) for n in self.layouts]
 
     def load(self, parallel: Any) -> None:
-        """Copy the oracle's weights in through the layouts, and the buffers of the same shape."""
+        """Copy the oracle's weights in through the layouts."""
         for shard in self.weights(self.of(parallel)):
             placement, full = shard.placement, self._full[shard.subject.of].detach()
             if shard.piece is not None and shard.piece.shape == placement.shape:
                 # The first term of a sum takes all of it, which is exact; a mean's take it each.
                 is_zero = placement.term > 0 and placement.weight == 1
                 shard.piece.copy_(placement.take(full) * (not is_zero))
-        oracle = self.oracle.target
-        if isinstance(parallel, nn.Module) and isinstance(oracle, nn.Module):
-            buffers = {unwrapped(name): buffer for name, buffer in oracle.named_buffers()}
-            for name, buffer in parallel.named_buffers():
-                theirs = buffers.get(oracle_name(name, buffers, None) or "")
-                if theirs is not None and theirs.shape == buffer.shape and type(buffer) is Tensor:
-                    buffer.copy_(theirs)
 
     def compare(self, own: Mapping[str, Tensor], masters: bool = False) -> list[Outcome]:
         """On the root, whether the ranks start from the oracle's weights.

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.outputs import Outputs
@@ -42,7 +43,8 @@ class Pass:
         pieces, self._leaves = self.inputs.pieces()
         if prepare is not None:
             pieces, self._leaves = with_leaves(pieces, lambda _, tensor: prepare(tensor))
-        self.returned = invoke(self.parallel, self.call, pieces)
+        self.pieces = pieces
+        self.returned = dtensor.summable(invoke(self.parallel, self.call, pieces))
         return self.returned
 
     @torch.enable_grad()
@@ -86,8 +88,7 @@ class Pass:
         subject, full = Subject("gradient", inputs.name(path)), inputs.tensors[path]
         layout = inputs.layouts[path].gradient()
         shard = LocalShard.of(subject, gradient, layout, full.shape, self.group)
-        if gradient is None and shard.placement.held:
-            shard.piece = full.new_zeros(shard.placement.shape)
+        shard.zeros = full.dtype if gradient is None else None
         return shard
 
 
@@ -96,9 +97,15 @@ def _edges(tensors: dict[Path, Tensor]) -> list[Any]:
 
 
 def observe(
-    run: Pass, outputs: Outputs, with_backward: bool, grad_outputs: Any, seed: object
+    run: Pass,
+    outputs: Outputs,
+    buffers: Buffers,
+    before: dict[Subject, Sharded],
+    with_backward: bool,
+    grad_outputs: Any,
+    seed: object,
 ) -> Observation:
-    """Run the pass on every rank, and bring its results to the root."""
+    """Run the pass on every rank, and bring it to the root. `before` are the buffers so far."""
     group, shards = run.group, []
     for weight in settled_parameters(run.parallel).values():
         weight.grad = None
@@ -125,10 +132,22 @@ def observe(
     weights = [
         replace(s, piece=None) for s in run.parameters.weights(run.parameters.of(run.parallel))
     ]
-    given = gather(group, [*run.inputs.outline(), *weights])
-    placements = {subject: each.placements for subject, each in given.items()}
+    given = gather(group, [*run.inputs.afterwards(run.pieces), *weights])
+    placements = {subject: each.placements for subject, each in given.items() if each.layout}
+    after = {s: each for s, each in given.items() if s.kind == "input"} | buffers.gather(
+        run.parallel
+    )
     return Observation(
-        group.grid, run.inputs.full, outputs.subjects, upstream, results, placements, run.averaged
+        group.grid,
+        run.inputs.full,
+        outputs.subjects,
+        upstream,
+        results,
+        placements,
+        run.averaged,
+        before,
+        after,
+        buffers.declared,
     )
 
 

@@ -4,44 +4,69 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
 from parcheck.checks import dump, scope
+from parcheck.checks.agreement import require_same_call
 from parcheck.checks.compare import compare
 from parcheck.checks.group import Group, Mesh
 from parcheck.checks.overrides import Globs, Overrides, Tolerances
 from parcheck.checks.reruns.server import RerunServer
+from parcheck.checks.strength import shortfalls
 from parcheck.diagnose.explain import Diagnosis
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.search import FailedRun
-from parcheck.errors import HiddenBugWarning, Mismatch, UsageError
+from parcheck.errors import HiddenBugWarning, Mismatch
+from parcheck.judge.case import Sharded, Subject
 from parcheck.judge.outcome import Outcome
-from parcheck.observation import Observation
+from parcheck.observation import Inputs, Observation
 from parcheck.oracle import Oracle
-from parcheck.oracle.reference import Reference, reference
+from parcheck.oracle.following import FollowedState
+from parcheck.oracle.reference import Reference, probe
 from parcheck.oracle.updates import Updates
-from parcheck.results import Comparison
 
 _REMEMBERED = 1 << 25  # weights times steps: the diagnosis gets all the steps of a small model
 # The search for a cause begins nothing new after these seconds and this many times the check's own.
 # At twice that it counts as hung, and the controller ends it.
 _SEARCH_SECONDS, _SEARCH_TIMES, _GRACE = 15, 4, 2
+_MOST_NOTES = 4
 
 
 class Check:
     """One call of a check. Every rank calls each method; only the root has the comparisons."""
 
-    def __init__(self, mesh: Mesh, tolerance: Tolerances = None, ignore: Globs = None):
+    def __init__(
+        self,
+        function: str,
+        mesh: Mesh,
+        tolerance: Tolerances = None,
+        ignore: Globs = None,
+        **options: Any,
+    ):
+        """`options` are the others on which the ranks must agree."""
         self.group = Group.of(mesh)
+        ignore = ignore if ignore is None or isinstance(ignore, str) else sorted(ignore, key=repr)
+        require_same_call(
+            self.group, function, {"tolerance": tolerance, "ignore": ignore, **options}
+        )
         self.overrides = Overrides(tolerance, ignore)
         self.scope = scope.current()
         self.number = self.scope.checks
         self.scope.checks += 1
         self._began = time.monotonic()
-        self._records: list[Comparison] = []
+        self.followed = FollowedState()
+        self.outcomes: list[Outcome] = []
         self._history: list[Observation] = []
+        self._probed: Any = None
+
+    def probe(
+        self, oracle: Oracle, inputs: Inputs, before: Mapping[Subject, Sharded], with_backward: bool
+    ) -> Any:
+        """On the root: what the oracle returns. Its next run must return the same."""
+        self._probed = probe(self.followed.start(oracle, before), inputs, with_backward)
+        return self._probed
 
     def verify(
         self,
@@ -53,14 +78,17 @@ class Check:
         """Hold a pass or a step to the oracle. Only the root's reference has anything."""
         __tracebackhide__ = True
         size = sum(weight.numel() for weight in oracle.parameters.values())
-        self._history = [*self._history, observation][-max(1, _REMEMBERED // max(size, 1)) :]
-        found = Reference({}, ())
+        earlier = [each for each in self._history if each.grid == observation.grid]
+        self._history = [*earlier, observation][-max(1, _REMEMBERED // max(size, 1)) :]
+        oracle, found = self.followed.start(oracle, observation.before), Reference({}, ())
+        probed, self._probed = self._probed, None
 
         def outcomes() -> list[Outcome]:
             nonlocal found
-            found = reference(oracle, observation)
+            found = self.followed.reference(oracle, observation, self.overrides.ignores, probed)
             if updates is not None:
                 found.updates = updates.baselines(observation, found.unused)
+                found.minds_zero = updates.minds_zero
             return compare(observation, found, self.overrides)
 
         self.settle(outcomes, FailedRun(oracle, self._history, updates), server)
@@ -107,14 +135,15 @@ class Check:
         mismatch = Mismatch(*self.group.on_root(worded))
         if context is None or not self.scope.search:
             return mismatch
-        with self.scope.searching(mismatch, self._records, _GRACE * seconds):
+        records = [outcome.record for outcome in self.outcomes]
+        with self.scope.searching(mismatch, records, _GRACE * seconds):
             return Mismatch(*server.serve(self.group, self.number, searched))
 
     def record(self, outcomes: Sequence[Outcome], step: int | None = None) -> None:
         """Only the root's count."""
         for outcome in outcomes if self.group.is_root else ():
             outcome.record.check, outcome.record.step = self.number, step
-            self._records.append(outcome.record)
+            self.outcomes.append(outcome)
             self.scope.comparisons.append(outcome.record)
 
     def conclude(self, health: Callable[[], Iterable[str]] = list) -> None:
@@ -123,33 +152,16 @@ class Check:
         Every rank warns, so that where warnings are errors none is left waiting for another.
         """
         __tracebackhide__ = True
-        blind: list[Outcome] = []
-        *doubts, is_blind = self.group.on_root(
-            lambda: [*self._blind(blind), *health(), bool(blind)]
-        )
-        if is_blind:
-            self.settle(lambda: blind)
-        for words in doubts:
-            warnings.warn(HiddenBugWarning(words), stacklevel=3)
+        is_training = any(each.step for each in self._history)
+        self.settle(lambda: shortfalls(self.outcomes, is_training))
 
-    def _blind(self, failures: list[Outcome]) -> Iterator[str]:
-        made = [c for c in self._records if c.kind != "weight" and c.verdict != "ignored"]
-        blind = [c for c in made if c.verdict == "blind"]
-        if not made:
-            raise UsageError("there is nothing to compare: every result is None or ignored")
-        if not blind:
-            return
-        names = ", ".join(dict.fromkeys(c.name for c in blind[:4]))
-        words = (
-            f"zeros would pass for {names}: the error "
-            "allowed is as large as the values. Tighten tolerance=, or use inputs, weights and "
-            "learning rates that keep the result well above the dtype's rounding."
-        )
-        if len(blind) == len(made):
-            self.scope.comparisons.remove(blind[0])
-            blind[0].verdict = "fail"
-            failures.append(
-                Outcome(blind[0]).because("blind", f"this check cannot fail, as {words}")
-            )
-        elif not self.scope.nodeid:  # under pytest the status `weak` says it
-            yield words
+        def doubts() -> list[str]:
+            # Under pytest the status `weak` says it.
+            weak = [
+                each.record for each in self.outcomes if each.record.verdict in ("weak", "blind")
+            ]
+            notes = [] if self.scope.nodeid else [record.note for record in weak[:_MOST_NOTES]]
+            return [*dict.fromkeys(notes), *health()]
+
+        for words in self.group.on_root(doubts):
+            warnings.warn(HiddenBugWarning(words), stacklevel=3)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.parameters import Parameters
@@ -22,17 +23,28 @@ from parcheck.layouts import Layout, OnRank, Partial, Replicate, Select, as_layo
 from parcheck.layouts.pieces import Terms
 from parcheck.layouts.trees import Layouts
 from parcheck.observation import LOSS, NORM, Observation
+from parcheck.oracle.optimizers import Arrival
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # the gradient of the loss
 
 
 class Loop:
+    """`done` steps came before it: a resumed run has a loop of its own."""
+
     def __init__(
-        self, group: Group, trainer: Trainer, weights: Parameters, accumulate: int, loss: Layouts
+        self,
+        group: Group,
+        trainer: Trainer,
+        weights: Parameters,
+        accumulate: int,
+        loss: Layouts,
+        done: int = 0,
     ):
         self._group, self._trainer, self._weights = group, trainer, weights
-        self._accumulate, self._declared_loss = accumulate, loss
-        self._current = self._gather_weights()
+        self._accumulate, self._declared_loss, self._done = accumulate, loss, done
+        self._buffers = Buffers(group, weights)
+        self._known: dict[str, Tensor] = {}
+        self.current = self._gather_state()
         self.infos: list[StepInfo] = []
 
     def observe(self, batch: LocalInputs) -> Observation:
@@ -42,6 +54,16 @@ class Loop:
         loss = self._loss(batch, self._trainer.backward(microbatches))
         gradients = self._weights.gradients(self._weights.rename(self._trainer.grads()), self._own)
         results = gather(group, [*loss, *gradients])
+        # Only now: an engine may put off gathering them until the forward pass.
+        shown = self._weights.rename(getattr(self._trainer, "compute_params", dict)())
+        computing = gather(
+            group,
+            [
+                LocalShard.unplaced(Subject("weight", n), shown[n], group)
+                for n in self._weights.layouts
+                if n in shown
+            ],
+        )
 
         info = self._trainer.step() or StepInfo()
         norm: Any = info.norm
@@ -50,18 +72,26 @@ class Loop:
         given = gather(group, [self._scalar(NORM, norm, Replicate()), *batch.outline()])
         norm = given.pop(NORM, None)
         skipped = group.channel.gather(bool(info.skipped))
-        before, self._current = self._current, self._gather_weights()
+        before, self.current = self.current, self._gather_state()
         return Observation(
             grid=group.grid,
             inputs=batch.full,
             outputs={LOSS: ()},
             upstream={(): Terms(_ONE, [_ONE])},
             results={s: each for s, each in results.items() if s != LOSS or each.dtype},
-            placements={subject: each.placements for subject, each in (given | before).items()},
-            step=len(self.infos),
+            placements={
+                subject: each.placements
+                for subject, each in (given | before).items()
+                if subject.kind != "buffer"
+            },
+            step=self._done + len(self.infos),
             microbatches=self._accumulate,
             before=before,
-            after=self._current,
+            after=self.current,
+            declared=self._buffers.declared,
+            steps_on_zeros=isinstance(self._trainer, ModuleTrainer),
+            resumed=bool(self._done) and len(self.infos) == 1,
+            computing=computing,
             norm=norm if norm is not None and norm.dtype else None,
             skipped=skipped,
         )
@@ -76,9 +106,43 @@ class Loop:
         run.upstream = {(): _ONE}
         return RerunServer(run, step.before, shards_of(None)[0].placement.weight)
 
-    def _gather_weights(self) -> dict[Subject, Sharded]:
-        self._own = self._weights.rename(self._trainer.params())
-        return gather(self._group, self._weights.weights(self._own))
+    def arrival(self) -> Arrival:
+        """On the root, the state that the optimizer has from earlier steps, if any."""
+        states: Any = self._weights.rename(getattr(self._trainer, "optimizer_state", dict)())
+        shards = [
+            self._optimizer_shard(name, str(key), value)
+            for name in self._weights.layouts
+            for key, value in states.get(name, {}).items()
+            if isinstance(value, Tensor | int | float)
+        ]
+        found = Arrival()
+        for subject, sharded in gather(self._group, shards).items():
+            if not sharded.misfit():
+                name = self._weights.oracle.aliases(subject.of)[0]
+                found.state.setdefault(name, {})[subject.kind] = sharded.full()
+        # Constant state is how an optimizer starts, and a wrong start must not be adopted.
+        tensors = (each.flatten() for state in found.state.values() for each in state.values())
+        if not any(bool((each != each[:1]).any()) for each in tensors):
+            return Arrival()
+        found.schedule_position = getattr(
+            getattr(self._trainer, "scheduler", None), "last_epoch", 0
+        )
+        return found
+
+    def _optimizer_shard(self, name: str, key: str, value: Any) -> LocalShard:
+        """State of the weight's shape is cut as the weight is. Other state is taken as whole."""
+        subject, value = Subject(key, name), torch.as_tensor(value)
+        if value.dim() and value.shape == self._own[name].shape:
+            return replace(self._weights.shard("weight", name, value), subject=subject)
+        return LocalShard.of(subject, value, as_layout(None), value.shape, self._group)
+
+    def _gather_state(self) -> dict[Subject, Sharded]:
+        trainer: Any = self._trainer
+        self._own = self._weights.rename(trainer.params())
+        weights = gather(self._group, self._weights.weights(self._own), self._known)
+        return weights | self._buffers.gather(
+            trainer.module if isinstance(trainer, ModuleTrainer) else trainer
+        )
 
     def _loss(self, batch: LocalInputs, value: Any) -> list[LocalShard]:
         """By default each rank's loss is the mean over its piece of the batch."""

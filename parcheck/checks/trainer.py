@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from parcheck.checks.parameters import settled_parameters
+from parcheck.errors import UsageError
+from parcheck.oracle.optimizers import SchedulerFactory
 
 
 class StepInfo(NamedTuple):
@@ -21,7 +23,7 @@ class StepInfo(NamedTuple):
 
 
 class Trainer(ABC):
-    """An engine that owns the training loop. Any object with these four methods will do."""
+    """An engine that owns the training loop. Any object with the first four methods will do."""
 
     @abstractmethod
     def backward(self, microbatches: Sequence[Any]) -> Tensor | float | None:
@@ -39,6 +41,18 @@ class Trainer(ABC):
     def params(self) -> Mapping[str, Tensor]:
         """This rank's piece of each parameter: the master weights, if there are any."""
 
+    def compute_params(self) -> Mapping[str, Tensor]:
+        """Optional, with master weights: the weights that the forward pass has computed with."""
+        return {}
+
+    def named_buffers(self) -> Iterable[tuple[str, Tensor]]:
+        """Optional: this rank's buffers, as a module lists them."""
+        return ()
+
+    def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
+        """Optional, for a run that has stepped before: each parameter's state, cut as it is."""
+        return {}
+
 
 @dataclass
 class ModuleTrainer(Trainer):
@@ -46,18 +60,14 @@ class ModuleTrainer(Trainer):
 
     module: nn.Module
     loss: Callable[[Any, Any], Tensor]
-    make_optimizer: Callable[..., Any]
     clip: float | None
     clip_with: Callable[..., Any] | None
     after_backward: Callable[[Any], Any] | None
-
-    def __post_init__(self) -> None:
-        self._optimizer: Any = None
+    # These two are built only once the weights are loaded, as an optimizer may copy them.
+    optimizer: Any = None
+    scheduler: Any = None
 
     def backward(self, microbatches: Sequence[Any]) -> Tensor:
-        if self._optimizer is None:  # not before: it may copy the weights, which load=True changes
-            self.module.zero_grad()
-            self._optimizer = self.make_optimizer(list(self.module.parameters()))
         losses = []
         for microbatch in microbatches:
             with torch.enable_grad():
@@ -76,10 +86,43 @@ class ModuleTrainer(Trainer):
         if self.clip is not None:
             clip = self.clip_with or nn.utils.clip_grad_norm_
             norm = clip(list(self.module.parameters()), self.clip)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
         self.module.zero_grad()
+        if self.scheduler is not None:
+            self.scheduler.step()
         return StepInfo(norm)
 
     def params(self) -> dict[str, Tensor]:
         return settled_parameters(self.module)
+
+    def optimizer_state(self) -> dict[str, Mapping[str, Any]]:
+        # ZeroRedundancyOptimizer keeps its share in the optimizer that it wraps.
+        state = getattr(getattr(self.optimizer, "optim", self.optimizer), "state", {})
+        return {name: state[weight] for name, weight in self.params().items() if weight in state}
+
+    def resume(
+        self, resume: Callable[..., Any], make_scheduler: SchedulerFactory | None, carry: bool
+    ) -> bool:
+        """Whether this rank goes on. With `carry` a new scheduler gets the old one's position."""
+        restored = resume(self.module, self.optimizer)
+        if restored is None:
+            return False
+        if not (
+            isinstance(restored, tuple | list)
+            and len(restored) == 2
+            and isinstance(restored[0], nn.Module)
+        ):
+            raise UsageError(f"resume= must return (model, optimizer), not {restored!r:.200}")
+        old, (self.module, self.optimizer) = self.optimizer, restored
+        self.module.zero_grad()
+        if make_scheduler is not None and not (carry and self.optimizer is old):
+            # A new scheduler sets the first step's rates, which is why it is usually built before
+            # the optimizer's state is loaded.
+            loaded = [dict(group) for group in self.optimizer.param_groups]
+            position, self.scheduler = self.scheduler, make_scheduler(self.optimizer)
+            if carry:
+                self.scheduler.load_state_dict(position.state_dict())
+            for group, settings in zip(self.optimizer.param_groups, loaded, strict=True):
+                group.update(settings if "initial_lr" in settings else {})
+        return True

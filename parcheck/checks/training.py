@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.overrides import Globs, Tolerances
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.pipeline import Check
+from parcheck.checks.resuming import compare_restored, remaining
+from parcheck.checks.start import pair
 from parcheck.checks.steps import Loop
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.errors import UsageError
@@ -22,10 +24,10 @@ from parcheck.judge.outcome import Outcome
 from parcheck.layouts.trees import Layouts
 from parcheck.observation import LOSS, NORM
 from parcheck.oracle import Oracle
-from parcheck.oracle.names import Names
-from parcheck.oracle.reference import probe
+from parcheck.oracle.names import Names, oracle_name
+from parcheck.oracle.optimizers import NamedParameters, OptimizerFactory, SchedulerFactory, build
 from parcheck.oracle.runs import Truth
-from parcheck.oracle.updates import OptimizerFactory, Updates
+from parcheck.oracle.updates import Updates
 from parcheck.watch import recorder
 
 
@@ -36,6 +38,8 @@ def check_training(
     *,
     loss: Callable[[Any, Any], Tensor],
     optimizer: OptimizerFactory,
+    scheduler: SchedulerFactory | None = None,
+    resume: Callable[..., Any] | None = None,
     input_layouts: Layouts = None,
     param_layouts: Layouts = None,
     loss_layout: Layouts = None,
@@ -44,6 +48,7 @@ def check_training(
     clip: float | None = None,
     parallel_loss: Callable[[Any, Any], Tensor] | None = None,
     parallel_optimizer: OptimizerFactory | None = None,
+    parallel_scheduler: SchedulerFactory | None = None,
     parallel_clip: Callable[..., Any] | None = None,
     after_backward: Callable[[Any], Any] | None = None,
     load: bool = False,
@@ -63,64 +68,155 @@ def check_training(
     every rank. docs/checks.md describes the options.
     """
     __tracebackhide__ = True
-    batches = _validated(oracle, batches, accumulate, clip, parallel_clip)
+    listed = [] if isinstance(batches, Mapping) else list(batches)
+    this = Check(
+        "check_training",
+        mesh,
+        tolerance,
+        ignore,
+        batches=len(listed),
+        scheduler=scheduler,
+        resume=resume,
+        input_layouts=input_layouts,
+        param_layouts=param_layouts,
+        loss_layout=loss_layout,
+        accumulate=accumulate,
+        clip=clip,
+        load=load,
+        compute_dtype=compute_dtype,
+    )
+    _validate(oracle, listed, accumulate, clip, parallel_clip)
+    _validate_factories(
+        len(listed), resume, optimizer, parallel_optimizer, scheduler, parallel_scheduler
+    )
+    of_modules = {"load": load, "parallel_loss": parallel_loss, "parallel_clip": parallel_clip}
+    of_modules |= {"parallel_optimizer": parallel_optimizer, "after_backward": after_backward}
+    of_modules |= {"parallel_scheduler": parallel_scheduler}
+    trainer: Any = parallel
     if _is_trainer(parallel):
-        of_modules = {
-            "load": load,
-            "parallel_loss": parallel_loss,
-            "parallel_optimizer": parallel_optimizer,
-        }
-        of_modules |= {"parallel_clip": parallel_clip, "after_backward": after_backward}
         if unused := [option for option, value in of_modules.items() if value]:
             raise UsageError(f"{unused[0]}= is for a module: a Trainer does that itself")
-        trainer: Any = parallel
     elif isinstance(parallel, nn.Module):
-        make = parallel_optimizer or optimizer
         trainer = ModuleTrainer(
-            parallel, parallel_loss or loss, make, clip, parallel_clip, after_backward
+            parallel, parallel_loss or loss, clip, parallel_clip, after_backward
         )
     else:
         raise UsageError(
             "parallel must be a module, or a Trainer: backward, grads, step and params"
         )
 
-    this = Check(mesh, tolerance, ignore)
-    group, seed = this.group, this.scope.seed
-    given = [LocalInputs(group, (b,), (input_layouts,), (seed, n)) for n, b in enumerate(batches)]
-    digests = {f"batch {n}'s {k}": v for n, b in enumerate(given) for k, v in b.digests().items()}
+    def given(step: int) -> LocalInputs:
+        return LocalInputs(this.group, (listed[step],), (input_layouts,), (this.scope.seed, step))
+
+    inputs = [given(step) for step in range(len(listed))]
+    digests = {f"batch {n}'s {k}": v for n, b in enumerate(inputs) for k, v in b.digests().items()}
     health = TrainingHealth(parallel, clip)
     single = Oracle(oracle, health.watching(loss), truth, compute_dtype, recorder.forbidden)
-    weights = Parameters(group, this.overrides, single, names)
-    weights.pair(trainer.params(), param_layouts, digests, load)
+    first = inputs[0].full
+    weights, _ = pair(
+        this,
+        parallel,
+        trainer.params,
+        single,
+        first,
+        digests,
+        param_layouts,
+        names,
+        load,
+        masters=True,
+    )
+    single = weights.oracle
     this.overrides.require_matches([LOSS, NORM, *weights.subjects("weight", "gradient", "update")])
-    if load:
-        weights.load(parallel)
-    start = weights.compare(weights.rename(trainer.params()), masters=True)
-    this.settle(lambda: start)
-    group.on_root(lambda: _require_scalar(probe(single, given[0].full, with_backward=True)))
-
-    loop = Loop(group, trainer, weights, accumulate, loss_layout)
-    updates = Updates(single, optimizer, clip)
-    for batch in given:
-        step = loop.observe(batch)
-        this.verify(step, single, loop.server(batch, step), updates)
-        health.note(step)
-    if all(info.skipped for info in loop.infos):
-        words = (
-            "every step was skipped, so no update was checked. Lower the loss scale or add batches."
+    if isinstance(trainer, ModuleTrainer):
+        _build_optimizer(
+            trainer, weights, optimizer, parallel_optimizer, parallel_scheduler or scheduler
         )
-        this.settle(lambda: [Outcome.failure(WEIGHTS, "blind", words)])
-    this.conclude(lambda: health.warnings(single))
-    return loop.infos
+    loop = Loop(this.group, trainer, weights, accumulate, loss_layout)
+    this.group.on_root(lambda: _require_scalar(this.probe(single, first, loop.current, True)))
+    updates = Updates(single, optimizer, clip, scheduler, loop.arrival())
+
+    def train(loop: Loop, batches: Iterable[LocalInputs]) -> list[StepInfo]:
+        __tracebackhide__ = True
+        for batch in batches:
+            step = loop.observe(batch)
+            this.verify(step, single, loop.server(batch, step), updates)
+            health.note(step, single)
+        return loop.infos
+
+    def train_resumed(trainer: Any, done: int) -> list[StepInfo]:
+        __tracebackhide__ = True
+        paired = weights.on(this.group, trainer.params())
+        again = Loop(this.group, trainer, paired, accumulate, loss_layout, done)
+        this.settle(
+            lambda: compare_restored(loop.current, again.current, this.followed, this.overrides)
+        )
+        return train(again, map(given, range(done, len(listed))))
+
+    infos = train(loop, inputs[: len(inputs) // 2] if resume else inputs)
+    if resume is not None:
+        if isinstance(trainer, ModuleTrainer):
+            stays = trainer.resume(resume, parallel_scheduler or scheduler, not parallel_scheduler)
+        else:
+            stays = (trainer := resume(trainer)) is not None
+        whole, done = this.group, len(infos)
+        this.group = remaining(whole, stays) or whole
+        # The ranks that were left out wait here, and get the others' result or their error.
+        later = whole.on_each(lambda: train_resumed(trainer, done) if stays else None)[0]
+        this.group, infos = whole, infos + [StepInfo(*info) for info in later]
+    this.settle(lambda: _skips(infos))
+    this.conclude(lambda: health.warnings(weights, this.outcomes))
+    return infos
+
+
+def _build_optimizer(
+    trainer: ModuleTrainer,
+    weights: Parameters,
+    shared: OptimizerFactory,
+    own: OptimizerFactory | None,
+    make_scheduler: SchedulerFactory | None,
+) -> None:
+    """The factory gets the oracle's names, so that groups chosen by name serve both sides."""
+    trainer.module.zero_grad()
+    named = {
+        oracle_name(name, weights.oracle.parameters, weights.names) or name: weight
+        for name, weight in trainer.module.named_parameters()
+    }
+    trainer.optimizer = build(shared, named) if own is None else own(NamedParameters(named))
+    held = {
+        id(w) for group in getattr(trainer.optimizer, "param_groups", ()) for w in group["params"]
+    }
+    if held and held <= set(map(id, weights.oracle.parameters.values())) - set(
+        map(id, named.values())
+    ):
+        raise UsageError(
+            "parallel_optimizer= holds the oracle's parameters, not the parallel side's"
+        )
+    trainer.scheduler = None if make_scheduler is None else make_scheduler(trainer.optimizer)
+
+
+def _skips(infos: Sequence[StepInfo]) -> Iterator[Outcome]:
+    """A loss scale skips the first steps while it settles, and later a rare one."""
+    skipped = [info.skipped for info in infos]
+    if all(skipped):
+        words = "every step was skipped, so no update was checked. Lower the loss scale."
+        yield Outcome.failure(WEIGHTS, "blind", words)
+        return
+    later = skipped[skipped.index(False) :]
+    if skipped[-2:] == [True, True] or (sum(later) >= 2 and 2 * sum(later) >= len(later)):
+        words = (
+            f"{sum(skipped)} of {len(skipped)} steps were skipped, and the run keeps skipping. "
+            "Are its gradients NaN for another reason than the loss scale?"
+        )
+        yield Outcome.noted(WEIGHTS, "weak", words)
 
 
 def _is_trainer(parallel: Any) -> bool:
     return all(callable(getattr(parallel, method, None)) for method in Trainer.__abstractmethods__)
 
 
-def _validated(
-    oracle: Any, batches: Any, accumulate: Any, clip: Any, parallel_clip: Any
-) -> list[Any]:
+def _validate(
+    oracle: Any, batches: list[Any], accumulate: Any, clip: Any, parallel_clip: Any
+) -> None:
     if not isinstance(oracle, nn.Module):
         raise UsageError(f"check_training's oracle must be a module, not {oracle!r}")
     if not isinstance(accumulate, int) or accumulate < 1:
@@ -131,9 +227,35 @@ def _validated(
         raise UsageError(f"clip= takes the largest gradient norm, above 0, not {clip!r}")
     if parallel_clip is not None and clip is None:
         raise UsageError("parallel_clip= needs clip=, the largest gradient norm")
-    if isinstance(batches, Mapping) or not (batches := list(batches)):
+    if not batches:
         raise UsageError("batches must be a list with one full batch for each step")
-    return list(batches)
+
+
+def _validate_factories(
+    steps: int,
+    resume: Any,
+    optimizer: Any,
+    parallel_optimizer: Any,
+    scheduler: Any,
+    parallel_scheduler: Any,
+) -> None:
+    examples = {
+        "optimizer": (optimizer, "lambda parameters: Adam(parameters)"),
+        "parallel_optimizer": (parallel_optimizer, "lambda _: optimizer"),
+        "scheduler": (scheduler, "lambda optimizer: StepLR(optimizer, 1)"),
+        "parallel_scheduler": (parallel_scheduler, "lambda _: scheduler"),
+        "resume": (resume, "lambda model, optimizer: (model, optimizer)"),
+    }
+    for option, (value, example) in examples.items():
+        if value is not None and not callable(value):
+            raise UsageError(
+                f"{option}= takes a function, as {option}={example}, not a {type(value).__name__}"
+            )
+    if parallel_scheduler is not None and scheduler is None:
+        raise UsageError("parallel_scheduler= needs scheduler=, the oracle's")
+    # A schedule's position shows only in the second step after it is lost.
+    if resume is not None and steps < (least := 2 if scheduler is None else 3):
+        raise UsageError(f"resume= comes between two steps: give {least} or more batches")
 
 
 def _require_scalar(loss: Any) -> None:

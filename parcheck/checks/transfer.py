@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor
 from parcheck.channel import bytes_of
 from parcheck.checks.group import Group
 from parcheck.judge.case import Sharded, Subject, dtype_name
-from parcheck.layouts import Layout, Placement, dtensor
+from parcheck.layouts import Layout, Placement, as_layout, dtensor
 
 _BLOCK, _BLOCKS_AT_ONCE = 4096, 4096
 
@@ -28,6 +29,8 @@ class LocalShard:
     piece: Tensor | None
     placement: Placement
     layout: str
+    # For a gradient that is None: zeros stand in, in this dtype unless another rank has one.
+    zeros: torch.dtype | None = None
 
     @classmethod
     def of(
@@ -41,6 +44,13 @@ class LocalShard:
         placement, name = dtensor.place(tensor, layout, shape, group.grid, group.me)
         piece = None if tensor is None else dtensor.local(tensor).detach()
         return cls(subject, piece if placement.held else None, placement, name)
+
+    @classmethod
+    def unplaced(cls, subject: Subject, tensor: Tensor | None, group: Group) -> LocalShard:
+        """One whose layout the root must work out, unless it is a DTensor."""
+        if tensor is not None and dtensor.is_dtensor(tensor):
+            return cls.of(subject, tensor, as_layout(None), tensor.shape, group)
+        return cls(subject, None if tensor is None else tensor.detach(), Placement(()), "")
 
 
 def digest(tensor: Tensor) -> str:
@@ -66,32 +76,62 @@ def _multipliers(device: torch.device) -> Tensor:
     return (torch.randint(2**62, (_BLOCK,), generator=generator, device="cpu") * 2 + 1).to(device)
 
 
-def gather(group: Group, shards: Sequence[LocalShard]) -> dict[Subject, Sharded]:
-    """Snapshots of the tensors on the root, and nothing elsewhere. All list the same subjects."""
+def gather(
+    group: Group, shards: Sequence[LocalShard], known: dict[str, Tensor] | None = None
+) -> dict[Subject, Sharded]:
+    """Snapshots of the tensors on the root, and nothing elsewhere.
+
+    `known` has the pieces of an earlier call by their digests, and gets those of this one. They do
+    not travel again.
+    """
     offers = group.channel.gather([_offer(shard) for shard in shards])
-    # For each tensor, the first member to offer each digest sends it.
-    senders = [
-        {
-            offer["digest"]: member
-            for member, offer in reversed(list(enumerate(row)))
-            if offer["digest"]
-        }
-        for row in zip(*offers, strict=True)
-    ]
-    wanted = group.channel.broadcast([sorted(row.values()) for row in senders])
-    if not group.is_root:
-        for shard, members in zip(shards, wanted, strict=True):
-            if group.me in members and shard.piece is not None:
-                group.channel.send_tensor(shard.piece, 0)
-        return {}
-    gathered = {}
-    for shard, row, sender in zip(shards, zip(*offers, strict=True), senders, strict=True):
-        arrived = {key: _fetch(group, shard, row[m], m) for key, m in sender.items()}
-        pieces = [arrived.get(offer["digest"]) for offer in row]
-        layout = next((offer["layout"] for offer in row if offer["digest"]), shard.layout)
-        placements = [Placement.decode(offer["placement"]) for offer in row]
-        gathered[shard.subject] = Sharded(shard.subject, layout, group.grid, placements, pieces)
-    return gathered
+    arrived = dict(known or {})
+    senders: dict[str, tuple[int, int]] = {}  # the first member to offer a digest, and which offer
+    for member, theirs in enumerate(offers):
+        for index, offer in enumerate(theirs):
+            if offer["digest"] and offer["digest"] not in arrived:
+                senders.setdefault(offer["digest"], (member, index))
+    for member, index in group.channel.broadcast(list(senders.values())):
+        piece = shards[index].piece if member == group.me else None
+        if not group.is_root:
+            if piece is not None:
+                group.channel.send_tensor(piece, 0)
+        elif piece is not None:
+            arrived[offers[member][index]["digest"]] = piece.clone()
+        else:
+            offer = offers[member][index]
+            like = offer["shape"], getattr(torch, offer["dtype"])
+            arrived[offer["digest"]] = group.channel.receive_tensor(*like, member)
+    rows: dict[Subject, dict[int, Any]] = defaultdict(dict)
+    for member, theirs in enumerate(offers):
+        for offer in theirs:
+            rows[Subject(*offer["subject"])][member] = offer
+    if known is not None:
+        known.clear()
+        known.update(
+            (o["digest"], arrived[o["digest"]]) for each in offers for o in each if o["digest"]
+        )
+    return {subject: _sharded(group, subject, row, arrived) for subject, row in rows.items()}
+
+
+def _sharded(
+    group: Group, subject: Subject, row: dict[int, Any], arrived: Mapping[str, Tensor]
+) -> Sharded:
+    """`row` has the offer of each member that made one."""
+    holders = [offer for offer in row.values() if offer["digest"]]
+    first = (holders or list(row.values()))[0]
+    nothing = replace(Placement.decode(first["placement"]), held=False)
+    placements, pieces = [nothing] * len(group.grid), list[Tensor | None]([None] * len(group.grid))
+    zeros: dict[tuple[int, ...], Tensor] = {}
+    for member, offer in row.items():
+        placements[member] = own = Placement.decode(offer["placement"])
+        pieces[member] = arrived.get(offer["digest"])
+        if offer["zeros"] and own.held:
+            dtype = getattr(torch, first.get("dtype") or offer["zeros"])
+            if own.shape not in zeros:
+                zeros[own.shape] = torch.zeros(own.shape, dtype=dtype, device="cpu")
+            pieces[member] = zeros[own.shape]
+    return Sharded(subject, first["layout"], group.grid, placements, pieces, is_none=not holders)
 
 
 def scatter(group: Group, tensors: Mapping[Subject, Sharded]) -> dict[Subject, Tensor]:
@@ -119,14 +159,13 @@ def scatter(group: Group, tensors: Mapping[Subject, Sharded]) -> dict[Subject, T
 
 
 def _offer(shard: LocalShard) -> dict[str, Any]:
-    offer = {"placement": shard.placement.encode(), "layout": shard.layout, "digest": None}
-    if shard.piece is None:
+    offer = {
+        "subject": [shard.subject.kind, shard.subject.of],
+        "placement": shard.placement.encode(),
+        "layout": shard.layout,
+        "zeros": dtype_name(shard.zeros),
+        "digest": None,
+    }
+    if (piece := shard.piece) is None:
         return offer
-    piece = shard.piece
     return offer | {"digest": digest(piece), "shape": piece.shape, "dtype": dtype_name(piece.dtype)}
-
-
-def _fetch(group: Group, shard: LocalShard, offer: dict[str, Any], member: int) -> Tensor:
-    if member == group.me and shard.piece is not None:
-        return shard.piece.clone()
-    return group.channel.receive_tensor(offer["shape"], getattr(torch, offer["dtype"]), member)

@@ -24,7 +24,9 @@ class Subject:
     def name(self) -> str:
         if self.kind in ("gradient", "update"):
             return f"{self.kind} of {self.of}"
-        return f"weight {self.of}" if self.kind == "weight" else self.of
+        if self.kind in ("weight", "buffer"):
+            return f"{self.kind} {self.of}"
+        return f"{self.of} afterwards" if self.kind == "input" else self.of
 
 
 @dataclass
@@ -37,6 +39,7 @@ class Sharded:
     placements: list[Placement]
     pieces: list[Tensor | None]
     stored: torch.dtype | None = None  # the ranks' dtype, where the pieces are derived in another
+    is_none: bool = False  # a gradient that no rank has, given as zeros
 
     def to(self, device: torch.device) -> Sharded:
         moved = {id(piece): piece.to(device) for piece in self.pieces if piece is not None}

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 
+import torch
+
 from parcheck.judge.case import Case, Subject
 from parcheck.results import Comparison, Evidence, Verdict
 
@@ -15,16 +17,22 @@ class Outcome:
 
     record: Comparison
     case: Case | None = None
+    is_evidence: bool = True  # zeros against zeros are none, nor are empty tensors
+    dtype: torch.dtype | None = None  # the precision that was expected
 
     @classmethod
     def of(cls, case: Case) -> Outcome:
-        return cls(case.record(), None if case.measure.passes else case)
+        is_evidence = case.baseline.size > 0 or bool(case.baseline.truth.bool().any())
+        return cls(
+            case.record(), None if case.measure.passes else case, is_evidence, case.baseline.dtype
+        )
 
     @classmethod
     def noted(cls, subject: Subject, verdict: Verdict, note: str = "") -> Outcome:
         """A verdict that is not a distance between two tensors."""
         used = math.inf if verdict == "fail" else 0.0
-        return cls(Comparison(subject.name, subject.kind, verdict, used=used, note=note))
+        record = Comparison(subject.name, subject.kind, verdict, used=used, note=note)
+        return cls(record, is_evidence=verdict == "pass")
 
     @classmethod
     def failure(cls, subject: Subject, cause: str, explanation: str) -> Outcome:
@@ -33,6 +41,9 @@ class Outcome:
     @property
     def failed(self) -> bool:
         return self.record.verdict == "fail"
+
+    def with_verdict(self, verdict: Verdict, note: str) -> Outcome:
+        return replace(self, record=replace(self.record, verdict=verdict, note=note))
 
     def because(self, cause: str, explanation: str) -> Outcome:
         """With this cause, if it is a failure."""

@@ -302,7 +302,7 @@ class Select(AxisLayout):
 def as_layout(value: object) -> Layout:
     """One of ours, from one of ours, one of torch's placements or None."""
     if value is None:
-        return Replicate()
+        return Chain(())  # replicated, but not declared so
     if isinstance(value, Layout):
         return value
     if type(value).__module__.startswith("torch."):

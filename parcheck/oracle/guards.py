@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from parcheck.errors import UsageError
+from parcheck.layouts import trees
+from parcheck.layouts.pieces import is_inexact, widened
+from parcheck.oracle.state import is_dense, same_bits
+
+_ATOMICS = 100  # roundings: as far as sums of 10,000 terms differ when their order does
 
 
 def _random_state() -> list[Tensor]:
@@ -35,6 +42,52 @@ def no_randomness() -> Iterator[None]:
             "the oracle draws random numbers, and that noise would hide bugs. "
             "Set dropout to 0 or call .eval(), or pass the random values in as inputs"
         )
+
+
+def require_repeatable(first: Any, second: Any, exact: Callable[[], Any]) -> None:
+    """Two runs returned `first` and `second`. What differs between them would count as noise.
+
+    Atomic additions differ too, but only by a rounding, which is tiny in the truth's dtype.
+    """
+    if _distance(first, second) > 0 and _distance(exact(), exact()) > _ATOMICS:
+        raise UsageError(
+            "the oracle gives another result each time, and that noise would hide bugs. It draws "
+            "random numbers outside torch, or keeps state that parcheck cannot copy, as in a "
+            "closure. Pass such values in as inputs, or keep them in the module's buffers"
+        )
+
+
+def _distance(first: Any, second: Any) -> float:
+    """The largest between two results, in roundings of their own dtype."""
+    ours, theirs, found = trees.leaves(first), trees.leaves(second), 0.0
+    for path, a in ours.items():
+        b = theirs.get(path)
+        if not (is_dense(a) and is_dense(b)) or same_bits(a, b):
+            continue
+        if a.shape != b.shape or not is_inexact(a):
+            return math.inf
+        error, size = (
+            widened(t).abs().nan_to_num(0, 0, 0).norm() for t in (widened(a) - widened(b), a)
+        )
+        found = max(found, float(error / size.clamp(min=1e-300)) / torch.finfo(a.dtype).eps)
+    return found
+
+
+def dtypes_made(work: Callable[[], object]) -> set[torch.dtype]:
+    """Of every tensor that a torch function returns during `work`."""
+    found: set[torch.dtype] = set()
+
+    class Noting(TorchFunctionMode):
+        def __torch_function__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = func(*args, **(kwargs or {}))
+            found.update([result.dtype] if isinstance(result, Tensor) else ())
+            return result
+
+    with Noting():
+        work()
+    return found
 
 
 def graph_nodes(roots: Iterable[Tensor]) -> Iterator[Any]:

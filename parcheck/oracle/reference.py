@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from parcheck.judge import Baseline
-from parcheck.judge.case import Subject, coarsest
+from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
 from parcheck.observation import Inputs, Observation, by_name
+from parcheck.oracle import guards
 from parcheck.oracle.runs import Oracle, Run, Weights, as_tensor
 
 # How often the oracle runs on jittered values for a second opinion, and how many of those runs get
@@ -32,6 +33,13 @@ class Reference:
     ties: Collection[list[str]] = ()  # the names of each parameter that has several
     # A training step's norm and updates. They are made as they are read, one tensor at a time.
     updates: Iterable[tuple[Subject, Baseline]] = field(default_factory=list)
+    # The ranks' side of each buffer and cache that the oracle changes; None if it cannot be paired.
+    state: dict[Subject, Sharded | None] = field(default_factory=dict)
+    earlier: dict[Subject, Tensor] = field(default_factory=dict)  # their values before the pass
+    carried: tuple[dict[str, Any], dict[str, Any]] = ({}, {})  # for the oracle's next runs
+    minds_zero: Callable[[str], bool] = lambda name: False  # the optimizer, for this parameter
+    # The coarsest dtype that the oracle computes in. Finding that out takes a run.
+    coarsest: Callable[[], torch.dtype | None] = lambda: None
 
 
 def probe(
@@ -41,22 +49,49 @@ def probe(
     first = oracle.rounded(inputs.values, inputs.totals(exact=False), weights)
     if with_backward:
         first.refuse_hidden()
-    return first.outputs
+    return first.backward({}).outputs
 
 
-def reference(oracle: Oracle, observation: Observation) -> Reference:
-    """The truth and the noise of a pass, at the weights that the ranks had."""
+def moving_parameters(oracle: Oracle, inputs: Inputs) -> list[str]:
+    """The frozen parameters that a pass changes, as it does a moving average."""
+    frozen = [name for name, weight in oracle.parameters.items() if not weight.requires_grad]
+    first = replace(oracle, moving=frozen).rounded(inputs.values, inputs.totals(exact=False))
+    return [name for name in first.backward({}).buffers if name in frozen]
+
+
+def reference(oracle: Oracle, observation: Observation, probed: Any = None) -> Reference:
+    """The truth and the noise of a pass, at the weights that the ranks had.
+
+    `probed` is what the oracle returned in an earlier run of the same pass.
+    """
     weights = weights_of(oracle, observation)
 
     def results(jitter_seed: int | None, exact: bool) -> Tensors:
         return results_of(run(oracle, observation, exact, {}, weights, jitter_seed), observation)
 
+    def forward(exact: bool) -> Any:
+        return run(oracle, replace(observation, upstream={}), exact, {}, weights).outputs
+
     first = run(oracle, observation, False, {}, weights)
-    sample = results_of(first, observation)
+    if probed is not None:
+        guards.require_repeatable(probed, first.outputs, lambda: forward(True))
+    sample, unused, carried = results_of(first, observation), first.unused, first.attributes
+    del first
+    exact = run(oracle, observation, True, {}, weights)
+    # A change that the test's dtype rounds away is one that the ranks need not make either.
+    truth = {
+        subject: t for subject, t in results_of(exact, observation).items() if subject in sample
+    }
     terms = len(observation.grid) * observation.microbatches
-    found = baselines(results(None, True), sample, results, terms, oracle.compute_dtype)
     given = [*observation.inputs.tensors.values(), *oracle.parameters.values()]
-    return Reference(found, {tensor.dtype for tensor in given}, first.unused, oracle.ties)
+    return Reference(
+        baselines(truth, sample, results, terms, oracle.compute_dtype),
+        {tensor.dtype for tensor in given},
+        unused,
+        oracle.ties,
+        carried=(carried, exact.attributes),
+        coarsest=cache(lambda: coarsest(*guards.dtypes_made(lambda: forward(False)))),
+    )
 
 
 def baselines(
@@ -74,7 +109,8 @@ def baselines(
         for seed in range(JITTERED_RUNS):
             own_truth = jittered(seed, True) if seed < JITTERED_TRUTHS else {}
             for subject, result in jittered(seed, False).items():
-                found[subject].observe_jittered(result, own_truth.get(subject))
+                if subject in found:
+                    found[subject].observe_jittered(result, own_truth.get(subject))
 
     for subject, exact in truth.items():
         dtype = coarsest(sample[subject].dtype)
@@ -106,7 +142,7 @@ def run(
 
 
 def results_of(finished: Run, observation: Observation) -> dict[Subject, Tensor]:
-    """What a run of the oracle has for each of the observed results."""
+    """What a run of the oracle has for each observed result, and the state that it changed."""
     returned = trees.leaves(finished.outputs)
     found: dict[Subject, Any] = {
         subject: as_tensor(returned.get(path), subject, "the oracle")
@@ -116,4 +152,10 @@ def results_of(finished: Run, observation: Observation) -> dict[Subject, Tensor]
     for path, gradient in finished.input_gradients.items():
         found[Subject("gradient", observation.inputs.name(path))] = gradient
     found |= {Subject("gradient", name): each for name, each in finished.gradients.items()}
-    return {subject: found[subject] for subject in observation.results}
+    found = {subject: found[subject] for subject in observation.results}
+    found |= {Subject("buffer", name): each for name, each in finished.buffers.items()}
+    if observation.step is None:  # a training step's batch is used once
+        found |= {
+            Subject("input", observation.inputs.name(at)): t for at, t in finished.caches.items()
+        }
+    return found

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,8 @@ from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
-from parcheck.oracle import guards
-from parcheck.oracle.names import parameters
+from parcheck.oracle import guards, state
+from parcheck.oracle.names import parameters, unwrapped
 from parcheck.oracle.precision import at_least, cast, jitter
 
 Weights = Mapping[str, Tensor]
@@ -31,8 +32,10 @@ def invoke(target: Any, call: Callable[..., Any] | None, inputs: Any) -> Any:
 
 
 def as_tensor(value: Any, subject: Subject, side: str) -> Tensor | None:
-    if value is None or isinstance(value, Tensor):
-        return value
+    if isinstance(value, Tensor):
+        return value if value.layout == torch.strided else value.to_dense()
+    if value is None:
+        return None
     if isinstance(value, str):
         return torch.tensor(list(value.encode()), dtype=torch.uint8)
     if isinstance(value, int | float | complex | np.ndarray | np.generic):
@@ -74,6 +77,11 @@ class Oracle:
     truth: Truth = None
     compute_dtype: torch.dtype | None = None
     guard: Callable[[], AbstractContextManager[Any]] = nullcontext
+    moving: Collection[str] = ()  # frozen parameters that a pass changes: they count as buffers
+    # What a run starts from in place of the module's own: the ranks' buffers, and the attributes
+    # that the last sample and the last truth left.
+    buffers: Mapping[str, Tensor] = field(default_factory=dict)
+    carried: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
 
     def __post_init__(self) -> None:
         if not callable(self.target):
@@ -82,7 +90,8 @@ class Oracle:
             raise UsageError(f"truth= takes a function, a module or a dtype, not {self.truth!r}")
         if not (self.compute_dtype is None or isinstance(self.compute_dtype, torch.dtype)):
             raise UsageError(f"compute_dtype= takes a torch dtype, not {self.compute_dtype!r}")
-        self.parameters = parameters(self.target)
+        self.parameters = {n: w for n, w in parameters(self.target).items() if n not in self.moving}
+        self.buffer_names = list(state.buffers(self.target, self.moving))
         missing = self.parameters.keys() - parameters(self.truth).keys()
         if callable(self.truth) and missing:
             raise UsageError(f"truth= must be a module with the oracle's parameter {min(missing)}")
@@ -109,7 +118,8 @@ class Oracle:
         dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
         target = self.truth if callable(self.truth) else self.target
         run = Run(self, dtype, wide=True, jitter_seed=jitter_seed)
-        module = _copy(target, self.parameters | dict(weights or {}), run.prepare, dtype)
+        start = {**self.carried[1], **self.buffers}
+        module = _copy(target, self.parameters | dict(weights or {}), start, run.prepare, dtype)
         return run.forward(module, inputs, values)
 
     def rounded(
@@ -123,9 +133,9 @@ class Oracle:
 
         def attempt(buffers: torch.dtype | None) -> Run:
             run = Run(self, self.compute_dtype, jitter_seed=jitter_seed)
-            return run.forward(
-                _copy(self.target, weights or {}, run.prepare, buffers), inputs, values
-            )
+            start = {**self.carried[0], **self.buffers}
+            module = _copy(self.target, weights or {}, start, run.prepare, buffers)
+            return run.forward(module, inputs, values)
 
         try:  # mixed precision leaves buffers alone, and rounding a rotary table adds much noise
             return attempt(None)
@@ -151,6 +161,10 @@ class Run:
         self.input_gradients: dict[Path, Tensor] = {}
         self.gradients: dict[str, Tensor] = {}
         self.unused: set[str] = set()  # the parameters whose gradient is None, and given as zeros
+        # What the run changed: the buffers, the caches among its inputs, and all attributes.
+        self.buffers: dict[str, Tensor] = {}
+        self.caches: dict[Path, Tensor] = {}
+        self.attributes: dict[str, Any] = {}
 
     def prepare(self, tensor: Tensor) -> Tensor:
         if self._jitter is not None:  # before widening: one seed gives both runs the same values
@@ -158,11 +172,13 @@ class Run:
         return cast(tensor, self._dtype)
 
     def forward(self, module: Any, inputs: Any, values: Mapping[Path, Tensor]) -> Run:
-        self._parameters = parameters(module)
+        self._module, self._parameters = module, parameters(module)
+        inputs = state.copy_objects(inputs, self.prepare)
         with torch.enable_grad():
             inputs, self._leaves = with_leaves(
                 inputs, lambda at, t: self.prepare(values.get(at, t))
             )
+            self._snapshot = state.Snapshot(module, self._oracle.buffer_names, inputs)
             with self._guarded():
                 self.outputs = invoke(module, self._oracle.call, inputs)
         return self
@@ -189,7 +205,12 @@ class Run:
         self.input_gradients = {at: _gradient(leaf) for at, leaf in self._leaves.items()}
         self.gradients = {name: _gradient(weight) for name, weight in self._parameters.items()}
         self.unused = {name for name, weight in self._parameters.items() if weight.grad is None}
-        self._leaves, self._parameters = {}, {}
+        self.buffers = self._snapshot.buffers(also=self._oracle.buffers)
+        self.caches, self.attributes = (
+            self._snapshot.inputs(),
+            self._snapshot.attributes(self._module),
+        )
+        del self._leaves, self._parameters, self._module, self._snapshot
         return self
 
     @contextmanager
@@ -217,22 +238,59 @@ def _gradient(leaf: Tensor) -> Tensor:
     return torch.zeros_like(leaf) if leaf.grad is None else leaf.grad.to_dense()
 
 
+def twin_of(own: Tensor, values: Tensor) -> nn.Parameter:
+    """A parameter with other values, but with the attributes and gradient hooks of `own`."""
+    twin = nn.Parameter(values, own.requires_grad)
+    vars(twin).update({k: v.clone() if type(v) is Tensor else v for k, v in vars(own).items()})
+    on_gradient, afterwards = torch_private.gradient_hooks(own) if own.requires_grad else ([], [])
+    for hook in on_gradient:
+        twin.register_hook(partial(_in_same_dtype, hook))
+    for hook in afterwards:
+        twin.register_post_accumulate_grad_hook(hook)
+    return twin
+
+
+def _in_same_dtype(hook: Callable[[Tensor], Tensor | None], gradient: Tensor) -> Tensor | None:
+    changed = hook(gradient)
+    return None if changed is None else changed.to(gradient.dtype)
+
+
 def _copy(
-    target: Any, weights: Weights, prepare: Callable[[Tensor], Tensor], buffers: torch.dtype | None
+    target: Any,
+    weights: Weights,
+    start: Mapping[str, Any],
+    prepare: Callable[[Tensor], Tensor],
+    buffers: torch.dtype | None,
 ) -> Any:
     """The module with new tensors, each copied once and still tied where they were."""
     if not isinstance(target, nn.Module):
         return target
-    new: dict[int, Any] = {id(buffer): cast(buffer, buffers) for buffer in target.buffers()}
     named = parameters(target)
-    given = {id(named[n]): w for n, w in weights.items() if n in named and w is not named[n]}
+    given = {
+        id(named[n]): w for n, w in {**weights, **start}.items() if n in named and w is not named[n]
+    }
+    new: dict[int, Any] = {}
     for own in target.parameters():
-        twin = nn.Parameter(prepare(given.get(id(own), own)), own.requires_grad)
-        twin.__dict__.update(own.__dict__)
-        new[id(own)] = twin
+        new[id(own)] = twin_of(own, prepare(given.get(id(own), own)))
+    for name, (module, key) in state.attributes(target).items():
+        if isinstance(own := getattr(module, key), Tensor) and name not in named:
+            value = start.get(name)
+            value = value.to(own.device, own.dtype) if isinstance(value, Tensor) else own
+            # One that is trained and yet no parameter must stay so, and be refused.
+            if id(own) not in new and not (own.requires_grad and own.is_leaf):
+                new[id(own)] = cast(value, buffers)
     try:
-        return copy.deepcopy(target, new)
+        twin = copy.deepcopy(target, new)
     except Exception as error:
         raise UsageError(
             f"the oracle cannot be copied ({error}). It must be a plain single-device module"
         ) from error
+    owners = {unwrapped(name): module for name, module in twin.named_modules()}
+    for name, value in start.items():
+        prefix, _, key = name.rpartition(".")
+        held = getattr(owners.get(prefix), key, None)
+        if prefix in owners and not (isinstance(value, Tensor) and isinstance(held, Tensor)):
+            setattr(
+                owners[prefix], key, cast(value, buffers) if isinstance(value, Tensor) else value
+            )
+    return twin

@@ -5,21 +5,19 @@ A free-running oracle drifts away from correct code, so its error would grow wit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.layouts.pieces import widened
 from parcheck.observation import NORM, Observation, by_name
+from parcheck.oracle.optimizers import Arrival, Follower, OptimizerFactory, SchedulerFactory
 from parcheck.oracle.precision import cast
 from parcheck.oracle.runs import Oracle, Weights
-
-OptimizerFactory = Callable[[Any], Any]
 
 # Fused optimizers hold their betas in float32, which moves 1 - 0.999 by about this much.
 _HYPERPARAMETER_ROUNDING = 1e-5
@@ -33,12 +31,37 @@ class Updates:
     oracle: Oracle
     make_optimizer: OptimizerFactory
     clip: float | None
+    make_scheduler: SchedulerFactory | None = None
+    arrival: Arrival = field(default_factory=Arrival)
 
     def __post_init__(self) -> None:
         self._followers: list[Follower] = []
 
     def follower(self, weights: Weights, dtype: torch.dtype | None) -> Follower:
-        return Follower(self.make_optimizer, self.oracle, weights, dtype)
+        """A new one, at the state with which the ranks' optimizer arrived."""
+        follower = Follower(self.make_optimizer, self.oracle, weights, dtype, self.make_scheduler)
+        if self.arrival.state:
+            follower.adopt(self.arrival, self._stepped(weights, dtype, self.arrival.state))
+        return follower
+
+    def minds_zero(self, name: str) -> bool:
+        """Whether the optimizer tells a zero gradient from None: it decays, or counts the step."""
+        name = self.oracle.aliases(name)[0]
+        weights = {name: torch.ones_like(self.oracle.parameters[name], dtype=torch.float64)}
+        follower = self._stepped(weights, torch.float64, [name])
+        has_moved = not follower.step(weights, {name: weights[name] * 0}, 1.0)[name].equal(
+            weights[name]
+        )
+        return has_moved or any(value is not None for value in follower.state(name).values())
+
+    def _stepped(
+        self, weights: Weights, dtype: torch.dtype | None, names: Iterable[str]
+    ) -> Follower:
+        """One to look at, which has taken a step with zero gradients for these parameters."""
+        follower = Follower(self.make_optimizer, self.oracle, weights, dtype)
+        own = self.oracle.parameters | dict(weights)
+        follower.step(weights, {name: torch.zeros_like(own[name]) for name in names}, 1.0)
+        return follower
 
     def clipping(self, norm: float) -> float:
         """The factor by which gradients of this norm are scaled."""
@@ -98,41 +121,6 @@ def total_norm(gradients: list[Tensor], dtype: torch.dtype | None) -> Tensor:
     """As clip_grad_norm_ takes it: the norm of the norms, each in `dtype` or its own."""
     norms = [torch.linalg.vector_norm(cast(gradient, dtype)) for gradient in gradients]
     return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
-
-
-class Follower:
-    """It keeps only its own optimizer state from step to step. `dtype` None keeps the weights'."""
-
-    def __init__(
-        self,
-        make: OptimizerFactory,
-        oracle: Oracle,
-        weights: Weights,
-        dtype: torch.dtype | None,
-    ):
-        self._dtype, self._guard = dtype, oracle.guard
-        copies = {name for tie in oracle.ties for name in tie[1:]}
-        self._weights = {
-            name: nn.Parameter(cast(weights.get(name, own), dtype), own.requires_grad)
-            for name, own in oracle.parameters.items()
-            if name not in copies
-        }
-        self._optimizer = make(list(self._weights.values()))
-
-    def step(
-        self, weights: Mapping[str, Tensor], gradients: Mapping[str, Tensor], scale: float
-    ) -> dict[str, Tensor]:
-        """The weights after a step on the gradients times `scale`. They last until the next."""
-        for name, weight in self._weights.items():
-            weight.detach().copy_(weights.get(name, weight.detach()))
-            gradient = gradients.get(name)
-            if gradient is not None:
-                gradient = (cast(gradient, self._dtype) * scale).to(weight.dtype)
-            weight.grad = gradient
-        with self._guard():
-            self._optimizer.step()
-        self._optimizer.zero_grad()
-        return {name: weight.detach() for name, weight in self._weights.items()}
 
 
 def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:

@@ -190,7 +190,7 @@ def test_call_names_and_grad_outputs(ctx):
 
 
 @dist_test(world=3)
-def test_tolerance_and_ignore_are_applied_and_recorded(ctx):
+def test_tolerance_and_ignore_are_applied_and_recorded(ctx, records):
     def rough(x):
         return x.sin(), 1.001 * x.cos()
 

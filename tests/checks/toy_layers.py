@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from parcheck import Shard, randomize
+from parcheck.checks import scope
 from parcheck.kernels import all_reduce, copy
 
 LAYOUTS = {"up.*": Shard(0), "down.weight": Shard(1)}
@@ -45,3 +46,8 @@ def sgd(parameters):
 
 def adam(parameters):
     return torch.optim.AdamW(parameters, lr=0.02, eps=1e-4)
+
+
+def verdicts(name):
+    """On the root, of the comparisons that this test has made under that name."""
+    return [each.verdict for each in scope.current().comparisons if each.name == name]

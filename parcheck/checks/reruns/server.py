@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from parcheck.checks import scope
+from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
 from parcheck.checks.passes import Pass
 from parcheck.checks.reruns.isolation import bare, can_rerun, isolated, widen
@@ -39,7 +40,7 @@ class RerunServer:
     """`run` is the pass that failed, or None where an engine owns it."""
 
     run: Pass | None
-    # On the root, the weights to start from, if the ranks have stepped since.
+    # On the root, the weights and buffers to start from.
     before: Mapping[Subject, Sharded] = field(default_factory=dict)
     loss_weight: float = 1.0  # turns this rank's gradients of activations into the oracle's
     _wide_choices: Sequence[Tensor] = ()
@@ -70,7 +71,7 @@ class RerunServer:
     def _rerun(self, change: Change) -> Rerun | None:
         assert self.run is not None
         run, group = copy.copy(self.run), self.run.group
-        own = run.parameters.of(run.parallel)
+        own = run.parameters.of(run.parallel) | Buffers(group, run.parameters).of(run.parallel)
         pieces = scatter(group, self.before)
         weights = {id(own[s.of]): piece for s, piece in pieces.items() if s.of in own}
         run.after_backward = partial(_as_ddp_would, run.parallel, run.after_backward)

@@ -1,0 +1,54 @@
+"""resume=: the user saves and loads midway, perhaps on fewer ranks. The oracle runs straight on."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from parcheck.channel import among
+from parcheck.checks.group import Group
+from parcheck.checks.overrides import Overrides
+from parcheck.errors import UsageError
+from parcheck.judge import Baseline
+from parcheck.judge.case import Case, Sharded, Subject
+from parcheck.judge.outcome import Outcome
+from parcheck.layouts import Grid, Placement
+from parcheck.oracle.following import FollowedState
+
+
+def remaining(group: Group, stays: bool) -> Group | None:
+    """The ranks that go on after a resume; None on one that does not."""
+    staying = group.channel.all_gather(stays)
+    if all(staying):
+        return group
+    if not staying[0] or len(group.grid.names) > 1:
+        raise UsageError(
+            "resume= returned None on some ranks, which leaves them out. That needs a mesh of one "
+            "axis, and its first rank must go on"
+        )
+    ranks = tuple(rank for rank, goes_on in zip(group.grid.ranks, staying, strict=True) if goes_on)
+    return Group(Grid(group.grid.names, (len(ranks),), ranks), among(ranks)) if stays else None
+
+
+def compare_restored(
+    saved: Mapping[Subject, Sharded],
+    loaded: Mapping[Subject, Sharded],
+    followed: FollowedState,
+    overrides: Overrides,
+) -> Iterator[Outcome]:
+    """On the root. The next step starts from what was loaded, so that must be what was saved."""
+    fulls = {
+        s: each.full() for s, each in saved.items() if s.kind == "weight" and not each.misfit()
+    }
+    fulls |= {Subject("buffer", name): full for name, full in followed.buffers(saved).items()}
+    buffers = followed.placed(loaded)
+    for subject, full in fulls.items():
+        sharded = buffers.get(subject.of) if subject.kind == "buffer" else loaded[subject]
+        if sharded is None:
+            whole = [Placement(tuple(full.shape))] * len(loaded[subject].grid)
+            sharded = replace(loaded[subject], layout="Replicate()", placements=whole)
+        if not overrides.ignores(subject):
+            sharded = replace(sharded, subject=Subject("resumed", f"{subject.name} after resume"))
+            terms = max(placement.terms for placement in sharded.placements)
+            baseline = Baseline(full, sharded.dtype if terms > 1 else None, terms)
+            yield Outcome.of(Case.judged(sharded, baseline))

@@ -1,0 +1,91 @@
+"""How much a check that has not failed proves. Pure, and on the root."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+
+from parcheck.errors import UsageError
+from parcheck.judge.case import Subject
+from parcheck.judge.outcome import Outcome
+
+# The largest relative error that a plain pass may miss. A missing term or a wrong factor is
+# rarely below the first. Noise in float32 that hides the second is no mere rounding.
+CEILING, FLOAT32_CEILING = 0.25, 0.01
+_FORWARD = ("output", "tensor", "golden")
+_BLIND = (
+    "the error allowed is as large as the values. Tighten tolerance=, or use inputs, weights and "
+    "learning rates that keep the result well above the dtype's rounding."
+)
+
+
+def with_ceiling(
+    outcomes: Sequence[Outcome], coarsest: Callable[[], torch.dtype | None] = lambda: None
+) -> list[Outcome]:
+    """Marks as weak an output whose noise passes the ceiling, and gradients if all of theirs do.
+
+    A single gradient is often a sum that nearly cancels, and the others still cover the backward.
+    """
+
+    def is_over(outcome: Outcome) -> bool:
+        detects = outcome.record.detects
+        if not FLOAT32_CEILING < detects <= CEILING:
+            return detects > CEILING
+        return _is_fine(outcome.dtype) and _is_fine(coarsest())
+
+    gradients = [each for each in outcomes if each.record.kind == "gradient" and each.is_evidence]
+    kinds = (*_FORWARD, "gradient") if all(map(is_over, gradients)) else _FORWARD
+
+    def marked(outcome: Outcome) -> Outcome:
+        record = outcome.record
+        if record.verdict == "blind":
+            return outcome.with_verdict("blind", f"zeros would pass for {record.name}: {_BLIND}")
+        if record.verdict != "pass" or record.kind not in kinds or not is_over(outcome):
+            return outcome
+        why = (
+            "tolerance= is that wide"
+            if record.tolerance
+            else "the oracle's own rounding is that large"
+        )
+        return outcome.with_verdict(
+            "weak", f"an error of {record.detects:.0%} in {record.name} would pass: {why}."
+        )
+
+    return list(map(marked, outcomes))
+
+
+def _is_fine(dtype: torch.dtype | None) -> bool:
+    return dtype is None or torch.finfo(dtype).eps <= torch.finfo(torch.float32).eps
+
+
+def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outcome]:
+    """Refuses a check that has no evidence, and fails one that could not have failed."""
+    made = [
+        each
+        for each in outcomes
+        if each.record.kind not in ("weight", "resumed") and each.record.verdict != "ignored"
+    ]
+    evidence = [each for each in made if each.is_evidence]
+    if not made:
+        raise UsageError(
+            "there is nothing to compare: every result is None or ignored. "
+            "Does the oracle return its result?"
+        )
+    if not evidence:
+        raise UsageError(
+            "there is nothing to compare: the oracle's results are all empty or zero, as those of "
+            "almost any code would be. Use inputs and weights that give other values "
+            "(parcheck.randomize redraws constant weights)"
+        )
+    if all(each.record.verdict == "blind" for each in evidence):
+        names = ", ".join(dict.fromkeys(each.record.name for each in evidence[:4]))
+        words = f"this check cannot fail, as zeros would pass for {names}: {_BLIND}"
+        yield Outcome(replace(evidence[0].record, verdict="fail", note="")).because("blind", words)
+    for kind in ("gradient", "update") if is_training else ():
+        of_kind = [each for each in made if each.record.kind == kind]
+        if of_kind and not any(each.is_evidence for each in of_kind):
+            words = f"every {kind} of the oracle is zero, so none was tested."
+            advice = " Is the learning rate 0 in every step?" * (kind == "update")
+            yield Outcome.noted(Subject(kind, "the weights"), "weak", words + advice)

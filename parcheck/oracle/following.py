@@ -1,0 +1,190 @@
+"""Keep the oracle at the run's own state, from step to step and from check to check.
+
+Only a buffer that the oracle changes is taken from the ranks, and only once it has been compared.
+The others stay the oracle's own: a rotary table that is cut wrongly must not become the truth.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from parcheck.errors import UsageError
+from parcheck.judge.case import Sharded, Subject
+from parcheck.layouts import Layout, Placement, trees
+from parcheck.layouts.cuts import Shape
+from parcheck.layouts.kinds import full_shape
+from parcheck.observation import Observation
+from parcheck.oracle import state
+from parcheck.oracle.fitting import best_fit, placed
+from parcheck.oracle.reference import Reference, reference, run, weights_of
+from parcheck.oracle.runs import Oracle
+
+
+@dataclass
+class FollowedState:
+    """On the root. One for each oracle, as long as that lives."""
+
+    # The buffers that the oracle changes and the ranks have too: the layout, or None if the ranks
+    # place their own pieces, and the last full shape.
+    layouts: dict[str, tuple[Layout | None, Shape]] = field(default_factory=dict)
+    # The oracle's other attributes as its last sample and its last truth left them.
+    carried: tuple[dict[str, Any], dict[str, Any]] = field(default_factory=lambda: ({}, {}))
+
+    @staticmethod
+    def of(oracle: Oracle) -> FollowedState:
+        if not isinstance(oracle.target, nn.Module):
+            return FollowedState()
+        return _BY_ORACLE.setdefault(oracle.target, FollowedState())
+
+    def continue_if_unchanged(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
+        """`parallel` gives that side's attributes. Its counters show if it has been reset since."""
+        counters = {n: v for n, v in self.carried[0].items() if isinstance(v, int | float)}
+        theirs = parallel() if counters else {}
+        if not counters or any(
+            type(theirs.get(n)) is not type(v) or theirs[n] != v for n, v in counters.items()
+        ):
+            self.carried = {}, {}
+
+    def placed(self, gathered: Mapping[Subject, Sharded]) -> dict[str, Sharded]:
+        """The followed buffers in their layouts, but for those of a model that they do not fit."""
+        found = {}
+        for name, (layout, shape) in self.layouts.items():
+            if (sharded := gathered.get(Subject("buffer", name))) is None:
+                continue
+            with suppress(UsageError):
+                if layout is not None and (sharded := placed(sharded, layout, shape)).misfit():
+                    sharded = placed(sharded, layout, _full_shape(sharded, layout))
+                if sharded.layout and not sharded.misfit():
+                    found[name] = sharded
+        return found
+
+    def buffers(self, gathered: Mapping[Subject, Sharded]) -> dict[str, Tensor]:
+        return {name: sharded.full() for name, sharded in self.placed(gathered).items()}
+
+    def start(self, oracle: Oracle, before: Mapping[Subject, Sharded]) -> Oracle:
+        return replace(oracle, buffers=self.buffers(before), carried=self.carried)
+
+    def reference(
+        self, oracle: Oracle, seen: Observation, ignores: Callable[[Subject], bool], probed: Any
+    ) -> Reference:
+        """With the ranks' state afterwards, put in the layouts that fit the oracle's."""
+        found = reference(oracle, seen, probed)
+        if seen.microbatches > 1 and any(s.kind == "buffer" for s in found.baselines):
+            matters = _state_matters(oracle, seen, found)
+            oracle = replace(oracle, call=_in_microbatches(oracle, seen))
+            found = (
+                reference(oracle, seen) if matters else _with_state(found, reference(oracle, seen))
+            )
+        own = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)
+        moved: dict[str, Tensor] = {}
+        for subject in [s for s in found.baselines if s.kind in ("buffer", "input")]:
+            start = own.get(subject.of)
+            if ignores(subject) or (after := self._paired(subject, seen, found, own)) is None:
+                found.state[subject] = None
+                self.layouts.pop(subject.of, None)
+                continue
+            found.state[subject], layout = after
+            if subject.kind == "buffer":
+                self.layouts[subject.of] = layout, tuple(found.baselines[subject].truth.shape)
+                found.earlier |= {} if start is None else {subject: start}
+                theirs = self.buffers({subject: seen.before[subject]}).get(subject.of)
+                if start is not None and theirs is not None and theirs.shape == start.shape:
+                    moved |= {} if theirs.to(start).equal(start) else {subject.of: theirs}
+        if moved:
+            # The ranks have run before their first check. Their results are still held to the
+            # oracle's own start, so this passes only where that state has no effect on them.
+            again = replace(oracle, buffers=dict(oracle.buffers) | moved)
+            found = _with_state(found, reference(again, seen))
+            found.earlier |= {Subject("buffer", name): each for name, each in moved.items()}
+        self.carried = found.carried
+        return found
+
+    def _paired(
+        self,
+        subject: Subject,
+        seen: Observation,
+        found: Reference,
+        own: Mapping[str, Tensor | None],
+    ) -> tuple[Sharded, Layout | None] | None:
+        after, truth = seen.after.get(subject), found.baselines[subject].truth
+        given = {seen.inputs.name(at): at for at in seen.inputs.tensors}
+        if after is not None and subject.kind == "input" and subject.of in given:
+            terms = seen.inputs.terms[given[subject.of]]  # a piece that did not change was not sent
+            pairs = zip(after.pieces, after.placements, strict=True)
+            after = replace(after, pieces=[terms.piece(p) if t is None else t for t, p in pairs])
+            layout = seen.inputs.layouts[given[subject.of]]
+            is_same = truth.shape == terms.full.shape
+            return after if is_same else placed(after, layout, truth.shape), layout
+        if after is None or all(piece is None for piece in after.pieces):
+            if subject.kind == "buffer":
+                return None
+            whole, count = Placement(tuple(truth.shape)), len(seen.grid)
+            return Sharded(subject, "Replicate()", seen.grid, [whole] * count, [None] * count), None
+        if after.layout and after.placements[0].full_shape == truth.shape and not after.misfit():
+            return after, None
+        start, before = own.get(subject.of), seen.before.get(subject)
+        earlier = (before, start) if before and start is not None else None
+        return best_fit(
+            after,
+            truth,
+            [seen.declared.get(subject.of), self.layouts.get(subject.of, [None])[0]],
+            earlier,
+        )
+
+
+_BY_ORACLE = WeakIdKeyDictionary()
+
+
+def _full_shape(sharded: Sharded, layout: Layout) -> tuple[int, ...]:
+    """A cache may have grown since the oracle was built."""
+    shapes = [() if piece is None else tuple(piece.shape) for piece in sharded.pieces]
+    return full_shape(layout, sharded.grid, shapes)
+
+
+def _with_state(found: Reference, other: Reference) -> Reference:
+    of_state = {s: each for s, each in other.baselines.items() if s.kind == "buffer"}
+    kept = {s: of_state.get(s, each) for s, each in found.baselines.items()}
+    return replace(found, baselines=kept, carried=other.carried)
+
+
+def _state_matters(oracle: Oracle, seen: Observation, found: Reference) -> bool:
+    """Whether the loss depends on the buffers that a pass changes."""
+    later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == "buffer"}
+    forward, weights = replace(seen, upstream={}), weights_of(oracle, seen)
+    first, second = (
+        run(each, forward, True, {}, weights).outputs
+        for each in (oracle, replace(oracle, buffers=later))
+    )
+    return not torch.allclose(first, second, rtol=1e-9, atol=0)
+
+
+def _in_microbatches(oracle: Oracle, seen: Observation) -> Callable[..., Tensor]:
+    """The loss as the ranks take it: buffers move once for each micro-batch."""
+    loss, count = oracle.call, seen.microbatches
+    assert loss is not None
+
+    def part(index: int, path: tuple[str, ...], value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.dim():
+            return value
+        placements = seen.placements[Subject("input", seen.inputs.name(path))]
+        positions = [
+            each.positions().tensor_split(count)[index].flatten() for each in set(placements)
+        ]
+        rows = (torch.cat(positions) // max(1, value[0].numel())).unique()
+        return value[rows[rows >= 0].to(value.device)]
+
+    def mean(model: Any, batch: Any) -> Tensor:
+        parts = [trees.rebuild(batch, partial(part, n), ("0",)) for n in range(count)]
+        # A later micro-batch may overwrite a buffer that an earlier one saved for backward.
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach().clone(), lambda t: t):
+            return torch.stack([loss(model, each) for each in parts]).mean()
+
+    return mean

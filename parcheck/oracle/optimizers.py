@@ -1,0 +1,134 @@
+"""Optimizers and schedules, built from the user's factories."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from parcheck.errors import UsageError
+from parcheck.oracle.precision import cast
+from parcheck.oracle.runs import Oracle, Weights, twin_of
+
+
+class NamedParameters(list[nn.Parameter]):
+    """What an optimizer factory is given: a list that can also stand in for the model."""
+
+    def __init__(self, named: Mapping[str, Any]):
+        super().__init__(named.values())
+        self._named, self.was_read = dict(named), False
+
+    def __iter__(self) -> Iterator[nn.Parameter]:
+        return self.parameters()
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return (weight for _, weight in self.named_parameters())
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        self.was_read = True
+        return iter(self._named.items())
+
+
+OptimizerFactory = Callable[[NamedParameters], Any]
+SchedulerFactory = Callable[[Any], Any]
+
+
+def build(factory: OptimizerFactory, named: Mapping[str, Tensor]) -> Any:
+    """For `optimizer=`, which serves several sets of parameters and so must use those it gets."""
+    given = NamedParameters(named)
+    optimizer = factory(given)
+    held = [
+        weight for group in getattr(optimizer, "param_groups", ()) for weight in group["params"]
+    ]
+    if held and not given.was_read and set(map(id, held)).isdisjoint(map(id, named.values())):
+        raise UsageError(
+            "optimizer= ignores the parameters that it is given, and the oracle's are copies. "
+            "Write optimizer=lambda parameters: Adam(parameters), and pass an optimizer that "
+            "exists already as parallel_optimizer=lambda _: optimizer"
+        )
+    if not callable(getattr(optimizer, "step", None)):
+        raise UsageError(f"optimizer= must return an optimizer, not {optimizer!r}")
+    return optimizer
+
+
+@dataclass
+class Arrival:
+    """The state with which the ranks' optimizer came to the check, as full tensors."""
+
+    state: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by parameter, then key
+    schedule_position: int = 0
+
+
+class Follower:
+    """The oracle's optimizer. It keeps only its own state and schedule from step to step.
+
+    `dtype` None keeps the weights'.
+    """
+
+    def __init__(
+        self,
+        make: OptimizerFactory,
+        oracle: Oracle,
+        weights: Weights,
+        dtype: torch.dtype | None,
+        make_scheduler: SchedulerFactory | None = None,
+    ):
+        self._dtype, self._guard = dtype, oracle.guard
+        copies = {name for tie in oracle.ties for name in tie[1:]}
+        self._weights = {
+            name: twin_of(own, cast(weights.get(name, own), dtype))
+            for name, own in oracle.parameters.items()
+            if name not in copies
+        }
+        with self._guarded():
+            self.optimizer = build(make, self._weights)
+            self.scheduler = None if make_scheduler is None else make_scheduler(self.optimizer)
+
+    def step(self, weights: Weights, gradients: Weights, scale: float) -> dict[str, Tensor]:
+        """The weights after a step on the gradients times `scale`. They last until the next."""
+        for name, weight in self._weights.items():
+            weight.detach().copy_(weights.get(name, weight.detach()))
+            gradient = gradients.get(name)
+            if gradient is not None:
+                gradient = (cast(gradient, self._dtype) * scale).to(weight.dtype)
+            weight.grad = gradient
+        with self._guarded():
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+            if self.scheduler is not None:
+                self.scheduler.step()
+        return {name: weight.detach() for name, weight in self._weights.items()}
+
+    def state(self, name: str) -> dict[str, Any]:
+        return dict(getattr(self.optimizer, "state", {}).get(self._weights[name], {}))
+
+    def adopt(self, arrival: Arrival, stepped: Follower) -> None:
+        """`stepped` is a twin that has taken a step: it shows the state's keys and types."""
+        for name, weight in self._weights.items():
+            template, theirs = stepped.state(name), arrival.state.get(name, {})
+            if template and template.keys() <= theirs.keys():
+                self.optimizer.state[weight] = {
+                    key: theirs[key].to(like, copy=True)
+                    if isinstance(like, Tensor)
+                    else theirs[key].item()
+                    for key, like in template.items()
+                }
+        with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+            for _ in range(arrival.schedule_position if self.scheduler else 0):
+                self.scheduler.step()  # type: ignore[union-attr]
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            with self._guard():
+                yield
+        except UsageError:
+            raise
+        except Exception as error:
+            words = f"the oracle's optimizer or scheduler raised {type(error).__name__}: {error}"
+            raise UsageError(words) from error
