@@ -177,6 +177,54 @@ def dot_product(world, size, randn, pick):
     return parallel, oracle, (randn(*shape), randn(*shape))
 
 
+def masked_scores(world, size, randn, pick):
+    """Scores summed over the ranks, under a mask of any value and any share, filled or added."""
+    length, inner = size(2, 64), world * size(1, 16)
+    fill = pick([-100.0, -1e4, 1e4, -1e9, -math.inf, "least", "half"])
+    is_added, share = pick([False, True]), pick([None, None, 0.02, 0.5, 0.95])
+    q, k = randn(length, inner), randn(length, inner, weight=True)
+    hidden = torch.ones(length, length).triu(1) > 0
+    hidden = (hidden if share is None else torch.rand(length, length) < share).to(q.device)
+
+    def masked(scores):
+        least = torch.finfo(scores.dtype).min
+        value = {"least": least, "half": least / 2}.get(fill, fill)
+        value = value if math.isinf(value) else max(value, least)
+        mask = torch.zeros_like(scores).masked_fill(hidden, value)
+        return scores + mask if is_added else scores.masked_fill(hidden, value)
+
+    def parallel(q, k):
+        return masked(all_reduce(a @ b.T for a, b in split(world, (q, 1), (k, 1))))
+
+    return parallel, lambda q, k: masked(q @ k.T), (q, k)
+
+
+def _gains(count, loud, pick):
+    """One gain for each channel or row: a few loud, a quiet half, a quiet few, or of all sizes."""
+    kind = pick(["outliers", "half", "few", "spread"])
+    if kind == "spread":
+        return loud ** -torch.rand(count)
+    if kind == "half":
+        return torch.where(torch.arange(count) < count / 2, 1, 1 / loud)
+    chosen = torch.rand(count) < 0.05
+    return torch.where(chosen, *((loud**0.5, loud**-0.5) if kind == "outliers" else (1 / loud, 1)))
+
+
+def _scaled(kernel, axis):
+    """The kernel with a gain on each row or column of its output, and so of its gradients."""
+
+    def build(world, size, randn, pick):
+        parallel, oracle, inputs = kernel(world, size, randn, pick)
+        with torch.no_grad():
+            like = oracle(*inputs)
+        gains = _gains(like.size(axis), pick([30.0, 1e3, 1e4]), pick).to(like)
+        gains = gains if axis == -1 else gains[:, None]
+        return (lambda *x: parallel(*x) * gains), (lambda *x: oracle(*x) * gains), inputs
+
+    build.__name__ = f"{kernel.__name__} with uneven {'channels' if axis == -1 else 'rows'}"
+    return build
+
+
 KERNELS = (
     row_parallel_linear,
     tensor_parallel_mlp,
@@ -188,12 +236,22 @@ KERNELS = (
     data_parallel_embedding,
     dot_product,
 )
+UNEVEN = (
+    *[masked_scores] * 3,
+    *(
+        _scaled(kernel, axis)
+        for kernel in (row_parallel_linear, tensor_parallel_mlp, ring_attention)
+        for axis in (-1, -2)
+    ),
+)
 
 
 def problem(seed: int, device: str) -> Problem:
     rng = random.Random(seed)
     torch.manual_seed(seed)
     kernel, dtype = rng.choice(KERNELS), rng.choice(DTYPES)
+    if seed % 10 < 2:  # a fifth of the even seeds, and of the odd
+        kernel = random.Random(-seed - 1).choice(UNEVEN)
     world = rng.choice([1, 2, 3, 4, 5, 6, 7, 8, 8, 64])
     scale = rng.choice([0.05, 0.3, 1.0, 1.0, 1.0, 3.0])
     tiny = rng.random() < 0.25

@@ -1,5 +1,6 @@
-"""Verdict and diagnosis: pure functions of tensors, which know nothing of any test."""
+"""The verdict on a tensor: pure functions of tensors, which know nothing of any test."""
 
-from parcheck.judge.baseline import Baseline, Fixed, Measure, Tolerance
+from parcheck.judge.baseline import Baseline, Fixed, Tolerance
+from parcheck.judge.parts import Measure
 
 __all__ = ["Baseline", "Fixed", "Measure", "Tolerance"]

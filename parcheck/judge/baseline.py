@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,14 +12,20 @@ import torch
 from torch import Tensor
 
 from parcheck.errors import UsageError
-from parcheck.judge import limits
+from parcheck.judge import limits, regions
+from parcheck.judge.extremes import Extremes
 from parcheck.judge.limits import Limits
-from parcheck.judge.profile import Profile, profile
+from parcheck.judge.parts import FILLS, WHOLE, Measure, Part, Rule
+from parcheck.judge.profile import as_rows, from_rows, profile
+from parcheck.judge.regions import Region
 from parcheck.layouts.pieces import is_inexact, widened
 
 # Far below float32's noise and far above float64's: a truth this small is zero in exact arithmetic.
 _ZERO = 1e-5
-_SMALLEST = 1e-150  # its square is still a float64
+# A sum that is zero in exact arithmetic leaves up to this many steps of its terms' dtype.
+_RESIDUE_STEPS = 16
+# Halvings of the 24 binades in which `detects` is searched. Six leave it at most 30% too high.
+_BISECTIONS = 6
 
 
 @dataclass(frozen=True)
@@ -39,19 +45,6 @@ class Fixed:
 Tolerance = float | Fixed | None
 
 
-@dataclass
-class Measure:
-    """How far one result is from the truth."""
-
-    error: float  # RMS
-    used: float  # of the allowance, by the worst statistic
-    statistic: str = "tensor"  # which that is: tensor, row, column or element
-
-    @property
-    def passes(self) -> bool:
-        return self.used <= 1  # false for NaN
-
-
 @dataclass(eq=False)
 class Baseline:
     """`dtype` is the precision expected; None, or a truth of integers, demands equality."""
@@ -62,83 +55,110 @@ class Baseline:
     tolerance: Tolerance = None
     slack: Tensor | None = None  # each element's error is forgiven this much first
     least: float = 0.0  # a relative noise to assume, where it is above the dtype's least
-    samples: list[Profile] = field(default_factory=list)
-    jittered: list[Profile] = field(default_factory=list)  # from this truth
-    resampled: list[Profile] = field(default_factory=list)  # each from its own
+    samples: list[Tensor] = field(default_factory=list)  # results that are known to be right
     resample: Callable[[], None] | None = None  # adds jittered samples; a clear pass needs none
+
+    def __post_init__(self) -> None:
+        if self.truth.is_floating_point() and self.truth.element_size() == 1:
+            self.truth = self.truth.float()  # few operations take fp8
 
     @property
     def exact(self) -> bool:
         return self.dtype is None or not is_inexact(self.truth) or not self.truth.numel()
 
     def observe(self, sample: Tensor) -> None:
-        """Learn the noise from a result that is known to be right."""
-        self._learn(self.samples, sample, self)
+        """Learn the noise from a result that is known to be right, before any is measured."""
+        if not self.exact and sample.shape == self.truth.shape:
+            self.samples.append(sample.to(self.truth.device))
 
     def observe_jittered(self, sample: Tensor, own_truth: Tensor | None = None) -> None:
         """Learn from the oracle run on jittered values, and on the truth for those same values."""
-        self._learn(self.jittered, sample, self)
-        if own_truth is not None and own_truth.shape == self.truth.shape:
-            is_wider = own_truth.dtype != sample.dtype  # or else the two are the same run
-            against = Baseline(own_truth, self.dtype) if is_wider else self
-            self._learn(self.resampled, sample, against)
-
-    def _learn(self, samples: list[Profile], sample: Tensor, against: Baseline) -> None:
         if self.exact or sample.shape != self.truth.shape:
             return
-        noise = against._error(sample)
-        if not math.isfinite(noise.rms):  # an overflow in the oracle earns no allowance
-            finite = torch.where(sample.isfinite(), widened(sample), against.truth)
-            noise = profile((widened(finite) - against.truth).nan_to_num(0, 0, 0))
-        samples.append(noise)
-        self.__dict__.pop("limits", None)
+        matrix = self._matrix(sample)
+        has_truth = own_truth is not None and own_truth.shape == self.truth.shape
+        # In one dtype the two are the same run.
+        is_wider = own_truth is not None and has_truth and own_truth.dtype != sample.dtype
+        against = self._matrix(own_truth) if own_truth is not None and is_wider else None
+        for part in self._parts:
+            part.jittered.append(noise := part.noise_of(matrix))
+            if has_truth:
+                part.resampled.append(noise if against is None else part.noise_of(matrix, against))
 
     def measure(self, actual: Tensor) -> Measure:
+        """The whole tensor's measure, unless only a part fails or a part is nearer to failing."""
         actual = actual.to(self.truth.device)
         if actual.is_complex() != self.truth.is_complex():
             return Measure(math.inf, math.inf)
         if self.exact:
-            common = torch.promote_types(widened(actual).dtype, widened(self.truth).dtype)
-            if bool((actual.to(common) == self.truth.to(common)).all()):
+            actual, truth = widened(actual), widened(self.truth)
+            common = torch.promote_types(actual.dtype, truth.dtype)
+            if bool((actual.to(common) == truth.to(common)).all()):
                 return Measure(0.0, 0.0)
-            return Measure(profile(actual, self.truth).rms, math.inf, "element")
-        error = self._error(actual)
-        if not math.isfinite(error.rms):
-            return Measure(error.rms, math.inf, "element")
+            return Measure(profile(actual, truth).rms, math.inf, "element")
+        matrix, rule = self._matrix(actual), self._rule
         if isinstance(self.tolerance, Fixed):
-            return Measure(error.rms, float(self.excess(actual).max()), "element")
-        statistic, used = max(self.limits.shares(error).items(), key=lambda share: share[1])
-        return Measure(error.rms, used, statistic)
-
-    def in_doubt(self, measure: Measure) -> bool:
-        """Whether jittered samples could turn this failure into a pass."""
-        reach = math.inf if self.truth.numel() < limits.SMALL else limits.DOUBT
-        return 1 < measure.used < reach and not isinstance(self.tolerance, Fixed)
+            error = self._whole.measure(matrix, rule).error
+            used = float(self.excess(actual).max())
+            return Measure(error, used, "element", WHOLE, self.noise, self.limit)
+        measures = [part.measure(matrix, rule) for part in self._parts]
+        failures = [measure for measure in measures if not measure.passes]
+        if not failures:
+            worst = max(measures, key=lambda measure: measure.used)
+            return replace(measures[0], used=worst.used, statistic=worst.statistic)
+        return next((failure for failure in failures if not failure.in_doubt), failures[0])
 
     def accepts(self, candidate: Tensor) -> bool:
         return candidate.shape == self.truth.shape and self.measure(candidate).passes
 
     def excess(self, actual: Tensor) -> Tensor:
-        """Each element's error over the RMS error allowed, or over its own fixed tolerance."""
+        """Each element's error over the RMS error allowed in its part, or over its own tolerance."""
         actual = actual.to(self.truth.device)
         if self.exact:
-            return (actual != self.truth).double() * 2
-        error = (widened(self._without_extremes(actual)) - self._finite_truth).abs()
+            return (widened(actual) != widened(self.truth)).double() * 2
+        error = (widened(self._cleared(actual)) - self._truth).abs()
         if self.slack is not None:
             error = (error - self.slack).clamp(min=0)
         allowed: Tensor | float = self.limit
         if isinstance(self.tolerance, Fixed):
-            allowed = self.tolerance.atol + self.tolerance.rtol * self._finite_truth.abs()
+            allowed = self.tolerance.atol + self.tolerance.rtol * self._truth.abs()
+        elif len(self._parts) > 1:
+            allowed = self._by_part([part.limits(self._rule).rms for part in self._parts])
         return torch.where(error == 0, 0, error / allowed).nan_to_num(math.inf, math.inf)
+
+    @cached_property
+    def fills(self) -> Tensor | None:
+        """Where the truth holds a mask's fill, of any size."""
+        if self.exact:
+            return None
+        found = None if self._extremes is None else self._extremes.where
+        if any(part.name == FILLS for part in self._parts):
+            finite = self._by_part([part.name == FILLS for part in self._parts]) > 0
+            found = finite if found is None else found | finite
+        return found
+
+    def without_fills(self) -> Baseline:
+        """This baseline, with all that it has learnt, for tensors with zeros for the fills."""
+        if self.fills is None:
+            return self
+        twin = replace(self, truth=self.truth.masked_fill(self.fills, 0), resample=None)
+        twin._parts = [part for part in self._parts if part.name != FILLS]
+        return twin
 
     @property
     def size(self) -> float:
-        """The truth's RMS."""
-        return self._truth_profile.rms if self.truth.numel() else 0.0
+        """The truth's RMS. Like the noise and the limit, it leaves a mask's fills out."""
+        if self.exact:
+            return profile(self.truth).rms if self.truth.numel() else 0.0
+        return self._whole.size
 
     @property
     def noise(self) -> float:
-        return 0.0 if self.exact else self._level(self.samples)
+        return 0.0 if self.exact else self._whole.noise(self._rule)
+
+    @property
+    def limits(self) -> Limits:
+        return self._whole.limits(self._rule)
 
     @property
     def limit(self) -> float:
@@ -157,97 +177,127 @@ class Baseline:
         if self.exact or not math.isfinite(self.size + self.limit):
             return Fixed()
         rtol = self.limit / max(self.size, self.limit)
-        rest = self.limits.local.peaks - rtol * self._truth_profile.rows
+        rest = self.limits.local.peaks - rtol * self._whole.region.profile.rows
         return Fixed(rtol, max(0.0, float(rest.max())))
 
     @property
     def detects(self) -> float:
-        """The smallest relative error that fails. From 1 up, zeros would pass."""
-        if self.exact or not self.size > _ZERO * self.noise * (self.noise > self._tiny):
+        """The relative error from which a result fails, second opinion included.
+
+        From 1 up, zeros would pass. It is 0 for a truth that is zero in exact arithmetic.
+        """
+        if self.exact or self._is_zero:
             return 0.0
-        if self.slack is None and not isinstance(self.tolerance, Fixed):
-            return 1 / max(self.limits.shares(self._truth_profile).values())
-        if self.slack is None:
-            return 1 / self.measure(torch.zeros_like(self.truth)).used
-        if self.accepts(torch.zeros_like(self.truth)):
-            return 1.0
-        low, high = -24.0, 0.0  # with slack the error is not linear in the factor: bisect
-        for _ in range(5):
-            middle = (low + high) / 2
-            passes = self.accepts(self.truth * (1 - 2**middle))
-            low, high = (middle, high) if passes else (low, middle)
-        return min(2**high, 0.99)
-
-    @cached_property
-    def limits(self) -> Limits:
-        count = self.truth.numel()
-        allowed = self._allowed(self.samples, limits.MULTIPLE)
-        if self.jittered:
-            multiple = limits.JITTERED_MULTIPLE * limits.few_elements(count)
-            wider = self._allowed(limits.without_jumps(self.jittered), multiple)
-            if count >= limits.SMALL:
-                plain = limits.without_jumps(self.samples + self.resampled)
-                usual = self._allowed(plain, limits.MULTIPLE)
-                cap = Limits(usual.rms * limits.CAP, usual.local.scaled(limits.LOCAL_CAP))
-                wider = wider.combined(cap, np.minimum)
-            allowed = allowed.combined(wider, np.maximum)
-        return allowed
-
-    def _allowed(self, samples: list[Profile], multiple: float) -> Limits:
-        noise = self._expected(samples)
-        if isinstance(self.tolerance, int | float):
-            return noise.scaled(multiple * self.tolerance / limits.MULTIPLE)
-        # A small tensor's terms may be much larger than their sum by chance.
-        share = 1.0 if self.truth.numel() < limits.SMALL else self._level([]) / noise.rms
-        return noise.scaled(multiple * limits.growth(self.terms, share))
-
-    def _expected(self, samples: list[Profile]) -> Limits:
-        return limits.expected(self._truth_profile, samples, self._level(samples), self._tiny)
-
-    def _level(self, samples: list[Profile]) -> float:
-        """The samples' RMS error, and at least the least noise of the dtype."""
-        assert self.dtype is not None
-        rounding = max(limits.least_noise(torch.finfo(self.dtype).eps), self.least)
-        measured = math.sqrt(sum(sample.rms**2 for sample in samples) / max(1, len(samples)))
-        return max(measured, rounding * self.size, self._tiny)
+        if self.slack is not None:
+            return self._bisected()
+        if isinstance(self.tolerance, Fixed):
+            return 1 / self.measure(self._scaled(0)).used
+        edge = 1 / max(self.limits.shares(self._whole.region.profile).values())
+        if self._whole.jittered:
+            return min(edge, self._whole.factor_limit(self._rule) / self.size)
+        if self.resample is None or edge >= 1:
+            return edge
+        return min(self._whole.first_reach(self._rule) / self.size, 0.99)
 
     @property
-    def _tiny(self) -> float:
-        """One rounding among the subnormal numbers."""
-        info = torch.finfo(self.dtype or torch.float64)
-        return max(info.smallest_normal * info.eps / 4, _SMALLEST)
+    def _is_zero(self) -> bool:
+        if self.dtype in (torch.float64, torch.complex128) and self._whole.is_noise(self._rule):
+            return True
+        return not self.size > _ZERO * self.noise * (self.noise > self._rule.tiny)
 
-    def _error(self, actual: Tensor) -> Profile:
-        actual = self._without_extremes(actual.to(self.truth.device))
-        return profile(actual, self._finite_truth, self.slack)
+    def _bisected(self) -> float:
+        """With slack, the error is not linear in the factor."""
+        low, high = -24.0, 0.0
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            passes = self.accepts(self._scaled(1 - 2**middle))
+            low, high = (middle, high) if passes else (low, middle)
+        return 1.0 if high == 0 and self.accepts(self._scaled(0)) else min(2**high, 0.99)
 
-    # Masks fill with -inf or the dtype's least value. Such elements must match, and have no noise.
+    def _scaled(self, factor: float) -> Tensor:
+        scaled = widened(self.truth) * factor
+        return scaled if self.fills is None else torch.where(self.fills, self.truth, scaled)
+
+    @property
+    def _rule(self) -> Rule:
+        assert self.dtype is not None
+        multiple = self.tolerance if isinstance(self.tolerance, int | float) else None
+        is_same_run = torch.finfo(self.truth.dtype).eps >= torch.finfo(self.dtype).eps
+        return Rule(self.dtype, self.terms, multiple, self.least, is_same_run)
+
+    # The parts: the whole tensor less its fills comes first, then the fills and the quiet regions.
+
+    @property
+    def _whole(self) -> Part:
+        return self._parts[0]
 
     @cached_property
-    def _raw_profile(self) -> Profile:
+    def _parts(self) -> list[Part]:
+        rest = everything = self._unsplit if self._extremes is None else _region(self._truth)
+        fills = []
+        while selection := regions.fill_of(rest):
+            fills.append(self._part(FILLS, rest.narrowed(selection)))
+            rest = rest.narrowed(~selection)
+        if fills and not rest.profile.rms:  # a mask alone, whose zeros are added to scores near 1
+            zeros = replace(self._part("the mask's zeros", rest), least_noise=self._rule.rounding)
+            return [self._part(WHOLE, everything), zeros]
+        return [self._part(WHOLE, rest), *fills, *self._quiet_parts(rest)]
+
+    def _part(self, name: str, region: Region) -> Part:
+        part = Part(name, region, None if self.slack is None else region.of(as_rows(self.slack)))
+        part.samples = [part.noise_of(self._matrix(sample)) for sample in self.samples]
+        return part
+
+    def _quiet_parts(self, whole: Region) -> Iterator[Part]:
+        """Leaves out what is only a residue of rounding: correct code has another, or none."""
+        # Samples show the test's own rounding, which leaves only the truth's to allow for.
+        eps = torch.finfo(self.truth.dtype if self.samples else self._rule.dtype).eps
+        summed = min(eps, limits.FLOAT32)  # kernels add up in float32 at least
+        for region in regions.quiet_regions(whole, _RESIDUE_STEPS * summed):
+            axis = region.path[-1].axis
+            part = self._part(f"the quiet {axis}", region)
+            part.least_noise = summed / 4 * min(whole.profile.rms, regions.LARGEST_TERM)
+            noise = part.noise(self._rule)
+            if axis == "elements" and not self.samples:
+                # Scattered small values may be sums that cancel, as off the diagonal of Q.T @ Q.
+                noise = max(noise, limits.UNRESOLVED * eps * min(whole.profile.rms, 1.0))
+            if noise <= limits.UNRESOLVED * part.size:
+                yield part
+
+    def _by_part(self, values: list[float]) -> Tensor:
+        """For each element, the value of the last part that it lies in."""
+        matrix = self._unsplit.truth
+        places = torch.arange(1, matrix.numel() + 1, device=matrix.device).view(matrix.shape)
+        spread = torch.empty(matrix.numel() + 1, dtype=torch.float64, device=matrix.device)
+        spread.fill_(values[0])
+        for part, value in zip(self._parts, values, strict=True):
+            spread[part.region.of(places)] = float(value)
+        return from_rows(spread[1:], self.truth)
+
+    @cached_property
+    def _unsplit(self) -> Region:
         with np.errstate(over="ignore"):
-            return profile(self.truth)
+            return _region(self.truth)
 
     @cached_property
-    def _extremes(self) -> Tensor | None:
-        if self.exact or self.truth.is_complex():
+    def _extremes(self) -> Extremes | None:
+        if self.truth.is_complex():
             return None
-        largest = torch.finfo(self.dtype).max  # type: ignore[arg-type]
-        return None if self._raw_profile.peaks.max() < largest else self.truth.abs() >= largest
+        peak, sample = float(self._unsplit.profile.peaks.max()), next(iter(self.samples), None)
+        return Extremes.find(self.truth, peak, sample, self._rule.dtype)
 
     @cached_property
-    def _finite_truth(self) -> Tensor:
-        return self.truth if self._extremes is None else self.truth.masked_fill(self._extremes, 0)
+    def _truth(self) -> Tensor:
+        extremes = self._extremes
+        return self.truth if extremes is None else self.truth.masked_fill(extremes.where, 0)
 
-    @cached_property
-    def _truth_profile(self) -> Profile:
-        return self._raw_profile if self._extremes is None else profile(self._finite_truth)
+    def _cleared(self, actual: Tensor) -> Tensor:
+        return actual if self._extremes is None else self._extremes.cleared(actual)
 
-    def _without_extremes(self, actual: Tensor) -> Tensor:
-        if self._extremes is None:
-            return actual
-        largest = torch.finfo(self.dtype).max  # type: ignore[arg-type]
-        actual = actual.double()
-        is_fill = self.truth.abs() > 1e38  # anything less is an overflow, which verifies nothing
-        alike = (actual == self.truth) | (is_fill & (actual * self.truth.sign() >= largest))
-        return torch.where(self._extremes, torch.where(alike, 0.0, math.inf), actual)
+    def _matrix(self, tensor: Tensor) -> Tensor:
+        return as_rows(self._cleared(tensor.to(self.truth.device)))
+
+
+def _region(truth: Tensor) -> Region:
+    matrix = as_rows(truth)
+    return Region(matrix, profile(matrix), truth.numel())

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from parcheck.judge.baseline import Baseline, Measure
+from parcheck.judge.baseline import Baseline
+from parcheck.judge.parts import FILLS, Measure
+from parcheck.judge.regions import GAP
 from parcheck.layouts import Grid, Placement
-from parcheck.layouts.pieces import assemble, versions
+from parcheck.layouts.pieces import assemble, versions, widened
 from parcheck.results import Comparison
 
 
@@ -95,6 +97,20 @@ class Case:
             case.versions.append(measure)
         return case
 
+    def without_fills(self) -> Case:
+        """With zeros for a mask's fills on both sides, unless it is the fills that are wrong."""
+        fills = self.baseline.fills
+        if fills is None or not fills.any() or self.measure.part == FILLS:
+            return self
+        least = float(self.baseline.truth[fills].abs().min())
+        cleared = {}
+        for piece in self.sharded.pieces:
+            if piece is not None:
+                is_fill = widened(piece).abs() >= min(least, torch.finfo(piece.dtype).max) / GAP
+                cleared[id(piece)] = widened(piece).masked_fill(is_fill, 0).to(piece.dtype)
+        pieces = [cleared.get(id(piece)) for piece in self.sharded.pieces]
+        return Case.judged(replace(self.sharded, pieces=pieces), self.baseline.without_fills())
+
     def record(self) -> Comparison:
         baseline, subject = self.baseline, self.sharded.subject
         detects, fixed = baseline.detects, baseline.equivalent
@@ -106,9 +122,10 @@ class Case:
             dtype=dtype_name(self.sharded.dtype),
             layout=self.sharded.layout,
             error=self.measure.error,
-            noise=baseline.noise,
-            limit=baseline.limit,
+            noise=self.measure.noise or baseline.noise,
+            limit=self.measure.limit or baseline.limit,
             used=self.measure.used,
+            statistic=self.measure.statistic,
             detects=detects,
             rtol=fixed.rtol,
             atol=fixed.atol,
@@ -119,7 +136,7 @@ class Case:
 def judge(sharded: Sharded, baseline: Baseline) -> Case:
     """The verdict on one tensor, with a second opinion on the noise if it fails narrowly."""
     case = Case.judged(sharded, baseline)
-    if baseline.resample is not None and baseline.in_doubt(case.measure):
+    if baseline.resample is not None and case.measure.in_doubt:
         baseline.resample()
         case = Case.judged(sharded, baseline)
     return case

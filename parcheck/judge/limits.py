@@ -10,15 +10,61 @@ import numpy as np
 
 from parcheck.judge.profile import Profile, Vector
 
-MULTIPLE = 4.0  # of the noise
-JITTERED_MULTIPLE = 2.5  # of the noise under jitter, which includes a rounding of the inputs
-CAP = 4.0  # jitter widens a large tensor's limit this much at most, however sensitive it is
-LOCAL_CAP = 8.0  # and a row's, since a few rows hold most of the sensitivity
-DOUBT = 32.0  # a large tensor this far past its limit has failed, whatever more samples show
-SMALL = 256  # elements: below this, one run says little about the noise
+# The limit, as a multiple of the noise. A sum over eight ranks in 16 bits has up to twice the
+# noise of one device's sum, and an unfused kernel as much again. At 3, false alarms multiply.
+MULTIPLE = 4.0
 
-_NEIGHBOURS = 32  # rows that share a noise level
-_QUIETEST = 1 / 16  # of the tensor's noise: no row is held to less
+# The limit in a second opinion, as a multiple of the noise under jitter. It is lower, as that noise
+# includes a rounding of the inputs, and is pooled over several runs.
+JITTERED_MULTIPLE = 2.5
+
+# How far jitter may widen a large tensor's limit, and a row's. A computation can be far more
+# sensitive to its inputs than to its own roundings, and that must not excuse a bug. A few rows hold
+# most of the sensitivity, so rows get more.
+CAP, LOCAL_CAP = 4.0, 8.0
+
+# A large tensor this far past its limit has failed, whatever more samples show, so none are run.
+# It is a row's cap, times 4 for a first sample that was lucky.
+DOUBT = 32.0
+
+# Below this many elements one run says little about the noise: the terms of every element may have
+# cancelled, or rounded well, by chance. The caps, which trust that run, do not apply.
+SMALL = 256
+
+# Below this many elements, rounding error is in proportion to the truth by chance. It cannot be
+# told from a wrong factor, so the second opinion may excuse it.
+FEW = 4
+
+# Standard deviations by which rounding may seem to follow the truth.
+CHANCE = 4.0
+
+# Values whose noise is above this share of them are as much rounding as value: at MULTIPLE times
+# that noise, zeros would pass.
+UNRESOLVED = 1 / MULTIPLE
+
+# A quiet part gets this many times the usual limits. It was chosen for its small values, which
+# favours elements whose terms have cancelled, and those have more noise than their size suggests.
+QUIET = 2.0
+
+# Where no gap sets a quiet part off, its rows and elements get this many times more again, for
+# the few that are loud by nature and small by chance.
+STRAYS = 4.0
+
+FLOAT32 = 2.0**-23  # its eps
+
+# How many neighbouring rows share a noise level. One row may be exact by luck, or by the order in
+# which one algorithm adds, as the first row of causal attention is.
+_NEIGHBOURS = 32
+
+# No row is held to less than this share of its part's noise. Rows that are quieter than that by
+# design are a part of their own.
+_QUIETEST = 1 / 16
+
+# A jittered run with this many times the usual error has tipped a discrete choice.
+_JUMP = 8.0
+
+# The multiples cover a sum of this many terms.
+_TERMS = 8
 
 
 @dataclass
@@ -48,16 +94,22 @@ def least_noise(eps: float) -> float:
     """Relative: one rounding in 16 bits, and a short sum's worth in wider dtypes.
 
     Some float32 kernels add up in float64, as cumsum does on a CPU, which no parallel code need.
+    In float64 there is no wider run to show the noise, so a long sum's worth is assumed.
     """
-    return eps / 4 if eps > 1e-6 else eps
+    return eps / 4 if eps > FLOAT32 else eps if eps == FLOAT32 else 64 * eps
+
+
+def factor_reach(count: int) -> float:
+    """How many times its first limit a result may be off by a factor."""
+    return 1.0
 
 
 def growth(terms: int, share: float) -> float:
     """Each addition of a rank's term rounds again, and those errors add like a random walk.
 
-    The multiples cover eight terms. `share` is how much of the noise one rounding accounts for.
+    `share` is how much of the noise one rounding accounts for.
     """
-    return math.sqrt(1 + max(0.0, terms / 8 - 1) * share**2)
+    return math.sqrt(1 + max(0.0, terms / _TERMS - 1) * share**2)
 
 
 def few_elements(count: int) -> float:
@@ -68,7 +120,7 @@ def few_elements(count: int) -> float:
 def without_jumps(samples: Sequence[Profile]) -> list[Profile]:
     """Drops the runs in which jitter tipped a discrete choice: that is not rounding."""
     sizes = sorted(sample.rms for sample in samples)
-    return [sample for sample in samples if sample.rms <= 8 * sizes[len(sizes) * 2 // 3]]
+    return [sample for sample in samples if sample.rms <= _JUMP * sizes[len(sizes) * 2 // 3]]
 
 
 def expected(truth: Profile, samples: Sequence[Profile], level: float, tiny: float) -> Limits:

@@ -46,6 +46,12 @@ def as_rows(tensor: Tensor) -> Tensor:
     return F.pad(tensor.reshape(-1), (0, -tensor.numel() % _FOLD)).view(-1, _FOLD)
 
 
+def from_rows(values: Tensor, like: Tensor) -> Tensor:
+    """One value for each element of `like`, from a value for each element of its matrix."""
+    step = 2 if like.is_complex() else 1
+    return values.flatten()[: step * like.numel() : step].reshape(like.shape)
+
+
 def profile(tensor: Tensor, minus: Tensor | None = None, slack: Tensor | None = None) -> Profile:
     """Of `tensor - minus` in float64, each element first brought `slack` closer to zero."""
     matrix = as_rows(tensor)

@@ -1,0 +1,178 @@
+"""One region of a tensor with its own noise, and so with its own limits."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parcheck.judge import limits
+from parcheck.judge.limits import Limits
+from parcheck.judge.profile import Profile, profile
+from parcheck.judge.regions import Region
+
+WHOLE, FILLS = "", "the mask's fills"
+
+_SMALLEST = 1e-150  # its square is still a float64
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What the limits depend on besides the values."""
+
+    dtype: torch.dtype
+    terms: int
+    multiple: float | None  # the user's own, of the noise
+    least: float
+    is_unmeasured: bool  # the truth is no more precise than the sample, so it shows no noise
+
+    @property
+    def rounding(self) -> float:
+        """The least relative noise."""
+        return max(limits.least_noise(torch.finfo(self.dtype).eps), self.least)
+
+    @property
+    def tiny(self) -> float:
+        """One rounding among the subnormal numbers."""
+        info = torch.finfo(self.dtype)
+        return max(info.smallest_normal * info.eps / 4, _SMALLEST)
+
+
+@dataclass
+class Measure:
+    """How far one result is from the truth."""
+
+    error: float  # RMS
+    used: float  # of the allowance, by the worst statistic
+    statistic: str = "tensor"  # which that is: tensor, row, column, element or factor
+    part: str = WHOLE  # where, in words, if it is not the whole tensor
+    noise: float = 0.0  # that part's
+    limit: float = 0.0
+    in_doubt: bool = False  # it fails, but jittered samples could turn that into a pass
+
+    @property
+    def passes(self) -> bool:
+        return self.used <= 1  # false for NaN
+
+
+@dataclass(eq=False)
+class Part:
+    name: str
+    region: Region
+    slack: Tensor | None = None
+    least_noise: float = 0.0
+    samples: list[Profile] = field(default_factory=list)
+    jittered: list[Profile] = field(default_factory=list)  # from this truth
+    resampled: list[Profile] = field(default_factory=list)  # each from its own
+    _limits: dict[tuple[Rule, int], Limits] = field(default_factory=dict)
+
+    @property
+    def size(self) -> float:
+        return self.region.profile.rms
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.name not in (WHOLE, FILLS)
+
+    def noise_of(self, sample: Tensor, truth: Tensor | None = None) -> Profile:
+        """The error of a result that is known to be right. Both are the whole tensor's matrix."""
+        sample = self.region.of(sample)
+        truth = self.region.truth if truth is None else self.region.of(truth)
+        noise = profile(sample, truth, self.slack)
+        if math.isfinite(noise.rms):
+            return noise
+        # An overflow in the oracle earns no allowance.
+        return profile((sample.double() - truth).nan_to_num(0, 0, 0))
+
+    def measure(self, actual: Tensor, rule: Rule) -> Measure:
+        actual = self.region.of(actual)
+        error, allowed = profile(actual, self.region.truth, self.slack), self.limits(rule)
+        noise = self.noise(rule)
+        if not math.isfinite(error.rms):
+            return Measure(error.rms, math.inf, "element", self.name, noise, allowed.rms)
+        shares = allowed.shares(error)
+        if self.jittered and error.rms > (edge := self.factor_limit(rule)):
+            shares["factor"] = self._along_the_truth(actual, error.rms) / edge
+        statistic = max(shares, key=shares.__getitem__)
+        reach = math.inf if self._is_open(rule) else limits.DOUBT
+        in_doubt = 1 < shares[statistic] < reach
+        return Measure(
+            error.rms, shares[statistic], statistic, self.name, noise, allowed.rms, in_doubt
+        )
+
+    def noise(self, rule: Rule) -> float:
+        return self._level(self.samples, rule)
+
+    def is_noise(self, rule: Rule) -> bool:
+        """Whether jitter has shown the truth to be as much rounding as value."""
+        shown = limits.without_jumps(self.jittered) if self.jittered else []
+        return rule.is_unmeasured and self._level(shown, rule) > limits.UNRESOLVED * self.size
+
+    def limits(self, rule: Rule) -> Limits:
+        key = rule, len(self.jittered)
+        if key not in self._limits:
+            self._limits[key] = self._widened(rule) if self.jittered else self._first(rule)
+        return self._limits[key]
+
+    def factor_limit(self, rule: Rule) -> float:
+        """The RMS error allowed in proportion to the truth, whatever a second opinion shows."""
+        if self.name != WHOLE or self.effective_count < limits.FEW or self.is_noise(rule):
+            return math.inf
+        return self.first_reach(rule)
+
+    def first_reach(self, rule: Rule) -> float:
+        key = rule, 0
+        if key not in self._limits:
+            self._limits[key] = self._first(rule)
+        return self._limits[key].rms * limits.factor_reach(self.region.count)
+
+    @cached_property
+    def effective_count(self) -> float:
+        """How many elements of one size would make up the truth as its own do."""
+        shares = (self.region.truth.double() / max(self.size, _SMALLEST)).square()
+        return float(shares.sum().square() / shares.square().sum().clamp(min=1))
+
+    def _along_the_truth(self, actual: Tensor, error: float) -> float:
+        """The RMS of the error that a factor explains, less what rounding would show by chance."""
+        truth = self.region.truth.double()
+        along = abs(float(((actual.double() - truth) * (truth / self.size)).mean()))
+        across = math.sqrt(max(0.0, error**2 - along**2))
+        return along - limits.CHANCE * across / math.sqrt(self.effective_count)
+
+    def _is_open(self, rule: Rule) -> bool:
+        """Whether one sample says so little that the second opinion has no bound."""
+        return self.region.count < limits.SMALL or self.is_quiet or rule.is_unmeasured
+
+    def _first(self, rule: Rule) -> Limits:
+        return self._allowed(self.samples, limits.MULTIPLE, rule)
+
+    def _widened(self, rule: Rule) -> Limits:
+        multiple = limits.JITTERED_MULTIPLE * limits.few_elements(max(1, self.region.count))
+        wider = self._allowed(limits.without_jumps(self.jittered), multiple, rule)
+        if not self._is_open(rule):
+            plain = limits.without_jumps(self.samples + self.resampled)
+            usual = self._allowed(plain, limits.MULTIPLE, rule)
+            cap = Limits(usual.rms * limits.CAP, usual.local.scaled(limits.LOCAL_CAP))
+            wider = wider.combined(cap, np.minimum)
+        return self._first(rule).combined(wider, np.maximum)
+
+    def _allowed(self, samples: list[Profile], multiple: float, rule: Rule) -> Limits:
+        level = self._level(samples, rule)
+        noise = limits.expected(self.region.profile, samples, level, rule.tiny)
+        if self.is_quiet:
+            strays = 1.0 if all(each.has_gap for each in self.region.path) else limits.STRAYS
+            noise = Limits(noise.rms, noise.local.scaled(strays)).scaled(limits.QUIET)
+        if rule.multiple is not None:
+            return noise.scaled(multiple * rule.multiple / limits.MULTIPLE)
+        # A small tensor's terms may be much larger than their sum by chance.
+        share = 1.0 if self.region.count < limits.SMALL else self._level([], rule) / level
+        return noise.scaled(multiple * limits.growth(rule.terms, share))
+
+    def _level(self, samples: list[Profile], rule: Rule) -> float:
+        """The samples' RMS error, and at least the least noise of the dtype."""
+        measured = math.sqrt(sum(sample.rms**2 for sample in samples) / max(1, len(samples)))
+        return max(measured, rule.rounding * self.size, self.least_noise, rule.tiny)

@@ -1,0 +1,207 @@
+"""Find the regions of a tensor that louder elements would hide, from its true values alone.
+
+A small element is not always a quiet one. A sum that cancels by chance is small, and yet has the
+rounding error of its large terms. So a region is split off only where chance cannot explain it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from parcheck.judge.profile import Profile, Vector, profile
+
+# The least value that is taken for a mask's fill. Shifted-window attention fills with -100.
+_LEAST_FILL = 50.0
+# A fill is one value, give or take the score that an additive mask leaves in it.
+_FILL_SPREAD = 1 / 16
+# Two or three large values are alike by chance too often.
+_FEWEST_FILLS = 4
+
+# Two groups are apart if nothing lies within this factor between them. Closer groups hide little.
+GAP = 8.0
+# The odds against a gap being chance. An element cancels far more easily than a whole row does.
+_ROW_ODDS, _ELEMENT_ODDS = 256.0, 1e5
+# How many nonzero elements a row needs in order to count as a row in that sense.
+_ROW_LENGTH = 8
+# With no gap, outliers are split off once they lift the RMS this far above the median. It is 1.5
+# for normal values and about 5 for a product of three, which are of one scale.
+_DOMINANCE = 16.0
+# A median of fewer values than this is itself chance.
+_FEWEST = 16
+# A vector has no rows, so runs of this many elements stand in for them.
+_RUN = 16
+# Elements are first looked at through a sample of this size, so that a plain tensor costs no pass.
+_GLANCE = 2048
+# The terms of a sum that cancels are taken to be as large as the values around it, but no larger
+# than activations usually are: beside an outlier of 1e9, a value of 1 is no residue.
+LARGEST_TERM = 64.0
+# Each split costs a pass over the tensor. Four are enough for a mask, rows, columns and outliers.
+_DEEPEST = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Some rows or columns of a matrix, or some of its elements with zeros for the others."""
+
+    axis: str  # rows, columns or elements
+    keep: Tensor
+    has_gap: bool = True  # else it also holds a few loud values that are small by chance
+
+    def of(self, matrix: Tensor) -> Tensor:
+        if self.axis == "elements":
+            return torch.where(self.keep, matrix, 0)
+        return matrix[self.keep] if self.axis == "rows" else matrix[:, self.keep]
+
+    def __invert__(self) -> Selection:
+        return Selection(self.axis, ~self.keep, self.has_gap)
+
+
+@dataclass(eq=False)
+class Region:
+    """What is left of a tensor's matrix after some selections."""
+
+    truth: Tensor
+    profile: Profile
+    count: int  # of its elements
+    path: tuple[Selection, ...] = ()
+
+    def of(self, matrix: Tensor) -> Tensor:
+        for selection in self.path:
+            matrix = selection.of(matrix if matrix.element_size() > 1 else matrix.float())
+        return matrix
+
+    def narrowed(self, selection: Selection) -> Region:
+        truth = selection.of(self.truth)
+        count = int(truth.count_nonzero()) if selection.axis == "elements" else truth.numel()
+        return Region(truth, profile(truth), min(count, self.count), (*self.path, selection))
+
+
+def fill_of(region: Region) -> Selection | None:
+    """The elements that hold a mask's fill: the largest value, many times, far above the rest."""
+    peak = float(region.profile.peaks.max())
+    if not _LEAST_FILL <= peak < math.inf:
+        return None
+    near = region.profile.peaks[region.profile.peaks > peak / GAP]
+    if not _are_fills(torch.from_numpy(near), peak):  # what the rows' peaks show costs no pass
+        return None
+    magnitudes = region.truth.abs()
+    loud = magnitudes > peak / GAP
+    found = magnitudes[loud]
+    if len(found) < _FEWEST_FILLS or len(found) == region.count or not _are_fills(found, peak):
+        return None
+    return Selection("elements", loud)
+
+
+def _are_fills(magnitudes: Tensor, peak: float) -> bool:
+    """Where two masks are added, some elements have both fills and some have one."""
+    off = torch.minimum((magnitudes / peak - 1).abs(), (2 * magnitudes / peak - 1).abs())
+    return bool((off <= _FILL_SPREAD).all())
+
+
+def quiet_regions(
+    region: Region, residue: float, depth: int = 0, trimmed: frozenset[str] = frozenset()
+) -> Iterator[Region]:
+    """The regions to judge on their own scale. Some lie within others.
+
+    Values below `residue` times those around them may be zero in exact arithmetic. Correct code
+    has any rounding error there, so they stay with the loud side.
+
+    An axis is `trimmed` of its outliers once only. Values that fade away smoothly, as a softmax's
+    do, would otherwise be followed down to where they are nothing but rounding.
+    """
+    if depth == _DEEPEST or not 0 < region.profile.rms < math.inf:
+        return
+    for selection in _splits(region, residue * min(region.profile.rms, LARGEST_TERM)):
+        if not selection.has_gap and selection.axis in trimmed:
+            continue
+        quiet = region.narrowed(selection)
+        if selection.axis != "elements" and quiet.truth.count_nonzero() < _ROW_LENGTH:
+            continue
+        yield quiet
+        trimmed = trimmed if selection.has_gap else trimmed | {selection.axis}
+        yield from quiet_regions(quiet, residue, depth + 1, trimmed)
+        if selection.axis != "elements":  # loud rows may have quiet columns, or hold outliers
+            yield from quiet_regions(region.narrowed(~selection), residue, depth + 1, trimmed)
+        return
+
+
+def _splits(region: Region, zero: float) -> Iterator[Selection]:
+    """Ways to split off a quiet side, the surest first."""
+    truth, lines = region.truth, _lines(region)
+
+    def below(axis: str, threshold: float, has_gap: bool = True) -> Selection:
+        if axis == "elements":
+            return Selection(axis, (truth.abs() > zero) & (truth.abs() < threshold), has_gap)
+        levels, repeats = lines[axis]
+        keep = np.repeat((levels > zero) & (levels < threshold), repeats)
+        length = truth.size(0 if axis == "rows" else 1)
+        return Selection(axis, torch.from_numpy(keep[:length]).to(truth.device), has_gap)
+
+    ranked = {axis: np.sort(levels[levels > zero]) for axis, (levels, _) in lines.items()}
+    for axis, levels in ranked.items():
+        if threshold := _gap(levels, _ROW_ODDS):
+            yield below(axis, threshold)
+    seen, rms = _glance(region, zero)
+    # The sample may have missed a few outliers, but the rows' peaks have not.
+    outliers = region.profile.peaks[region.profile.peaks > GAP * seen.max(initial=zero)]
+    if threshold := _gap(np.append(seen, np.sort(outliers)), _ELEMENT_ODDS):
+        magnitudes = truth.abs()
+        quiet = magnitudes < threshold
+        if magnitudes[~quiet].min() >= GAP * magnitudes[quiet].max():
+            yield below("elements", threshold)
+    for axis, levels in ranked.items():
+        if threshold := _outliers(levels, math.sqrt(np.square(levels).sum() / (len(levels) or 1))):
+            yield below(axis, threshold, has_gap=False)
+    if threshold := _outliers(seen, rms):
+        yield below("elements", threshold, has_gap=False)
+
+
+def _lines(region: Region) -> dict[str, tuple[Vector, int]]:
+    """By axis, the RMS of each row or column, and how many of them each figure stands for."""
+    height, width = region.truth.shape
+    if height > 1 and width > 1:
+        return {"rows": (region.profile.rows, 1), "columns": (region.profile.columns, 1)}
+    if height * width < 2 * _RUN:
+        return {}
+    squares = region.truth.double().square().flatten().cpu().numpy()
+    starts = np.arange(0, len(squares), _RUN)
+    runs = np.sqrt(np.add.reduceat(squares, starts) / np.diff(starts, append=len(squares)))
+    return {"rows" if width == 1 else "columns": (runs, _RUN)}
+
+
+def _glance(region: Region, zero: float) -> tuple[Vector, float]:
+    """The sorted magnitudes of evenly spread nonzero elements, and the RMS of all nonzero ones."""
+    step = max(1, region.truth.numel() // _GLANCE)
+    while math.gcd(step, region.truth.size(1)) > 1:  # or it would see a few columns only
+        step += 1
+    seen = np.abs(region.truth.flatten()[::step].double().cpu().numpy())
+    nonzero = np.sort(seen[seen > zero])
+    return nonzero, region.profile.rms * math.sqrt(len(seen) / max(1, len(nonzero)))
+
+
+def _gap(levels: Vector, odds: float) -> float | None:
+    """The middle of the highest gap in these sorted levels that is too wide to be chance.
+
+    Values thin out towards zero, so the loud side's own reach below its median is taken off the
+    gap. The chance that k values all lie a further factor f down is then about 1 / f^k.
+    """
+    logs = np.log(levels)
+    for at in np.flatnonzero(np.diff(logs) >= math.log(GAP))[::-1]:
+        reach = logs[(at + 1 + len(logs)) // 2] - logs[at + 1]
+        if (at + 1) * (logs[at + 1] - logs[at] - reach) >= math.log(odds):
+            return math.exp((logs[at] + logs[at + 1]) / 2)
+    return None
+
+
+def _outliers(levels: Vector, rms: float) -> float | None:
+    """A level between the typical value and the outliers, if these make up the RMS."""
+    if len(levels) < _FEWEST:
+        return None
+    median = float(levels[(len(levels) - 1) // 2])
+    return math.sqrt(rms * median) if rms >= _DOMINANCE * median else None
