@@ -20,8 +20,6 @@ from parcheck.judge.profile import as_rows, from_rows, profile
 from parcheck.judge.regions import Region
 from parcheck.layouts.pieces import is_inexact, widened
 
-# Far below float32's noise and far above float64's: a truth this small is zero in exact arithmetic.
-_ZERO = 1e-5
 # A sum that is zero in exact arithmetic leaves up to this many steps of its terms' dtype.
 _RESIDUE_STEPS = 16
 # Halvings of the 24 binades in which `detects` is searched. Six leave it at most 30% too high.
@@ -197,13 +195,13 @@ class Baseline:
             return min(edge, self._whole.factor_limit(self._rule) / self.size)
         if self.resample is None or edge >= 1:
             return edge
-        return min(self._whole.first_reach(self._rule) / self.size, 0.99)
+        return self._whole.reach(self._rule) / self.size
 
     @property
     def _is_zero(self) -> bool:
         if self.dtype in (torch.float64, torch.complex128) and self._whole.is_noise(self._rule):
             return True
-        return not self.size > _ZERO * self.noise * (self.noise > self._rule.tiny)
+        return not self.size > limits.ZERO * self.noise * (self.noise > self._rule.tiny)
 
     def _bisected(self) -> float:
         """With slack, the error is not linear in the factor."""
@@ -253,7 +251,7 @@ class Baseline:
         # Samples show the test's own rounding, which leaves only the truth's to allow for.
         eps = torch.finfo(self.truth.dtype if self.samples else self._rule.dtype).eps
         summed = min(eps, limits.FLOAT32)  # kernels add up in float32 at least
-        for region in regions.quiet_regions(whole, _RESIDUE_STEPS * summed):
+        for region in regions.quiet_regions(whole, _RESIDUE_STEPS * summed, bool(self.samples)):
             axis = region.path[-1].axis
             part = self._part(f"the quiet {axis}", region)
             part.least_noise = summed / 4 * min(whole.profile.rms, regions.LARGEST_TERM)

@@ -31,8 +31,13 @@ DOUBT = 32.0
 # cancelled, or rounded well, by chance. The caps, which trust that run, do not apply.
 SMALL = 256
 
-# Below this many elements, rounding error is in proportion to the truth by chance. It cannot be
-# told from a wrong factor, so the second opinion may excuse it.
+# Rounding hardly follows the truth, and a wrong factor does. So whatever a second opinion shows, the
+# error in proportion to the truth may reach only this many times the first limit, and never this
+# share of the truth. That makes the edge known without running one. The room above 1 is for
+# roundings that do share a sign, as that of a common divisor does.
+FACTOR_REACH, FACTOR_CEILING = 1.5, 0.9
+
+# Below this many elements every error is in proportion to the truth, so that rule cannot apply.
 FEW = 4
 
 # Standard deviations by which rounding may seem to follow the truth.
@@ -46,9 +51,9 @@ UNRESOLVED = 1 / MULTIPLE
 # favours elements whose terms have cancelled, and those have more noise than their size suggests.
 QUIET = 2.0
 
-# Where no gap sets a quiet part off, its rows and elements get this many times more again, for
-# the few that are loud by nature and small by chance.
-STRAYS = 4.0
+# A truth that is this share of its noise is zero in exact arithmetic: it is far below float32's
+# rounding, and far above what float64 leaves of a sum that cancels.
+ZERO = 1e-5
 
 FLOAT32 = 2.0**-23  # its eps
 
@@ -99,11 +104,6 @@ def least_noise(eps: float) -> float:
     return eps / 4 if eps > FLOAT32 else eps if eps == FLOAT32 else 64 * eps
 
 
-def factor_reach(count: int) -> float:
-    """How many times its first limit a result may be off by a factor."""
-    return 1.0
-
-
 def growth(terms: int, share: float) -> float:
     """Each addition of a rank's term rounds again, and those errors add like a random walk.
 
@@ -112,9 +112,9 @@ def growth(terms: int, share: float) -> float:
     return math.sqrt(1 + max(0.0, terms / _TERMS - 1) * share**2)
 
 
-def few_elements(count: int) -> float:
+def few_elements(count: float) -> float:
     """An RMS over few elements is a poor estimate, of the error and of the noise."""
-    return 1 + 3 / math.sqrt(count)
+    return 1 + 3 / math.sqrt(max(1, count))
 
 
 def without_jumps(samples: Sequence[Profile]) -> list[Profile]:

@@ -82,7 +82,7 @@ class Part:
         """The error of a result that is known to be right. Both are the whole tensor's matrix."""
         sample = self.region.of(sample)
         truth = self.region.truth if truth is None else self.region.of(truth)
-        noise = profile(sample, truth, self.slack)
+        noise = self._error(sample, truth)
         if math.isfinite(noise.rms):
             return noise
         # An overflow in the oracle earns no allowance.
@@ -90,7 +90,7 @@ class Part:
 
     def measure(self, actual: Tensor, rule: Rule) -> Measure:
         actual = self.region.of(actual)
-        error, allowed = profile(actual, self.region.truth, self.slack), self.limits(rule)
+        error, allowed = self._error(actual, self.region.truth), self.limits(rule)
         noise = self.noise(rule)
         if not math.isfinite(error.rms):
             return Measure(error.rms, math.inf, "element", self.name, noise, allowed.rms)
@@ -113,45 +113,58 @@ class Part:
         return rule.is_unmeasured and self._level(shown, rule) > limits.UNRESOLVED * self.size
 
     def limits(self, rule: Rule) -> Limits:
-        key = rule, len(self.jittered)
-        if key not in self._limits:
-            self._limits[key] = self._widened(rule) if self.jittered else self._first(rule)
+        if not self.jittered:
+            return self._first(rule)
+        if (key := (rule, len(self.jittered))) not in self._limits:
+            self._limits[key] = self._widened(rule)
         return self._limits[key]
 
-    def factor_limit(self, rule: Rule) -> float:
-        """The RMS error allowed in proportion to the truth, whatever a second opinion shows."""
-        if self.name != WHOLE or self.effective_count < limits.FEW or self.is_noise(rule):
-            return math.inf
-        return self.first_reach(rule)
+    def reach(self, rule: Rule) -> float:
+        """How far a second opinion may let the error go in proportion to the truth, as an RMS."""
+        first = self._first(rule).rms
+        widest = first * limits.FACTOR_REACH * limits.few_elements(self._weighty)
+        return max(first, min(widest, limits.FACTOR_CEILING * self.size))
 
-    def first_reach(self, rule: Rule) -> float:
-        key = rule, 0
-        if key not in self._limits:
-            self._limits[key] = self._first(rule)
-        return self._limits[key].rms * limits.factor_reach(self.region.count)
+    def factor_limit(self, rule: Rule) -> float:
+        is_bound = self.name == WHOLE and self.region.count >= limits.FEW
+        is_zero = self.size <= limits.ZERO * self.noise(rule) or self.is_noise(rule)
+        return self.reach(rule) if is_bound and not is_zero else math.inf
 
     @cached_property
-    def effective_count(self) -> float:
-        """How many elements of one size would make up the truth as its own do."""
-        shares = (self.region.truth.double() / max(self.size, _SMALLEST)).square()
-        return float(shares.sum().square() / shares.square().sum().clamp(min=1))
+    def _weighty(self) -> float:
+        """How many elements carry the truth's weight, at least."""
+        if not 0 < self.size < math.inf:
+            return 1.0
+        rows, peaks = self.region.profile.rows / self.size, self.region.profile.peaks / self.size
+        return self.region.truth.numel() / float(np.mean(np.square(rows * peaks)))
+
+    def _error(self, actual: Tensor, truth: Tensor) -> Profile:
+        """The worst few elements of a quiet part may be strays, which the whole tensor judges."""
+        strays = min(self.region.strays, self.region.count // 2)
+        if not strays:
+            return profile(actual, truth, self.slack)
+        error = (actual.double() - truth).abs().contiguous()
+        error.view(-1)[error.view(-1).topk(strays).indices] = 0
+        return profile(error, slack=self.slack)
 
     def _along_the_truth(self, actual: Tensor, error: float) -> float:
         """The RMS of the error that a factor explains, less what rounding would show by chance."""
         truth = self.region.truth.double()
         along = abs(float(((actual.double() - truth) * (truth / self.size)).mean()))
         across = math.sqrt(max(0.0, error**2 - along**2))
-        return along - limits.CHANCE * across / math.sqrt(self.effective_count)
+        return along - limits.CHANCE * across / math.sqrt(self._weighty)
 
     def _is_open(self, rule: Rule) -> bool:
         """Whether one sample says so little that the second opinion has no bound."""
         return self.region.count < limits.SMALL or self.is_quiet or rule.is_unmeasured
 
     def _first(self, rule: Rule) -> Limits:
-        return self._allowed(self.samples, limits.MULTIPLE, rule)
+        if (rule, 0) not in self._limits:
+            self._limits[rule, 0] = self._allowed(self.samples, limits.MULTIPLE, rule)
+        return self._limits[rule, 0]
 
     def _widened(self, rule: Rule) -> Limits:
-        multiple = limits.JITTERED_MULTIPLE * limits.few_elements(max(1, self.region.count))
+        multiple = limits.JITTERED_MULTIPLE * limits.few_elements(self.region.count)
         wider = self._allowed(limits.without_jumps(self.jittered), multiple, rule)
         if not self._is_open(rule):
             plain = limits.without_jumps(self.samples + self.resampled)
@@ -164,8 +177,7 @@ class Part:
         level = self._level(samples, rule)
         noise = limits.expected(self.region.profile, samples, level, rule.tiny)
         if self.is_quiet:
-            strays = 1.0 if all(each.has_gap for each in self.region.path) else limits.STRAYS
-            noise = Limits(noise.rms, noise.local.scaled(strays)).scaled(limits.QUIET)
+            multiple *= limits.QUIET
         if rule.multiple is not None:
             return noise.scaled(multiple * rule.multiple / limits.MULTIPLE)
         # A small tensor's terms may be much larger than their sum by chance.

@@ -7,7 +7,7 @@ rounding error of its large terms. So a region is split off only where chance ca
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,15 +27,19 @@ _FEWEST_FILLS = 4
 GAP = 8.0
 # The odds against a gap being chance. An element cancels far more easily than a whole row does.
 _ROW_ODDS, _ELEMENT_ODDS = 256.0, 1e5
+# An oracle's second opinion shows which rows cancel, so fewer need to be ruled out beforehand.
+_ROW_ODDS_WITH_ORACLE = 32.0
 # How many nonzero elements a row needs in order to count as a row in that sense.
 _ROW_LENGTH = 8
 # With no gap, outliers are split off once they lift the RMS this far above the median. It is 1.5
 # for normal values and about 5 for a product of three, which are of one scale.
 _DOMINANCE = 16.0
+# At most this share of a quiet region is put down to chance, or it would excuse a wrong block.
+_MOST_STRAYS = 1 / 32
 # A median of fewer values than this is itself chance.
 _FEWEST = 16
 # A vector has no rows, so runs of this many elements stand in for them.
-_RUN = 16
+_RUN = 8
 # Elements are first looked at through a sample of this size, so that a plain tensor costs no pass.
 _GLANCE = 2048
 # The terms of a sum that cancels are taken to be as large as the values around it, but no larger
@@ -51,7 +55,7 @@ class Selection:
 
     axis: str  # rows, columns or elements
     keep: Tensor
-    has_gap: bool = True  # else it also holds a few loud values that are small by chance
+    has_gap: bool = True
 
     def of(self, matrix: Tensor) -> Tensor:
         if self.axis == "elements":
@@ -70,6 +74,7 @@ class Region:
     profile: Profile
     count: int  # of its elements
     path: tuple[Selection, ...] = ()
+    strays: int = 0  # how many of its worst elements are left to the whole tensor's limits
 
     def of(self, matrix: Tensor) -> Tensor:
         for selection in self.path:
@@ -78,8 +83,8 @@ class Region:
 
     def narrowed(self, selection: Selection) -> Region:
         truth = selection.of(self.truth)
-        count = int(truth.count_nonzero()) if selection.axis == "elements" else truth.numel()
-        return Region(truth, profile(truth), min(count, self.count), (*self.path, selection))
+        path = (*self.path, selection)
+        return Region(truth, profile(truth), int(truth.count_nonzero()), path, self.strays)
 
 
 def fill_of(region: Region) -> Selection | None:
@@ -105,7 +110,7 @@ def _are_fills(magnitudes: Tensor, peak: float) -> bool:
 
 
 def quiet_regions(
-    region: Region, residue: float, depth: int = 0, trimmed: frozenset[str] = frozenset()
+    region: Region, residue: float, has_oracle: bool, depth: int = 0, trimmed: Set[str] = frozenset()
 ) -> Iterator[Region]:
     """The regions to judge on their own scale. Some lie within others.
 
@@ -117,21 +122,24 @@ def quiet_regions(
     """
     if depth == _DEEPEST or not 0 < region.profile.rms < math.inf:
         return
-    for selection in _splits(region, residue * min(region.profile.rms, LARGEST_TERM)):
+    zero = residue * min(region.profile.rms, LARGEST_TERM)
+    for selection in _splits(region, zero, _ROW_ODDS_WITH_ORACLE if has_oracle else _ROW_ODDS):
         if not selection.has_gap and selection.axis in trimmed:
             continue
         quiet = region.narrowed(selection)
-        if selection.axis != "elements" and quiet.truth.count_nonzero() < _ROW_LENGTH:
+        if selection.axis != "elements" and quiet.count < _ROW_LENGTH:
             continue
+        if not has_oracle:
+            quiet.strays += _strays(region, quiet)
         yield quiet
         trimmed = trimmed if selection.has_gap else trimmed | {selection.axis}
-        yield from quiet_regions(quiet, residue, depth + 1, trimmed)
+        yield from quiet_regions(quiet, residue, has_oracle, depth + 1, trimmed)
         if selection.axis != "elements":  # loud rows may have quiet columns, or hold outliers
-            yield from quiet_regions(region.narrowed(~selection), residue, depth + 1, trimmed)
+            yield from quiet_regions(region.narrowed(~selection), residue, has_oracle, depth + 1, trimmed)
         return
 
 
-def _splits(region: Region, zero: float) -> Iterator[Selection]:
+def _splits(region: Region, zero: float, row_odds: float) -> Iterator[Selection]:
     """Ways to split off a quiet side, the surest first."""
     truth, lines = region.truth, _lines(region)
 
@@ -145,7 +153,7 @@ def _splits(region: Region, zero: float) -> Iterator[Selection]:
 
     ranked = {axis: np.sort(levels[levels > zero]) for axis, (levels, _) in lines.items()}
     for axis, levels in ranked.items():
-        if threshold := _gap(levels, _ROW_ODDS):
+        if threshold := _gap(levels, row_odds):
             yield below(axis, threshold)
     seen, rms = _glance(region, zero)
     # The sample may have missed a few outliers, but the rows' peaks have not.
@@ -160,6 +168,19 @@ def _splits(region: Region, zero: float) -> Iterator[Selection]:
             yield below(axis, threshold, has_gap=False)
     if threshold := _outliers(seen, rms):
         yield below("elements", threshold, has_gap=False)
+
+
+def _strays(region: Region, quiet: Region) -> int:
+    """How many elements of a quiet region may be loud by nature, and small by chance."""
+    magnitudes, top = region.truth.abs(), float(quiet.profile.peaks.max())
+    loud, selection = magnitudes[magnitudes > top], quiet.path[-1]
+    if selection.axis != "elements" and len(loud) >= _ROW_LENGTH * int((~selection.keep).sum()):
+        return int(bool(region.path))  # a whole row does not cancel, but a mask may leave it one
+    if not len(loud):
+        return 0
+    expected = len(loud) * top / float(loud.median())  # if loud values thin out evenly
+    likely = math.ceil(2 * expected) + 1 if expected > 1 / _ELEMENT_ODDS else 0
+    return min(likely, math.ceil(_MOST_STRAYS * quiet.count))
 
 
 def _lines(region: Region) -> dict[str, tuple[Vector, int]]:
