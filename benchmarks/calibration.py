@@ -1,6 +1,7 @@
 """False alarms and planted errors caught: the judge beside two rules in common use.
 
-The judge's multiples are set from the even seeds (--tune) and reported on the odd ones.
+Each result goes through a check's own `reference` and `compare` stages. The judge's constants are
+chosen on the even seeds (--tune, with --set to try others), and figures come from the odd ones.
 """
 
 import argparse
@@ -8,173 +9,164 @@ import multiprocessing
 import random
 from dataclasses import replace
 from functools import partial
-from itertools import product
-from unittest.mock import patch
 
 import torch
 from calibration_cases import DTYPES, problem
 from rich.console import Console
 from rich.table import Table
 
+from parcheck.checks.compare import compare
+from parcheck.checks.overrides import Overrides
 from parcheck.judge import limits
+from parcheck.judge.case import Sharded, Subject
+from parcheck.layouts import Grid, Placement
+from parcheck.layouts.pieces import Terms
+from parcheck.observation import Inputs, Observation
 from parcheck.oracle import Oracle
-from parcheck.oracle.reference import Reference, baselines
+from parcheck.oracle.reference import reference
 
 ERRORS = (1e-5, 1e-4, 1e-3, 1e-2, 2e-2, 5e-2, 0.1, 0.3, 1.0)
-TARGETS = dict(zip(DTYPES, (1e-4, 1e-2, 5e-2), strict=True))
-LARGE = 1000  # elements
+LARGE = 1000  # elements: errors are planted in results of this size and more
 RULES = ("parcheck", "assert_close", "2x worst error")
-MULTIPLES = ("MULTIPLE", "JITTERED_MULTIPLE", "LOCAL_CAP")
-CANDIDATES = list(product((3, 4), (2, 2.5, 3), (4, 8)))
+ASSERT_CLOSE_RTOL, ASSERT_CLOSE_ATOL = dict(zip(DTYPES, (1.3e-6, 1e-3, 1.6e-2), strict=True)), 1e-5
+OUTPUT = Subject("output", "output")
 
 
-def results(run):
-    return {"output": run.outputs} | {
-        f"gradient {at[0]}": g for at, g in run.input_gradients.items()
+class Check:
+    """One problem's parallel results, observed as if one rank held each of them whole."""
+
+    def __init__(self, case):
+        self.case, inputs, oracle = case, Inputs(case.inputs, {}, {}), Oracle(case.oracle)
+        first = oracle.rounded(case.inputs, {})
+        upstream = torch.randn(first.outputs.shape).to(first.outputs)
+
+        def results(run):
+            gradients = run.backward({(): upstream}).input_gradients
+            named = {Subject("gradient", inputs.name(at)): g for at, g in gradients.items()}
+            return {OUTPUT: run.outputs} | named
+
+        self.sample = results(first)
+        self.actual = results(Oracle(case.parallel).rounded(case.inputs, {}))
+        self.observation = Observation(
+            Grid.of(world=1),
+            inputs,
+            {OUTPUT: ()},
+            {(): Terms(upstream, [upstream])},
+            whole(self.actual),
+            {},
+            microbatches=case.world,  # either way, it is the number of terms in a sum
+        )
+        self.reference = reference(oracle, self.observation)
+
+    def records(self, results):
+        observed = replace(self.observation, results=whole(results))
+        return [outcome.record for outcome in compare(observed, self.reference, Overrides())]
+
+    def truth(self, subject):
+        return self.reference.baselines[subject].truth
+
+    def peers_fail(self, subject, actual):
+        sample, truth = self.sample[subject], self.truth(subject)
+        rtol = ASSERT_CLOSE_RTOL[sample.dtype]
+        ours, theirs = ((each - truth).nan_to_num(0).abs().max() for each in (actual, sample))
+        return not torch.allclose(actual, sample, rtol, ASSERT_CLOSE_ATOL), bool(ours > 2 * theirs)
+
+    def caught(self, subject, wrong):
+        (record,) = self.records({subject: wrong})
+        return record.verdict == "fail", *self.peers_fail(subject, wrong)
+
+
+def whole(results):
+    return {
+        subject: Sharded(subject, "", Grid.of(world=1), [Placement(tuple(each.shape))], [each])
+        for subject, each in results.items()
     }
 
 
-def run_all(case):
-    """The parallel results, the oracle's in the same dtype, and the baselines."""
-    oracle = Oracle(case.oracle)
-    first = oracle.rounded(case.inputs, {})
-    upstream = {(): torch.randn(first.outputs.shape).to(first.outputs)}
-    sample = results(first.backward(upstream))
-    truth = results(oracle.exact(case.inputs, {}).backward(upstream))
-    actual = results(Oracle(case.parallel).rounded(case.inputs, {}).backward(upstream))
-
-    def jittered(seed, is_exact):
-        start = oracle.exact if is_exact else oracle.rounded
-        return results(start(case.inputs, {}, jitter_seed=seed).backward(upstream))
-
-    return actual, sample, Reference(baselines(truth, sample, jittered, case.world, None), ())
-
-
-def judged(references, name, actual):
-    baseline = references.baselines[name]
-    measure = baseline.measure(actual)
-    if baseline.in_doubt(measure):
-        baseline.resample()
-        measure = baseline.measure(actual)
-    return measure
-
-
-def verdicts(references, name, actual, sample):
-    """Whether each rule passes it."""
-    truth = references.baselines[name].truth
-    try:
-        torch.testing.assert_close(actual, sample)
-        close = True
-    except AssertionError:
-        close = False
-    twice = bool((actual - truth).abs().max() <= 2 * (sample - truth).abs().max())
-    return judged(references, name, actual).passes, close, twice
-
-
-def planted(actual, truth, error, in_one_row, rng):
+def planted(actual, truth, error, place, rng):
     """A random error of that RMS, relative to the tensor or, if it is larger, to the row."""
     rows = actual.double().reshape(-1, actual.size(-1) if actual.dim() > 1 else 1).clone()
-    size, where = truth.square().mean().sqrt(), slice(None)
-    if in_one_row:
+    size, where = rms(truth), slice(None)
+    if place == "one row":
         where = rng.randrange(len(rows))
-        size = max(size, rows[where].square().mean().sqrt())
+        size = max(size, rms(rows[where]))
     draws = torch.randn(rows[where].shape).to(rows)
-    rows[where] += error * size * draws / draws.square().mean().sqrt()
+    rows[where] += error * size * draws / rms(draws)
     return rows.view(actual.shape).to(actual.dtype)
 
 
-def measure_one(seed, device, tune):
-    torch.set_num_threads(1)
+def planted_in(quiet, actual, truth, error):
+    """A random error in the quiet elements only, relative to those."""
+    draws = torch.randn(actual.shape).to(truth)
+    return torch.where(quiet, actual + error * rms(truth[quiet]) * draws, actual).to(actual.dtype)
+
+
+def rms(tensor):
+    return tensor.square().mean().sqrt()
+
+
+def measure_one(seed, device):
     case, rng = problem(seed, device), random.Random(seed)
-    actual, sample, references = run_all(case)
-    baselines = references.baselines
-    if not all(tensor.isfinite().all() for tensor in [*actual.values(), *sample.values()]):
+    check = Check(case)
+    results = [*check.actual.values(), *check.sample.values()]
+    if not case.is_masked and not all(tensor.isfinite().all() for tensor in results):
         return None  # float16 overflowed: that is no correct run
-    passed = [verdicts(references, name, actual[name], sample[name]) for name in actual]
+    records = dict(zip(check.actual, check.records(check.actual), strict=True))
+    peers = [check.peers_fail(subject, actual) for subject, actual in check.actual.items()]
+    worst = max(records.values(), key=lambda record: record.used)
     row = {
         "case": f"seed {seed}: {case.kernel}, world {case.world}, scale {case.scale}",
-        "is_hard": case.world > 8 or case.scale > 1,
-        "dtype": case.dtype,
-        "alarms": [not all(rule) for rule in zip(*passed, strict=True)],
-        "used": max(baselines[name].measure(actual[name]).used for name in actual),
-        "weak": any(baseline.detects >= 1 for baseline in baselines.values()),
+        "group": (str(case.dtype)[6:], "even" if case.quiet is None else "masked or uneven"),
+        "alarms": [worst.verdict == "fail", *map(any, zip(*peers, strict=True))],
+        "used": worst.used,
+        "worst": f"{worst.name}, {worst.statistic}",
+        "blind": any(record.verdict == "blind" for record in records.values()),
         "caught": {},
     }
     # A truth that is zero has no relative error.
-    large = [n for n, s in baselines.items() if s.truth.numel() >= LARGE and s.detects > 0]
-    wrong = {}
-    if large:
-        name = rng.choice(large)
-        for key in [(error, in_one_row) for error in ERRORS for in_one_row in (False, True)]:
-            wrong[key] = planted(actual[name], baselines[name].truth, *key, rng)
-            row["caught"][key] = [
-                not ok for ok in verdicts(references, name, wrong[key], sample[name])
-            ]
-    if tune:
-        next(iter(baselines.values())).resample()
-        at_target = [t for (error, _), t in wrong.items() if error == TARGETS[case.dtype]]
-        row["tuning"] = {}
-        for candidate in CANDIDATES:
-            with patch.multiple(limits, **dict(zip(MULTIPLES, candidate, strict=True))):
-                fresh = {n: replace(baseline) for n, baseline in baselines.items()}
-                used = max(fresh[n].measure(actual[n]).used for n in actual)
-                missed = sum(fresh[name].accepts(tensor) for tensor in at_target)
-            row["tuning"][candidate] = used, missed, len(at_target)
+    large = [s for s, r in records.items() if check.truth(s).numel() >= LARGE and r.detects > 0]
+    if case.quiet is None and large:
+        subject = rng.choice(large)
+        for error, place in [(error, at) for error in ERRORS for at in ("spread", "one row")]:
+            wrong = planted(check.actual[subject], check.truth(subject), error, place, rng)
+            row["caught"][place, error] = check.caught(subject, wrong)
+    elif OUTPUT in large and case.quiet.any():
+        quiet = case.quiet.expand_as(check.actual[OUTPUT])
+        for error in ERRORS:
+            wrong = planted_in(quiet, check.actual[OUTPUT], check.truth(OUTPUT), error)
+            row["caught"]["unmasked" if case.is_masked else "quietest", error] = check.caught(
+                OUTPUT, wrong
+            )
     return row
 
 
-def tuning_table(rows):
-    table = Table(*MULTIPLES, "false alarms", "worst share of limit", "missed at target")
-    for candidate in CANDIDATES:
-        used, missed, tried = zip(*(row["tuning"][candidate] for row in rows), strict=True)
-        alarms = sum(share > 1 for share in used)
-        table.add_row(
-            *map(str, (*candidate, alarms, f"{max(used):.2f}", f"{sum(missed)}/{sum(tried)}"))
-        )
-    return table
-
-
 def alarm_table(rows):
-    table = Table("false alarms", "correct checks", *RULES, "weak")
-    for dtype in DTYPES:
-        own = [row for row in rows if row["dtype"] == dtype]
+    table = Table("false alarms", "", "correct checks", *RULES, "blind")
+    for group in sorted({row["group"] for row in rows}):
+        own = [row for row in rows if row["group"] == group]
         counts = [sum(row["alarms"][at] for row in own) for at in range(len(RULES))]
-        table.add_row(str(dtype), *map(str, (len(own), *counts, sum(row["weak"] for row in own))))
+        table.add_row(*group, *map(str, (len(own), *counts, sum(row["blind"] for row in own))))
     return table
 
 
 def caught_table(rows):
     table = Table("% caught", "", "", *(f"{100 * error:g}%" for error in ERRORS), padding=0)
-    for dtype in DTYPES:
-        own = [row["caught"] for row in rows if row["dtype"] == dtype and row["caught"]]
-        for in_one_row in (False, True):
+    for dtype in (str(dtype)[6:] for dtype in DTYPES):
+        for place in ("spread", "one row", "unmasked", "quietest"):
+            own = [row["caught"] for row in rows if row["group"][0] == dtype]
+            own = [each for each in own if (place, ERRORS[0]) in each]
             for at, rule in enumerate(RULES):
-                hits = [sum(each[error, in_one_row][at] for each in own) for error in ERRORS]
+                hits = [sum(each[place, error][at] for each in own) for error in ERRORS]
                 shares = [f"{1000 * n // max(1, len(own)) / 10:g}" for n in hits]
-                table.add_row(
-                    f"{str(dtype)[6:]} ({len(own)})",
-                    "one row" if in_one_row else "spread",
-                    rule,
-                    *shares,
-                )
+                table.add_row(f"{dtype} ({len(own)})", place, rule, *shares)
         table.add_section()
     return table
 
 
-def missed_table(rows):
-    """At the target error, apart for the cases whose own rounding is near it."""
-    table = Table("missed", "of cases", "spread", "one row")
-    for dtype, target in TARGETS.items():
-        for is_hard in (False, True):
-            own = [
-                row["caught"]
-                for row in rows
-                if row["dtype"] == dtype and row["caught"] and row["is_hard"] == is_hard
-            ]
-            missed = [sum(not each[target, one][0] for each in own) for one in (False, True)]
-            cases = "world 64 or input scale 3" if is_hard else "the rest"
-            table.add_row(f"{target:.2%} in {dtype}", f"{len(own)}, {cases}", *map(str, missed))
-    return table
+def start_worker(settings):
+    torch.set_num_threads(1)
+    for name, value in (setting.split("=") for setting in settings):
+        setattr(limits, name, type(getattr(limits, name))(value))
 
 
 def main():
@@ -182,22 +174,21 @@ def main():
     parser.add_argument("--checks", type=int, default=1000)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument(
-        "--tune", action="store_true", help="try other multiples, on the even seeds"
-    )
+    parser.add_argument("--tune", action="store_true", help="use the even seeds")
+    parser.add_argument("--set", action="append", default=[], metavar="MULTIPLE=3")
     args = parser.parse_args()
+    if args.set and not args.tune:
+        parser.error("--set needs --tune: the odd seeds are kept for reporting")
     seeds = range(0 if args.tune else 1, 2 * args.checks, 2)
-    with multiprocessing.get_context("spawn").Pool(args.jobs) as pool:
-        rows = pool.map(partial(measure_one, device=args.device, tune=args.tune), seeds, 20)
+    with multiprocessing.get_context("spawn").Pool(args.jobs, start_worker, [args.set]) as pool:
+        rows = pool.map(partial(measure_one, device=args.device), seeds, 20)
     rows = [row for row in rows if row is not None]
     console = Console(width=120)
     console.print(f"{len(rows)} correct checks on {args.device}, torch {torch.__version__}")
-    console.print(
-        *([tuning_table(rows)] if args.tune else []), alarm_table(rows), caught_table(rows)
-    )
-    for row in sorted(rows, key=lambda row: -row["used"])[:10]:
-        console.print(f"{row['used']:.0%} of its limit: {row['case']}, {row['dtype']}")
-    console.print(missed_table(rows))
+    console.print(alarm_table(rows), caught_table(rows))
+    for row in sorted(rows, key=lambda row: -row["used"])[:15]:
+        where = f"{row['case']}, {row['group'][0]}, {row['worst']}"
+        console.print(f"{row['used']:.0%} of its limit: {where}")
 
 
 if __name__ == "__main__":

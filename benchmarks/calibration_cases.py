@@ -25,6 +25,8 @@ class Problem:
     parallel: Callable
     oracle: Callable
     inputs: tuple
+    quiet: torch.Tensor | None = None  # the output's elements that louder ones might hide
+    is_masked: bool = False
 
 
 def all_reduce(terms):
@@ -196,7 +198,7 @@ def masked_scores(world, size, randn, pick):
     def parallel(q, k):
         return masked(all_reduce(a @ b.T for a, b in split(world, (q, 1), (k, 1))))
 
-    return parallel, lambda q, k: masked(q @ k.T), (q, k)
+    return parallel, lambda q, k: masked(q @ k.T), (q, k), ~hidden, True
 
 
 def _gains(count, loud, pick):
@@ -219,7 +221,8 @@ def _scaled(kernel, axis):
             like = oracle(*inputs)
         gains = _gains(like.size(axis), pick([30.0, 1e3, 1e4]), pick).to(like)
         gains = gains if axis == -1 else gains[:, None]
-        return (lambda *x: parallel(*x) * gains), (lambda *x: oracle(*x) * gains), inputs
+        quiet = gains <= 2 * gains.min()
+        return (lambda *x: parallel(*x) * gains), (lambda *x: oracle(*x) * gains), inputs, quiet
 
     build.__name__ = f"{kernel.__name__} with uneven {'channels' if axis == -1 else 'rows'}"
     return build

@@ -110,7 +110,7 @@ class Baseline:
         return candidate.shape == self.truth.shape and self.measure(candidate).passes
 
     def excess(self, actual: Tensor) -> Tensor:
-        """Each element's error over the RMS error allowed in its part, or over its own tolerance."""
+        """Each element's error over the RMS error allowed in its part, or its own tolerance."""
         actual = actual.to(self.truth.device)
         if self.exact:
             return (widened(actual) != widened(self.truth)).double() * 2

@@ -31,10 +31,10 @@ DOUBT = 32.0
 # cancelled, or rounded well, by chance. The caps, which trust that run, do not apply.
 SMALL = 256
 
-# Rounding hardly follows the truth, and a wrong factor does. So whatever a second opinion shows, the
-# error in proportion to the truth may reach only this many times the first limit, and never this
-# share of the truth. That makes the edge known without running one. The room above 1 is for
-# roundings that do share a sign, as that of a common divisor does.
+# Rounding hardly follows the truth, and a wrong factor does. So whatever a second opinion shows,
+# the error in proportion to the truth may reach only this many times the first limit, and never
+# this share of the truth. That makes the edge known without running one. The room above 1 is
+# for roundings that do share a sign, as that of a common divisor does.
 FACTOR_REACH, FACTOR_CEILING = 1.5, 0.9
 
 # Below this many elements every error is in proportion to the truth, so that rule cannot apply.

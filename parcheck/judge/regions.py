@@ -1,13 +1,14 @@
 """Find the regions of a tensor that louder elements would hide, from its true values alone.
 
 A small element is not always a quiet one. A sum that cancels by chance is small, and yet has the
-rounding error of its large terms. So a region is split off only where chance cannot explain it.
+rounding error of its large terms. So has a row of attention's gradient whose softmax is saturated.
+A region is split off only where neither chance nor saturation can explain it.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,9 +27,13 @@ _FEWEST_FILLS = 4
 # Two groups are apart if nothing lies within this factor between them. Closer groups hide little.
 GAP = 8.0
 # The odds against a gap being chance. An element cancels far more easily than a whole row does.
-_ROW_ODDS, _ELEMENT_ODDS = 256.0, 1e5
+_ROW_ODDS, _ELEMENT_ODDS = 512.0, 1e5
 # An oracle's second opinion shows which rows cancel, so fewer need to be ruled out beforehand.
 _ROW_ODDS_WITH_ORACLE = 32.0
+# The logarithms of saturated rows lie this many of their standard deviations apart, at the low end.
+_STREWN = 3.0
+# Neighbouring rows are alike if their logarithms are this close.
+_SMOOTH = 0.5
 # How many nonzero elements a row needs in order to count as a row in that sense.
 _ROW_LENGTH = 8
 # With no gap, outliers are split off once they lift the RMS this far above the median. It is 1.5
@@ -55,7 +60,6 @@ class Selection:
 
     axis: str  # rows, columns or elements
     keep: Tensor
-    has_gap: bool = True
 
     def of(self, matrix: Tensor) -> Tensor:
         if self.axis == "elements":
@@ -63,7 +67,7 @@ class Selection:
         return matrix[self.keep] if self.axis == "rows" else matrix[:, self.keep]
 
     def __invert__(self) -> Selection:
-        return Selection(self.axis, ~self.keep, self.has_gap)
+        return Selection(self.axis, ~self.keep)
 
 
 @dataclass(eq=False)
@@ -110,32 +114,26 @@ def _are_fills(magnitudes: Tensor, peak: float) -> bool:
 
 
 def quiet_regions(
-    region: Region, residue: float, has_oracle: bool, depth: int = 0, trimmed: Set[str] = frozenset()
+    region: Region, residue: float, has_oracle: bool, depth: int = 0
 ) -> Iterator[Region]:
     """The regions to judge on their own scale. Some lie within others.
 
     Values below `residue` times those around them may be zero in exact arithmetic. Correct code
     has any rounding error there, so they stay with the loud side.
-
-    An axis is `trimmed` of its outliers once only. Values that fade away smoothly, as a softmax's
-    do, would otherwise be followed down to where they are nothing but rounding.
     """
     if depth == _DEEPEST or not 0 < region.profile.rms < math.inf:
         return
     zero = residue * min(region.profile.rms, LARGEST_TERM)
     for selection in _splits(region, zero, _ROW_ODDS_WITH_ORACLE if has_oracle else _ROW_ODDS):
-        if not selection.has_gap and selection.axis in trimmed:
-            continue
         quiet = region.narrowed(selection)
         if selection.axis != "elements" and quiet.count < _ROW_LENGTH:
             continue
         if not has_oracle:
             quiet.strays += _strays(region, quiet)
         yield quiet
-        trimmed = trimmed if selection.has_gap else trimmed | {selection.axis}
-        yield from quiet_regions(quiet, residue, has_oracle, depth + 1, trimmed)
+        yield from quiet_regions(quiet, residue, has_oracle, depth + 1)
         if selection.axis != "elements":  # loud rows may have quiet columns, or hold outliers
-            yield from quiet_regions(region.narrowed(~selection), residue, has_oracle, depth + 1, trimmed)
+            yield from quiet_regions(region.narrowed(~selection), residue, has_oracle, depth + 1)
         return
 
 
@@ -143,13 +141,13 @@ def _splits(region: Region, zero: float, row_odds: float) -> Iterator[Selection]
     """Ways to split off a quiet side, the surest first."""
     truth, lines = region.truth, _lines(region)
 
-    def below(axis: str, threshold: float, has_gap: bool = True) -> Selection:
+    def below(axis: str, threshold: float) -> Selection:
         if axis == "elements":
-            return Selection(axis, (truth.abs() > zero) & (truth.abs() < threshold), has_gap)
+            return Selection(axis, (truth.abs() > zero) & (truth.abs() < threshold))
         levels, repeats = lines[axis]
         keep = np.repeat((levels > zero) & (levels < threshold), repeats)
         length = truth.size(0 if axis == "rows" else 1)
-        return Selection(axis, torch.from_numpy(keep[:length]).to(truth.device), has_gap)
+        return Selection(axis, torch.from_numpy(keep[:length]).to(truth.device))
 
     ranked = {axis: np.sort(levels[levels > zero]) for axis, (levels, _) in lines.items()}
     for axis, levels in ranked.items():
@@ -164,10 +162,12 @@ def _splits(region: Region, zero: float, row_odds: float) -> Iterator[Selection]
         if magnitudes[~quiet].min() >= GAP * magnitudes[quiet].max():
             yield below("elements", threshold)
     for axis, levels in ranked.items():
-        if threshold := _outliers(levels, math.sqrt(np.square(levels).sum() / (len(levels) or 1))):
-            yield below(axis, threshold, has_gap=False)
+        line_rms = math.sqrt(np.square(levels).sum() / (len(levels) or 1))
+        is_by_design = axis == "columns" or _is_smooth(lines[axis][0], zero)
+        if threshold := (_fading if is_by_design else _outliers)(levels, line_rms):
+            yield below(axis, threshold)
     if threshold := _outliers(seen, rms):
-        yield below("elements", threshold, has_gap=False)
+        yield below("elements", threshold)
 
 
 def _strays(region: Region, quiet: Region) -> int:
@@ -210,19 +210,37 @@ def _gap(levels: Vector, odds: float) -> float | None:
     """The middle of the highest gap in these sorted levels that is too wide to be chance.
 
     Values thin out towards zero, so the loud side's own reach below its median is taken off the
-    gap. The chance that k values all lie a further factor f down is then about 1 / f^k.
+    gap. The chance that k values all lie a further factor f down is then about 1 / f^k. It is far
+    higher where the two sides are themselves strewn over many powers of ten.
     """
     logs = np.log(levels)
     for at in np.flatnonzero(np.diff(logs) >= math.log(GAP))[::-1]:
-        reach = logs[(at + 1 + len(logs)) // 2] - logs[at + 1]
-        if (at + 1) * (logs[at + 1] - logs[at] - reach) >= math.log(odds):
-            return math.exp((logs[at] + logs[at + 1]) / 2)
+        quiet, loud = logs[: at + 1], logs[at + 1 :]
+        clear = loud[0] - quiet[-1] - (loud[len(loud) // 2] - loud[0])
+        strewn = max(1.0, _STREWN * quiet.std(), _STREWN * loud.std())
+        if len(quiet) * clear >= strewn * math.log(odds):
+            return math.exp((quiet[-1] + loud[0]) / 2)
     return None
 
 
 def _outliers(levels: Vector, rms: float) -> float | None:
-    """A level between the typical value and the outliers, if these make up the RMS."""
+    """A level between a bulk of one scale and its outliers, if these make up the RMS."""
     if len(levels) < _FEWEST:
         return None
-    median = float(levels[(len(levels) - 1) // 2])
-    return math.sqrt(rms * median) if rms >= _DOMINANCE * median else None
+    low, median, high = (float(levels[len(levels) * quarter // 4]) for quarter in (1, 2, 3))
+    is_bulk = high <= _DOMINANCE * low
+    return math.sqrt(rms * median) if is_bulk and rms >= _DOMINANCE * median else None
+
+
+def _fading(levels: Vector, rms: float) -> float | None:
+    """A level that halves a wide range of levels, of which the lowest eighth would be hidden."""
+    if len(levels) < _FEWEST:
+        return None
+    low = float(levels[len(levels) // 8])
+    return math.sqrt(rms * low) if rms >= _DOMINANCE * low else None
+
+
+def _is_smooth(levels: Vector, zero: float) -> bool:
+    """Whether most rows are as large as the next, as in a decay and unlike saturated rows."""
+    steps = np.abs(np.diff(np.log(levels[levels > zero])))
+    return bool(2 * np.count_nonzero(steps < _SMOOTH) > len(steps))

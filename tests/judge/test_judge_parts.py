@@ -108,7 +108,7 @@ LINES = ["every other row", "one row", "one column"]
 @settings(quick, max_examples=15)
 @given(seeds, dtypes, shapes, st.sampled_from([0.0, 1.3, -1.0]), has_oracle)
 def test_a_quiet_part_is_judged_on_its_own_scale(kind, seed, dtype, shape, factor, has_oracle):
-    shape = (20, 25) if len(shape) == 1 and kind in LINES else shape
+    shape = (20, 25) if len(shape) == 1 and (kind in LINES or "scattered" in kind) else shape
     truth, sample, actual = scores(seed, dtype, shape)
     quiet = quiet_places(kind, shape)
     gains = torch.where(quiet, 2.0**-4, 2.0**7).to(dtype)

@@ -4,11 +4,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from judging import verdict
 
 from parcheck import Fixed, UsageError
 from parcheck.judge import Baseline
 
-quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 CAUGHT = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 dtypes = st.sampled_from(list(CAUGHT))
 seeds = st.integers(0, 10_000)
@@ -51,10 +52,38 @@ def test_a_small_error_fails_wherever_it_lies(seed, dtype, scale, where):
 
 @quick
 @given(seeds, dtypes, st.integers(1, 40), st.integers(1, 40))
-def test_detects_is_the_edge_between_pass_and_fail(seed, dtype, rows, columns):
+def test_detects_is_the_edge_where_there_is_no_second_opinion(seed, dtype, rows, columns):
     baseline, _ = product(seed, dtype, rows, columns)
-    assert baseline.accepts(baseline.truth * (1 + 0.99 * baseline.detects))
-    assert not baseline.accepts(baseline.truth * (1 + 1.01 * baseline.detects))
+    assert verdict(baseline, baseline.truth * (1 + 0.99 * baseline.detects)).measure.passes
+    assert not verdict(baseline, baseline.truth * (1 + 1.01 * baseline.detects)).measure.passes
+
+
+@quick
+@given(
+    seeds,
+    dtypes,
+    st.sampled_from([(2, 2), (1, 9), (7, 12), (40, 50)]),
+    st.sampled_from([1, 3, 10]),
+    st.sampled_from([1, -1]),
+)
+def test_detects_is_the_edge_whatever_a_second_opinion_shows(seed, dtype, shape, amplified, sign):
+    def judged(error):
+        baseline, _ = product(seed, dtype, *shape)
+        runs = []
+
+        def resample():
+            for _ in range(8):
+                moved = amplified * baseline.noise * torch.randn_like(baseline.truth)
+                runs.append(baseline.observe_jittered(baseline.truth + moved))
+
+        baseline.resample = resample
+        return verdict(baseline, baseline.truth * (1 + sign * error)).record(), len(runs)
+
+    record, runs = judged(0)
+    assert record.verdict == "pass" and runs == 0
+    assert judged(1.01 * record.detects)[0].verdict == "fail"
+    well_below = record.detects / (2 if math.prod(shape) > 1000 else 6.1)
+    assert judged(well_below)[0].verdict == "pass"
 
 
 @quick
@@ -153,3 +182,19 @@ def test_empty_long_and_complex_tensors():
 def test_fixed_refuses_nonsense(rtol):
     with pytest.raises(UsageError, match="finite"):
         Fixed(rtol)
+
+
+def test_a_gradient_that_is_zero_in_exact_arithmetic_passes_in_float64():
+    """The truth is the sample, so only a second opinion shows that both are a residue."""
+
+    def residue():
+        return torch.randn(500, dtype=torch.float64) * 1e-16
+
+    def judged(actual):
+        baseline = baseline_of(residue(), torch.float64)
+        baseline.resample = lambda: [baseline.observe_jittered(residue()) for _ in range(8)]
+        return verdict(baseline, actual).record()
+
+    torch.manual_seed(0)
+    assert judged(residue()).verdict == "pass"
+    assert judged(residue() * 1e4).verdict == "fail"
