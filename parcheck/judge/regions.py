@@ -27,9 +27,10 @@ _FEWEST_FILLS = 4
 # Two groups are apart if nothing lies within this factor between them. Closer groups hide little.
 GAP = 8.0
 # The odds against a gap being chance. An element cancels far more easily than a whole row does.
-_ROW_ODDS, _ELEMENT_ODDS = 512.0, 1e5
-# An oracle's second opinion shows which rows cancel, so fewer need to be ruled out beforehand.
-_ROW_ODDS_WITH_ORACLE = 32.0
+_LINE_ODDS, _ELEMENT_ODDS = 32.0, 1e5
+# Those for rows where there is no oracle, whose second opinion would show a row that cancels. The
+# second row of causal attention's gradient is one difference times a vector, so it often does.
+_ROW_ODDS = 512.0
 # The logarithms of saturated rows lie this many of their standard deviations apart, at the low end.
 _STREWN = 3.0
 # Neighbouring rows are alike if their logarithms are this close.
@@ -124,11 +125,11 @@ def quiet_regions(
     if depth == _DEEPEST or not 0 < region.profile.rms < math.inf:
         return
     zero = residue * min(region.profile.rms, LARGEST_TERM)
-    for selection in _splits(region, zero, _ROW_ODDS_WITH_ORACLE if has_oracle else _ROW_ODDS):
+    for selection in _splits(region, zero, _LINE_ODDS if has_oracle else _ROW_ODDS):
         quiet = region.narrowed(selection)
         if selection.axis != "elements" and quiet.count < _ROW_LENGTH:
             continue
-        if not has_oracle:
+        if selection.axis == "elements" or not has_oracle:  # a second opinion shows a row's
             quiet.strays += _strays(region, quiet)
         yield quiet
         yield from quiet_regions(quiet, residue, has_oracle, depth + 1)
@@ -151,7 +152,7 @@ def _splits(region: Region, zero: float, row_odds: float) -> Iterator[Selection]
 
     ranked = {axis: np.sort(levels[levels > zero]) for axis, (levels, _) in lines.items()}
     for axis, levels in ranked.items():
-        if threshold := _gap(levels, row_odds):
+        if threshold := _gap(levels, row_odds if axis == "rows" else _LINE_ODDS):
             yield below(axis, threshold)
     seen, rms = _glance(region, zero)
     # The sample may have missed a few outliers, but the rows' peaks have not.
@@ -228,8 +229,9 @@ def _outliers(levels: Vector, rms: float) -> float | None:
     if len(levels) < _FEWEST:
         return None
     low, median, high = (float(levels[len(levels) * quarter // 4]) for quarter in (1, 2, 3))
-    is_bulk = high <= _DOMINANCE * low
-    return math.sqrt(rms * median) if is_bulk and rms >= _DOMINANCE * median else None
+    if high > _DOMINANCE * low or rms < _DOMINANCE * median:
+        return None
+    return min(math.sqrt(rms * median), GAP * high)
 
 
 def _fading(levels: Vector, rms: float) -> float | None:
