@@ -16,7 +16,8 @@ from torch import Tensor
 Vector = NDArray[np.float64]
 
 # Elements handled at once: within the cache on a CPU, and few launches on a GPU.
-_BATCH = {"cpu": 1 << 16, "cuda": 1 << 25}
+_BATCH = {"cpu": 1 << 17, "cuda": 1 << 25}
+# A longer vector is folded into rows of this length, or its profile would be as large as itself.
 _LONG_VECTOR, _FOLD = 1 << 16, 64
 
 
@@ -52,6 +53,7 @@ def from_rows(values: Tensor, like: Tensor) -> Tensor:
     return values.flatten()[: step * like.numel() : step].reshape(like.shape)
 
 
+@torch.no_grad()
 def profile(tensor: Tensor, minus: Tensor | None = None, slack: Tensor | None = None) -> Profile:
     """Of `tensor - minus` in float64, each element first brought `slack` closer to zero."""
     matrix = as_rows(tensor)
@@ -60,14 +62,17 @@ def profile(tensor: Tensor, minus: Tensor | None = None, slack: Tensor | None = 
     sums = torch.zeros(2 * height + width, dtype=torch.float64, device=matrix.device)
     rows, peaks, columns = sums.split([height, height, width])
     step = max(1, _BATCH.get(matrix.device.type, _BATCH["cuda"]) // width)
+    scratch = matrix.new_empty((min(step, height), width), dtype=torch.float64)
     for start in range(0, height, step):
         part = slice(start, start + step)
-        squares = matrix[part].to(torch.float64, copy=True)
+        values, squares = matrix[part], scratch[: height - start]
+        if values.dtype != torch.float64:
+            values = squares.copy_(values)
         if base is not None:
-            squares.sub_(base[part].double())
+            values = torch.sub(values, base[part].double(), out=squares)
         if forgiven is not None:
-            squares.abs_().sub_(forgiven[part]).clamp_(min=0)
-        squares.square_()
+            values = torch.abs(values, out=squares).sub_(forgiven[part]).clamp_(min=0)
+        torch.mul(values, values, out=squares)
         torch.sum(squares, 1, out=rows[part])
         torch.amax(squares, 1, out=peaks[part])
         columns += squares.sum(0)

@@ -19,6 +19,9 @@ from parcheck.judge.profile import Profile, Vector, profile
 
 # The least value that is taken for a mask's fill. Shifted-window attention fills with -100.
 _LEAST_FILL = 50.0
+# A smaller positive constant is a result, such as the diagonal of n times the identity. What lies
+# beside it may be sums that cancel.
+_LEAST_POSITIVE_FILL = 5e3
 # A fill is one value, give or take the score that an additive mask leaves in it.
 _FILL_SPREAD = 1 / 16
 # Two or three large values are alike by chance too often.
@@ -104,6 +107,8 @@ def fill_of(region: Region) -> Selection | None:
     loud = magnitudes > peak / GAP
     found = magnitudes[loud]
     if len(found) < _FEWEST_FILLS or len(found) == region.count or not _are_fills(found, peak):
+        return None
+    if peak < _LEAST_POSITIVE_FILL and region.truth[loud].max() > 0:
         return None
     return Selection("elements", loud)
 
@@ -191,7 +196,7 @@ def _lines(region: Region) -> dict[str, tuple[Vector, int]]:
         return {"rows": (region.profile.rows, 1), "columns": (region.profile.columns, 1)}
     if height * width < 2 * _RUN:
         return {}
-    squares = region.truth.double().square().flatten().cpu().numpy()
+    squares = np.square(region.profile.rows if region.profile.rows.size > 1 else region.profile.columns)
     starts = np.arange(0, len(squares), _RUN)
     runs = np.sqrt(np.add.reduceat(squares, starts) / np.diff(starts, append=len(squares)))
     return {"rows" if width == 1 else "columns": (runs, _RUN)}

@@ -192,3 +192,30 @@ def test_fp8_results(dtype, truth_is_fp8):
     overflowed = truth.index_fill(0, torch.tensor([3]), math.nan).to(dtype)
     assert not baseline.accepts(overflowed) and baseline.excess(overflowed)[3].isinf().all()
     assert Baseline(right, None).accepts(right) and not Baseline(right, None).accepts(overflowed)
+
+
+def test_a_multiple_of_the_identity_is_no_mask():
+    basis = torch.linalg.qr(scores(0, torch.float32, (64, 64))[1]).Q * 32
+    assert passes(None, 1024 * torch.eye(64), basis.T @ basis, has_oracle=False)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_saturated_rows_are_not_quiet_ones(seed):
+    """Their values are tiny, but a fused kernel leaves them the rounding error of the others."""
+    torch.manual_seed(seed)
+    scores_ = 30 * torch.randn(8 * (1 + seed % 4), 32, dtype=torch.float64)
+    truth = (1 - scores_.softmax(1).amax(1, keepdim=True)) * torch.randn_like(scores_)
+    error = 2**-10 * truth.square().mean().sqrt() * torch.randn_like(truth)
+    baseline = Baseline(truth, torch.bfloat16)
+    baseline.observe(truth.bfloat16())
+    assert baseline.measure(truth + error / 8).passes
+
+
+@pytest.mark.parametrize("axis", ["rows in order", "columns in any order"])
+def test_a_range_of_scales_with_no_gap_hides_nothing(axis):
+    gains = torch.logspace(0, -6, 128).bfloat16()
+    gains = gains[:, None] if "rows" in axis else gains[torch.randperm(128)]
+    truth, sample, actual = (each * gains for each in scores(0, torch.bfloat16, (128, 128)))
+    for has_oracle in (True, False):
+        assert passes(truth, sample, actual, has_oracle, gains)
+        assert not passes(truth, sample, actual * (gains < 5e-5).logical_not(), has_oracle, gains)
