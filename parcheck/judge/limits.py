@@ -32,10 +32,14 @@ DOUBT = 32.0
 SMALL = 256
 
 # Rounding hardly follows the truth, and a wrong factor does. So whatever a second opinion shows,
-# the error in proportion to the truth may reach only this many times the first limit, and never
-# this share of the truth. That makes the edge known without running one. The room above 1 is
-# for roundings that do share a sign, as that of a common divisor does.
-FACTOR_REACH, FACTOR_CEILING = 1.5, 0.9
+# the error in proportion to the truth may reach only this many times the first limit. That makes
+# the edge known without running one. The room above 1 is for roundings that do share a sign, as
+# that of a common divisor does.
+FACTOR_REACH = 1.5
+
+# Nor does a second opinion ever excuse a factor that is this far from 1, just under a quarter:
+# a missing term or a wrong divisor is rarely closer.
+FACTOR_CEILING = 0.24
 
 # Below this many elements every error is in proportion to the truth, so that rule cannot apply.
 FEW = 4

@@ -18,6 +18,7 @@ from parcheck.judge.regions import Region
 WHOLE, FILLS = "", "the mask's fills"
 
 _SMALLEST = 1e-150  # its square is still a float64
+_NOT_BLIND = 0.99  # an estimate alone does not make a comparison blind
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,8 @@ class Part:
         """How far a second opinion may let the error go in proportion to the truth, as an RMS."""
         first = self._first(rule).rms
         widest = first * limits.FACTOR_REACH * limits.few_elements(self._weighty)
-        return max(first, min(widest, limits.FACTOR_CEILING * self.size))
+        ceiling = limits.FACTOR_CEILING if self.region.count >= limits.FEW else _NOT_BLIND
+        return max(first, min(widest, ceiling * self.size))
 
     def factor_limit(self, rule: Rule) -> float:
         is_bound = self.name == WHOLE and self.region.count >= limits.FEW
