@@ -1,0 +1,139 @@
+"""The judge's rules as the public calls apply them, with a real oracle and second opinion."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from parcheck import Mismatch, Shard, assert_close, check, check_training, dist_test, golden
+from parcheck.checks import scope
+
+pytestmark = pytest.mark.filterwarnings("ignore::parcheck.HiddenBugWarning")
+ALL = ["float32", "float16", "bfloat16"]
+ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+
+
+def masked(scores, fill, is_added=False):
+    value = fill(torch.finfo(scores.dtype)) if callable(fill) else fill
+    mask = torch.full_like(scores, value).triu(1)
+    return scores + mask if is_added else torch.where(mask != 0, mask, scores)
+
+
+def verdicts():
+    return {record.verdict for record in scope.current().comparisons if not record.expected}
+
+
+@dist_test(world=2, dtype=[*ALL, "float64"])
+def test_a_mask_excuses_no_missing_sum(ctx):
+    inputs = ctx.randn(24, 16).detach(), ctx.randn(24, 16).detach()
+    fills = -1e4, lambda info: info.min, lambda info: info.min / 2
+    for fill, is_added in zip(2 * fills, 3 * [False] + 3 * [True], strict=True):
+
+        def oracle(q, k, fill=fill, is_added=is_added):
+            return masked(q @ k.T, fill, is_added)
+
+        def parallel(q, k, fill=fill, is_added=is_added):
+            dist.all_reduce(scores := q @ k.T)
+            return masked(scores, fill, is_added)
+
+        check(parallel, oracle, inputs, input_layouts=Shard(1))
+        wide = oracle(*(each.double() for each in inputs))
+        assert_close(oracle(*inputs), wide)
+        with pytest.raises(Mismatch):
+            assert_close(masked(inputs[0] @ inputs[1].T * 1.1, fill, is_added), wide)
+    assert "weak" not in verdicts() and "blind" not in verdicts()
+    with pytest.raises(Mismatch):
+        check(oracle, oracle, inputs, input_layouts=Shard(1))
+
+
+@dist_test(world=2, dtype="bfloat16")
+def test_a_golden_holds_its_quiet_rows_under_a_mask(ctx, tmp_path):
+    def entered(update):
+        (run_dir := tmp_path / str(update)).mkdir(exist_ok=True)
+        folders = {"golden_dir": tmp_path / "golden", "run_dir": run_dir}
+        return scope.entered(replace(scope.current(), update_golden=update, **folders))
+
+    def faded(x, gain):
+        return masked(torch.cat([x[:16], x[16:] * gain]), -1e9)
+
+    x = ctx.randn(32, 32).detach()
+    with entered(update=True):
+        golden("scores", faded(x, 1e-4))
+    with entered(update=False):
+        golden("scores", faded(x, 1e-4))
+        with pytest.raises(Mismatch):
+            golden("scores", faded(x, 1.2e-4))
+
+
+@dist_test(world=2)
+def test_an_update_is_held_in_its_quiet_rows(ctx):
+    oracle = nn.Linear(16, 32, bias=False).to(ctx.device)
+    nn.init.zeros_(oracle.weight)
+    gains = torch.tensor([1.0, 1e-7], device=ctx.device).repeat(16)
+
+    def train(optimizer):
+        check_training(
+            DistributedDataParallel(copy.deepcopy(oracle)),
+            oracle,
+            [ctx.randn(8, 16).detach()],
+            loss=lambda model, x: ((model(x) - x.repeat(1, 2)).square() * gains).mean(),
+            optimizer=lambda weights: torch.optim.SGD(weights, 0.1),
+            parallel_optimizer=optimizer,
+            input_layouts=Shard(0),
+        )
+
+    class FlushesToZero(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                weight.grad[1::2] = 0
+            super().step()
+
+    train(lambda weights: torch.optim.SGD(weights, 0.1))
+    with pytest.raises(Mismatch) as caught:
+        train(lambda weights: FlushesToZero(weights, 0.1))
+    assert caught.value.tensors == ("update of weight",)
+
+
+class Attention(nn.Module):
+    """The gradient of the keys' bias is zero in exact arithmetic."""
+
+    def __init__(self):
+        super().__init__()
+        self.query, self.key = nn.Linear(256, 256), nn.Linear(256, 256)
+
+    def forward(self, x):
+        return F.scaled_dot_product_attention(self.query(x), self.key(x), x)
+
+
+@dist_test(world=2, dtype="float64")
+def test_float64_passes_a_zero_gradient_and_fails_float32(ctx):
+    oracle, x = Attention().to(ctx.device, ctx.dtype), ctx.randn(4, 5, 256)
+    check(DistributedDataParallel(copy.deepcopy(oracle)), oracle, (x,), grad_average=True, **ROWS)
+    assert verdicts() <= {"pass"}  # only the first rank has any
+    with pytest.raises(Mismatch):
+        check(lambda x: x.float().tanh().double(), torch.tanh, (x,), **ROWS)
+
+
+@dist_test(world=1, dtype=ALL)
+def test_detects_is_the_edge_of_a_computation_that_amplifies_roundings(ctx):
+    calls = []
+
+    def oracle(x):
+        calls.append(x.dtype)
+        return (16 * x).sin()
+
+    def off_by(error):
+        return lambda x: (oracle(x.double()) * (1 + error)).to(x.dtype)
+
+    x = ctx.randn(48, 48).detach()
+    check(off_by(0), oracle, (x,))
+    detects = scope.current().comparisons[-1].detects
+    assert len(calls) < 8  # none of them jittered
+    check(off_by(detects / 3), oracle, (x,))
+    with pytest.raises(Mismatch):
+        check(off_by(detects * 1.1), oracle, (x,))
