@@ -196,12 +196,11 @@ def _lines(region: Region) -> dict[str, tuple[Vector, int]]:
         return {"rows": (region.profile.rows, 1), "columns": (region.profile.columns, 1)}
     if height * width < 2 * _RUN:
         return {}
-    squares = np.square(
-        region.profile.rows if region.profile.rows.size > 1 else region.profile.columns
-    )
+    squares = np.square(region.profile.rows)  # a vector's rows are its elements, or folds of them
+    folded = 1 if len(squares) == height * width else len(region.profile.columns)
     starts = np.arange(0, len(squares), _RUN)
     runs = np.sqrt(np.add.reduceat(squares, starts) / np.diff(starts, append=len(squares)))
-    return {"rows" if width == 1 else "columns": (runs, _RUN)}
+    return {"rows" if width == 1 else "columns": (runs, _RUN * folded)}
 
 
 def _glance(region: Region, zero: float) -> tuple[Vector, float]:

@@ -219,3 +219,12 @@ def test_a_range_of_scales_with_no_gap_hides_nothing(axis):
     for has_oracle in (True, False):
         assert passes(truth, sample, actual, has_oracle, gains)
         assert not passes(truth, sample, actual * (gains < 5e-5).logical_not(), has_oracle, gains)
+
+
+def test_a_quiet_row_as_long_as_a_vocabulary_may_have_a_quiet_half():
+    gains = torch.ones(3, 70_000, dtype=torch.bfloat16)
+    gains[1] /= 4096
+    gains[1, 35_000:] /= 4096
+    truth, sample, actual = (each * gains for each in scores(0, torch.bfloat16, gains.shape))
+    assert passes(truth, sample, actual, True, gains)
+    assert not passes(truth, sample, actual * (gains > 1e-6), True, gains)
