@@ -20,7 +20,7 @@ _ADVICE = {
         'the default group takes only CUDA tensors. Use @dist_test(backend="cuda:nccl,cpu:gloo")'
     ),
     "No device associated with the default pg": (
-        "the default group has no device_id. On a GPU, use @dist_test(eager=True)"
+        "torch splits only a group that is bound to a GPU. There, use @dist_test(eager=True)"
     ),
 }
 
