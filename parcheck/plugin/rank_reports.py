@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import unittest
 import warnings
@@ -40,8 +41,10 @@ def add_phase(
     result: RunResult, config: pytest.Config, report: pytest.TestReport, call: pytest.CallInfo[None]
 ) -> None:
     # Subtests come as calls before the test's own. Only their errors are kept.
-    result.reports = [data for data in result.reports if data["when"] != report.when]
-    result.reports.append(config.hook.pytest_report_to_serializable(config=config, report=report))
+    result.reports = [each for each in result.reports if each["when"] != report.when]
+    data = config.hook.pytest_report_to_serializable(config=config, report=report)
+    # Tests and plugins hang any object on a report. What JSON cannot carry travels as its text.
+    result.reports.append(json.loads(json.dumps(data, default=str, skipkeys=True)))
     if isinstance(report.longrepr, tuple):
         result.skipped = report.longrepr[2].removeprefix("Skipped: ")
     elif report.when == "call":

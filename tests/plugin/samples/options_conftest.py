@@ -1,5 +1,7 @@
 import secrets
 
+import pytest
+
 
 class RerunFailures:
     """Stands in for that plugin."""
@@ -13,6 +15,13 @@ def pytest_addoption(parser, pluginmanager):
     parser.addoption("--flavour")
     parser.addoption("--shuffle-seed")
     pluginmanager.register(RerunFailures(), "rerunfailures")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    report.anything = {"call": call, "item": item, (1, 2): b"\xff"}
+    return report
 
 
 def pytest_configure(config):
