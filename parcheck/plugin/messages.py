@@ -31,6 +31,7 @@ class Prepare(Job):
 class RunTest(Job):
     path: str
     names: list[str]  # the test's place in its file
+    location: tuple[str, int | None, str]  # pytest's, which each rank would parse the source for
     following: list[str] | None  # the next test's path and names: shared fixtures stay up
     serial: int  # numbers the test's temporary folders
     temp: str
@@ -56,6 +57,7 @@ class RunResult(Result):
     """The answer to `RunTest`."""
 
     reports: list[dict[str, Any]] = field(default_factory=list)  # as pytest serialises them
+    seconds: dict[str, float] = field(default_factory=dict)  # by phase
     warnings: list[RankWarning] = field(default_factory=list)
     unexpected_pass: str = ""  # pytest's words, if the test passed against a strict xfail
     audited: dict[str, Any] | None = None  # the collectives that an audit saw

@@ -37,14 +37,21 @@ def is_failure(call: pytest.CallInfo[None]) -> bool:
     return call.excinfo is not None and not isinstance(call.excinfo.value, _SKIPS)
 
 
-def add_phase(
-    result: RunResult, config: pytest.Config, report: pytest.TestReport, call: pytest.CallInfo[None]
-) -> None:
+def is_bare_pass(report: pytest.TestReport) -> bool:
+    """Such a report would add nothing to the first rank's."""
+    return report.passed and not (report.sections or report.user_properties)
+
+
+def add_report(result: RunResult, config: pytest.Config, report: pytest.TestReport) -> None:
     # Subtests come as calls before the test's own. Only their errors are kept.
     result.reports = [each for each in result.reports if each["when"] != report.when]
     data = config.hook.pytest_report_to_serializable(config=config, report=report)
     # Tests and plugins hang any object on a report. What JSON cannot carry travels as its text.
     result.reports.append(json.loads(json.dumps(data, default=str, skipkeys=True)))
+
+
+def add_outcome(result: RunResult, report: pytest.TestReport, call: pytest.CallInfo[None]) -> None:
+    result.seconds[call.when] = report.duration
     if isinstance(report.longrepr, tuple):
         result.skipped = report.longrepr[2].removeprefix("Skipped: ")
     elif report.when == "call":

@@ -102,13 +102,13 @@ def reports(
     local_teardown: pytest.CallInfo[None],
 ) -> Iterator[pytest.TestReport]:
     """One for each phase, as if the test had run here: the first rank's, with what all share."""
-    config = item.config
+    config, results = item.config, run_results(attempt)
     by_rank = {
         rank: [
             config.hook.pytest_report_from_serializable(config=config, data=data)
             for data in result.reports
         ]
-        for rank, result in run_results(attempt).items()
+        for rank, result in results.items()
     }
     every = [report for own in by_rank.values() for report in own]
     properties = _properties(item, cell, every)
@@ -123,7 +123,9 @@ def reports(
         )
         report.nodeid, report.location = item.nodeid, item.location
         report.keywords = dict.fromkeys(item.keywords, 1)
-        report.duration = max((each.duration for each in alike), default=0.0)
+        report.duration = max(
+            (each.seconds.get(when, 0.0) for each in results.values()), default=0.0
+        )
         if isinstance(report.longrepr, list):  # a skip's place and reason, after JSON
             report.longrepr = tuple(report.longrepr)
         if failure:

@@ -88,6 +88,7 @@ class Runner:
         return RunTest(
             path=str(item.path),
             names=names_of(item),
+            location=item.location,
             following=[str(following.path), *names_of(following)] if following else None,
             serial=next(self._serials),
             temp=str(self._temp(pool, item)),

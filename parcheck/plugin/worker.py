@@ -106,6 +106,7 @@ class Worker:
         self._seed = self._settings.seed + (self._rank.rank if variant.rng == "per_rank" else 0)
         self._job, self._result, self._unrecorded = job, RunResult(), []
         self._folders.clear()
+        item.location = job.location
         self._enter(item, variant)
         recorder.begin(pytest_private.code_of(item), backend=variant.backend, eager=variant.eager)
         with scope.entered(self._scope):
@@ -260,7 +261,9 @@ class Worker:
         report = yield
         errors = self._result.errors
         earlier = len(errors)
-        rank_reports.add_phase(self._result, item.config, report, call)
+        rank_reports.add_outcome(self._result, report, call)
+        if self._rank.rank == 0 or not rank_reports.is_bare_pass(report):
+            rank_reports.add_report(self._result, item.config, report)
         if errors[earlier:]:  # by now unittest's failures are in `call` too
             self._announce_raise()
             if report.failed and not self._job.audit:
