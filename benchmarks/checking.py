@@ -11,11 +11,12 @@ import subprocess
 import sys
 import time
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from parcheck import check, dist_test, randomize
+from parcheck import Mismatch, Shard, check, dist_test, randomize
 from parcheck.judge import Baseline
 
 
@@ -69,6 +70,25 @@ def test_beside_the_bare_runs(ctx):
         plain, checked = seconds(bare), seconds(lambda x=x: check(parallel, oracle, (x,)))
         figures = f"bare runs {plain:.3f} s, check {checked:.3f} s: {checked / plain:.2f}x"
         say(ctx, f"{count / 1e6:.1f}M parameters, {tokens} tokens, {ctx.device.type}: {figures}")
+
+
+@dist_test(world=2, timeout=600)
+def test_failing_beside_passing(ctx):
+    x, rows = ctx.randn(10_000, 1000), {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+    faults = {
+        "no pattern": torch.sin,
+        "a factor": lambda x: x.tanh() * 2,
+        "one rank": lambda x: x.sin() if ctx.rank else x.tanh(),
+    }
+
+    def fail(parallel):
+        with pytest.raises(Mismatch):
+            check(parallel, torch.tanh, x, **rows)
+
+    passing = seconds(lambda: check(torch.tanh, torch.tanh, x, **rows), 2)
+    for name, parallel in faults.items():
+        ratio = seconds(lambda parallel=parallel: fail(parallel), 1) / passing
+        say(ctx, f"a failing check of 10M elements, {name}: {ratio:.1f}x a pass of {passing:.2f} s")
 
 
 @dist_test(world=1, timeout=600)

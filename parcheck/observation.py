@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -54,6 +54,9 @@ class Observation:
     before: dict[Subject, Sharded] = field(default_factory=dict)
     after: dict[Subject, Sharded] = field(default_factory=dict)
     declared: dict[str, Layout] = field(default_factory=dict)  # the buffers' layouts
+    # The members on which each parameter is frozen, and the parameters that only the ranks tie.
+    frozen: Mapping[str, list[int]] = field(default_factory=dict)
+    tied: Sequence[list[str]] = ()
 
     # Only a training step has these.
     step: int | None = None  # from 1

@@ -17,6 +17,9 @@ from parcheck.checks.inference import infer_layouts
 from parcheck.checks.inputs import SAME_INPUTS
 from parcheck.checks.overrides import Overrides, matches, refuse_unmatched
 from parcheck.checks.transfer import LocalShard, digest, gather
+from parcheck.diagnose.claims import Claim
+from parcheck.diagnose.findings import Cause
+from parcheck.diagnose.wording import sentences
 from parcheck.errors import UsageError
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, dtype_name
@@ -51,6 +54,8 @@ class Parameters:
         self._full = oracle.parameters
         self.layouts: dict[str, Layout] = {}
         self.buffer_layouts: dict[str, Layout] = {}  # those that are declared
+        self.frozen: dict[str, list[int]] = {}  # the members on which each one is
+        self.tied: list[list[str]] = []  # on the ranks, though not in the oracle
         self._holds: set[str] = set()
         self._inferred: set[str] = set()
 
@@ -86,6 +91,12 @@ class Parameters:
         refuse_differing(self._group, [each["oracle"] for each in said], _SAME_WEIGHTS)
         holdings = [each["own"] for each in said]
         self._holds = set(own)
+        for member, holding in enumerate(holdings):
+            for name, each in holding.items():
+                if each["frozen"]:
+                    self.frozen.setdefault(name, []).append(member)
+                if each["same_as"] not in self.oracle.aliases(name):
+                    self.tied.append([each["same_as"], name])
         self._every_name = [*self._full, *(name for each in said for name in each["extra"])]
         declared = self._declared(declared)
         self.buffer_layouts = {
@@ -161,6 +172,7 @@ class Parameters:
                 name: {
                     "same_as": first.setdefault(id(own[name]), name),
                     "shape": own[name].shape,
+                    "frozen": isinstance(own[name], nn.Parameter) and not own[name].requires_grad,
                     "placed": dtensor.is_dtensor(own[name]),
                 }
                 for name in self._full
@@ -269,4 +281,7 @@ class Parameters:
             dtype = sharded.dtype if terms > 1 else None
             baseline = Baseline(expected(subject.of, sharded.dtype), dtype, terms)
             outcomes.append(compare_tensor(sharded, baseline, self._overrides))
+            if names := next((names for names in self.tied if subject.of in names), None):
+                words = sentences([Claim.TIED(names=names)])
+                outcomes[-1] = outcomes[-1].because(Cause.TIED_WEIGHTS.value, words)
         return outcomes

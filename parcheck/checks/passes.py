@@ -148,6 +148,8 @@ def observe(
         before,
         after,
         buffers.declared,
+        run.parameters.frozen,
+        run.parameters.tied,
     )
 
 

@@ -78,8 +78,7 @@ class Check:
         """Hold a pass or a step to the oracle. Only the root's reference has anything."""
         __tracebackhide__ = True
         size = sum(weight.numel() for weight in oracle.parameters.values())
-        earlier = [each for each in self._history if each.grid == observation.grid]
-        self._history = [*earlier, observation][-max(1, _REMEMBERED // max(size, 1)) :]
+        self._history = [*self._history, observation][-max(1, _REMEMBERED // max(size, 1)) :]
         oracle, found = self.followed.start(oracle, observation.before), Reference({}, ())
         probed, self._probed = self._probed, None
 

@@ -89,6 +89,8 @@ class Loop:
             before=before,
             after=self.current,
             declared=self._buffers.declared,
+            frozen=self._weights.frozen,
+            tied=self._weights.tied,
             steps_on_zeros=isinstance(self._trainer, ModuleTrainer),
             resumed=bool(self._done) and len(self.infos) == 1,
             computing=computing,

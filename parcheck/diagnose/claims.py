@@ -62,7 +62,7 @@ class Claim(Enum):
 
     # Factors and offsets.
     TIMES = "It is {factor:times} the oracle's."
-    MEANINGS = "Note that {meanings:all}."
+    MEANINGS = "Note that {meanings:and_}."
     MAY_BE_TWO = """That may come from {axes:axes} having 2 ranks{also}, or from something else:
         another size would tell."""
     OR_MICROBATCHES = ", from the 2 micro-batches"
@@ -75,14 +75,14 @@ class Claim(Enum):
     AXIS_SQUARED = "this is the square of the size of {axes:axes}"
     MICROBATCHES = "there are as many micro-batches"
     NOT_AVERAGED = "It is summed, not averaged: if that is meant, leave grad_average= out."
-    SAY_AVERAGED = "If it is meant to be averaged, as by DDP and FSDP, say {options:any}."
+    SAY_AVERAGED = "If it is meant to be averaged, as by DDP and FSDP, say {options:or_}."
     WHOLE_TERMS = "Each rank's term is as large as the whole: is it reduced already, or a mean?"
     TOO_LARGE = "Is there a sum that should be a mean, or a reduction done twice?"
     TOO_SMALL = "Is there a mean that should be a sum, or a division done twice?"
     PART_TIMES = "The share of {name} in it is {factor:times} what it should be."
     REDUCED_TWICE = "Is it reduced by itself and again by its caller?"
     OFFSET = "Every element is off by {offset:.4g}."
-    ROW_OFFSET = """It is off by the same amounts in every row: they vary along {dims:all}
+    ROW_OFFSET = """It is off by the same amounts in every row: they vary along {dims:and_}
         only{known}."""
     TIMES_KNOWN = ", and are {count} times {name}"
     BIAS_EVERYWHERE = "Is a bias added on every rank before the reduction? Add it once."
@@ -117,17 +117,21 @@ class Claim(Enum):
 
     # Shards taken alone.
     SHARD_ALONE = "It is what the oracle gives on each rank's shard alone."
-    NO_CARRY = "Positions restart on each shard, or nothing is carried over from the others."
-    SPANS_SHARDS = "A mean, norm, maximum or softmax that spans the shards is taken on one."
+    NO_CARRY = "Do positions restart on each shard, or is nothing carried over from the others?"
+    SPANS_SHARDS = """Look for something that should span the shards and is taken on one: a count,
+        mean, norm, maximum or softmax."""
     MEAN_OF_MEANS = """It is the mean of the oracle's results on each shard{each} alone, not its
-        result on the whole. The shards count unequally: add up sums and counts over them, and
-        divide once."""
+        result on the whole."""
+    UNEQUAL = """The shards count unequally ({counts:commas} {what}): add up sums and counts over
+        them, and divide once."""
+    BATCH_STATISTICS = """Module {module} ({kind}) mixes the rows of its input, so it takes its
+        batch statistics on each shard alone."""
+    SYNCHRONISE = "Use SyncBatchNorm."
     OF_MICROBATCHES = " of each micro-batch"
 
     # Precision.
-    SHORT_MANTISSAS = """It is {dtype}, but its values have the short mantissas of 16-bit floats,
-        and its relative error, {error:.1e}, is that of their rounding. Keep the reduction in
-        float32, or say compute_dtype= if 16 bits are meant."""
+    SHORT_MANTISSAS = """It is {dtype}, but its values have short mantissas, and its relative error
+        is only {error:.1e}. Was it reduced in 16 bits? If that is meant, say compute_dtype=."""
     ONE_CAST = """The line {site} rounds values to 16 bits, and with that line alone in float32 the
         code is right. Keep it in float32, or say compute_dtype= if 16 bits are meant."""
     FLIP = """A rounding tips a discrete choice (top-k, argmax, a threshold) the other way: with the
@@ -148,7 +152,10 @@ class Claim(Enum):
     REWEIGHTED = "The micro-batches count with the weights {weights:commas}, not 1/{count} each."
     OVERWRITTEN = "Is the running gradient overwritten on every pass?"
     DIVIDED = "Is the running gradient divided on every pass, or reduced on every pass?"
-    WRONG_NORM = "The gradients are right, but this is not their norm. Count each element once."
+    WRONG_NORM = """The gradients are right, but this is not their norm. Does it count each of their
+        elements once?"""
+    SUMMED_NORMS = """The ranks' own norms are {how}. Add up their squares, and take the root of
+        that."""
     OWN_NORM = """Each rank clips by the norm of its own gradients alone. Add up the squares over
         the ranks."""
     OVERCOUNTED_NORM = """Replicated gradients are counted once for each rank in the norm. Count
@@ -156,11 +163,43 @@ class Claim(Enum):
     NORM_ON_SOME = "It is right on some ranks only, so they clip differently and drift apart."
     UNCLIPPED = "The step is that of the unclipped gradients."
     EACH_CLIPPED = "Each tensor is clipped by its own norm, not by that of all."
-    STEP_ON_SHARDS = """It is the step that the optimizer takes on each rank's shard alone. Its
-        norms span the whole tensor: add up their squares over the ranks."""
+    STEP_ON_SHARDS = """It is the step that the optimizer takes on each rank's shard alone. This
+        optimizer is not element-wise: gather the whole tensor for it, or reduce its statistics."""
     UNCHANGED = "The gradient is right, but the weight did not change."
     PARTLY_UNCHANGED = """{count} of {total} elements did not change, and the others are right. Are
         the other ranks' shards gathered after the step, and the last one whole?"""
+
+    # Parameters and state.
+    FROZEN_ON_RANKS = """The parameter {name} is frozen (requires_grad=False) on {members:ranks},
+        but the oracle trains it."""
+    FROZEN_IN_ORACLE = """The parameter {name} is frozen (requires_grad=False) in the oracle, but
+        the ranks give it a gradient. Does sharding make new parameters, and forget the flag?"""
+    TIED = "The parameters {names:and_} are tied into one on the ranks, but separate in the oracle."
+    BUFFER_UNMOVED = """It still has the values that it had before the pass, and the oracle's
+        moves. Is it updated on a copy, or is the module in eval mode?"""
+    INPUT_UNMOVED = """It still has the values that it was given, and the oracle writes to it. Does
+        the parallel side write to a copy?"""
+    MOVED_TIMES = "Its change in this pass is {factor:times} the oracle's."
+    LOCAL_BATCH = """It is what the oracle's becomes on {whose} shard of the batch alone.
+        Reduce the statistics over the ranks before they are applied."""
+
+    # The optimizer.
+    STEP_WITH = "It is the step that the oracle's optimizer takes with {change}."
+    ALSO_WITH = "It would also take this step with {changes:or_}."
+    BOTH = "{one}, and {other}"
+    RATE = "a learning rate of {rate:.6g} in place of {own:.6g}"
+    SCHEDULE_AT = """That is the rate of the oracle's schedule at step {position}, and this is step
+        {step}: check how often the schedule is stepped, and that its position is restored."""
+    OR_GRADIENT = "A gradient that became {factor:times} itself inside the step would give it too."
+    SETTING = "{name} {value} in place of {own}"
+    STATE_LOST = "its state lost: no moments, and no step count"
+    MOMENTS_LOST = "its moments lost, and its step count kept"
+    MOMENT_LOST = "its moment {key} lost"
+    COUNT_LOST = "its step count lost, and its moments kept"
+    OVER_RESUME = "This is the first step after resume=: check what it saves and loads."
+    NONE_FOR_ZERO = "a gradient of None where the oracle's is zero"
+    ZERO_FOR_NONE = "a gradient of zero where the oracle's is None"
+    NONE_IS_SKIPPED = "It skips a parameter with None, but a zero still decays it and its moments."
 
     # The stage, where nothing more is known.
     ANOTHER_STEP = """No known fault fits. The gradient matches, and the oracle's optimizer takes
@@ -180,7 +219,7 @@ class Claim(Enum):
     LEAVES_FIRST = "In backward, the gradient that leaves {module} is the first to go wrong."
     REACHES_FIRST = "In backward, the gradient that reaches {module} is the first to go wrong."
     OWN_CODE = "Look in {caller}'s own code."
-    WEIGHT_FIRST = "In backward, {module} is the first with a wrong gradient."
+    WEIGHT_FIRST = "In backward, {module} is the first whose weights get a wrong gradient."
     ALL_RIGHT = "Every submodule's {kind} is right: look in the outermost module."
     OUTPUT_UNSUMMED = "The output of {module} is {layout}, and is never summed."
     GRADIENT_UNSUMMED = "The gradient that leaves {module} is {layout}, and is never summed."

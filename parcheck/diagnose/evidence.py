@@ -11,18 +11,25 @@ from torch import Tensor
 
 from parcheck.judge.baseline import Fixed
 from parcheck.judge.case import Case
-from parcheck.layouts.pieces import assemble
 from parcheck.results import Evidence, HeatMap
 
-_MAP_SIZE = (48, 64)
-_MOST_EDGES = 32
-_CEILING = 1e30  # stands for an infinite error
+_MAP_SIZE, _MOST_EDGES = (48, 64), 32  # what a map in the report has room for
+_CEILING = 2.0**100  # stands for an infinite error
 
 
-def locate(case: Case, with_map: bool = True) -> Evidence:
+def excess_of(case: Case, actual: Tensor | None = None) -> Tensor:
+    """Each element's error over the limit. float32 is exact enough, and twice as fast to search."""
+    actual = case.actual if actual is None else actual
+    assert actual is not None
+    return case.baseline.excess(actual).clamp_(max=_CEILING).float()
+
+
+def locate(case: Case, with_map: bool = True, excess: Tensor | None = None) -> Evidence:
+    """`excess` spares working it out again."""
     if case.actual is None or not case.actual.numel():
         return Evidence()
-    excess = case.baseline.excess(case.actual).clamp(max=_CEILING)
+    excess = excess_of(case) if excess is None else excess
+    by_rank = _by_rank(case, excess)
     if case.baseline.exact:  # every difference fails, but the largest is the one to show
         excess = excess * (1 + _distance(case.actual, case.baseline.truth))
     index = [int(i) for i in torch.unravel_index(excess.argmax(), excess.shape or (1,))]
@@ -36,9 +43,13 @@ def locate(case: Case, with_map: bool = True) -> Evidence:
         rank=None if is_sum or owner < 0 else case.sharded.grid.ranks[owner],
         value=_number(case.actual[tuple(index)]),
         expected=_number(case.baseline.truth[tuple(index)]),
-        by_rank=_by_rank(case),
+        by_rank=by_rank,
         heat_map=_heat_map(_by_element(case, excess), owners, ranks) if with_map else None,
     )
+
+
+def rms(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) / math.sqrt(values.numel())
 
 
 def _by_element(case: Case, excess: Tensor) -> Tensor:
@@ -73,18 +84,18 @@ def owners_of(case: Case) -> Tensor:
     return owners
 
 
-def _by_rank(case: Case) -> list[float | None]:
+def _by_rank(case: Case, worst: Tensor) -> list[float | None]:
     sharded = case.sharded
     found: list[float | None] = [None] * (max(sharded.grid.ranks) + 1)
     excess: dict[int, Tensor] = {}
     for members in sharded.versions():
-        whole = case.baseline.excess(assemble(sharded.placements, sharded.pieces, members))
-        excess |= {id(sharded.pieces[m]): whole.clamp(max=_CEILING) for m in members}
+        whole = worst if members == case.members else excess_of(case, sharded.full(members))
+        excess |= {id(sharded.pieces[member]): whole for member in members}
     for rank, placement, piece in zip(
         sharded.grid.ranks, sharded.placements, sharded.pieces, strict=True
     ):
         if piece is not None and piece.numel() and placement.terms == 1:
-            found[rank] = float(placement.take(excess[id(piece)]).square().mean().sqrt())
+            found[rank] = rms(placement.take(excess[id(piece)]))
     return found
 
 
@@ -92,7 +103,7 @@ def _heat_map(excess: Tensor, owners: Tensor, ranks: Sequence[int]) -> HeatMap:
     """Keeps two dimensions, the sharded ones first, and shows the worst over the others."""
     vector = excess.dim() < 2
     excess, owners = torch.atleast_2d(excess), torch.atleast_2d(owners)
-    edges = [_edges(owners, dim) for dim in range(owners.dim())]
+    edges = [edges_of(owners, dim, everywhere=True) for dim in range(owners.dim())]
     ranked = sorted(range(excess.dim()), key=lambda d: (bool(edges[d]), excess.shape[d] > 1, d))
     down, across = sorted(ranked[-2:])
     plane = excess.amax(ranked[:-2]) if excess.dim() > 2 else excess
@@ -106,7 +117,9 @@ def _heat_map(excess: Tensor, owners: Tensor, ranks: Sequence[int]) -> HeatMap:
         return edges[dim] if len(edges[dim]) <= _MOST_EDGES else []
 
     def holders(block: Tensor) -> list[int]:
-        return [ranks[member] for member in block.unique().tolist() if ranks and member >= 0]
+        least, most = map(int, block.aminmax()) if block.numel() else (-1, -1)
+        members = [least] if least == most else block.unique().tolist()  # which is slow
+        return [ranks[member] for member in members if ranks and member >= 0]
 
     return HeatMap(
         cells=[[math.inf if c >= _CEILING else float(f"{c:.3g}") for c in row] for row in cells],
@@ -122,7 +135,9 @@ def _heat_map(excess: Tensor, owners: Tensor, ranks: Sequence[int]) -> HeatMap:
     )
 
 
-def _edges(owners: Tensor, dim: int) -> list[int]:
-    """Where along `dim` the owner changes, for every index of the other dimensions."""
-    lines = owners.movedim(dim, 0).reshape(owners.size(dim), -1)
-    return list(((lines[1:] != lines[:-1]).all(1).nonzero().flatten() + 1).tolist())
+def edges_of(owners: Tensor, dim: int, everywhere: bool) -> list[int]:
+    """Where along `dim` the owner changes: at all indices of the other dimensions, or at any."""
+    changes = owners.diff(dim=dim).bool().movedim(dim, 0).unsqueeze(-1)
+    others = tuple(range(1, changes.dim()))
+    found = changes.all(others) if everywhere else changes.any(others)
+    return list((found.nonzero().flatten() + 1).tolist())

@@ -7,6 +7,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from torch import Tensor
+
 from parcheck.diagnose import evidence, wording
 from parcheck.diagnose.claims import Fact
 from parcheck.diagnose.findings import Cause, Finding, Onset
@@ -17,10 +19,11 @@ from parcheck.diagnose.search import FailedRun, Search, best_effort
 from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
 from parcheck.judge.case import Subject
 from parcheck.judge.outcome import Outcome
+from parcheck.oracle import state
 from parcheck.results import Evidence
 
 _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a heat map
-_MOST_SEARCHED = 1 << 24  # elements, after which no further failure gets one
+_MOST_SEARCHED = 1 << 23  # elements: a second or two, after which no further failure gets one
 _BLUNT_LOSS = 1e-4  # a loss that hides more than this says little about the forward pass
 _OF_THE_LOOP = (Cause.ACCUMULATION, Cause.WRONG_UPDATE)  # no module is at fault
 
@@ -100,11 +103,17 @@ class Diagnosis:
             is_new = known.heat_map is None if leads else number < _EXPLAINED and not known.by_rank
             if case and record.cause and is_new:
                 with best_effort():
-                    located = evidence.locate(case, with_map=leads or number < _MAPPED)
+                    located = evidence.locate(case, leads or number < _MAPPED, self._excess(name))
                     known = replace(located, explanation=known.explanation)
             if leads:
                 known.first_module, known.line = self._module.module, self._line.line
             record.evidence = known if record.cause else None
+
+    def _excess(self, name: str) -> Tensor | None:
+        """That of the hypotheses, if they saw the tensor as it was judged."""
+        wrong = self._wrongs.get(name)
+        is_shared = wrong and wrong.case is wrong.given and wrong.given.actual is not None
+        return wrong.excess if wrong and is_shared else None
 
     @property
     def line(self) -> str:
@@ -117,7 +126,7 @@ class Diagnosis:
     def _clues(self, subject: Subject) -> Clues:
         if self._context is None:
             return Clues()
-        seen, weights = self._context.observation, self._context.oracle.parameters
+        seen, oracle = self._context.observation, self._context.oracle
         forward = [each for each in self._records if each.kind in ("output", "loss")]
         detects = max((each.detects for each in forward if each.verdict == "pass"), default=None)
         only_loss = all(math.prod(each.shape) == 1 for each in forward)
@@ -126,20 +135,27 @@ class Diagnosis:
             or only_loss * (detects or 0) > _BLUNT_LOSS
         ):
             detects = None
-        is_gradient = subject.kind == "gradient"
-        if seen.step is not None:
-            return Clues(detects, only_loss, microbatches=seen.microbatches if is_gradient else 1)
-        known = {seen.inputs.name(at): each for at, each in seen.inputs.tensors.items()} | weights
-        if is_gradient:
-            known = {
-                f"the gradient of {output.name}": seen.upstream[path].total(exact=True)
-                for output, path in seen.outputs.items()
-                if path in seen.upstream
-            }
-        averaged = seen.averaged if is_gradient and subject.of in weights else None
-        return Clues(
-            detects,
-            only_loss,
-            averaged,
-            known={name: each.detach() for name, each in known.items()},
-        )
+        clues = Clues(detects, only_loss, resumed=seen.resumed)
+        given = {seen.inputs.name(at): each.detach() for at, each in seen.inputs.tensors.items()}
+        if subject.kind == "buffer":
+            starts = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)
+            return replace(clues, start=starts.get(subject.of))
+        if subject.kind == "input":
+            return replace(clues, start=given.get(subject.of))
+        if subject.kind != "gradient":
+            known = given | {name: each.detach() for name, each in oracle.parameters.items()}
+            return replace(clues, known=known if seen.step is None else {})
+        if (weight := oracle.parameters.get(subject.of)) is not None:
+            clues = replace(
+                clues,
+                averaged=seen.averaged if seen.step is None else None,
+                frozen_in_oracle=not weight.requires_grad,
+                frozen_on=seen.frozen.get(subject.of, ()),
+                tied=next((names for names in seen.tied if subject.of in names), ()),
+            )
+        upstream = {
+            f"the gradient of {output.name}": seen.upstream[path].total(exact=True)
+            for output, path in seen.outputs.items()
+            if path in seen.upstream and seen.step is None
+        }
+        return replace(clues, microbatches=seen.microbatches, known=upstream)

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from parcheck.diagnose.findings import Finding
-from parcheck.diagnose.from_oracle import loop, shards, updates
+from parcheck.diagnose.from_oracle import loop, optimizer, shards, updates
 from parcheck.diagnose.from_reruns import experiments, first_module
-from parcheck.diagnose.from_values import factors, order, places, replicas, special
+from parcheck.diagnose.from_values import factors, order, places, replicas, special, state
 from parcheck.diagnose.search import Search, best_effort
 from parcheck.diagnose.wrong_tensor import WrongTensor
 
@@ -45,22 +45,29 @@ HYPOTHESES: list[Cheap | Costly] = [
     Cheap(special.non_finite),
     Cheap(special.complex_and_real),
     Cheap(special.last_bits),
+    Cheap(state.frozen),
+    Cheap(state.tied),
+    # A buffer or a cache.
+    Cheap(state.unmoved, of_one_value=True),
+    Costly(shards.local_batch, ("buffer",)),
     # A step from the right gradients.
     Costly(updates.miscounted_norm, ("norm",)),
     Cheap(updates.wrong_norm),
     Costly(updates.clipped_otherwise, ("update",)),
     Costly(updates.on_shards, ("update",)),
+    Costly(optimizer.none_or_zero, ("update",)),
     Cheap(updates.unchanged),
     # The values alone.
     Cheap(special.zeros),
     Cheap(replicas.missing_reduction),
     Cheap(replicas.differ),
+    Costly(optimizer.altered, ("update",)),
+    Cheap(state.moved_too_far, of_one_value=True),
     Cheap(factors.named_factor, of_one_value=True),
     Cheap(factors.any_factor, of_one_value=True),
     Cheap(order.permuted, of_one_value=True),
     Cheap(replicas.identical_shards, of_one_value=True),
     Cheap(factors.bias, of_one_value=True),
-    Cheap(special.short_mantissas, of_one_value=True),
     Cheap(factors.any_offset, of_one_value=True),
     # The oracle, fed as the ranks may have been.
     Costly(loop.stale_weights, PASS),
@@ -74,6 +81,8 @@ HYPOTHESES: list[Cheap | Costly] = [
     Costly(experiments.in_float32, PASS),
     Costly(experiments.sum_in_backward, ("gradient",)),
     # Where it is wrong, if not why.
+    Costly(experiments.nothing_narrow, PASS),
+    Cheap(special.short_mantissas, of_one_value=True),
     Cheap(places.stage),
     Costly(experiments.pattern_in_float32, PASS),
 ]

@@ -26,7 +26,7 @@ class Sentences(Formatter):
         self._grid = grid
 
     def format_field(self, value: Any, format_spec: str) -> str:
-        if format_spec.isalpha():
+        if format_spec.isidentifier():
             return str(getattr(self, format_spec)(value))
         if isinstance(value, Fact):
             return self.vformat(re.sub(r"\s+", " ", value.claim.value), (), value.values)
@@ -40,10 +40,10 @@ class Sentences(Formatter):
     def commas(self, values: Iterable[Any], joint: str = ", ") -> str:
         return joint.join(self.format_field(value, "") for value in values)
 
-    def all(self, values: Iterable[Any]) -> str:
-        return self.commas(values, ", and ")
+    def and_(self, values: Iterable[Any]) -> str:
+        return self.commas(values, " and ")
 
-    def any(self, values: Iterable[Any]) -> str:
+    def or_(self, values: Iterable[Any]) -> str:
         return self.commas(values, " or ")
 
     def axes(self, axes: Sequence[str]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from parcheck.diagnose.evidence import excess_of
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case
 from parcheck.layouts import Grid
@@ -35,6 +36,12 @@ class Clues:
     averaged: tuple[str, ...] | None = None  # grad_average's axes, if it applies to this tensor
     microbatches: int = 1
     known: Mapping[str, Tensor] = field(default_factory=dict)  # full inputs and weights, by name
+    resumed: bool = False  # the step is the first after resume=
+    start: Tensor | None = None  # a buffer or a cache, as it was before the pass
+    # Of the parameter that a gradient belongs to.
+    frozen_in_oracle: bool = False
+    frozen_on: Sequence[int] = ()  # members
+    tied: Sequence[str] = ()  # its names, if the ranks tie it to one that the oracle keeps apart
 
 
 class WrongTensor:
@@ -62,6 +69,14 @@ class WrongTensor:
     def truth(self) -> Tensor:
         return widened(self.baseline.truth)
 
+    @cached_property
+    def error(self) -> Tensor:
+        return self.actual - self.truth
+
+    @cached_property
+    def excess(self) -> Tensor:
+        return excess_of(self.case)
+
     @property
     def relative_error(self) -> float:
         return self.case.measure.error / max(self.baseline.size, torch.finfo(torch.float64).tiny)
@@ -85,7 +100,7 @@ class WrongTensor:
         """The repair for "the ranks computed `prediction` in place of the truth"."""
         if prediction.shape != self.truth.shape:
             return prediction
-        return self.actual - prediction.to(self.truth.device) + self.truth
+        return (self.actual - prediction.to(self.truth.device)).add_(self.truth)
 
     def fits(self, repaired: Tensor) -> bool:
         """Whether the result, with a supposed fault undone, is within the noise."""

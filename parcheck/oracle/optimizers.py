@@ -80,18 +80,18 @@ class Follower:
     ):
         self._dtype, self._guard = dtype, oracle.guard
         copies = {name for tie in oracle.ties for name in tie[1:]}
-        self._weights = {
+        self.weights = {
             name: twin_of(own, cast(weights.get(name, own), dtype))
             for name, own in oracle.parameters.items()
             if name not in copies
         }
         with self._guarded():
-            self.optimizer = build(make, self._weights)
+            self.optimizer = build(make, self.weights)
             self.scheduler = None if make_scheduler is None else make_scheduler(self.optimizer)
 
     def step(self, weights: Weights, gradients: Weights, scale: float) -> dict[str, Tensor]:
         """The weights after a step on the gradients times `scale`. They last until the next."""
-        for name, weight in self._weights.items():
+        for name, weight in self.weights.items():
             weight.detach().copy_(weights.get(name, weight.detach()))
             gradient = gradients.get(name)
             if gradient is not None:
@@ -102,14 +102,14 @@ class Follower:
             self.optimizer.zero_grad()
             if self.scheduler is not None:
                 self.scheduler.step()
-        return {name: weight.detach() for name, weight in self._weights.items()}
+        return {name: weight.detach() for name, weight in self.weights.items()}
 
     def state(self, name: str) -> dict[str, Any]:
-        return dict(getattr(self.optimizer, "state", {}).get(self._weights[name], {}))
+        return dict(getattr(self.optimizer, "state", {}).get(self.weights[name], {}))
 
     def adopt(self, arrival: Arrival, stepped: Follower) -> None:
         """`stepped` is a twin that has taken a step: it shows the state's keys and types."""
-        for name, weight in self._weights.items():
+        for name, weight in self.weights.items():
             template, theirs = stepped.state(name), arrival.state.get(name, {})
             if template and template.keys() <= theirs.keys():
                 self.optimizer.state[weight] = {

@@ -36,6 +36,7 @@ class Updates:
 
     def __post_init__(self) -> None:
         self._followers: list[Follower] = []
+        self.unused: dict[int | None, Collection[str]] = {}  # by step: these got no gradient
 
     def follower(self, weights: Weights, dtype: torch.dtype | None) -> Follower:
         """A new one, at the state with which the ranks' optimizer arrived."""
@@ -75,7 +76,7 @@ class Updates:
     def baselines(
         self, step: Observation, unused: Collection[str]
     ) -> Iterator[tuple[Subject, Baseline]]:
-        before = by_name(step.before, "weight")
+        before, self.unused[step.step] = by_name(step.before, "weight"), unused
         if step.skipped[0]:
             for name, weight in before.items():
                 nothing = torch.zeros(weight.placements[0].full_shape, dtype=torch.float64)

@@ -226,3 +226,46 @@ def test_one_layer_runs_on_the_last_steps_weights(ctx):
         layer.forward = forward
 
     assert_cause("wrong-update", "weights of 2", train, ctx, change)
+
+
+def said(function, *args, **options):
+    with pytest.raises(Mismatch) as caught:
+        function(*args, **options)
+    return caught.value.cause, " ".join(str(caught.value).split())
+
+
+def test_cancellation_is_not_called_16_bits(ctx):
+    cause, words = said(check, lambda x: (x + 4096) - 4096, torch.clone, ctx.randn(12, 8))
+    assert cause == "unexplained" and "16 bits" not in words and "16-bit" not in words
+
+
+@pytest.mark.dist_test(dtype="bfloat16")
+def test_a_choice_that_tips_to_no_effect_is_not_blamed(ctx):
+    def total(x):
+        (x.float() / 3).to(x.dtype).argsort(0)
+        return sum(x)
+
+    assert (
+        said(check, total, lambda x: x.sum(0), ctx.randn(1500, 16).detach().abs())[0] == "precision"
+    )
+
+
+def test_the_first_ranks_halo_is_at_a_boundary(ctx):
+    def shifted(x):
+        whole = kernels.all_gather(x, 0).roll(1, 0)
+        return whole.chunk(ctx.world)[ctx.rank]
+
+    oracle = lambda x: F.pad(x, (0, 0, 1, -1))  # noqa: E731
+    cause, words = said(check, shifted, oracle, ctx.randn(24, 8), **ROWS)
+    assert cause == "some-rows" and "outer boundary" in words and "do not follow" not in words
+
+
+def test_gradients_that_neither_side_has_are_not_listed_as_matching(ctx):
+    inputs = ctx.randn(12, 8), ctx.randn(12, 8)
+    words = said(check, lambda x, _: x.sin(), lambda x, _: x.tanh(), inputs)[1]
+    assert "gradient of input 0" in words and "gradient of input 1" not in words
+
+
+def test_a_tolerance_below_1_is_explained(ctx):
+    words = said(check, torch.sin, torch.tanh, ctx.randn(12, 8), tolerance=1e-3)[1]
+    assert "not an rtol" in words and "Fixed(rtol=0.001)" in words

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch import nn
 
 from parcheck import Mismatch, Shard, check, kernels
 from parcheck.catalogue.parts import passed_on
+from parcheck.checks import pipeline, scope
 
 pytestmark = pytest.mark.dist_test(world=3)
 
@@ -95,9 +97,11 @@ def test_a_rank_that_acts_otherwise_the_second_time(ctx, talk, upset):
             parallel, torch.tanh, ctx.randn(6, 6), input_layouts=Shard(0), output_layouts=Shard(0)
         )
     assert caught.value.cause == "unexplained"
+    assert ("gave up" in str(caught.value)) == (upset != "nothing" or talk is chain)
     assert kernels.all_reduce(torch.ones((), device=ctx.device)) == ctx.world
 
 
+@pytest.mark.filterwarnings("ignore:this works on gloo")
 @pytest.mark.parametrize("order", ["s", "r", "sr", "rs", "ssr"])
 def test_messages_of_a_rerun_that_is_given_up_reach_no_later_call(ctx, order):
     ahead, behind = (ctx.rank + 1) % 3, (ctx.rank - 1) % 3
@@ -130,3 +134,29 @@ def test_a_rerun_does_not_reach_ranks_outside_the_check(ctx):
         return
     with pytest.raises(Mismatch):
         check(lambda x: dist.barrier() or x.sin(), torch.tanh, ctx.randn(6, 6), mesh=pair)
+
+
+def test_the_verdict_is_handed_over_before_anything_runs_again(ctx, monkeypatch):
+    events = []
+
+    @contextmanager
+    def searching(mismatch, comparisons, seconds):
+        events.append(mismatch.cause)
+        yield
+        events.append("searched")
+
+    monkeypatch.setattr(scope.current(), "searching", searching)
+    with pytest.raises(Mismatch):
+        check(lambda x: events.append("ran") or x.sin(), torch.tanh, ctx.randn(6, 6))
+    assert events[:3] == ["ran", "unexplained", "ran"] and events[-1] == "searched"
+
+
+@pytest.mark.parametrize("limit", ["off", "no time"])
+def test_the_search_is_bounded(ctx, monkeypatch, limit):
+    monkeypatch.setattr(scope.current(), "search", limit != "off")
+    monkeypatch.setattr(scope.current(), "searching", lambda *_: nullcontext())
+    monkeypatch.setattr(pipeline, "_SEARCH_SECONDS", -1e6)
+    calls = []
+    with pytest.raises(Mismatch) as caught:
+        check(lambda x: calls.append(1) or x.sin(), torch.tanh, ctx.randn(6, 6))
+    assert len(calls) == 1 and ("ran out of time" in str(caught.value)) == (limit == "no time")

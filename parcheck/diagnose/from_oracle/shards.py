@@ -10,8 +10,10 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim
+from parcheck.diagnose.claims import Claim, Fact
 from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_reruns.activations import Spot, submodules
+from parcheck.diagnose.from_reruns.first_module import of_oracle
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.from_values.readings import readings
@@ -20,6 +22,7 @@ from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement, trees
 from parcheck.layouts.pieces import assemble
 from parcheck.layouts.trees import Path
+from parcheck.oracle.matching import Piece, locate, paste, rows_of
 from parcheck.oracle.reference import results_of, run
 
 MOST_RUNS = 32  # of the oracle, for one hypothesis
@@ -68,15 +71,38 @@ def shard_alone(search: Search) -> Finding | None:
     if are_held(alone):
         if where := wrong.recall(confined):
             return Finding(where.cause, [*where.facts, Claim.SHARD_ALONE(), Claim.NO_CARRY()])
-        if placements[0].weight < 1:
-            return Finding(Cause.LOCAL_STATISTIC, [Claim.MEAN_OF_MEANS(each=None)])
-        return Finding(Cause.LOCAL_STATISTIC, [Claim.SHARD_ALONE(), Claim.SPANS_SHARDS()])
+        is_mean = placements[0].weight < 1
+        fact = Claim.MEAN_OF_MEANS(each=None) if is_mean else Claim.SHARD_ALONE()
+        return Finding(Cause.LOCAL_STATISTIC, [fact, *_why_local(search, is_mean)])
     are_terms = (
         all(each.shape == wrong.truth.shape for each in alone)
         and are_held([own.take(each) for own, each in zip(placements, alone, strict=True)])
         and wrong.fits(torch.stack([alone[m] for m in members]).sum(0))
     )
     return Finding(Cause.MISSING_REDUCTION, [Claim.SLICE_OF_TERM()]) if are_terms else None
+
+
+def local_batch(search: Search) -> Finding | None:
+    """A buffer that moved by each rank's own shard, or by the first rank's."""
+    wrong, seen = search.wrong, replace(search.seen, upstream={})
+    paths = {seen.inputs.name(path): path for path in seen.inputs.tensors}
+    cut = {paths[s.of]: each for s, each in _cut(search).items() if s.kind == "input"}
+    if not cut or len(wrong.grid) > MOST_RUNS:
+        return None
+    alone = [
+        run(search.context.oracle, seen, True, values, search.weights).buffers[wrong.subject.of]
+        for m in range(len(wrong.grid))
+        for values in [{at: own[m].take(full) for at, (full, own) in cut.items()}]
+    ]
+    for whose, wholes in {"that rank's": alone, "the first rank's": alone[:1] * len(alone)}.items():
+        pieces = [
+            own.take(each) for own, each in zip(wrong.sharded.placements, wholes, strict=True)
+        ]
+        if wrong.explains(
+            wrong.minus(assemble(wrong.sharded.placements, pieces, wrong.case.members))
+        ):
+            return Finding(Cause.LOCAL_STATISTIC, [Claim.LOCAL_BATCH(whose=whose)])
+    return None
 
 
 def _regions(search: Search) -> list[list[dict[Path, Tensor]]]:
@@ -106,7 +132,8 @@ def _on_region(search: Search, region: Mapping[Path, Tensor], by_labels: bool) -
     finished = search.oracle_on(parts, {})
     for path in parts.keys() & finished.input_gradients.keys():
         finished.input_gradients[path] = spread(path, finished.input_gradients[path], 0)
-    return results_of(finished, search.seen)
+    results = results_of(finished, search.seen)
+    return {subject: results[subject] for subject in search.seen.results}
 
 
 def by_microbatch(search: Search, by_labels: bool = False) -> list[Tensors]:
@@ -130,7 +157,48 @@ def mean_of_means(search: Search) -> Finding | None:
 
     has_labels = any((full == _IGNORED_LABEL).any() for full in seen.inputs.tensors.values())
     found = tried(search.recall(by_microbatch))
-    return found or (tried(by_microbatch(search, by_labels=True)) if has_labels else None)
+    found = found or (tried(by_microbatch(search, by_labels=True)) if has_labels else None)
+    return found and replace(found, facts=[fact, *_why_local(search, is_mean=True)])
+
+
+def _why_local(search: Search, is_mean: bool) -> list[Fact]:
+    """What makes the shards alone differ from the whole, as far as that can be shown."""
+    regions = [region for shards in _regions(search) for region in shards]
+    facts = search.recall(_mixing_module) or []
+    for path, full in search.seen.inputs.tensors.items() if is_mean and regions else ():
+        if path in regions[0]:
+            counted = (full != _IGNORED_LABEL).flatten()
+            counts = [int(counted[region[path]].sum()) for region in regions]
+            if len(set(counts)) > 1:
+                what = "elements" if counted.all() else "labels"
+                return [*facts, Claim.UNEQUAL(counts=counts, what=what)]
+    return facts or [Claim.SPANS_SHARDS()]
+
+
+def _mixing_module(search: Search) -> list[Fact]:
+    """The first module that, given part of its input, does not give that part of its output."""
+    modules, regions = submodules(search.context.oracle.target), _regions(search)
+    if not modules or not regions:
+        return []
+    tensors = search.seen.inputs.tensors
+    shard = {at: tensors[at].detach().flatten()[own] for at, own in regions[0][0].items()}
+    whole, alone = (of_oracle(search, True, values).values for values in ({}, shard))
+
+    def is_part(spot: Spot) -> bool:
+        if spot not in alone or spot not in whole:
+            return True
+        joined = rows_of(whole[spot]).clone()
+        matches = locate(whole[spot], [Piece(alone[spot])])
+        is_found = sum(len(each.taken) for each in matches) >= len(rows_of(alone[spot]))
+        return is_found and paste(joined, [alone[spot]], matches).allclose(rows_of(whole[spot]))
+
+    first = next((spot for spot in alone if not is_part(spot)), None)
+    # A module that returns one number, as a loss does, is meant to mix its rows.
+    if first is None or first.side == "input" or alone[first].numel() == 1:
+        return []
+    module = modules[first.module]
+    fact = Claim.BATCH_STATISTICS(module=first.module, kind=type(module).__name__)
+    return [fact, *[Claim.SYNCHRONISE()] * hasattr(module, "running_mean")]
 
 
 def cut_otherwise(search: Search) -> Finding | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.judge.case import Sharded
 from parcheck.layouts.pieces import assemble
 from parcheck.observation import by_name
+from parcheck.oracle.optimizers import Follower
 
 Gradients = Mapping[str, Sharded]
 Norm = Callable[[Gradients, int], float]  # as one member works it out
@@ -33,18 +35,24 @@ def _true_norm(gradients: Gradients, member: int) -> float:
     return _norm(each.full() for each in gradients.values())
 
 
-_MISCOUNTS: dict[Claim, Norm] = {
-    Claim.OWN_NORM: lambda held, member: _norm(each.pieces[member] for each in held.values()),
-    Claim.OVERCOUNTED_NORM: lambda held, _: _norm(p for each in held.values() for p in each.pieces),
-}
+def _own_norms(gradients: Gradients) -> list[float]:
+    return list(map(_norm, zip(*(each.pieces for each in gradients.values()), strict=True)))
+
+
+_MISCOUNTS: list[tuple[Fact, Norm]] = [
+    (Claim.OWN_NORM(), lambda held, member: _own_norms(held)[member]),
+    (Claim.OVERCOUNTED_NORM(), lambda held, _: math.hypot(*_own_norms(held))),
+    (Claim.SUMMED_NORMS(how="added up"), lambda held, _: sum(_own_norms(held))),
+    (Claim.SUMMED_NORMS(how="averaged"), lambda held, _: fmean(_own_norms(held))),
+]
 
 
 def miscounted_norm(search: Search) -> Finding | None:
     wrong, gradients = search.wrong, search.seen.gradients
     told = [(m, piece) for m, piece in enumerate(wrong.sharded.pieces) if piece is not None]
-    for claim, norm in _MISCOUNTS.items():
+    for fact, norm in _MISCOUNTS:
         if all(wrong.fits(wrong.truth + piece - norm(gradients, m)) for m, piece in told):
-            return Finding(Cause.CLIPPING, [claim()])
+            return Finding(Cause.CLIPPING, [fact])
     return None
 
 
@@ -57,35 +65,53 @@ def wrong_norm(wrong: WrongTensor) -> Finding | None:
     return Finding(Cause.CLIPPING, [Claim.WRONG_NORM()])
 
 
-def _changes(search: Search, member: int, norm: Norm, on_shards: bool) -> dict[str, Tensor]:
-    """This member's piece of each update of the last step."""
+def replay(
+    search: Search,
+    prepare: Callable[[Follower], object] = id,
+    norm: Callable[[Gradients], float] = lambda gradients: _true_norm(gradients, 0),
+    member: int | None = None,
+) -> tuple[Follower, dict[str, Tensor]]:
+    """Take the steps again, on one member's shards if it is given. Returns the last updates."""
     updates, follower = search.context.updates, None
     assert updates is not None
     for step in (step for step in search.context.history if not step.skipped[0]):
         before, gradients = map(updates.once, (by_name(step.before, "weight"), step.gradients))
-        take = {name: each.placements[member].take for name, each in before.items()}
         weights, given = (
-            {name: take[name](t.full()) if on_shards else t.full() for name, t in held.items()}
+            {
+                name: each.full()
+                if member is None
+                else before[name].placements[member].take(each.full())
+                for name, each in held.items()
+            }
             for held in (before, gradients)
         )
-        given = {n: g for n, g in given.items() if updates.oracle.parameters[n].requires_grad}
-        follower = follower or updates.follower(weights, torch.float64)
-        after = follower.step(weights, given, updates.clipping(norm(gradients, member)))
-    changes = {name: after[name] - weights[name] for name in weights}
-    return changes if on_shards else {name: take[name](each) for name, each in changes.items()}
+        if follower is None:
+            prepare(follower := updates.follower(weights, torch.float64))
+        given = {
+            name: each for name, each in given.items() if name not in updates.unused[step.step]
+        }
+        after = follower.step(weights, given, updates.clipping(norm(gradients)))
+    assert follower is not None
+    return follower, {name: after[name] - weights[name] for name in weights}
 
 
 def _replayed(
     search: Search, cause: Cause, fact: Fact, norm: Norm, on_shards: bool = False
 ) -> Finding | None:
-    if search.context.history[0].step != 1:  # the optimizer's state comes from forgotten steps
+    history = search.context.history
+    if history[0].step != 1 or history[0].grid != search.seen.grid:  # its state came from elsewhere
         return None
-    pieces = [_changes(search, m, norm, on_shards) for m in range(len(search.seen.grid))]
-    predictions = {
-        w.subject: assemble(w.sharded.placements, [p[w.subject.of] for p in pieces], w.case.members)
-        for w in search.of_kind("update")
-        if w.subject.of in pieces[0]
-    }
+    by_member = [
+        replay(search, id, lambda held, m=m: norm(held, m), m if on_shards else None)[1]  # type: ignore[misc]
+        for m in range(len(search.seen.grid))
+    ]
+    predictions = {}
+    for wrong in (each for each in search.of_kind("update") if each.subject.of in by_member[0]):
+        placements, own = wrong.sharded.placements, [each[wrong.subject.of] for each in by_member]
+        pieces = (
+            own if on_shards else [p.take(each) for p, each in zip(placements, own, strict=True)]
+        )
+        predictions[wrong.subject] = assemble(placements, pieces, wrong.case.members)
     return search.predicted(predictions, cause, fact)
 
 
@@ -94,8 +120,8 @@ def clipped_otherwise(search: Search) -> Finding | None:
     # Where some replicas are right, the fault is that the others are not.
     if updates is None or updates.clip is None or any(w.is_right_somewhere for w in wrongs):
         return None
-    for claim, norm in (_MISCOUNTS | {Claim.UNCLIPPED: lambda *_: 0.0}).items():
-        if found := _replayed(search, Cause.CLIPPING, claim(), norm):
+    for fact, norm in [*_MISCOUNTS, (Claim.UNCLIPPED(), lambda *_: 0.0)]:
+        if found := _replayed(search, Cause.CLIPPING, fact, norm):
             return found
     # Each tensor by its own norm. Only an update that is linear in the gradient shows it.
     gradients = search.seen.gradients

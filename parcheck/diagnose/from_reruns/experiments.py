@@ -11,6 +11,8 @@ import torch
 from parcheck.diagnose.claims import Claim
 from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_reruns.requests import Change, Rerun
+from parcheck.diagnose.from_values.places import stage, unexplained
+from parcheck.diagnose.from_values.special import short_mantissas
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge import Baseline
@@ -72,6 +74,14 @@ def in_float32(search: Search) -> Finding | None:
         return Finding(Cause.DISCRETE_FLIP, [Claim.FLIP()], covers)
     fact = Claim.LOSES_MORE(dtype=dtype_name(narrow)) if narrow else Claim.CASTS()
     return Finding(Cause.PRECISION, [fact], covers)
+
+
+def nothing_narrow(search: Search) -> Finding | None:
+    """Values that look like 16-bit floats, from code that is seen to have none."""
+    same = search.wrong.recall(short_mantissas) and search.recall(control)
+    return (
+        (stage(search.wrong) or unexplained(search.wrong)) if same and not any(same.casts) else None
+    )
 
 
 def pattern_in_float32(search: Search) -> Finding | None:

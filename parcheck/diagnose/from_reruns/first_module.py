@@ -5,6 +5,7 @@ Nobody declares the layouts of activations, so one is right if any layout of its
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -22,6 +23,7 @@ from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, coarsest
 from parcheck.layouts import Placement
+from parcheck.layouts.trees import Path
 from parcheck.oracle.reference import run
 
 _TOLERANCE = 8.0  # times the noise: one sample of it, and no rerun to settle a near miss
@@ -84,14 +86,14 @@ def onset(search: Search) -> Onset | None:
     return _Walk(search).run() if isinstance(target, nn.Module) and any(target.children()) else None
 
 
-def _of_oracle(search: Search, exact: bool) -> Activations:
+def of_oracle(search: Search, exact: bool, values: Mapping[Path, Tensor]) -> Activations:
     kept, oracle = Activations(), search.context.oracle
 
     def call(module: Any, *args: Any, **kwargs: Any) -> Any:
         with kept.following(submodules(module)):
             return oracle.call(module, *args, **kwargs) if oracle.call else module(*args, **kwargs)
 
-    run(replace(oracle, call=call), search.seen, exact, {}, search.weights)
+    run(replace(oracle, call=call), search.seen, exact, values, search.weights)
     return kept
 
 
@@ -101,7 +103,7 @@ class _Walk:
     def __init__(self, search: Search):
         self.search, self.backward = search, search.wrong.kind == "gradient"
         self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
-        self.oracle, sample = (_of_oracle(search, exact) for exact in (True, False))
+        self.oracle, sample = (of_oracle(search, exact, {}) for exact in (True, False))
         again = control(search, spots=list(self.oracle.values), backward=self.backward)
         calls, held = (again.calls, again.activations) if again else ([], {})
         # A module that the ranks call more often, as on chunks, has no one tensor to compare.

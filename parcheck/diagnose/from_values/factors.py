@@ -9,6 +9,7 @@ from itertools import permutations
 from torch import Tensor
 
 from parcheck.diagnose.claims import Claim, Fact
+from parcheck.diagnose.evidence import rms
 from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.wording import axis_argument
@@ -115,7 +116,7 @@ def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
     if part.shape != full.shape or full.numel() < 2 * LEAST_FOR_FIT:
         return None
     part = widened(part).to(full.device)
-    fitted = 1 + ratio(values - full, part)
+    fitted = 1 + ratio(wrong.error, part)
     if not (abs(fitted) > _ABSENT and wrong.explains(values - (fitted - 1) * part)):
         return None
     factor, meaning = min(_named_factors(wrong.grid, True), key=lambda each: abs(each[0] - fitted))
@@ -159,8 +160,11 @@ def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
     # Where the truth is nearly constant, a factor fits as well as an offset.
     if spare < fitted or wrong.odds(spare) < _ODDS_OF_OFFSET or wrong.recall(any_factor):
         return None
-    offset = offset_along(wrong.actual - wrong.truth, kept)
-    if not wrong.explains(repaired := wrong.actual - offset):
+    offset = offset_along(wrong.error, kept)
+    # It must be most of the error, which is quicker to tell.
+    if 2 * rms(offset) < wrong.case.measure.error or not wrong.explains(
+        repaired := wrong.actual - offset
+    ):
         return None
     clear = _CLEARLY * wrong.baseline.measure(repaired).error < wrong.case.measure.error
     return offset if clear else None

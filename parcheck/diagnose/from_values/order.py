@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from parcheck.diagnose.claims import Claim, Fact
+from parcheck.diagnose.evidence import rms
 from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.from_values.readings import readings
@@ -33,8 +34,7 @@ Reorderings = Iterator[tuple[Tensor, Fact, list[Fact]]]  # the repair, how it wa
 def permuted(wrong: WrongTensor) -> Finding | None:
     if wrong.truth.numel() < 2 or wrong.truth.is_complex():
         return None
-    size = float(wrong.actual.norm()) / math.sqrt(wrong.actual.numel())
-    if abs(size - wrong.baseline.size) > _SAME_SIZE * wrong.baseline.limit:
+    if abs(rms(wrong.actual) - wrong.baseline.size) > _SAME_SIZE * wrong.baseline.limit:
         return None
     searches = [_other_layouts, _regathered, _rows_moved, _dims_swapped, _sorted]
     if wrong.relative_error < _FEW_MOVED:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.evidence import owners_of
+from parcheck.diagnose.evidence import edges_of, owners_of, rms
 from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.wording import stretches
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
@@ -37,15 +37,16 @@ class _Rows(NamedTuple):
 def confined(wrong: WrongTensor) -> Finding | None:
     if wrong.truth.numel() < 2:
         return None
-    squares = wrong.baseline.excess(wrong.actual).square()
-    owners = owners_of(wrong.case).long() * (not wrong.is_sum)
-    members = _wrong_members(wrong, squares, owners)
-    found = [rows for dim in range(squares.dim()) if (rows := _wrong_rows(wrong, squares, dim))]
+    excess, owners = wrong.excess, owners_of(wrong.case) * (not wrong.is_sum)
+    members = [] if wrong.is_sum else _wrong_members(wrong, owners)
+    found = [rows for dim in range(excess.dim()) if (rows := _wrong_rows(wrong, dim))]
     rows = min(found, key=lambda rows: len(rows.wrong) / rows.length, default=None)
     if members:
         # The ranks are at fault as a whole, unless many of the rows that they hold are right.
         region = torch.isin(owners, owners.new_tensor(members))
-        rows = next((r for r in found if _edges(owners, r.dim) and not _covers(r, region)), None)
+        rows = next(
+            (r for r in found if edges_of(owners, r.dim, False) and not _covers(r, region)), None
+        )
         if rows is None:
             ranks = Claim.SOME_RANKS(wrong=members, right={*wrong.case.members} - {*members})
             return Finding(Cause.SOME_RANKS, [ranks, Claim.BY_RANK()], proven=False)
@@ -57,31 +58,30 @@ def confined(wrong: WrongTensor) -> Finding | None:
     return Finding(Cause.SOME_ROWS, [fact, *_at_edges(wrong, rows, owners)], proven=False)
 
 
-def _wrong_members(wrong: WrongTensor, squares: Tensor, owners: Tensor) -> list[int]:
-    labels, count = owners.flatten() + 1, len(wrong.grid) + 1
-    sizes = labels.bincount(minlength=count)
-    levels = (labels.bincount(squares.flatten(), count) / sizes.clamp(min=1)).sqrt()
-    holders = [member for member in wrong.case.members if sizes[member + 1]]
-    for parts in _splits(levels[[member + 1 for member in holders]], squares.numel()):
+def _wrong_members(wrong: WrongTensor, owners: Tensor) -> list[int]:
+    shards = {m: wrong.sharded.placements[m].take(wrong.excess) for m in wrong.case.members}
+    holders = [member for member, shard in shards.items() if shard.numel()]
+    for parts in _splits(torch.tensor([rms(shards[m]) for m in holders]), wrong.truth.numel()):
         members = [holders[at] for at in parts]
         if _right_outside(wrong, torch.isin(owners, owners.new_tensor(members))):
             return members
     return []
 
 
-def _wrong_rows(wrong: WrongTensor, squares: Tensor, dim: int) -> _Rows | None:
-    lines = _lines(squares, dim)
-    length, width = lines.shape
-    for rows in _splits(lines.mean(1).sqrt(), lines.numel()):
-        mask = torch.zeros(length, dtype=torch.bool, device=squares.device)
+def _wrong_rows(wrong: WrongTensor, dim: int) -> _Rows | None:
+    lines = wrong.excess.movedim(dim, 0).unsqueeze(-1)
+    length, width = len(lines), lines[0].numel()
+    norms = torch.linalg.vector_norm(lines, dim=tuple(range(1, lines.dim())), dtype=torch.float64)
+    for rows in _splits(norms / math.sqrt(width), lines.numel()):
+        mask = torch.zeros(length, dtype=torch.bool, device=lines.device)
         mask[rows] = True
-        dense = width >= _WIDE and (lines[mask] > _OFF**2).float().mean() > _DENSE
+        dense = width >= _WIDE and (lines[mask] > _OFF).sum() > _DENSE * len(rows) * width
         few = len(rows) <= length / 2 or (length - len(rows)) * width >= _LEAST_RIGHT
         regular = len(stretches(rows)) <= 2 or len({b - a for a, b in pairwise(rows)}) <= 2
         alone = few and regular and length >= _WIDE and (width < _WIDE or len(rows) <= length / 4)
         # Under a causal mask the first row survives most faults.
         telling = length - len(rows) > 1 or length <= _WIDE
-        shape = [length if each == dim else 1 for each in range(squares.dim())]
+        shape = [length if each == dim else 1 for each in range(wrong.truth.dim())]
         if (dense or alone) and telling and _right_outside(wrong, mask.view(shape)):
             return _Rows(dim, rows, length)
     return None
@@ -110,22 +110,14 @@ def _gap(parts: int, wrong: int, elements: int) -> float:
 def _right_outside(wrong: WrongTensor, mask: Tensor) -> bool:
     """And right for a reason: where the truth is zero, any multiple of it is right too."""
     full, accepts = wrong.truth, wrong.baseline.accepts
-    return accepts(torch.where(mask, full, wrong.actual)) and (
-        not accepts(torch.where(mask, full, 0)) or accepts(torch.where(mask, 0, full))
-    )
-
-
-def _lines(tensor: Tensor, dim: int) -> Tensor:
-    return tensor.movedim(dim, 0).reshape(tensor.size(dim), -1)
+    if not accepts(torch.where(mask, full, wrong.actual)):
+        return False
+    return not accepts(torch.where(mask, full, 0)) or accepts(torch.where(mask, 0, full))
 
 
 def _covers(rows: _Rows, region: Tensor) -> bool:
-    held = _lines(region, rows.dim).any(1)
+    held = region.movedim(rows.dim, 0).reshape(rows.length, -1).any(1)
     return bool(held[rows.wrong].sum() > _NEARLY_ALL * held.sum())
-
-
-def _edges(owners: Tensor, dim: int) -> list[int]:
-    return list((_lines(owners, dim).diff(dim=0).any(1).nonzero().flatten() + 1).tolist())
 
 
 def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
@@ -133,7 +125,7 @@ def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
     for count in counts:
         if length > count and rows.wrong == list(range(length // count * count, length)):
             return [Claim.REMAINDER(length=length, count=count)]
-    own = _edges(owners, rows.dim)
+    own = edges_of(owners, rows.dim, everywhere=False)
     # A gathered result has no shards of its own, but it was made of some.
     gathered = [list(range(0, length, -(-length // count)))[1:] for count in counts]
     spans, ends = stretches(rows.wrong), [0, length]
@@ -153,7 +145,11 @@ def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
     where = where or wrong.recall(confined)
     detail, bound = where.facts[:1] if where else [], wrong.clues.forward_detects
     if wrong.kind == "update":
-        return Finding(Cause.WRONG_UPDATE, [Claim.ANOTHER_STEP(), *detail], proven=False)
+        return Finding(
+            Cause.WRONG_UPDATE,
+            [Claim.ANOTHER_STEP(), *detail, *[Claim.OVER_RESUME()] * wrong.clues.resumed],
+            proven=False,
+        )
     if wrong.kind == "gradient" and bound is not None and wrong.relative_error > _CLEARLY * bound:
         facts = [Claim.AFTER_LOSS() if wrong.clues.only_loss else Claim.AFTER_FORWARD(), *detail]
         return Finding(Cause.WRONG_BACKWARD, facts, proven=False)

@@ -43,6 +43,7 @@ def _reductions(
         axis = axis_argument(grid, axes)
         layout = f"Partial({', '.join([*op, *[f'axis={axis}'] * bool(axis)])})"
         is_gradient = wrong.kind == "gradient"
+        layout = f"{layout} in param_layouts" if wrong.kind == "buffer" else layout
         return Claim.DECLARE(layout=f"Replicate(grad={layout})" if is_gradient else layout)
 
     def but(fact: Fact) -> Fact:

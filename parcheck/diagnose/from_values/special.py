@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -53,6 +55,8 @@ def misfit(wrong: WrongTensor) -> Finding | None:
 def non_finite(wrong: WrongTensor) -> Finding | None:
     actual, truth = wrong.given.actual, widened(wrong.given.baseline.truth)
     assert actual is not None
+    if math.isfinite(wrong.given.measure.error + wrong.given.baseline.size):
+        return None
     if truth.isnan().any():
         return Finding(Cause.NON_FINITE, [Claim.ORACLE_NAN()])
     if not (bad := actual.isnan() | (actual.isinf() & (truth.abs() < FILL))).any():

@@ -1,0 +1,227 @@
+"""Wrong updates, parameters and state get a cause that is true of them, and no other's."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import SGD, Adam, AdamW
+from torch.optim.lr_scheduler import LambdaLR
+
+from parcheck import Mismatch, Shard, check, check_training, kernels
+from parcheck.catalogue.parts import sum_gradients
+
+pytestmark = [pytest.mark.dist_test(world=2), pytest.mark.usefixtures("no_search_gives_up")]
+ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+ADAMW = partial(AdamW, lr=1e-3, weight_decay=0.1)
+
+
+def assert_said(cause, words, function, *args, never="would also", **options):
+    with pytest.raises(Mismatch) as caught:
+        function(*args, **options)
+    said = " ".join(str(caught.value).partition("\n  error")[0].split())
+    said = said.partition(" cause ")[2]
+    assert caught.value.cause == cause and words in said, str(caught.value)
+    assert never not in said, str(caught.value)
+
+
+def average(module):
+    for weight in module.parameters():
+        if weight.grad is not None:
+            dist.all_reduce(weight.grad)
+            weight.grad /= dist.get_world_size()
+
+
+def train(ctx, oracle=None, change=id, **options):
+    oracle = (oracle or nn.Linear(8, 12)).to(ctx.device)
+    change(parallel := copy.deepcopy(oracle))
+    defaults = {
+        "loss": lambda model, x: (model(x) - 1).square().mean(),
+        "optimizer": ADAMW,
+        "input_layouts": Shard(0),
+        "after_backward": average,
+    }
+    batches = [ctx.randn(12, 8, requires_grad=False) for _ in range(4)]
+    check_training(parallel, oracle, batches, **defaults | options)
+
+
+MOMENTUM = partial(SGD, lr=0.1, momentum=0.9)
+SETTINGS = [
+    (ADAMW, {"lr": 3e-3}, "a learning rate of 0.003 in place of 0.001"),
+    (ADAMW, {"weight_decay": 0.01}, "weight decay 0.01 in place of 0.1"),
+    (ADAMW, {"betas": (0.9, 0.98)}, "betas (0.9, 0.98) in place of (0.9, 0.999)"),
+    (ADAMW, {"betas": (0.85, 0.95)}, "betas (0.85, 0.95) in place"),
+    (ADAMW, {"eps": 3e-6}, "eps 3e-06 in place of 1e-08"),
+    (MOMENTUM, {"momentum": 0.0}, "momentum 0.0 in place of 0.9"),
+    (MOMENTUM, {"nesterov": True}, "nesterov True"),
+    (MOMENTUM, {"lr": 0.2}, "A gradient that became 2 times itself"),
+]
+
+
+def test_one_setting_differs(ctx):
+    for optimizer, other, words in SETTINGS:
+        pair = {"optimizer": optimizer, "parallel_optimizer": partial(optimizer, **other)}
+        assert_said(
+            "wrong-update",
+            words,
+            train,
+            ctx,
+            never="would also" * (optimizer is ADAMW) or "16-bit",
+            **pair,
+        )
+
+
+def test_decay_that_is_not_decoupled(ctx):
+    coupled = partial(Adam, **ADAMW.keywords)
+    assert_said("wrong-update", "decoupled", train, ctx, parallel_optimizer=coupled)
+
+
+def test_a_schedule_that_runs_ahead(ctx):
+    def warm_up(optimizer, speed=1):
+        return LambdaLR(optimizer, lambda step: (1 + speed * step) / 50)
+
+    schedules = {"scheduler": warm_up, "parallel_scheduler": partial(warm_up, speed=3)}
+    assert_said("wrong-update", "at step 4, and this is step 2", train, ctx, **schedules)
+
+
+def test_state_that_a_resume_loses(ctx):
+    def resume(keys, model, optimizer):
+        for state in optimizer.state.values():
+            for key in keys:
+                state[key].zero_()
+        return model, optimizer
+
+    for keys, words in [
+        (["step"], "step count lost"),
+        (["exp_avg", "exp_avg_sq"], "moments lost, and its step count kept"),
+        (["exp_avg_sq"], "moment exp_avg_sq lost"),
+        (["step", "exp_avg", "exp_avg_sq"], "state lost"),
+    ]:
+        assert_said("wrong-update", words, train, ctx, resume=partial(resume, keys))
+
+
+def test_a_resume_that_restores_nothing_of_the_optimizer(ctx):
+    def resume(model, optimizer):
+        return model, ADAMW(model.parameters())
+
+    def decay(optimizer):
+        return LambdaLR(optimizer, lambda step: 0.5**step)
+
+    words = "no step count, and a learning rate of 0.001 in place of 0.00025"
+    assert_said("wrong-update", words, train, ctx, resume=resume, scheduler=decay)
+
+
+class Idle(nn.Linear):
+    """Its bias has a gradient of zero, or none at all."""
+
+    skips = False
+
+    def forward(self, x):
+        return x @ self.weight.T + (0 if self.skips else 0 * self.bias)
+
+
+def test_none_where_the_oracle_has_zero(ctx):
+    skip = lambda model: setattr(model, "skips", True)  # noqa: E731
+    assert_said("wrong-update", "None where the oracle's is zero", train, ctx, Idle(8, 12), skip)
+
+
+class Orthogonal(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            u, _, v = torch.linalg.svd(weight.grad, full_matrices=False)
+            weight -= 0.1 * u @ v
+
+
+def test_a_matrix_optimizer_on_shards(ctx):
+    assert_said(
+        "local-statistic",
+        "on each rank's shard alone",
+        check_training,
+        nn.Linear(8, 3, bias=False).to(ctx.device),
+        nn.Linear(8, 6, bias=False).to(ctx.device),
+        [ctx.randn(12, 8, requires_grad=False)] * 2,
+        loss=lambda model, x: model(x).square().mean(),
+        parallel_loss=lambda model, x: kernels.gather(model(x), 1).square().mean(),
+        optimizer=Orthogonal,
+        param_layouts=Shard(0),
+        load=True,
+    )
+
+
+def test_frozen_on_one_side(ctx):
+    freeze = lambda model: model.bias.requires_grad_(False)  # noqa: E731
+    assert_said(
+        "frozen-parameter",
+        "bias is frozen (requires_grad=False) on ranks 0, 1",
+        train,
+        ctx,
+        None,
+        freeze,
+    )
+    freeze(oracle := nn.Linear(8, 12))
+    assert_said(
+        "frozen-parameter", "in the oracle, but", train, ctx, oracle, nn.Module.requires_grad_
+    )
+
+
+@pytest.mark.parametrize("alike", [True, False])
+def test_tied_on_the_ranks_only(ctx, alike):
+    oracle = nn.Sequential(
+        first := nn.Linear(8, 8), copy.deepcopy(first) if alike else nn.Linear(8, 8)
+    )
+    tie = lambda model: setattr(model[1], "weight", model[0].weight)  # noqa: E731
+    assert_said("tied-weights", "0.weight and 1.weight are tied", train, ctx, oracle, tie)
+
+
+def test_batch_statistics_are_not_put_down_to_unequal_counts(ctx):
+    oracle = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.BatchNorm1d(8), nn.Linear(8, 12))
+    assert_said("local-statistic", "Module 2 (BatchNorm1d)", train, ctx, oracle, never="unequal")
+
+
+def test_counts_are_called_unequal_only_if_they_are(ctx):
+    def loss(model, x):
+        return model(x).square().mean().sqrt()
+
+    assert_said("local-statistic", "span the shards", train, ctx, loss=loss, never="unequal")
+
+
+class Tracking(nn.Linear):
+    rate, is_reduced = 0.1, False
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("typical", torch.ones(8))
+
+    def forward(self, x):
+        mean = x.detach().mean(0)
+        mean = kernels.all_reduce(mean) / dist.get_world_size() if self.is_reduced else mean
+        self.typical.lerp_(mean, self.rate)
+        return super().forward(x)
+
+
+def test_a_buffer_that_does_not_keep_up(ctx):
+    for rate, is_reduced, cause, words in [
+        (0.0, True, "stale-state", "before the pass"),
+        (0.1, False, "local-statistic", "that rank's shard"),
+        (0.25, True, "scaled", "change in this pass is 2.5 times"),
+    ]:
+        parallel = copy.deepcopy(oracle := Tracking().to(ctx.device))
+        parallel.rate, parallel.is_reduced = rate, is_reduced
+        arguments = check, parallel, oracle, ctx.randn(12, 8)
+        assert_said(cause, words, *arguments, after_backward=sum_gradients, **ROWS)
+
+
+def test_a_cache_that_is_written_in_a_copy(ctx):
+    def decode(x, cache):
+        cache[:, 0] = x
+        return cache.sum(1)
+
+    inputs = [ctx.randn(*shape, requires_grad=False) for shape in [(4, 6), (4, 3, 6)]]
+    arguments = check, lambda x, cache: decode(x, cache.clone()), decode, inputs
+    assert_said("stale-state", "write to a copy", *arguments, **ROWS)
