@@ -27,6 +27,8 @@ class Scope:
     mesh: Callable[[], Any] = lambda: None  # a function: a mesh is built only when asked for
     golden_dir: Path = Path("golden")
     update_golden: bool = False
+    # The golden files to record if the whole test passes, and where each waits. None: at once.
+    pending_goldens: dict[Path, Path] | None = None
     dump_dir: Path | None = None
     run_dir: Path | None = None  # temporary, and shared by every rank and worker of this run
     search: bool = True  # whether a failed check may run anything again to find the cause

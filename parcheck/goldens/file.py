@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import uuid
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -93,7 +92,7 @@ def read(path: Path) -> Golden:
         return Golden(provenance, tensors, json.loads(notes["noise"]), json.loads(notes["given"]))
     except OSError as error:
         raise refuse(f"cannot be read: {error.strerror or error}") from None
-    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+    except (SafetensorError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise refuse(f"is truncated or damaged ({error}). {restore}") from None
 
 
@@ -110,7 +109,7 @@ def write(path: Path, golden: Golden) -> None:
     data = save(golden.tensors, notes)
     if len(data) > LARGEST:
         raise UsageError(f"{path} would be larger than the limit of {LARGEST >> 30} GiB")
-    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    draft = path.with_name(f".{path.name}.draft")  # so that the next write reuses a killed one's
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:

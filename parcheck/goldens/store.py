@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import fcntl
 import math
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +40,14 @@ def _alike(old: Any, new: Any) -> bool:
     return old[0] == new[0] and all(math.isclose(a, b, abs_tol=old[1]) for a, b in sums)
 
 
+def record(pending: Mapping[Path, Path]) -> None:
+    """Put in place the files of a test that has passed."""
+    for path, waiting in pending.items():
+        with waiting.open("rb") as turn:  # other workers' tests may record the same file
+            fcntl.flock(turn, fcntl.LOCK_EX)
+            golden_file.write(path, golden_file.read(waiting))
+
+
 class GoldenSettings(Protocol):
     """The part of a test's scope that goldens need."""
 
@@ -49,6 +58,7 @@ class GoldenSettings(Protocol):
     golden_dir: Path
     update_golden: bool
     run_dir: Path | None
+    pending_goldens: dict[Path, Path] | None
 
 
 @dataclass
@@ -72,16 +82,20 @@ class GoldenStore:
 
     def hold(self, new: Golden, compare: Callable[[Golden], Iterable[Outcome]]) -> list[Outcome]:
         """`compare` judges the new values against a stored golden that has the same inputs."""
+        pending = self.settings.pending_goldens
+        waiting = self.path if pending is None else self._in_run(golden_file.SUFFIX)
         with self._turn() as may_write:
-            if self.path.exists():
-                outcomes = self._compare(golden_file.read(self.path), new, compare)
+            if (source := waiting if waiting.exists() else self.path).exists():
+                outcomes = self._compare(golden_file.read(source), new, compare)
             else:
                 outcomes = self._fail("missing-golden", f"there is no {self.path}.", "Make it")
             if may_write and any(outcome.failed for outcome in outcomes):
-                golden_file.write(self.path, new)
+                golden_file.write(waiting, new)
                 outcomes = [
                     Outcome.noted(Subject("golden", f"{self.subject.name} (recorded)"), "pass")
                 ]
+        if pending is not None and waiting.exists() and not any(each.failed for each in outcomes):
+            pending[self.path] = waiting
         for outcome in outcomes:
             outcome.record.golden = self.path.relative_to(self.settings.golden_dir).as_posix()
         return outcomes
@@ -127,14 +141,17 @@ class GoldenStore:
         )
         return f"{action} with:\n$ {command} --update-golden"
 
+    def _in_run(self, suffix: str) -> Path:
+        key = xxhash.xxh3_64_hexdigest(os.fsencode(self.path.resolve()))
+        return Path(self.settings.run_dir or "", f"golden-{key}{suffix}")
+
     @contextmanager
     def _turn(self) -> Iterator[bool]:
         """Whether this check may write: a run's first to use a file may, the rest must agree."""
         if not self.settings.update_golden or self.settings.run_dir is None:
             yield self.settings.update_golden
             return
-        key = xxhash.xxh3_64_hexdigest(str(self.path.resolve()).encode())
-        with Path(self.settings.run_dir, f"golden-{key}").open("a+") as claim:
+        with self._in_run(".claim").open("a+") as claim:
             fcntl.flock(claim, fcntl.LOCK_EX)
             claim.seek(0)
             yield not claim.read()

@@ -41,6 +41,10 @@ class RunTest(Job):
     audit: dict[str, Any] | None  # the fault to inject
 
 
+class RecordGoldens(Job):
+    """Those that the last test made, now that it has passed on every rank."""
+
+
 class DestroyGroups(Job):
     """Those that the last test left, now that every rank has finished with them."""
 

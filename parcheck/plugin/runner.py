@@ -9,14 +9,16 @@ from typing import Any
 
 import pytest
 
+from parcheck.errors import UsageError
 from parcheck.launch import machine
+from parcheck.launch.failure import failure_of
 from parcheck.launch.pool import Pool
 from parcheck.launch.pools import PoolKind, Pools
 from parcheck.launch.supervisor import Attempt, Supervisor
 from parcheck.plugin import pytest_private, stash
 from parcheck.plugin.debugger import Terminal
 from parcheck.plugin.marker import Variant
-from parcheck.plugin.messages import DestroyGroups, Prepare, RunTest
+from parcheck.plugin.messages import DestroyGroups, Prepare, RecordGoldens, RunTest
 from parcheck.plugin.rank_reports import names_of
 from parcheck.plugin.reporting import notify, run_results
 from parcheck.results import Cell
@@ -107,6 +109,12 @@ class Runner:
         attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, limit)
         attempt.warnings = monitor.warnings() if monitor else []
         results = run_results(attempt).values()
+        records = self._settings.update_golden and all(r.skipped is None for r in results)
+        if records and failure_of(attempt) is None:
+            recorded = Supervisor(pool).run(RecordGoldens(), _default_seconds(pool.world))
+            problems = [notice for each in recorded.results.values() for notice in each.notices]
+            if problems or not recorded.complete:
+                raise UsageError("\n".join(problems) or "a rank ended as it recorded its goldens")
         fit = attempt.complete and not attempt.finding and all(r.reusable for r in results)
         if attempt.raised or not fit:
             fit = fit and monitor is not None and monitor.in_step()

@@ -16,7 +16,7 @@ import torch
 
 from parcheck import codec
 from parcheck.checks import scope
-from parcheck.errors import Mismatch
+from parcheck.errors import Mismatch, UsageError
 from parcheck.launch import exceptions
 from parcheck.launch.messages import Result
 from parcheck.launch.rank import Rank
@@ -24,7 +24,14 @@ from parcheck.launch.state import Changes, ProcessState
 from parcheck.plugin import marker, pytest_private, rank_reports, stash
 from parcheck.plugin.context import Context
 from parcheck.plugin.debugger import RankDebugger
-from parcheck.plugin.messages import DestroyGroups, Prepare, PytestArguments, RunResult, RunTest
+from parcheck.plugin.messages import (
+    DestroyGroups,
+    Prepare,
+    PytestArguments,
+    RecordGoldens,
+    RunResult,
+    RunTest,
+)
 from parcheck.plugin.worker_session import WorkerSession
 from parcheck.results import Comparison
 from parcheck.watch import faults, recorder
@@ -70,6 +77,8 @@ class Worker:
                     self._rank.finish(self._prepare(job))
                 case RunTest():
                     self._rank.finish(self._run(job))
+                case RecordGoldens():
+                    self._rank.finish(self._record_goldens())
                 case DestroyGroups():
                     self._rank.finish(self._destroy_groups())
         try:
@@ -121,6 +130,15 @@ class Worker:
         self._clean_up()
         return self._result_so_far()
 
+    def _record_goldens(self) -> Result:
+        from parcheck.goldens.store import record
+
+        try:
+            record(self._scope.pending_goldens or {})
+        except UsageError as error:
+            return Result(notices=[str(error)])
+        return Result()
+
     def _enter(self, item: pytest.Item, variant: marker.Variant) -> None:
         rank, settings, job = self._rank, self._settings, self._job
         dtype = getattr(torch, variant.dtype)
@@ -140,6 +158,7 @@ class Worker:
             search=settings.search,
             searching=self._searching,
             update_golden=settings.update_golden and not job.audit,
+            pending_goldens={} if settings.update_golden else None,
             dump_dir=Path(job.dumps) if job.dumps and not job.audit else None,
         )
         pytest_private.redirect_temporary_folders(item.config, Path(job.temp), self._make_folder)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors import safe_open
 from safetensors.torch import save_file
 
 from parcheck import Flat, Mismatch, Partial, Shard, UsageError, check, dist_test, golden
@@ -140,6 +141,14 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, spoil, words):
         golden_file.read(path)
 
 
+def test_deeply_nested_metadata_is_named_as_damage(tmp_path):
+    with safe_open(FORMAT_1, "pt") as stored:
+        notes, tensors = stored.metadata(), {"output": stored.get_tensor("output")}
+    save_file(tensors, tmp_path / "deep.safetensors", notes | {"given": "[" * 100_000})
+    with pytest.raises(UsageError, match="maximum recursion"):
+        golden_file.read(tmp_path / "deep.safetensors")
+
+
 def test_an_interrupted_write_loses_nothing(tmp_path, monkeypatch):
     def interrupt(descriptor):
         raise KeyboardInterrupt
@@ -165,9 +174,17 @@ def test_update_in_parallel_then_list_and_prune(pytester):
         def test_sometimes(ctx):
             SKIP
             golden("skipped", ctx.randn(2))
+
+        @pytest.mark.xfail
+        @dist_test(world=2)
+        def test_fails_later_on_one_rank(ctx):
+            golden("failed", ctx.randn(2))
+            assert ctx.rank == 0
     """
     pytester.makepyfile(test_it=source.replace("SKIP", ""))
     assert pytester.run(*PARCHECK, "run", "-n", "2", "--update-golden").ret == 0
+    assert not list(pytester.path.glob("golden/failed*"))
+    source = source.partition("@pytest.mark.xfail")[0]
     save_file({"x": torch.ones(1)}, pytester.path / "golden/foreign.safetensors")
     later = source.replace("SKIP", "pytest.skip()").replace(', "OLD"', "")
     pytester.makepyfile(test_it=later.replace("test_rows", "test_renamed"))
