@@ -131,6 +131,8 @@ class Cell:
     comparisons: list[Comparison] = field(default_factory=list)
     ranks: list[RankState] = field(default_factory=list)
     audit: Audit | None = None
+    # After `parcheck explore`: what its variations came to, and what the code does not support.
+    explored: list[str] = field(default_factory=list)
 
 
 @dataclass

@@ -21,6 +21,7 @@ from parcheck.checks.pipeline import Check
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.start import pair
 from parcheck.errors import UsageError
+from parcheck.explore.inputs import cut
 from parcheck.goldens.store import GoldenStore
 from parcheck.judge.case import Subject, coarsest
 from parcheck.judge.outcome import Outcome
@@ -87,10 +88,12 @@ def check(
     if not callable(parallel):
         raise UsageError(f"the parallel side must be a function or a module, not {parallel!r}")
     group, overrides = this.group, this.overrides
+    if this.scope.variation and this.scope.is_varied:
+        golden, grad_outputs = None, cut(grad_outputs, this.scope.variation)
     seed = this.scope.seed if golden is None else golden  # a golden holds under any --seed
     single = Oracle(oracle, call, truth, compute_dtype, recorder.forbidden)
     values = inputs if isinstance(inputs, tuple | list | Mapping) else (inputs,)
-    given = LocalInputs(group, values, input_layouts, seed)
+    given = LocalInputs(group, this.varied(values, input_layouts), input_layouts, seed)
     upstream = LocalInputs(group, {"grad_outputs": grad_outputs}, None, seed)
     axes = group.grid.axes(
         None if grad_average is True else grad_average or (), "grad_average=True"

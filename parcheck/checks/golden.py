@@ -48,6 +48,8 @@ def golden(
     group, declared = this.group, as_layout(layout)
     if tensor is not None:
         require_tensor(tensor, "golden")
+    if this.scope.is_varied:  # the file was made from other inputs
+        return tensor
     subject = GoldenStore(this.scope, name, None).subject
     shape = _full_shape(group, tensor, declared) if shape is None else shape
     gathered = gather(group, [LocalShard.of(subject, tensor, declared, shape, group)])

@@ -19,8 +19,10 @@ from parcheck.diagnose.explain import Diagnosis
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.search import FailedRun
 from parcheck.errors import HiddenBugWarning, Mismatch
+from parcheck.explore.inputs import refuse_overflow, varied
 from parcheck.judge.case import Sharded, Subject
 from parcheck.judge.outcome import Outcome
+from parcheck.layouts.trees import Layouts
 from parcheck.observation import Inputs, Observation
 from parcheck.oracle import Oracle
 from parcheck.oracle.following import FollowedState
@@ -61,11 +63,19 @@ class Check:
         self._history: list[Observation] = []
         self._probed: Any = None
 
+    def varied(self, values: Any, layouts: Layouts) -> Any:
+        """The inputs as `parcheck explore` wants them."""
+        if (variation := self.scope.variation) is None:
+            return values
+        return varied(values, layouts, self.group.grid, variation, self.scope.outline)
+
     def probe(
         self, oracle: Oracle, inputs: Inputs, before: Mapping[Subject, Sharded], with_backward: bool
     ) -> Any:
         """On the root: what the oracle returns. Its next run must return the same."""
         self._probed = probe(self.followed.start(oracle, before), inputs, with_backward)
+        if self.scope.variation and self.scope.variation.values:
+            refuse_overflow(self._probed)
         return self._probed
 
     def verify(

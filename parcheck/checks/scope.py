@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from parcheck.errors import Mismatch
+from parcheck.explore.variation import InputOutline, Variation
 from parcheck.results import Comparison
 
 Searching = Callable[[Mismatch, list[Comparison], float], AbstractContextManager[None]]
@@ -35,10 +36,16 @@ class Scope:
     # `with searching(mismatch, comparisons, seconds):` goes around that search. If a rank crashes,
     # hangs or raises inside, or the seconds pass, the test is reported as this mismatch.
     searching: Searching = lambda mismatch, comparisons, seconds: nullcontext()
+    variation: Variation | None = None  # under `parcheck explore`, which reads the outline
+    outline: InputOutline = field(default_factory=InputOutline)
 
     # A check's first rank records it, so a test's records are those of all its ranks, joined.
     comparisons: list[Comparison] = field(default_factory=list)
     checks: int = 0
+
+    @property
+    def is_varied(self) -> bool:
+        return self.variation not in (None, Variation())
 
 
 _active: list[Scope] = []

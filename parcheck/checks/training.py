@@ -20,6 +20,7 @@ from parcheck.checks.start import pair
 from parcheck.checks.steps import Loop
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.errors import UsageError
+from parcheck.explore.inputs import refuse_unequal_shares
 from parcheck.judge.outcome import Outcome
 from parcheck.layouts.trees import Layouts
 from parcheck.observation import LOSS, NORM
@@ -106,9 +107,12 @@ def check_training(
         )
 
     def given(step: int) -> LocalInputs:
-        return LocalInputs(this.group, (listed[step],), (input_layouts,), (this.scope.seed, step))
+        batch = this.varied((listed[step],), (input_layouts,))
+        return LocalInputs(this.group, batch, (input_layouts,), (this.scope.seed, step))
 
     inputs = [given(step) for step in range(len(listed))]
+    if this.scope.is_varied and parallel_loss is None and loss_layout is None:
+        refuse_unequal_shares(inputs[0].full, this.group.grid, this.scope.variation)
     digests = {f"batch {n}'s {k}": v for n, b in enumerate(inputs) for k, v in b.digests().items()}
     health = TrainingHealth(parallel, clip)
     single = Oracle(oracle, health.watching(loss), truth, compute_dtype, recorder.forbidden)

@@ -17,6 +17,7 @@ INTERRUPTED, USAGE_ERROR = 2, 4  # pytest's exit codes
 COMMANDS = {
     "run": "run tests on several ranks and write the reports",
     "init": "copy the bundled suites and their goldens into this folder",
+    "explore": "vary the sizes, values and worlds of tests to find what they miss",
     "audit": "inject faults into passing tests and list those that survive",
     "selftest": "run the bug catalogue: what does parcheck catch on this machine?",
     "golden": "list golden files, or remove the unused ones",

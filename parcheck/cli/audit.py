@@ -7,7 +7,7 @@ from parcheck.cli import run
 DEFAULT_FAULTS = 12
 
 
-def _count(text: str) -> int:
+def count(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
     return int(text)
@@ -16,7 +16,7 @@ def _count(text: str) -> int:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--faults",
-        type=_count,
+        type=count,
         default=DEFAULT_FAULTS,
         metavar="N",
         help=f"inject at most N faults into each test, one a run (default {DEFAULT_FAULTS})",

@@ -48,7 +48,7 @@ def summable(values: Any) -> Any:
 
 def contradicts(tensor: Any, layout: Layout, grid: Grid, member: int) -> bool:
     """Whether a DTensor is placed otherwise than `layout` says of the axes that its mesh spans."""
-    if not is_dtensor(tensor):
+    if not is_dtensor(tensor) or not layout.steps:
         return False
     outside = declared_outside(tensor, layout, grid, member).steps
     inside = [step for step in layout.steps if step not in outside]
@@ -113,6 +113,8 @@ def place(
 
 def declared_outside(tensor: Any, layout: Layout, grid: Grid, member: int) -> Layout:
     """The steps along the axes that a DTensor's own mesh does not span."""
+    if not layout.steps:  # the usual case, and reading a mesh's ranks is slow
+        return layout
     spanned = set(tensor.device_mesh.mesh.flatten().tolist())
 
     def outside(step: AxisLayout) -> bool:

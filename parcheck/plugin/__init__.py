@@ -30,10 +30,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("parcheck", "parallel tests (parcheck)")
     for option in options.OPTIONS:
         group.addoption(f"--parcheck-{option.flag}", **option.argparse_keywords())
-    # How `parcheck run` and `parcheck audit` make themselves known.
+    # How `parcheck run`, `audit` and `explore` make themselves known.
     group.addoption("--parcheck-command", default="", help=argparse.SUPPRESS)
     group.addoption("--parcheck-audit", action="store_true", help=argparse.SUPPRESS)
     group.addoption("--parcheck-audit-faults", type=int, default=12, help=argparse.SUPPRESS)
+    group.addoption("--parcheck-tries", type=int, default=0, help=argparse.SUPPRESS)
+    group.addoption("--parcheck-vary", default="", help=argparse.SUPPRESS)
+    group.addoption("--parcheck-only", default="", help=argparse.SUPPRESS)
 
 
 @pytest.hookimpl(tryfirst=True)

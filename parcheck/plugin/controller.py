@@ -11,11 +11,13 @@ import pytest
 
 from parcheck import codec
 from parcheck.errors import UsageError
+from parcheck.explore.variation import Variation
 from parcheck.launch import LaunchError
 from parcheck.launch.failure import Failure, failure_of
 from parcheck.launch.pools import PoolKind
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin import marker, pytest_private, reporting, stash
+from parcheck.plugin.exploring import Ended, explore
 from parcheck.plugin.launcher import Launcher
 from parcheck.plugin.marker import Variant
 from parcheck.plugin.recording import CELL
@@ -90,6 +92,8 @@ class Controller:
         cell = self._launcher.cell(item, variant)
         start = time.time()
         attempt, failure = self._run(item, variant, cell)
+        if self._config.getoption("parcheck_tries") and attempt.results:
+            attempt, failure = self._explore(item, variant, cell, (attempt, failure))
         failure = reporting.fill(cell, item, failure, attempt)
         if _asks_for_reruns(item):
             reporting.notify(item, _NO_RERUNS)
@@ -120,12 +124,16 @@ class Controller:
     def _run(
         self, item: pytest.Item, variant: Variant, cell: Cell
     ) -> tuple[Attempt, Failure | None]:
-        # An audit runs the test again, on the same fixtures.
-        following = item if self._config.getoption("parcheck_audit") else self._following.get(item)
+        # An audit or an exploration runs the test again, on the same fixtures.
+        explores = bool(self._config.getoption("parcheck_tries"))
+        again = explores or self._config.getoption("parcheck_audit")
+        following = item if again else self._following.get(item)
         try:
             kinds, self._to_start = self._to_start, []
             self._pools.start_ahead(kinds)
-            attempt = self._runner.run(item, variant, cell, following)
+            attempt = self._runner.run(
+                item, variant, cell, following, variation=Variation() if explores else None
+            )
         except UsageError as error:
             return Attempt(variant.world), Failure("usage", str(error), phase="setup")
         except LaunchError as error:
@@ -147,6 +155,14 @@ class Controller:
             Failure("assertion", r.unexpected_pass) for r in results.values() if r.unexpected_pass
         )
         return attempt, failure_of(attempt) or next(passes, None)
+
+    def _explore(
+        self, item: pytest.Item, variant: Variant, cell: Cell, first: tuple[Attempt, Failure | None]
+    ) -> tuple[Attempt, Failure | None]:
+        def run(other: Variant, cell: Cell, variation: Variation) -> Attempt:
+            return self._runner.run(item, other, cell, item, variation=variation)
+
+        return explore(item, variant, cell, Ended(*first), run)
 
     def _audit(self, item: pytest.Item, variant: Variant, cell: Cell) -> Audit:
         from parcheck.plugin.audit import Audited, audit

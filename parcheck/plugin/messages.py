@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from parcheck.explore.variation import InputOutline, Variation
 from parcheck.launch.messages import Job, Result
 
 
@@ -39,6 +40,7 @@ class RunTest(Job):
     rerun: str
     dumps: str | None  # the folder, under --dump
     audit: dict[str, Any] | None  # the fault to inject
+    variation: Variation | None = None  # under `parcheck explore`
 
 
 class RecordGoldens(Job):
@@ -65,6 +67,7 @@ class RunResult(Result):
     warnings: list[RankWarning] = field(default_factory=list)
     unexpected_pass: str = ""  # pytest's words, if the test passed against a strict xfail
     audited: dict[str, Any] | None = None  # the collectives that an audit saw
+    outline: InputOutline | None = None  # of the checks' inputs, under `parcheck explore`
     reusable: bool = False  # whether the process is fit for another test
     has_leftover_groups: bool = False
     exit: tuple[str, int | None] | None = None  # the arguments of a call of pytest.exit

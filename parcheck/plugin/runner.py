@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from parcheck.errors import UsageError
+from parcheck.explore.variation import Variation
 from parcheck.launch import machine
 from parcheck.launch.failure import failure_of
 from parcheck.launch.pool import Pool
@@ -45,6 +46,7 @@ class Runner:
         cell: Cell,
         following: pytest.Item | None,
         audit: dict[str, Any] | None = None,
+        variation: Variation | None = None,
     ) -> Attempt:
         """`following` is the next test for these ranks; with none, they finalise their fixtures."""
         pool = self._pools.take(self._kind_of(variant), variant.fresh)
@@ -53,6 +55,7 @@ class Runner:
             fit = False
             if attempt is None:
                 job = self._job(pool, item, cell, None if variant.fresh else following, audit)
+                job.variation = variation
                 attempt, fit = self._attempt(pool, job, variant)
         except BaseException:
             self._pools.kill(pool)

@@ -8,6 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ import torch
 from parcheck import codec
 from parcheck.checks import scope
 from parcheck.errors import Mismatch, UsageError
+from parcheck.explore.variation import Variation
 from parcheck.launch import exceptions
 from parcheck.launch.messages import Result
 from parcheck.launch.rank import Rank
@@ -112,11 +114,16 @@ class Worker:
             recorder.begin()
             recorder.end(failed=False)  # so that the watcher frees the peers that wait for it
             return RunResult(collection_errors=self._collection_errors)
-        self._seed = self._settings.seed + (self._rank.rank if variant.rng == "per_rank" else 0)
+        variation = job.variation or Variation()
+        if variation.mesh:
+            axes = tuple(zip(variant.axes, variation.mesh, strict=True)) if variant.mesh else ()
+            variant = replace(variant, world=self._rank.world, mesh=axes)
+        seed = self._settings.seed + variation.draw
+        self._seed = seed + (self._rank.rank if variant.rng == "per_rank" else 0)
         self._job, self._result, self._unrecorded = job, RunResult(), []
         self._folders.clear()
         item.location = job.location
-        self._enter(item, variant)
+        self._enter(item, variant, seed)
         recorder.begin(pytest_private.code_of(item), backend=variant.backend, eager=variant.eager)
         with scope.entered(self._scope):
             try:
@@ -139,17 +146,18 @@ class Worker:
             return Result(notices=[str(error)])
         return Result()
 
-    def _enter(self, item: pytest.Item, variant: marker.Variant) -> None:
+    def _enter(self, item: pytest.Item, variant: marker.Variant, seed: int) -> None:
         rank, settings, job = self._rank, self._settings, self._job
         dtype = getattr(torch, variant.dtype)
         context = item.stash[stash.CONTEXT] = Context(
-            rank.rank, rank.world, rank.device, dtype, settings.seed, variant.axes, rank.mesh
+            rank.rank, rank.world, rank.device, dtype, seed, variant.axes, rank.mesh
         )
         self._scope = scope.Scope(
             nodeid=item.nodeid,
             test=job.test,
             rerun=job.rerun,
-            seed=settings.seed,
+            seed=seed,
+            variation=job.variation,
             dtype=variant.dtype,
             worlds=variant.worlds,
             mesh=lambda: context.mesh,
@@ -212,6 +220,7 @@ class Worker:
 
     def _result_so_far(self) -> RunResult:
         recorded = self._scope.comparisons
+        self._result.outline = self._scope.variation and self._scope.outline
         known = {(c.check, c.step, c.name) for c in recorded}
         self._result.comparisons = recorded + [
             c for c in self._unrecorded if (c.check, c.step, c.name) not in known
@@ -285,7 +294,7 @@ class Worker:
             rank_reports.add_report(self._result, item.config, report)
         if errors[earlier:]:  # by now unittest's failures are in `call` too
             self._announce_raise()
-            if report.failed and not self._job.audit:
+            if report.failed and not (self._job.audit or self._scope.is_varied):
                 self._debugger.after_failure(call, report)
             if not earlier:
                 self._rank.link.send(self._result_so_far())

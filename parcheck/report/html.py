@@ -118,6 +118,7 @@ def _records(cells: list[Cell]) -> Iterator[Any]:
             "message": text.printable(cell.message or _weakness(cell)),
             "rerun": text.printable(cell.rerun),
             "warnings": cell.warnings,
+            "explored": list(map(text.printable, cell.explored)),
             "ranks": [encode(rank) for rank in cell.ranks],
             "audit": cell.audit and encode(cell.audit),
             "comparisons": [compact(comparison) for comparison in cell.comparisons],

@@ -27,6 +27,7 @@ def as_markdown(results: Results) -> str:
         *_runs(results),
         *_failures(results),
         *_audit(cells),
+        *_explored(cells),
         *_doubts(cells),
         *_margins(cells),
         *_matrix(results),
@@ -116,6 +117,14 @@ def _audit(cells: list[Cell]) -> Iterator[str]:
     ]
     if rows:
         yield from _table(["fault that survived", "line", "test"], rows)
+
+
+def _explored(cells: list[Cell]) -> Iterator[str]:
+    rows = [
+        [_prose(". ".join(cell.explored)), _examples([cell])] for cell in overview.explored(cells)
+    ]
+    if rows:
+        yield from _table(["variations", "test"], rows)
 
 
 def _doubts(cells: list[Cell]) -> Iterator[str]:

@@ -266,6 +266,11 @@ def survivors(cells: Iterable[Cell]) -> list[Survivor]:
     return [found[key] for key in sorted(found)]
 
 
+def explored(cells: Iterable[Cell]) -> list[Cell]:
+    """Those with the most to say of what the code does not support come first."""
+    return sorted((cell for cell in cells if cell.explored), key=lambda cell: -len(cell.explored))
+
+
 def audit_sample(cells: Iterable[Cell]) -> str:
     """What an audit tried and what came of it; empty if there was none."""
     audits = [cell.audit for cell in cells if cell.audit]

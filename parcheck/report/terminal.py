@@ -93,6 +93,7 @@ def print_summary(console: Console, results: Results) -> None:
     _print_weak(console, cells)
     _print_warnings(console, cells)
     _print_audit(console, cells)
+    _print_explored(console, cells)
     _print_runs(console, results)
     verdict = overview.verdict(results)
     seconds = sum(run.seconds for run in results.runs)
@@ -179,6 +180,15 @@ def _print_warnings(console: Console, cells: list[Cell]) -> None:
     for warning, warned in first_few(console, warnings, 5, indent=2):
         print_prose(console, one_line(warning), 2, "yellow")
         print_name(console, warned[0].nodeid, _and_others(warned))
+
+
+def _print_explored(console: Console, cells: list[Cell]) -> None:
+    if explored := overview.explored(cells):
+        print_heading(console, "Explored")
+    for cell in first_few(console, explored, 20, indent=2):
+        print_name(console, cell.nodeid, indent=2)
+        for line in cell.explored:
+            print_prose(console, one_line(line), 4, "dim")
 
 
 def _print_audit(console: Console, cells: list[Cell]) -> None:

@@ -70,6 +70,7 @@ function describeCell(cell, siblings, close) {
     expected.length &&
       html("details", {}, html("summary", {}, "Mismatches that the test expected"), mismatches(expected)),
     section("Warnings", cell.warnings.length && cell.warnings.map((words) => html("p", {}, words))),
+    section("Variations", cell.explored.length && cell.explored.map((words) => html("p", {}, words))),
     section("Audit", cell.audit && auditTable(cell.audit)),
     section("Trends", plots.length && html("div", { class: "charts" }, plots)),
     section("Comparisons", cell.comparisons.length && comparisonTable(cell.comparisons)),

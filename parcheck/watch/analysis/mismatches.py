@@ -11,6 +11,7 @@ from parcheck.watch.log import Call, Shapes
 class Finding(NamedTuple):
     cause: str
     message: str
+    differs: str = ""  # what the ranks' calls disagree on, if that is the fault
 
 
 def ranks_text(ranks: list[int]) -> str:
@@ -87,4 +88,4 @@ def explain(exchange: Exchange, what: str) -> Finding:
         for rank, call in sorted(exchange.calls.items())
         if call.handling
     ]
-    return Finding(cause, "\n".join([headline, *lines]))
+    return Finding(cause, "\n".join([headline, *lines]), what)

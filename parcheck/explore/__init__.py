@@ -1,0 +1,1 @@
+"""parcheck explore: variations of a test, the search among them, and shrinking."""

@@ -1,0 +1,152 @@
+"""On the ranks: a check's inputs under a variation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parcheck.errors import UsageError
+from parcheck.explore.variation import VALUES, InputOutline, Variation
+from parcheck.layouts import Grid, Layout, Placement, trees
+from parcheck.layouts.trees import Layouts, Path
+from parcheck.observation import Inputs
+
+# exp() overflows float32 from 89, and float16 from 12; products of these stay finite.
+_LARGE, _LARGE_IN_FLOAT16 = 100.0, 8.0
+
+
+def varied(
+    values: Any, layouts: Layouts, grid: Grid, variation: Variation, outline: InputOutline
+) -> Any:
+    """The inputs as the variation has them. What else it could vary is added to `outline`."""
+    by_path = trees.broadcast(layouts, values, "input_layouts")
+    _outline(trees.leaves(values), by_path, grid, outline)
+
+    def vary(path: Path, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        tensor = cut(value, variation).detach()
+        if variation.values and _applies(variation.values, tensor):
+            tensor = _CHANGES[variation.values](tensor, _shards(tensor, by_path[path], grid))
+        return tensor.requires_grad_(value.requires_grad)
+
+    return trees.rebuild(values, vary)
+
+
+def cut(values: Any, variation: Variation) -> Any:
+    lengths = dict(variation.lengths)
+
+    def shortened(_: Path, value: Any) -> Any:
+        if not isinstance(value, Tensor) or lengths.keys().isdisjoint(value.shape):
+            return value
+        return value.detach()[tuple(slice(lengths.get(n, n)) for n in value.shape)].contiguous()
+
+    return trees.rebuild(values, shortened)
+
+
+def refuse_overflow(returned: Any) -> None:
+    """Values that the oracle itself cannot take are no test of the parallel side."""
+    for value in trees.leaves(returned).values():
+        is_float = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1
+        if is_float and bool((value.isnan() | value.isposinf()).any()):
+            raise UsageError("the oracle's own result is not finite for these values")
+
+
+def refuse_unequal_shares(batch: Inputs, grid: Grid, variation: Variation | None) -> None:
+    """A training check whose two sides share one loss takes a mean of the ranks' means."""
+    for path, tensor in batch.tensors.items():
+        shapes = {each.shape for each in _shards(tensor, batch.layouts[path], grid)}
+        if len(shapes) > 1 or (variation is not None and variation.values == "masked"):
+            raise UsageError("a mean of the ranks' losses needs shards that count equally")
+
+
+def _outline(
+    leaves: Mapping[Path, Any], layouts: Mapping[Path, Layout], grid: Grid, outline: InputOutline
+) -> None:
+    tensors = {path: value for path, value in leaves.items() if isinstance(value, Tensor)}
+    # A length that another input states, as offsets do their total, cannot change by itself.
+    stated = {value for value in leaves.values() if type(value) is int}
+    stated |= {n for t in tensors.values() if _is_ordered(t) for n in (int(t.max()), len(t))}
+    for path, tensor in tensors.items():
+        shards = _shards(tensor, layouts[path], grid) if layouts[path].steps else []
+        for dim, length in enumerate(tensor.shape):
+            is_split = any(each.shape[dim : dim + 1] != (length,) for each in shards if each.cuts)
+            if length > 1 and length not in stated:
+                ranks = len(shards) if is_split else 1
+                outline.lengths[length] = max(ranks, outline.lengths.get(length, 1))
+        outline.values |= {kind for kind in VALUES if _applies(kind, tensor)}
+
+
+def _shards(tensor: Tensor, layout: Layout, grid: Grid) -> list[Placement]:
+    with suppress(UsageError):  # the check itself refuses it
+        return list(
+            dict.fromkeys(layout.placement(tensor.shape, grid, m) for m in range(len(grid)))
+        )
+    return []
+
+
+def _is_ordered(tensor: Tensor) -> bool:
+    """Offsets and document numbers: their order is part of the code's contract."""
+    if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
+        return False
+    return tensor.dim() == 1 and len(tensor) > 1 and bool((tensor[1:] >= tensor[:-1]).all())
+
+
+def _applies(kind: str, tensor: Tensor) -> bool:
+    if (
+        tensor.layout != torch.strided
+        or not tensor.dim()
+        or not tensor.numel()
+        or tensor.is_complex()
+    ):
+        return False
+    if tensor.is_floating_point():
+        # Only signed, drawn values: probabilities, masks and scales have a range to keep to.
+        if kind.startswith(("repeated", "masked")) or tensor.itemsize < 2:
+            return False
+        return bool(tensor.isfinite().all() and tensor.min() < 0 < tensor.max())
+    if kind == "masked":
+        return tensor.dtype == torch.bool or bool(tensor.min() < 0)
+    return kind.startswith("repeated") and tensor.dtype != torch.bool and not _is_ordered(tensor)
+
+
+def _owners(tensor: Tensor, shards: list[Placement]) -> Tensor:
+    """The number of each element's shard. If the ranks cut it themselves, halves stand in."""
+    owners = torch.zeros(tensor.shape, dtype=torch.int64, device=tensor.device)
+    if len([each for each in shards if each.cuts]) < 2:
+        owners[(len(tensor) + 1) // 2 :] = 1
+        return owners
+    for number, each in enumerate(shards):
+        each.put(owners, owners.new_full(each.shape, number))
+    return owners
+
+
+def _large(tensor: Tensor) -> float:
+    return _LARGE_IN_FLOAT16 if tensor.dtype == torch.float16 else _LARGE
+
+
+def _by_shard(tensor: Tensor, shards: list[Placement]) -> Tensor:
+    level = _owners(tensor, shards) % 3
+    return (tensor * 3.0**level + level).to(tensor.dtype)
+
+
+def _repeated(tensor: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
+    """A negative label means "ignore", and stays."""
+    return torch.where(tensor < 0, tensor, pick(tensor.clamp(min=0)))
+
+
+_CHANGES: dict[str, Callable[[Tensor, list[Placement]], Tensor]] = {
+    "repeated": lambda t, _: _repeated(t, torch.min),
+    "repeated-high": lambda t, _: _repeated(t, torch.max),
+    "masked": lambda t, shards: t.masked_fill(
+        _owners(t, shards) == 0, t.min().item() if t.dtype != torch.bool else False
+    ),
+    "large": lambda t, _: t * _large(t),
+    "negative": lambda t, _: -t.abs() - 1,
+    "very-negative": lambda t, _: -t.abs() - 2 * _large(t),
+    "by-shard": _by_shard,
+}

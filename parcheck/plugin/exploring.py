@@ -1,0 +1,134 @@
+"""parcheck explore on the controller: run a test's variations, and report what they show."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+
+from parcheck.errors import UsageError
+from parcheck.explore.search import Explorer, Trial
+from parcheck.explore.variation import InputOutline, Variation
+from parcheck.launch.failure import Failure, failure_of
+from parcheck.launch.supervisor import Attempt
+from parcheck.plugin.marker import Variant
+from parcheck.plugin.reporting import run_results
+from parcheck.results import Cell
+
+_LOUD = ("exception", "assertion", "crash", "timeout")
+_IMPRECISE = ("precision", "discrete-flip")
+# A result this near its limit has only lost precision. So has one that is this little off,
+# relatively, on values that were made hard to round.
+_NEAR, _SLIGHT = 8.0, 0.01
+_STRAINING = ("large", "very-negative", "negative", "by-shard")
+_OF_FIXED_VALUES = ("tensor", "distinct")  # assertions that were written for the test's own inputs
+_MOST_LISTED = 6
+
+
+class Ended(NamedTuple):
+    attempt: Attempt
+    failure: Failure | None
+
+
+def explore(
+    item: pytest.Item,
+    variant: Variant,
+    cell: Cell,
+    first: Ended,
+    run: Callable[[Variant, Cell, Variation], Attempt],
+) -> Ended:
+    """How the test ends: as it did, or as its smallest failing variation does."""
+    config, mesh = item.config, tuple(variant.axes.values())
+    as_written = _trial(Variation(), first.attempt)
+
+    def command(variation: Variation) -> str:
+        words = [word.replace("--parcheck-", "--", 1) for word in shlex.split(cell.rerun)[1:]]
+        return shlex.join(["parcheck", "explore", *words, "--only", str(variation)])
+
+    def vary(variation: Variation) -> Trial[Ended]:
+        if variation.mesh and len(variation.mesh) != len(mesh):
+            return Trial("dropped")
+        sizes = variation.mesh or mesh
+        axes = tuple(zip(variant.axes, sizes, strict=True)) if variant.mesh else ()
+        try:
+            other = dataclasses.replace(variant, world=math.prod(sizes), mesh=axes)
+            attempt = run(other, dataclasses.replace(cell, rerun=command(variation)), variation)
+        except UsageError:  # the machine cannot hold that world
+            return Trial("dropped")
+        return _trial(variation, attempt)
+
+    if only := config.getoption("parcheck_only"):
+        trial = vary(Variation.parse(only))
+        return trial.details or Ended(
+            first.attempt, Failure("usage", f"{only} does not fit this test")
+        )
+    kinds, tries = config.getoption("parcheck_vary").split(","), config.getoption("parcheck_tries")
+    explorer = Explorer(vary, mesh, as_written.outline, kinds, tries, f"{cell.seed} {item.nodeid}")
+    if first.failure is None and as_written.result == "passed":
+        found = explorer.find()
+        smallest = found and explorer.shrink(found)
+        opening = f"It passes as written, but fails {found and explorer.condition(found)}."
+    elif first.failure and first.failure.expected is None and as_written.result == "silent":
+        explorer.tried[Variation()] = as_written
+        smallest, opening = explorer.shrink(Variation()), "It fails as written."
+    else:
+        return first
+    cell.explored = _summary(explorer)
+    if smallest is None or smallest == Variation():
+        return first
+    ended, cell.rerun = explorer.tried[smallest].details, command(smallest)
+    assert ended is not None and ended.failure is not None
+    failure = ended.failure
+    failure.text = f"{opening} The smallest failing case is {smallest}:\n\n{failure.text}"
+    failure.headline = f"{opening} {failure.headline}"
+    return ended
+
+
+def _trial(variation: Variation, attempt: Attempt) -> Trial[Ended]:
+    results, failure = run_results(attempt).values(), failure_of(attempt)
+    outline = next((each.outline for each in results if each.outline), InputOutline())
+    cause, words = (failure.cause, failure.headline.partition("\n")[0]) if failure else ("", "")
+    trial = Trial[Ended]("silent", cause, words, outline, Ended(attempt, failure))
+    wrong = [c for result in results for c in result.comparisons if c.verdict == "fail"]
+    changes_inputs = bool(variation.lengths or variation.values)
+    if any(result.skipped is not None for result in results) or cause in ("usage", "blind"):
+        trial.result = "dropped"
+    elif failure is None:
+        trial.result = "passed"
+    elif cause in _LOUD or (
+        attempt.finding and attempt.finding.differs in ("shape", "split sizes")
+    ):
+        trial.result = "loud"
+    elif changes_inputs and wrong and all(each.kind in _OF_FIXED_VALUES for each in wrong):
+        trial.result = "dropped"
+    elif variation != Variation() and (
+        cause in _IMPRECISE
+        or (wrong and all(each.used < _NEAR for each in wrong))
+        or (
+            wrong
+            and variation.values in _STRAINING
+            and all(c.used * c.detects < _SLIGHT for c in wrong)
+        )
+    ):
+        trial.result = "imprecise"
+    return trial
+
+
+def _summary(explorer: Explorer[Ended]) -> list[str]:
+    """The counts, and then what the code does not support."""
+    counts = Counter(trial.result for trial in explorer.tried.values())
+    names = {"loud": "raised", "imprecise": "lost precision", "silent": "failed in silence"}
+    lines = [", ".join(f"{count} {names.get(result, result)}" for result, count in counts.items())]
+    apart: dict[str, list[str]] = {}
+    for variation, trial in explorer.tried.items():
+        if trial.result in ("loud", "imprecise"):
+            words = trial.words if trial.result == "loud" else "loses precision"
+            apart.setdefault(words, []).append(str(variation).removesuffix(",draw=0"))
+    return lines + [
+        f"{'; '.join(cases)}: {words}" for words, cases in list(apart.items())[:_MOST_LISTED]
+    ]

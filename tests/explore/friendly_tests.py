@@ -1,0 +1,65 @@
+"""Tests whose inputs are too friendly for their faults. test_exploring.py explores them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from parcheck import Shard, check, dist_test
+from parcheck.kernels import all_reduce
+
+twins = pytest.mark.parametrize("bug", [True, False], ids=["hidden", "right"])
+
+
+@twins
+@dist_test
+def test_mean(ctx, bug):
+    def parallel(x):
+        count = torch.tensor(float(len(x)), device=x.device)
+        return all_reduce(x.sum(0)) / (count * ctx.world if bug else all_reduce(count))
+
+    check(parallel, lambda x: x.mean(0), ctx.randn(24, 5), input_layouts=Shard(0))
+
+
+@twins
+@dist_test
+def test_maximum(ctx, bug):
+    def parallel(x):
+        start = x.new_full((len(x), 1), 0 if bug else -torch.inf)
+        largest = torch.cat([start, x], 1).amax(1)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest
+
+    check(parallel, lambda x: x.amax(1), ctx.randn(5, 60).detach(), input_layouts=Shard(1))
+
+
+@twins
+@dist_test
+def test_shift(ctx, bug):
+    def parallel(x):
+        everyones = [torch.empty_like(x) for _ in range(ctx.world)]
+        dist.all_gather(everyones, x)
+        return everyones[(ctx.rank + (1 if bug else -1)) % ctx.world]
+
+    x = ctx.randn(ctx.world, 5).detach()
+    check(parallel, lambda x: x.roll(1, 0), x, input_layouts=Shard(0), output_layouts=Shard(0))
+
+
+@dist_test
+def test_even_rows_only(ctx):
+    def parallel(x):
+        if len(x) != 12:
+            raise ValueError("12 rows a rank, please")
+        return x.sin()
+
+    check(
+        parallel,
+        torch.sin,
+        ctx.randn(12 * ctx.world, 1),
+        input_layouts=Shard(0),
+        output_layouts=Shard(0),
+    )
+
+
+@dist_test(world=3)
+def test_always_wrong(ctx):
+    check(lambda x: x.sum(0), lambda x: x.sum(0), ctx.randn(24, 40), input_layouts=Shard(0))
