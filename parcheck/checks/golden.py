@@ -140,7 +140,10 @@ def hold_oracle(
         for name, truth in truths.items():
             truth = storable(truth)
             baseline = Baseline(old.tensors[name], baselines[name].dtype)
-            baseline.observe(old.tensors[name].double() + old.noise[name])
+            # Spread in proportion to the values, so that a quiet row keeps a limit of its own.
+            stored, size = old.tensors[name].double(), baselines[name].size
+            noise = min(old.noise[name], baselines[name].noise)
+            baseline.observe(stored * (1 + noise / size) if size > noise else stored + noise)
             subject = Subject("golden", f"{store.subject.name}: {name}")
             whole = Sharded(
                 subject, "oracle", Grid.of(world=1), [Placement(tuple(truth.shape))], [truth]

@@ -34,7 +34,7 @@ class Variation(Struct, frozen=True):
         words = [f"world={'x'.join(map(str, self.mesh))}"] * bool(self.mesh)
         words += [f"{old}={new}" for old, new in self.lengths]
         words += [f"values={self.values}"] * bool(self.values)
-        return ",".join([*words, f"draw={self.draw}"])
+        return ",".join(words + [f"draw={self.draw}"] * bool(self.draw or not words))
 
     @classmethod
     def parse(cls, text: str) -> Variation:

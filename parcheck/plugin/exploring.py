@@ -84,7 +84,7 @@ def explore(
     ended, cell.rerun = explorer.tried[smallest].details, command(smallest)
     assert ended is not None and ended.failure is not None
     failure = ended.failure
-    failure.text = f"{opening} The smallest failing case is {smallest}:\n\n{failure.text}"
+    failure.text = f"{opening} Smallest failing case ({smallest})\n\n{failure.text}"
     failure.headline = f"{opening} {failure.headline}"
     return ended
 
@@ -128,7 +128,7 @@ def _summary(explorer: Explorer[Ended]) -> list[str]:
     for variation, trial in explorer.tried.items():
         if trial.result in ("loud", "imprecise"):
             words = trial.words if trial.result == "loud" else "loses precision"
-            apart.setdefault(words, []).append(str(variation).removesuffix(",draw=0"))
+            apart.setdefault(words, []).append(str(variation))
     return lines + [
         f"{'; '.join(cases)}: {words}" for words, cases in list(apart.items())[:_MOST_LISTED]
     ]

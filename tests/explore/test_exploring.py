@@ -28,7 +28,7 @@ def test_hidden_faults_are_found_shrunk_and_reproduced(pytester):
     assert "24=3" in failed["test_mean[hidden]"]
     assert "all negative" in failed["test_maximum[hidden]"]
     assert "at world 3" in failed["test_shift[hidden]"]
-    assert "as written. The smallest failing case is world=2," in failed["test_always_wrong"]
+    assert "as written. Smallest failing case (world=2," in failed["test_always_wrong"]
     for report in (run.stdout.str(), (pytester.path / "reports/summary.md").read_text()):
         assert "12 rows a rank" in report
     command = shlex.split(cells["test_shift[hidden]"]["rerun"])
