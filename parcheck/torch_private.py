@@ -8,7 +8,7 @@ import gc
 import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -377,9 +377,9 @@ def op_names(namespace: str) -> list[str]:
     return [name for name in _C._dispatch_get_all_op_names() if name.startswith(namespace + "::")]
 
 
-def custom_op_names() -> list[str]:
+def custom_op_names() -> Collection[str]:
     """Of the ops made with torch.library.custom_op or triton_op."""
-    return list(torch._library.custom_ops.OPDEFS)
+    return torch._library.custom_ops.OPDEFS
 
 
 def op_named(name: str) -> Any:

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 from parcheck.watch.analysis import deadlocks
 from parcheck.watch.analysis.exchanges import Exchanges
 from parcheck.watch.log import Call
 
-# Of a test, over all ranks. Patterns of calls repeat, and this many replay in a third of a second.
-STEPS_REPLAYED = 40_000
+# Of a test, over all ranks. Patterns of calls repeat, so more would take time and add little.
+STEPS_REPLAYED = 20_000
 _STREAM = 0  # code that runs on a CPU has only the one
 _BITWISE = ("BAND", "BOR", "BXOR")
 
@@ -47,7 +48,7 @@ class Replay:
                 if call is None:
                     exchanges.wait_on_stream(rank, number, _STREAM)
                     continue
-                call = call._replace(stream=_STREAM, tag=0)
+                call = _queued(call)
                 if call.communicator == "pair" or call.group in self.unconnected:
                     exchanges.connect(rank, call, _STREAM)
                 exchanges.add(rank, number, call)
@@ -55,6 +56,11 @@ class Replay:
         whole = {rank for rank, steps in enumerate(self._steps) if len(steps) < self._room}
         deadlock = deadlocks.find(exchanges, {}, whole)
         return [deadlock.finding().message] if deadlock else []
+
+
+@lru_cache(maxsize=4096)
+def _queued(call: Call) -> Call:
+    return call._replace(stream=_STREAM, tag=0)
 
 
 def _unsupported(calls: list[tuple[int, Call]]) -> Iterator[str]:

@@ -105,13 +105,14 @@ class Handles:
         # A wait with a timeout ends by itself, so it is no part of a deadlock.
         endless = not any(args) and not any(kwargs.values())
         thread = threading.get_ident()
-        is_queued = handle.call.stream is not None
-        if endless and (is_queued or handle.call.communicator):
-            stream = torch_private.current_stream(handle.device) if is_queued else None
+        if endless and handle.call.stream is None:
+            self._writer.blocked[thread] = handle.numbers
+            if handle.call.communicator:
+                self._writer.note_host_wait(handle.numbers[0])
+        elif endless:
+            stream = torch_private.current_stream(handle.device)
             for number in handle.numbers:
                 self._writer.note("wait", number, stream)
-        if endless and not is_queued:
-            self._writer.blocked[thread] = handle.numbers
         try:
             result = wait(work, *args, **kwargs)
         except BaseException:

@@ -54,6 +54,7 @@ _backwards: list[_Backward] = []
 _thread = _Thread()
 _libraries: list[Any] = []
 _intercepted: set[str] = set()
+_custom_ops_last_time: list[int] = []  # how many there were
 
 
 def install() -> None:
@@ -69,7 +70,11 @@ def _intercept() -> None:
         names = set(torch_private.op_names("aten")) - _intercepted
         kernels: dict[str, Any] = {name: partial(_kernel, name) for name in names}
         _libraries.append(torch_private.intercept_operations("aten", kernels))
-    for name in set(torch_private.custom_op_names()) - _intercepted:
+    custom = torch_private.custom_op_names()
+    if _custom_ops_last_time == [len(custom)]:
+        return
+    _custom_ops_last_time[:] = [len(custom)]
+    for name in set(custom) - _intercepted:
         _intercepted.add(name)
         kernels = {name: partial(_kernel, name)}
         _libraries.append(torch_private.intercept_operations(name.partition("::")[0], kernels))

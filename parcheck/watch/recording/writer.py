@@ -23,6 +23,7 @@ class LogWriter:
         self.blocked: dict[int, Sequence[int]] = {}  # by thread: the calls that it waits for
         self.on_channel: dict[int, Sequence[int]] = {}  # by thread: the ranks
         self._file: int | None = file
+        self._unhurried = b""
         self._lock = threading.RLock()
 
     def add(self, call: Call) -> int:
@@ -37,6 +38,11 @@ class LogWriter:
     def note(self, *event: Any) -> None:
         with self._lock:
             self._write(log.encode(*event))
+
+    def note_host_wait(self, number: int) -> None:
+        """Nobody needs this before the test ends, so it goes with the next line."""
+        with self._lock:
+            self._unhurried += b'["wait",%d,null]\n' % number
 
     def fail(self, cause: str, message: str) -> NoReturn:
         """The log keeps the fault even if the user's code swallows the exception."""
@@ -59,4 +65,5 @@ class LogWriter:
 
     def _write(self, line: bytes) -> None:
         if self._file is not None:
-            os.write(self._file, line)
+            os.write(self._file, self._unhurried + line)
+            self._unhurried = b""
