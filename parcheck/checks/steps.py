@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parcheck.checks import transfer
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
 from parcheck.checks.inputs import LocalInputs
@@ -16,7 +17,7 @@ from parcheck.checks.parameters import Parameters
 from parcheck.checks.passes import Pass
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
-from parcheck.checks.transfer import LocalShard, gather
+from parcheck.checks.transfer import LocalShard
 from parcheck.errors import UsageError
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Layout, OnRank, Partial, Replicate, Select, as_layout, dtensor, trees
@@ -24,6 +25,7 @@ from parcheck.layouts.pieces import Terms
 from parcheck.layouts.trees import Layouts
 from parcheck.observation import LOSS, NORM, Observation
 from parcheck.oracle.optimizers import Arrival
+from parcheck.watch import recorder
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # the gradient of the loss
 
@@ -168,6 +170,12 @@ class Loop:
         elif shard.piece.numel() == 1:
             shard.piece = shard.piece.reshape(())
         return shard
+
+
+def gather(*args: Any) -> dict[Subject, Sharded]:
+    """A loop may leave work running on other streams, and wait for it only at its next stage."""
+    with recorder.aside():
+        return transfer.gather(*args)
 
 
 def _split(batch: Any, count: int) -> list[Any]:

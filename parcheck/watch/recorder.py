@@ -27,7 +27,7 @@ from parcheck.watch.recording.calls import Recording
 from parcheck.watch.recording.hooks import Hooks
 from parcheck.watch.recording.writer import LogWriter
 
-__all__ = ["begin", "end", "forbidden", "gated", "has_sent", "install", "paused"]
+__all__ = ["aside", "begin", "end", "forbidden", "gated", "has_sent", "install", "paused"]
 
 
 class _Process:
@@ -95,6 +95,15 @@ def end(failed: bool = False) -> None:
 def has_sent() -> bool | None:
     """Whether this rank has sent or received in this test. None when nothing is watched."""
     return None if _process.test is None else _process.test.has_sent
+
+
+def aside() -> AbstractContextManager[None]:
+    """For reading tensors in the middle of the user's loop, which may still be filling them.
+
+    The reads are safe, and the waits that they take hide none of the loop's own races.
+    """
+    guard = _process.test and _process.test.streams
+    return guard.aside() if guard else nullcontext()
 
 
 def forbidden() -> AbstractContextManager[None]:

@@ -5,11 +5,14 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard as Rows
 from torch.nn.parallel import DistributedDataParallel
 
-from parcheck import Replicate, Shard, assert_replicated, check, dist_test
+from parcheck import Replicate, Shard, assert_replicated, check, check_training, dist_test
 from parcheck.kernels import ring_attention
 
 pytestmark = dist_test(world=2, timeout=60)
@@ -194,6 +197,46 @@ def test_gradient_hook(side, wrong):
 
 
 @twins
+def test_optimizer_waits_for_the_hooks(side, wrong):
+    def average(parameter):
+        side.wait_stream(main())
+        with torch.cuda.stream(side):
+            dist.all_reduce(parameter.grad, dist.ReduceOp.AVG)
+
+    class Waiting(torch.optim.SGD):
+        def step(self):
+            if not wrong:
+                main().wait_stream(side)
+            super().step()
+
+    oracle, parallel = network(), network()
+    for parameter in parallel.parameters():
+        parameter.register_post_accumulate_grad_hook(average)
+    check_training(
+        parallel,
+        oracle,
+        [values(), values()],
+        loss=lambda model, batch: model(batch).square().mean(),
+        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1),
+        parallel_optimizer=lambda parameters: Waiting(parameters, lr=0.1),
+        input_layouts=Shard(0),
+    )
+
+
+@twins
+def test_functional_collective_on_the_side(ctx, side, wrong):
+    rows = DTensor.from_local(values(), ctx.mesh, [Rows(0)])
+    side.wait_stream(main())
+    with torch.cuda.stream(side):
+        doubled = rows * 2
+        whole = funcol.all_reduce(doubled.to_local(), "sum", dist.group.WORLD).wait()
+    if not wrong:
+        main().wait_stream(side)
+    whole + 1
+    doubled.full_tensor()
+
+
+@twins
 def test_offloaded_activations(side, wrong):
     def pack(tensor):
         if not wrong:
@@ -326,6 +369,14 @@ def test_other_ways_to_wait_right(ctx, side):
     done.wait()
     dist.recv(x, 0) if ctx.rank else dist.send(x, 1)
     x.zero_()
+
+
+def test_compiled_right(side):
+    model = torch.compile(network(), backend="aot_eager", fullgraph=True)
+    side.wait_stream(main())
+    with torch.cuda.stream(side):
+        train(model, steps=2)
+    main().wait_stream(side)
 
 
 def test_ring_attention_right(side):

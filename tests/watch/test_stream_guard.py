@@ -35,6 +35,9 @@ class PretendedGpu:
     def is_in_use(self):
         return True
 
+    def synchronize(self):
+        self.report("wait_device")
+
     def is_capturing(self):
         return False
 
@@ -203,6 +206,16 @@ def test_a_hook_on_saved_tensors_is_observed(gpu, wrong):
     x = torch.ones(4, requires_grad=True) + 1
     with races(wrong, r"clone\(\) reads"), torch.autograd.graph.saved_tensors_hooks(pack, id):
         x.sin()
+
+
+def test_a_look_from_aside_neither_races_nor_hides_a_race(gpu):
+    with gpu.on(SIDE):
+        x = torch.ones(4)
+    with gpu.guard.aside():
+        x.sum()
+        gpu.report("wait_stream", SIDE)
+    with races(True, "mul"):
+        x * 2
 
 
 def test_a_guard_that_is_closed_sees_nothing(gpu):

@@ -61,6 +61,9 @@ class Gpu:
     def current_stream(self) -> int:
         return torch_private.current_stream(_CURRENT)
 
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
     def is_capturing(self) -> bool:
         return torch.cuda.is_current_stream_capturing()
 

@@ -45,6 +45,7 @@ _TRUSTED = "at torch/distributed/fsdp/"
 
 class _Thread(threading.local):
     inside: Communicator | None = None  # whose async call it is making
+    is_aside = False
 
 
 class StreamGuard:
@@ -85,11 +86,14 @@ class StreamGuard:
                 self._reports.append((kind, values[0], inside))
         elif kind == "allocate":
             self._reports.append((kind, *values, self._gpu.current_stream()))
+        elif self._thread.is_aside and kind.startswith("wait_") and not values[1:]:
+            pass  # the host's wait is not the user's
         elif self.is_on:
             self._reports.append((kind, *values))
 
     def before_operation(self) -> tuple[Stream, int] | None:
-        if self._gpu.is_capturing():  # nothing runs now, and a replay is out of sight
+        # During a capture nothing runs, and the replay is out of sight.
+        if self._thread.is_aside or self._gpu.is_capturing():
             return None
         with self._lock:
             self._catch_up()
@@ -105,7 +109,9 @@ class StreamGuard:
     @contextmanager
     def collective(self, collective: Collective) -> Iterator[None]:
         __tracebackhide__ = True
-        if not self.is_on or not (began := self.before_operation()):
+        # A send from C++ may be in a batch, whose end we would not see.
+        is_hidden = collective.call.is_p2p and collective.call.waiting == "unseen"
+        if not self.is_on or is_hidden or not (began := self.before_operation()):
             yield
             return
         (stream, time), call = began, collective.call
@@ -130,6 +136,21 @@ class StreamGuard:
             yield
         finally:
             self._thread.inside = None
+
+    @property
+    def is_aside(self) -> bool:
+        return self._thread.is_aside
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Every stream has finished in here, and nothing done in here counts as an order."""
+        was_aside, self._thread.is_aside = self._thread.is_aside, self.is_on
+        try:
+            if self.is_on:
+                self._gpu.synchronize()
+            yield
+        finally:
+            self._thread.is_aside = was_aside
 
     def follow(self, call: Call, work: object) -> None:
         self.report("record", ("work", id(work)), self._communicator(call))

@@ -141,7 +141,8 @@ class Recording:
     def synchronize_device(self, synchronize: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         result = synchronize(*args, **kwargs)
-        self.handles.complete_queued()
+        if not (self.streams and self.streams.is_aside):
+            self.handles.complete_queued()
         return result
 
     def use_stream(self, make_or_set: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
