@@ -15,8 +15,8 @@ from torch.distributed.fsdp import fully_shard
 from parcheck import dist_test
 from parcheck.watch import recorder
 
-STEPS = 10
-ROUNDS = 5
+STEPS = 5
+ROUNDS = 6
 
 
 def trainer(mesh):
