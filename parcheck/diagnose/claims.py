@@ -209,6 +209,7 @@ class Claim(Enum):
     AFTER_LOSS = """No known fault fits. The loss matches, but it is all that was compared of the
         forward pass. Look first in the backward pass, and at what is done to the gradients."""
     NO_FIT = "No known fault fits the numbers."
+    NOT_RESTORED = "It is not what it was before resume=: check what that saves and loads."
     BUILD_ALIKE = "Build both sides from the same values, or pass load=True."
 
     # The first wrong module.

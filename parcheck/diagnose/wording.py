@@ -179,7 +179,9 @@ def _error(case: Case, record: Comparison) -> str:
         limit = _times(record.limit / record.noise)
         amount = f"{_times(record.error / record.noise)} {unit} (limit {limit})"
         if record.error <= record.limit and not measure.passes:
-            amount += f", but the worst {measure.statistic} is {_times(measure.used)} its limit"
+            what = "common" if measure.statistic == "factor" else "worst"
+            amount += f", but the {what} {measure.statistic} is {_times(measure.used)} its limit"
+        amount += f" in {measure.part}" * bool(measure.part)
     if isinstance(multiple := baseline.tolerance, int | float) and multiple < 1:
         amount += (
             f" (tolerance={multiple:g} is a multiple of that noise, not an rtol: "

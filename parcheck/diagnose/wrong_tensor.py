@@ -20,7 +20,6 @@ from parcheck.layouts.pieces import is_inexact, widened
 
 T = TypeVar("T")
 
-FILL = 1e38  # larger values are a mask's fill, not a result
 _GLANCE = 4096  # elements: most repairs fail, which this few show
 # Undoing a fault leaves its own rounding behind: a sixteenth of it, and at most four limits.
 _LEFT_BEHIND, _WIDEST = 1 / 16, 4.0
@@ -100,7 +99,9 @@ class WrongTensor:
         """The repair for "the ranks computed `prediction` in place of the truth"."""
         if prediction.shape != self.truth.shape:
             return prediction
-        return (self.actual - prediction.to(self.truth.device)).add_(self.truth)
+        repaired = (self.actual - prediction.to(self.truth.device)).add_(self.truth)
+        fills = None if self.case is self.given else self.given.baseline.fills
+        return repaired if fills is None else repaired.masked_fill_(fills, 0)
 
     def fits(self, repaired: Tensor) -> bool:
         """Whether the result, with a supposed fault undone, is within the noise."""
@@ -132,24 +133,13 @@ class WrongTensor:
 def _repairable(case: Case) -> Case:
     """In floats with some noise to allow, since undoing a fault rounds, and with no mask fills."""
     assert case.actual is not None
-    baseline, full = case.baseline, case.baseline.truth
-    if baseline.exact or not is_inexact(case.actual):
-        full = full if is_inexact(full) else full.double()
-        floats = (lambda piece: piece) if is_inexact(case.actual) else Tensor.double
-        case = _rejudged(case, floats, Baseline(full, full.dtype))
-    if not (fills := widened(full).abs() > FILL).any():
-        return case
-    return _rejudged(
-        case,
-        lambda piece: piece.masked_fill(piece.abs() >= torch.finfo(piece.dtype).max, 0),
-        replace(case.baseline, truth=widened(full).masked_fill(fills, 0)),
-    )
-
-
-def _rejudged(case: Case, change: Callable[[Tensor], Tensor], baseline: Baseline) -> Case:
-    pieces = case.sharded.pieces
-    made = {id(piece): change(piece) for piece in pieces if piece is not None}
-    return Case.judged(replace(case.sharded, pieces=[made.get(id(p)) for p in pieces]), baseline)
+    if not case.baseline.exact and is_inexact(case.actual):
+        return case.without_fills()
+    full, pieces = case.baseline.truth, case.sharded.pieces
+    full = full if is_inexact(full) else full.double()
+    floats = {id(p): p if is_inexact(p) else p.double() for p in pieces if p is not None}
+    sharded = replace(case.sharded, pieces=[floats.get(id(piece)) for piece in pieces])
+    return Case.judged(sharded, Baseline(full, full.dtype)).without_fills()
 
 
 def axis_sets(grid: Grid) -> Iterator[tuple[str, ...]]:

@@ -291,3 +291,16 @@ def test_masked_scores_are_diagnosed_around_their_fills():
     pieces = [placement.take(truth * 2).float() for placement in placements]
     sharded = Sharded(Subject("output", "output"), "Shard(0)", s.grid, placements, pieces)
     assert diagnose(Case.judged(sharded, Baseline(truth, torch.float32))).cause == "scaled"
+
+
+@pytest.mark.parametrize("fill", [-1e9, -3e4])
+def test_a_finite_fill_does_not_hide_a_missing_reduction(fill):
+    generator = torch.Generator().manual_seed(0)
+    future, terms = torch.ones(32, 32).triu(1).bool(), torch.randn(2, 32, 32, generator=generator)
+    truth = terms.double().sum(0).masked_fill(future, fill)
+    s = Setting(Grid.of(world=2), "world", 0, "shard", torch.float32, truth, generator)
+    pieces = [term.masked_fill(future, fill) for term in terms]
+    sharded = Sharded(Subject("output", "x"), "", s.grid, s.placements(Replicate()), pieces)
+    assert (
+        diagnose(Case.judged(sharded, Baseline(truth, torch.float32))).cause == "missing-reduction"
+    )

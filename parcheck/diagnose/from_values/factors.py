@@ -97,7 +97,7 @@ def _with_meaning(times: Fact, factor: float, meanings: list[Fact]) -> list[Fact
 
 
 def _advice(wrong: WrongTensor, factor: float) -> list[Fact]:
-    grid, is_of_pass = wrong.grid, wrong.kind not in ("update", "weight")
+    grid, is_of_pass = wrong.grid, wrong.kind not in ("update", "weight", "resumed")
     if wrong.clues.averaged is not None:
         divisor = grid.size(wrong.clues.averaged) / factor
         if math.isclose(divisor, 1):

@@ -157,5 +157,6 @@ def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
 
 
 def unexplained(wrong: WrongTensor) -> Finding:
-    facts = [Claim.NO_FIT(), *[Claim.BUILD_ALIKE()] * (wrong.kind == "weight")]
+    advice = {"weight": [Claim.BUILD_ALIKE()], "resumed": [Claim.NOT_RESTORED()]}
+    facts = [Claim.NO_FIT(), *advice.get(wrong.kind, [])]
     return Finding(Cause.UNEXPLAINED, facts, proven=False)

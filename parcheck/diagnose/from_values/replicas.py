@@ -18,7 +18,11 @@ from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge.case import Sharded
 from parcheck.layouts.pieces import widened
 
-_ADVICE = {"weight": [Claim.SEED_ALIKE()], "update": [Claim.STEPPED_APART()]}
+_ADVICE = {
+    "weight": [Claim.SEED_ALIKE()],
+    "update": [Claim.STEPPED_APART()],
+    "resumed": [Claim.NOT_RESTORED()],
+}
 
 
 def missing_reduction(wrong: WrongTensor) -> Finding | None:

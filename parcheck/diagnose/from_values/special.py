@@ -9,7 +9,7 @@ from torch import Tensor
 
 from parcheck.diagnose.claims import Claim
 from parcheck.diagnose.findings import Cause, Finding
-from parcheck.diagnose.wrong_tensor import FILL, WrongTensor, axis_sets
+from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge.case import dtype_name
 from parcheck.layouts.cuts import chunk
 from parcheck.layouts.pieces import widened
@@ -59,7 +59,8 @@ def non_finite(wrong: WrongTensor) -> Finding | None:
         return None
     if truth.isnan().any():
         return Finding(Cause.NON_FINITE, [Claim.ORACLE_NAN()])
-    if not (bad := actual.isnan() | (actual.isinf() & (truth.abs() < FILL))).any():
+    fills = truth.isinf() if (fills := wrong.given.baseline.fills) is None else fills
+    if not (bad := actual.isnan() | (actual.isinf() & ~fills)).any():
         return None
     pieces = enumerate(wrong.given.sharded.pieces)
     holders = [m for m, piece in pieces if piece is not None and not piece.isfinite().all()]
