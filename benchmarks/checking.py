@@ -119,12 +119,16 @@ def test_billion(ctx):
     say(ctx, f"{count / 1e9:.2f}B parameters in fp32: {took:.1f} s, peak {sum(peaks):.1f} GiB")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--billion", action="store_true")
-    chosen = "billion" if parser.parse_args().billion else "not billion"
-    command = [sys.executable, "-m", "pytest", "-qs", os.path.abspath(__file__), "-k", chosen]
+def run_and_print(file, chosen):
+    command = [sys.executable, "-m", "pytest", "-qs", os.path.abspath(file), "-k", chosen]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     lines = [line.partition("RESULT ")[2] for line in done.stdout.splitlines() if "RESULT " in line]
     print(*lines, *([done.stdout, done.stderr] if done.returncode else []), sep="\n")
     sys.exit(done.returncode)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--billion", action="store_true")
+    chosen = "billion" if parser.parse_args().billion else "not billion"
+    run_and_print(__file__, chosen)

@@ -13,6 +13,7 @@ from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Layout, Placement, trees
 from parcheck.layouts.pieces import Terms
 from parcheck.layouts.trees import Path
+from parcheck.recordings import Recording
 
 LOSS, NORM = Subject("loss", "loss"), Subject("norm", "gradient norm")
 
@@ -57,6 +58,7 @@ class Observation:
     # The members on which each parameter is frozen, and the parameters that only the ranks tie.
     frozen: Mapping[str, list[int]] = field(default_factory=dict)
     tied: Sequence[list[str]] = ()
+    recordings: list[Recording] = field(default_factory=list)  # each member's draws and choices
 
     # Only a training step has these.
     step: int | None = None  # from 1

@@ -9,7 +9,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
-from torch.utils import _python_dispatch
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -99,6 +99,77 @@ def gradient_hooks(tensor: Any) -> tuple[list[Callable[..., Any]], list[Callable
     """Those that see its gradient, and those that run once it has been accumulated."""
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
     return list((hooks[0] or {}).values()), list((hooks[1] or {}).values())
+
+
+# For the oracle's substitutes, and for replay
+
+tree_map = _pytree.tree_map
+
+
+def spellings(name: str) -> list[Any]:
+    """The objects by which a function mode may be handed the aten operation of this name."""
+    packet = getattr(torch.ops.aten, name)
+    return [getattr(torch, name), packet, packet.default]
+
+
+def flex_attention_op() -> Any:
+    """None until something has imported it."""
+    module = sys.modules.get("torch._higher_order_ops.flex_attention")
+    return getattr(module, "flex_attention", None)
+
+
+def for_each_score(function: Callable[..., Any], *args: torch.Tensor) -> torch.Tensor:
+    """Apply a score_mod or mask_mod of flex_attention to all the indices given."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+    from torch.nn.attention.flex_attention import _vmap_for_bhqkv
+
+    with TransformGetItemToIndex():
+        return _vmap_for_bhqkv(function, prefix=(0,) * (len(args) - 4))(*args)
+
+
+def causal_bias_type() -> Any:
+    """For isinstance. Importing its module would import dynamo."""
+    return getattr(sys.modules.get("torch.nn.attention.bias"), "CausalBias", ())
+
+
+def has_fused_attention(**arguments: Any) -> bool:
+    """Whether scaled_dot_product_attention would keep the scores out of memory."""
+    if isinstance(arguments.get("attn_mask"), causal_bias_type()):
+        return arguments["query"].is_cuda and arguments["query"].dtype != torch.float64
+    return torch._fused_sdp_choice(**arguments) != _C._SDPBackend.MATH.value
+
+
+def only_inlined(function: F) -> F:
+    """dynamo traces through it from a compiled caller, but never compiles it on its own."""
+    with suppress(AttributeError):  # dynamo then finds out for itself that it cannot trace it
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+@contextmanager
+def no_modes() -> Iterator[None]:
+    popped = (
+        _python_dispatch._disable_current_modes if _C._len_torch_dispatch_stack() else nullcontext
+    )
+    with _C.DisableTorchFunction(), popped():
+        yield
+
+
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """As to_local, without a step in autograd's graph."""
+    return dtensor._local_tensor
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its values can be read: it is not traced, batched by vmap, or being captured."""
+    if tensor.is_meta or tensor.is_nested or tensor.layout != torch.strided:
+        return False
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    traced = _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+    return not traced and _C._functorch.peek_interpreter_stack() is None
 
 
 # For keeping a rank clean
@@ -235,12 +306,8 @@ def is_classic_nccl(group: dist.ProcessGroup) -> bool:
 
 def uncompiled(function: F) -> F:
     """As torch.compiler.disable, which would spend seconds importing dynamo."""
-    with suppress(AttributeError):  # dynamo then finds out for itself that it cannot trace it
-        frames = _C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return function
+    return only_inlined(function)
 
 
 def c10d_ops(names: Iterable[str]) -> Iterator[tuple[str, list[Any], Callable[..., Any]]]:

@@ -53,6 +53,9 @@ def compare(observation: Observation, reference: Reference, overrides: Overrides
     )
     if not any(outcome.failed for outcome in outcomes):
         outcomes += with_ceiling(list(_updates(observation, reference, overrides)))
+    for record in (outcome.record for outcome in outcomes if outcome.record.dtype):
+        is_of_step = record.kind in ("norm", "update")
+        record.truth = "float64" if is_of_step else str(reference.oracle.ladder)
     return outcomes
 
 
@@ -63,6 +66,9 @@ def compare_tensor(sharded: Sharded, baseline: Baseline, overrides: Overrides) -
         listed = ", but ".join(f"{dtype} on rank {rank}" for dtype, rank in dtypes.items())
         words = f"it is {listed}. The next collective on it would mix them up."
         return Outcome.failure(sharded.subject, "wrong-dtype", words)
+    if (shape := sharded.placements[0].full_shape) != baseline.truth.shape and baseline.truth.dim():
+        words = f"with the ranks' choices it has shape {list(shape)}, but the oracle's has another."
+        return Outcome.failure(sharded.subject, "wrong-shape", words)
     baseline.tolerance = overrides.tolerance(sharded.subject)
     return Outcome.of(judge(sharded, baseline))
 

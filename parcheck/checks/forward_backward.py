@@ -29,7 +29,7 @@ from parcheck.layouts import trees
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names
-from parcheck.oracle.runs import Truth
+from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.watch import recorder
 
 _NO_GRADIENTS = (
@@ -56,7 +56,7 @@ def check(
     grad_average: bool | str | Sequence[str] | None = None,
     after_backward: Callable[[Any], Any] | None = None,
     truth: Truth = None,
-    compute_dtype: torch.dtype | None = None,
+    compute_dtype: ComputeDtype = None,
     tolerance: Tolerances = None,
     ignore: Globs = None,
     golden: str | None = None,
@@ -99,7 +99,7 @@ def check(
         None if grad_average is True else grad_average or (), "grad_average=True"
     )
     dtypes = [t.dtype for t in [*given.full.tensors.values(), *single.parameters.values()]]
-    dtype = coarsest(compute_dtype, *dtypes)
+    dtype = coarsest(single.compute_dtype, *dtypes)
     store = None if golden is None else GoldenStore(this.scope, golden, dtype)
 
     digests, tensors = given.digests() | upstream.digests(), partial(settled_parameters, parallel)
@@ -109,15 +109,24 @@ def check(
     single, before = weights.oracle, buffers.gather(parallel)
     probe = partial(this.probe, single, given.full, before, backward)
     outputs = Outputs(group, overrides, probe, output_layouts)
+    this.replaying.begin(group)
     run = Pass(
         group, parallel, parallel_call or call, given, weights, outputs.shards, after_backward, axes
     )
-    observation = observe(run, outputs, buffers, before, backward, grad_outputs, seed)
+    observation = observe(
+        run, outputs, this.replaying, buffers, before, backward, grad_outputs, seed
+    )
     returned = map(subject_at, trees.leaves(run.returned))
     known = [*outputs.subjects, *returned, *observation.results, *observation.after]
     known += [Subject("input", given.full.name((key,))) for key in trees.outline(values)]
     group.on_root(lambda: overrides.require_matches([*known, *weights.subjects("weight")]))
     reference = this.verify(observation, single, RerunServer(run, before))
+    if this.replaying.must_repeat(group):
+        before = buffers.gather(parallel)
+        observation = observe(
+            run, outputs, this.replaying, buffers, before, backward, grad_outputs, seed
+        )
+        reference = this.verify(observation, single, RerunServer(run, before))
     trains = run.differentiable or any(each.requires_grad for each in single.parameters.values())
     if backward and trains and torch.is_inference_mode_enabled():
         this.record([Outcome.noted(Subject("gradient", "anything"), "weak", _NO_GRADIENTS)])

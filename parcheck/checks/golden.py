@@ -118,7 +118,9 @@ def hold_oracle(
     truths = {name: baseline.truth for name, baseline in baselines.items()}
     upstream = {path: terms.full for path, terms in seen.upstream.items()}
     # Rounded terms depend on the world, so the stored truth starts from the values as given.
-    if any(terms.is_split for terms in [*seen.inputs.terms.values(), *seen.upstream.values()]):
+    # It takes nothing from the ranks either: it makes its own choices, and no draws.
+    given_terms = [*seen.inputs.terms.values(), *seen.upstream.values()]
+    if seen.recordings or any(terms.is_split for terms in given_terms):
         again = results_of(oracle.exact(seen.inputs.values, {}).backward(upstream), seen)
         truths = {subject.name: truth for subject, truth in again.items() if subject.name in truths}
     inputs = trees.leaves(seen.inputs.values).items()

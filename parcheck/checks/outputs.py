@@ -43,9 +43,12 @@ class Outputs:
         self, group: Group, overrides: Overrides, oracle: Callable[[], Any], layouts: Layouts
     ):
         """The root calls `oracle` to learn what there is, as a rank may hold only some of it."""
-        self._group, self._overrides = group, overrides
-        outline, tensors = group.on_root(lambda: self._describe(oracle()))
-        by_path = trees.broadcast(layouts, outline, "output_layouts")
+        self._group, self._overrides, self._layouts = group, overrides, layouts
+        self.learn(oracle)
+
+    def learn(self, oracle: Callable[[], Any]) -> None:
+        outline, tensors = self._group.on_root(lambda: self._describe(oracle()))
+        by_path = trees.broadcast(self._layouts, outline, "output_layouts")
         self.paths = list(by_path)
         self.subjects = {subject_at(path): path for path in self.paths}
         self.compared = [

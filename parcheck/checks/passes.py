@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from parcheck.checks.group import Group
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.outputs import Outputs
 from parcheck.checks.parameters import Parameters, settled_parameters
+from parcheck.checks.replaying import Replaying
 from parcheck.checks.transfer import LocalShard, gather
 from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name
 from parcheck.layouts import dtensor, trees
@@ -21,6 +23,7 @@ from parcheck.layouts.pieces import Terms, seed_for, split_terms
 from parcheck.layouts.trees import Path
 from parcheck.observation import Observation
 from parcheck.oracle import guards
+from parcheck.oracle.reference import probe_again
 from parcheck.oracle.runs import invoke, with_leaves
 
 
@@ -38,13 +41,15 @@ class Pass:
     averaged: tuple[str, ...] = ()
     # This rank's piece of each output's gradient; None if it holds no such output.
     upstream: dict[Path, Tensor | None] = field(default_factory=dict)
+    as_before: Callable[[], AbstractContextManager[Any]] = nullcontext  # a rerun draws the same
 
     def forward(self, prepare: Callable[[Tensor], Tensor] | None = None) -> Any:
         pieces, self._leaves = self.inputs.pieces()
         if prepare is not None:
             pieces, self._leaves = with_leaves(pieces, lambda _, tensor: prepare(tensor))
         self.pieces = pieces
-        self.returned = dtensor.summable(invoke(self.parallel, self.call, pieces))
+        with self.as_before():
+            self.returned = dtensor.summable(invoke(self.parallel, self.call, pieces))
         return self.returned
 
     @torch.enable_grad()
@@ -99,6 +104,7 @@ def _edges(tensors: dict[Path, Tensor]) -> list[Any]:
 def observe(
     run: Pass,
     outputs: Outputs,
+    replaying: Replaying,
     buffers: Buffers,
     before: dict[Subject, Sharded],
     with_backward: bool,
@@ -106,11 +112,12 @@ def observe(
     seed: object,
 ) -> Observation:
     """Run the pass on every rank, and bring it to the root. `before` are the buffers so far."""
-    group, shards = run.group, []
+    group, shards, run.as_before = run.group, list[LocalShard](), nullcontext
     for weight in settled_parameters(run.parallel).values():
         weight.grad = None
-    with torch.set_grad_enabled(with_backward or torch.is_grad_enabled()):
+    with torch.set_grad_enabled(with_backward or torch.is_grad_enabled()), replaying.listening():
         returned = run.forward()
+    run.as_before = replaying.as_before
 
     def look() -> None:
         # A module may compute with stand-ins for its parameters, as FSDP does; a function has none.
@@ -118,17 +125,24 @@ def observe(
             leaves = guards.trainable_leaves(trees.leaves(returned).values())
             weights = [leaf for leaf in leaves if isinstance(leaf, nn.Parameter)]
             guards.refuse_hidden(weights, [], "the parallel side")
-        shards.extend(run.shards_of(returned))
+        shards[:] = run.shards_of(returned)
 
     group.on_each(look)
     results = gather(group, shards)
+    if replaying.is_needed and group.on_root(lambda: any(r.misfit() for r in results.values())):
+        so_far = replaying.gather(group, last=False)
+        outputs.learn(lambda: probe_again(run.parameters.oracle, run.inputs.full, so_far).outputs)
+        group.on_each(look)
+        results = gather(group, shards)
     upstream: dict[Path, Terms] = {}
     if with_backward and (run.differentiable or run.parameters.layouts):
         dtypes = group.on_root(lambda: _upstream_dtypes(outputs, list(results.values())))
         if dtypes is not None:
             wanted = {tuple(path): getattr(torch, name) for path, name in dtypes}
             upstream = _send_back(run, outputs, outputs.upstream(grad_outputs, wanted, seed), seed)
-            results |= gather(group, run.backward(run.roots()))
+            with replaying.listening():
+                gradients = run.backward(run.roots())
+            results |= gather(group, gradients)
     weights = [
         replace(s, piece=None) for s in run.parameters.weights(run.parameters.of(run.parallel))
     ]
@@ -150,6 +164,7 @@ def observe(
         buffers.declared,
         run.parameters.frozen,
         run.parameters.tied,
+        replaying.gather(group),
     )
 
 

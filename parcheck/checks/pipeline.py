@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, partial
 from typing import Any
 
 from parcheck.checks import dump, scope
@@ -13,6 +14,7 @@ from parcheck.checks.agreement import require_same_call
 from parcheck.checks.compare import compare
 from parcheck.checks.group import Group, Mesh
 from parcheck.checks.overrides import Globs, Overrides, Tolerances
+from parcheck.checks.replaying import Replaying
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.strength import shortfalls
 from parcheck.diagnose.explain import Diagnosis
@@ -58,7 +60,7 @@ class Check:
         self.number = self.scope.checks
         self.scope.checks += 1
         self._began = time.monotonic()
-        self.followed = FollowedState()
+        self.followed, self.replaying = FollowedState(), Replaying()
         self.outcomes: list[Outcome] = []
         self._history: list[Observation] = []
         self._probed: Any = None
@@ -73,7 +75,8 @@ class Check:
         self, oracle: Oracle, inputs: Inputs, before: Mapping[Subject, Sharded], with_backward: bool
     ) -> Any:
         """On the root: what the oracle returns. Its next run must return the same."""
-        self._probed = probe(self.followed.start(oracle, before), inputs, with_backward)
+        first = probe(self.followed.start(oracle, before), inputs, with_backward)
+        self._probed, self.replaying.is_needed = first.outputs, first.playback.heard_any
         if self.scope.variation and self.scope.variation.values:
             refuse_overflow(self._probed)
         return self._probed
@@ -89,18 +92,26 @@ class Check:
         __tracebackhide__ = True
         size = sum(weight.numel() for weight in oracle.parameters.values())
         self._history = [*self._history, observation][-max(1, _REMEMBERED // max(size, 1)) :]
-        oracle, found = self.followed.start(oracle, observation.before), Reference({}, ())
+        oracle = self.followed.start(oracle, observation.before)
+        found, context = Reference(oracle, {}, ()), FailedRun(oracle, self._history, updates)
         probed, self._probed = self._probed, None
+
+        def refer(dropout: bool, free: bool) -> Reference:
+            own = replace(oracle, replay=replace(oracle.replay, dropout=dropout, free=free))
+            made = self.followed.reference(own, observation, self.overrides.ignores, probed)
+            if updates is not None:
+                made.updates = updates.baselines(observation, made.unused)
+                made.minds_zero = updates.minds_zero
+            return made
 
         def outcomes() -> list[Outcome]:
             nonlocal found
-            found = self.followed.reference(oracle, observation, self.overrides.ignores, probed)
-            if updates is not None:
-                found.updates = updates.baselines(observation, found.unused)
-                found.minds_zero = updates.minds_zero
-            return compare(observation, found, self.overrides)
+            held = partial(compare, observation, overrides=self.overrides)
+            found, made = self.replaying.judge(refer, held)
+            context.oracle = found.oracle
+            return made
 
-        self.settle(outcomes, FailedRun(oracle, self._history, updates), server)
+        self.settle(outcomes, context, server)
         return found
 
     def settle(
@@ -170,7 +181,7 @@ class Check:
                 each.record for each in self.outcomes if each.record.verdict in ("weak", "blind")
             ]
             notes = [] if self.scope.nodeid else [record.note for record in weak[:_MOST_NOTES]]
-            return [*dict.fromkeys(notes), *health()]
+            return [*dict.fromkeys(notes), *health(), *self.replaying.warnings]
 
         for words in self.group.on_root(doubts):
             warnings.warn(HiddenBugWarning(words), stacklevel=3)

@@ -15,6 +15,7 @@ from parcheck.checks.group import Group
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.passes import Pass
+from parcheck.checks.replaying import Replaying
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.checks.transfer import LocalShard
@@ -36,6 +37,7 @@ class Loop:
     def __init__(
         self,
         group: Group,
+        replaying: Replaying,
         trainer: Trainer,
         weights: Parameters,
         accumulate: int,
@@ -44,7 +46,7 @@ class Loop:
     ):
         self._group, self._trainer, self._weights = group, trainer, weights
         self._accumulate, self._declared_loss, self._done = accumulate, loss, done
-        self._buffers = Buffers(group, weights)
+        self._replaying, self._buffers = replaying, Buffers(group, weights)
         self._known: dict[str, Tensor] = {}
         self.current = self._gather_state()
         self.infos: list[StepInfo] = []
@@ -53,7 +55,9 @@ class Loop:
         """Take one step."""
         group, microbatches = self._group, []
         group.on_each(lambda: microbatches.extend(_split(batch.pieces()[0][0], self._accumulate)))
-        loss = self._loss(batch, self._trainer.backward(microbatches))
+        with self._replaying.listening():
+            returned = self._trainer.backward(microbatches)
+        loss = self._loss(batch, returned)
         gradients = self._weights.gradients(self._weights.rename(self._trainer.grads()), self._own)
         results = gather(group, [*loss, *gradients])
         # Only now: an engine may put off gathering them until the forward pass.
@@ -90,6 +94,7 @@ class Loop:
             microbatches=self._accumulate,
             before=before,
             after=self.current,
+            recordings=self._replaying.gather(group),
             declared=self._buffers.declared,
             frozen=self._weights.frozen,
             tied=self._weights.tied,
@@ -103,11 +108,12 @@ class Loop:
     def server(self, batch: LocalInputs, step: Observation) -> RerunServer:
         """A rerun takes the step's batch as one micro-batch, and has no optimizer."""
         trainer, shards_of = self._trainer, partial(self._loss, batch)
-        if not isinstance(trainer, ModuleTrainer):
+        draws_otherwise = self._accumulate > 1 and self._replaying.drew
+        if not isinstance(trainer, ModuleTrainer) or draws_otherwise:
             return RerunServer(None)
         module, loss, after_backward = trainer.module, trainer.loss, trainer.after_backward
         run = Pass(self._group, module, loss, batch, self._weights, shards_of, after_backward)
-        run.upstream = {(): _ONE}
+        run.upstream, run.as_before = {(): _ONE}, self._replaying.as_before
         return RerunServer(run, step.before, shards_of(None)[0].placement.weight)
 
     def arrival(self) -> Arrival:

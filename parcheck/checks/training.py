@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from parcheck.checks.compare import WEIGHTS
@@ -27,7 +26,7 @@ from parcheck.observation import LOSS, NORM
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names, oracle_name
 from parcheck.oracle.optimizers import NamedParameters, OptimizerFactory, SchedulerFactory, build
-from parcheck.oracle.runs import Truth
+from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.oracle.updates import Updates
 from parcheck.watch import recorder
 
@@ -55,7 +54,7 @@ def check_training(
     load: bool = False,
     names: Names = None,
     truth: Truth = None,
-    compute_dtype: torch.dtype | None = None,
+    compute_dtype: ComputeDtype = None,
     tolerance: Tolerances = None,
     ignore: Globs = None,
 ) -> list[StepInfo]:
@@ -135,8 +134,9 @@ def check_training(
         _build_optimizer(
             trainer, weights, optimizer, parallel_optimizer, parallel_scheduler or scheduler
         )
-    loop = Loop(this.group, trainer, weights, accumulate, loss_layout)
+    loop = Loop(this.group, this.replaying, trainer, weights, accumulate, loss_layout)
     this.group.on_root(lambda: _require_scalar(this.probe(single, first, loop.current, True)))
+    this.replaying.begin(this.group)
     updates = Updates(single, optimizer, clip, scheduler, loop.arrival())
 
     def train(loop: Loop, batches: Iterable[LocalInputs]) -> list[StepInfo]:
@@ -144,17 +144,20 @@ def check_training(
         for batch in batches:
             step = loop.observe(batch)
             this.verify(step, single, loop.server(batch, step), updates)
+            if this.replaying.must_repeat(this.group):
+                step = loop.observe(batch)
+                this.verify(step, single, loop.server(batch, step), updates)
             health.note(step, single)
         return loop.infos
 
     def train_resumed(trainer: Any, done: int) -> list[StepInfo]:
         __tracebackhide__ = True
         paired = weights.on(this.group, trainer.params())
-        again = Loop(this.group, trainer, paired, accumulate, loss_layout, done)
+        again = Loop(this.group, this.replaying, trainer, paired, accumulate, loss_layout, done)
         this.settle(
             lambda: compare_restored(loop.current, again.current, this.followed, this.overrides)
         )
-        return train(again, map(given, range(done, len(listed))))
+        return train(again, map(given, range(len(listed) // 2, len(listed))))
 
     infos = train(loop, inputs[: len(inputs) // 2] if resume else inputs)
     if resume is not None:

@@ -141,6 +141,9 @@ class Claim(Enum):
         oracle does. Accumulate and merge in float32, and round once at the end."""
     CASTS = """With its casts to 16 bits taken out, the same code is right. Keep that step in
         float32, or say compute_dtype= if 16 bits are meant."""
+    TF32 = """Its relative error, {error:.1e}, is what the oracle's matmuls leave in TF32, which
+        tl.dot and allow_tf32 use for float32. Give tl.dot input_precision="ieee", or say
+        compute_dtype="tf32" if TF32 is meant."""
     WRONG_IN_FLOAT32 = "It is wrong in float32 too."
 
     # The training loop.

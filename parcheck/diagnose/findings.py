@@ -34,6 +34,8 @@ class Cause(StrEnum):
     UNEXPLAINED = "unexplained"
     UNTIED_WEIGHTS = "untied-weights"
     WRONG_BACKWARD = "wrong-backward"
+    WRONG_CHOICE = "wrong-choice"
+    WRONG_DRAW = "wrong-draw"
     WRONG_DTYPE = "wrong-dtype"
     WRONG_SHAPE = "wrong-shape"
     WRONG_UPDATE = "wrong-update"

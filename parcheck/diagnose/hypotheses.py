@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from parcheck.diagnose.findings import Finding
-from parcheck.diagnose.from_oracle import loop, optimizer, shards, updates
+from parcheck.diagnose.from_oracle import loop, optimizer, rounding, shards, updates
 from parcheck.diagnose.from_reruns import experiments, first_module
 from parcheck.diagnose.from_values import factors, order, places, replicas, special, state
 from parcheck.diagnose.search import Search, best_effort
@@ -80,6 +80,9 @@ HYPOTHESES: list[Cheap | Costly] = [
     Costly(first_module.cause, PASS),
     Costly(experiments.in_float32, PASS),
     Costly(experiments.sum_in_backward, ("gradient",)),
+    # What replay saw, and TF32, which no rerun can take out of a kernel.
+    Costly(rounding.deviation, PASS),
+    Costly(rounding.tf32, PASS),
     # Where it is wrong, if not why.
     Costly(experiments.nothing_narrow, PASS),
     Cheap(special.short_mantissas, of_one_value=True),

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 Group = dist.ProcessGroup | None
 Sizes = Sequence[int] | None
@@ -114,15 +113,16 @@ def _cut_sizes(whole: Tensor, dim: int, group: Group, sizes: Sizes) -> list[int]
 
 
 class _Pair(torch.autograd.Function):
+    """The backward of a pair is the pair the other way round, so gradients have gradients too."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: Callable, backward: Callable) -> Tensor:
-        ctx.reverse = backward
+        ctx.reversed = backward, forward
         return forward(tensor)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.reverse(grad), None, None
+        return _Pair.apply(grad, *ctx.reversed), None, None
 
 
 def _unchanged(tensor: Tensor) -> Tensor:

@@ -20,28 +20,26 @@ from parcheck.oracle.state import is_dense, same_bits
 _ATOMICS = 100  # roundings: as far as sums of 10,000 terms differ when their order does
 
 
-def _random_state() -> list[Tensor]:
-    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
-    return [torch.get_rng_state(), *on_gpu]
+class HiddenDraw(UsageError):
+    def __init__(self, where: str = ""):
+        super().__init__(
+            f"the oracle draws random numbers{where and f' with {where}'} in a way that cannot be "
+            "replayed, and that noise would hide bugs. Use F.dropout, torch.multinomial, "
+            "bernoulli, rand_like or randn_like; or call .eval(); or pass the values in as inputs"
+        )
 
 
 @contextmanager
 def no_randomness() -> Iterator[None]:
-    before, python_before = _random_state(), random.getstate()
+    """From Python's generator. Replay looks after torch's."""
+    before = random.getstate()
     try:
         yield
-        drew = not all(map(torch.equal, before, _random_state()))
-        drew = drew or random.getstate() != python_before
+        drew = random.getstate() != before
     finally:
-        random.setstate(python_before)
-        torch.set_rng_state(before[0])
-        for state in before[1:]:
-            torch.cuda.set_rng_state(state)
+        random.setstate(before)
     if drew:
-        raise UsageError(
-            "the oracle draws random numbers, and that noise would hide bugs. "
-            "Set dropout to 0 or call .eval(), or pass the random values in as inputs"
-        )
+        raise HiddenDraw("Python's random module")
 
 
 def require_repeatable(first: Any, second: Any, exact: Callable[[], Any]) -> None:

@@ -66,19 +66,24 @@ class Match:
     replica: bool = False  # an earlier match has the same place
 
 
-def locate(whole: Tensor, pieces: Sequence[Piece], close: float = 0.03) -> list[Match]:
+def locate(
+    whole: Tensor, pieces: Sequence[Piece], close: float = 0.03, rows: bool = True
+) -> list[Match]:
     """The places of those pieces that are part of `whole`. Of equal pieces the earlier wins.
 
-    A block within `close` is taken as it is. Otherwise its rows may fit better somewhere else.
+    A block within `close` is taken as it is. Otherwise its `rows` may fit better somewhere else.
     """
     search = _Search(whole, pieces)
     blocks = search.blocks()
     sure = [match for match in blocks if match.distance <= close]
     if bool(covered(whole, pieces, sure).all()):
         return sure
-    rows = search.single_rows(close, covered(whole, pieces, sure))
-    rest = ~covered(whole, pieces, sure + rows)
-    return sure + rows + [m for m in blocks if m.distance > close and bool(rest[m.rows].any())]
+    if not rows:
+        return blocks
+    loose = [match for match in blocks if match.distance > close]
+    single = search.single_rows(close, covered(whole, pieces, sure), loose)
+    rest = ~covered(whole, pieces, sure + single)
+    return sure + single + [match for match in loose if bool(rest[match.rows].any())]
 
 
 def covered(whole: Tensor, pieces: Sequence[Piece], matches: Sequence[Match]) -> Tensor:
@@ -163,8 +168,8 @@ class _Search:
     def _repeats(self, match: Match, others: Sequence[Match]) -> bool:
         return any(match.column == o.column and match.rows.equal(o.rows) for o in others)
 
-    def single_rows(self, close: float, done: Tensor) -> list[Match]:
-        """For each row that is not `done`, the nearest row of any piece."""
+    def single_rows(self, close: float, done: Tensor, blocks: Sequence[Match]) -> list[Match]:
+        """For each row that is not `done`, the nearest row of any piece, if it beats its block."""
         wanted, matches = (~done).nonzero()[:, 0], []
         for width in sorted({self._pieces[n[0]].width for n in self._by_shape.values()}):
             fitting = [n for ns in self._by_shape.values() for n in ns]
@@ -181,6 +186,7 @@ class _Search:
                 if not bool((_nearest(ours[_spread_over(len(ours))], pool)[0] <= limit).any()):
                     continue
                 distances, nearest = _nearest(ours, pool)
+                distances[_TIE * distances > self._as_placed(blocks, column, width)[wanted]] = 2
                 owners = torch.searchsorted(starts, nearest, right=True) - 1
                 shared = nearest.bincount()[nearest] > 1
                 for owner in owners[distances <= limit].unique().tolist():
@@ -189,6 +195,16 @@ class _Search:
                     twice = bool(shared[own].any())
                     matches.append(Match(numbers[owner], taken, wanted[own], column, worst, twice))
         return matches
+
+    def _as_placed(self, blocks: Sequence[Match], column: int, width: int) -> Tensor:
+        """Each row's distance from the row that one of the blocks puts there."""
+        distances = torch.full([self._height], torch.inf, dtype=torch.float64, device="cpu")
+        for block in blocks:
+            piece = self._pieces[block.piece]
+            if (block.column, piece.width) == (column, width) and not block.replica:
+                ours = _embedded(self._window(column, width)[block.rows])
+                distances[block.rows] = (ours - _embedded(piece.sketch)).norm(dim=1)
+        return distances
 
 
 @lru_cache(maxsize=32)

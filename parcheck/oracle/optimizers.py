@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from parcheck.errors import UsageError
-from parcheck.oracle.precision import cast
+from parcheck.oracle.alone import alone
+from parcheck.oracle.fused import uncompiled
+from parcheck.oracle.precision import HALVES, Widening, cast
 from parcheck.oracle.runs import Oracle, Weights, twin_of
 
 
@@ -97,7 +99,7 @@ class Follower:
             if gradient is not None:
                 gradient = (cast(gradient, self._dtype) * scale).to(weight.dtype)
             weight.grad = gradient
-        with self._guarded():
+        with self._guarded(), self._widened():
             self.optimizer.step()
             self.optimizer.zero_grad()
             if self.scheduler is not None:
@@ -122,10 +124,20 @@ class Follower:
             for _ in range(arrival.schedule_position if self.scheduler else 0):
                 self.scheduler.step()  # type: ignore[union-attr]
 
+    def _widened(self) -> AbstractContextManager[Any]:
+        """A cast to 16 bits, as in Muon, is rounding: the truth does without it.
+
+        torch's optimizers that have a foreach version make no such cast, and are spared the cost.
+        """
+        is_torchs = type(self.optimizer).__module__.startswith("torch.optim")
+        if self._dtype is None or (is_torchs and "foreach" in self.optimizer.defaults):
+            return nullcontext()
+        return Widening(self._dtype, [torch.float32], HALVES)
+
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
-            with self._guard():
+            with self._guard(), alone(), uncompiled():
                 yield
         except UsageError:
             raise

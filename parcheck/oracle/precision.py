@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,33 +10,61 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from parcheck import torch_private
+from parcheck.oracle.interception import without_autocast
+
+HALVES = torch.float16, torch.bfloat16
+
 _CASTS = {Tensor.float: torch.float32, Tensor.half: torch.float16, Tensor.bfloat16: torch.bfloat16}
 _IN_PLACE = {"__setitem__", "__set__", "__iadd__", "__isub__", "__imul__", "__itruediv__"}
+_TF32_BITS = -(1 << 13)  # of a float32: the sign, the exponent and ten bits of the mantissa
 
 
-class _AtLeast(TorchFunctionMode):
-    """Without this, a model that computes its norms in float32 has no float32 noise to measure."""
+class Widening(TorchFunctionMode):
+    """Without this, a model that computes its norms in float32 has no float32 noise to measure.
 
-    def __init__(self, dtype: torch.dtype):
+    An operation that refuses `dtype` runs in the first of `lower` that it takes, and is listed in
+    `narrowed` with that dtype.
+    """
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        lower: Sequence[torch.dtype] = (),
+        lifted: Collection[torch.dtype] = (torch.float32, *HALVES),
+    ):
         super().__init__()
-        self.dtype = dtype
-        self.narrower = {kind for kind in _CASTS.values() if kind.itemsize < dtype.itemsize}
+        self.dtype, self._lower = dtype, lower
+        self.narrower = {kind for kind in lifted if kind.itemsize < dtype.itemsize}
+        self.narrowed: dict[str, torch.dtype] = {}
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if _CASTS.get(func) in self.narrower:
-            return args[0].to(self.dtype)
         if name in ("view", "__get__"):  # view(dtype) is about bits, not values
             return func(*args, **kwargs)
+        if _CASTS.get(func) in self.narrower:
+            return args[0].to(self.dtype)
         # A constant that the oracle closes over is widened only where it meets a wide tensor.
         mixed = self._any_wide([*args, *kwargs.values()])
         kept = int(name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")))
-        args = (*args[:kept], *(self._widen(value, mixed) for value in args[kept:]))
-        kwargs = {k: v if k == "out" else self._widen(v, mixed) for k, v in kwargs.items()}
-        return func(*args, **kwargs)
+        wide = (*args[:kept], *(self._widen(value, mixed) for value in args[kept:]))
+        named = {k: v if k == "out" else self._widen(v, mixed) for k, v in kwargs.items()}
+        try:
+            if self.dtype == torch.float64:  # which autocast leaves alone
+                return func(*wide, **named)
+            with without_autocast():
+                return func(*wide, **named)
+        except Exception as error:
+            if not mixed or is_out_of_memory(error):
+                raise
+            for dtype in self._lower:
+                if (result := self._narrowly(dtype, func, args, kwargs)) is not None:
+                    self.narrowed[name.removesuffix(".default")] = dtype
+                    return result
+            raise
 
     def _any_wide(self, value: Any) -> bool:
         if type(value) in (list, tuple):
@@ -52,22 +80,79 @@ class _AtLeast(TorchFunctionMode):
             return value.to(self.dtype)
         return value
 
+    def _narrowly(self, dtype: torch.dtype, func: Any, args: Any, kwargs: Any) -> Any:
+        """None if that fails too, or if it writes to its arguments, which here are copies."""
+        versions: list[tuple[Tensor, int | None]] = []
+
+        def narrow(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.dtype == self.dtype:
+                value = value.to(dtype)
+                versions.append((value, torch_private.version(value)))
+            return dtype if value is self.dtype else value
+
+        args, kwargs = torch_private.tree_map(narrow, (args, kwargs))
+        try:
+            result = func(*args, **kwargs)
+        except Exception:
+            return None
+        if any(torch_private.version(copy) != before for copy, before in versions):
+            return None
+        return torch_private.tree_map(lambda value: self._widen(value, True), result)
+
 
 @contextmanager
-def at_least(dtype: torch.dtype) -> Iterator[None]:
+def at_least(dtype: torch.dtype, lower: Sequence[torch.dtype] = ()) -> Iterator[Widening]:
     """Casts to narrower floats, and tensors made without a dtype, give `dtype` instead."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)
     try:
-        with _AtLeast(dtype):
-            yield
+        with Widening(dtype, lower) as widening:
+            yield widening
     finally:
         torch.set_default_dtype(before)
 
 
+class TensorFloat32(torch_private.DispatchMode):
+    """Matrix products drop the last 13 bits of float32 operands, as tensor cores do, on any device.
+
+    It works below autograd so that the products of the backward pass do so too.
+    """
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        factors = _FACTORS.get(func.overloadpacket.__name__, ())
+        args = [_as_tf32(value) if at in factors else value for at, value in enumerate(args)]
+        return func(*args, **(kwargs or {}))
+
+
+_FACTORS = {
+    **dict.fromkeys(("mm", "bmm", "mv", "convolution"), (0, 1)),
+    **dict.fromkeys(("addmm", "baddbmm"), (1, 2)),
+    "convolution_backward": (0, 1, 2),
+}
+
+
+def _as_tf32(tensor: Tensor) -> Tensor:
+    if tensor.dtype != torch.float32 or tensor.layout != torch.strided:
+        return tensor
+    return (tensor.view(torch.int32) & _TF32_BITS).view(torch.float32)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_host = "can't allocate memory" in str(error)
+    return on_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def is_fp8(dtype: torch.dtype | None) -> bool:
+    return dtype is not None and dtype.is_floating_point and dtype.itemsize == 1
+
+
 def cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
-    """A detached copy, in `dtype` if it holds floats. Always a copy: gradients must not add up."""
-    if dtype is None or not (tensor.is_floating_point() or tensor.is_complex()):
+    """A detached copy, in `dtype` if it holds floats. Always a copy: gradients must not add up.
+
+    fp8 values stay as they are. Like integers they are exact, and what takes them takes no other.
+    """
+    inexact = (tensor.is_floating_point() and not is_fp8(tensor.dtype)) or tensor.is_complex()
+    if dtype is None or not inexact:
         return tensor.detach().clone()
     if tensor.is_complex():
         dtype = torch.complex128 if dtype == torch.float64 else tensor.dtype

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
@@ -16,17 +17,25 @@ from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
 from parcheck.observation import Inputs, Observation, by_name
 from parcheck.oracle import guards
+from parcheck.oracle.precision import is_fp8
+from parcheck.oracle.replay.randomness import DrawFinder
 from parcheck.oracle.runs import Oracle, Run, Weights, as_tensor
+from parcheck.recordings import Recording
 
 # How often the oracle runs on jittered values for a second opinion, and how many of those runs get
 # a truth of their own, which tells rounding apart from the effect of the jitter.
 JITTERED_RUNS, JITTERED_TRUTHS = 8, 4
+
+# The relative distance within which an activation is the oracle's but for rounding. Past it the
+# matcher looks further, so these decide about time and not about verdicts.
+_CLOSE_IN_16_BITS, _CLOSE = 0.03, 1e-3
 
 Tensors = Mapping[Subject, Tensor]
 
 
 @dataclass
 class Reference:
+    oracle: Oracle  # with the draws that the ranks made
     baselines: dict[Subject, Baseline]
     dtypes: Collection[torch.dtype]  # of the oracle's inputs and weights
     unused: Collection[str] = ()  # the parameters that get no gradient
@@ -44,54 +53,115 @@ class Reference:
 
 def probe(
     oracle: Oracle, inputs: Inputs, with_backward: bool, weights: Weights | None = None
-) -> Any:
-    """What the oracle returns. A misuse is refused here, before the ranks run."""
-    first = oracle.rounded(inputs.values, inputs.totals(exact=False), weights)
+) -> Run:
+    """A first forward pass, to refuse a misuse and to learn what the ranks have to record."""
+
+    def start(oracle: Oracle) -> Run:
+        return oracle.rounded(inputs.values, inputs.totals(exact=False), weights)
+
+    first = None
+    with suppress(guards.HiddenDraw):
+        first = start(oracle)
+    if first is None or first.playback.generators.reseeded:
+        playback = oracle.replay.draws_only()
+        with DrawFinder(playback.names) as finder, suppress(guards.HiddenDraw):
+            start(replace(oracle, follow=lambda: playback))
+        if finder.found:
+            raise guards.HiddenDraw(finder.found)
+        first = first or start(oracle)
     if with_backward:
         first.refuse_hidden()
-    return first.backward({}).outputs
+    return first.backward({})
+
+
+def probe_again(oracle: Oracle, inputs: Inputs, recordings: Sequence[Recording]) -> Run:
+    """With the ranks' draws and choices, on which the shapes of the outputs may depend."""
+
+    def start(oracle: Oracle, exact: bool) -> Run:
+        return (oracle.exact if exact else oracle.rounded)(inputs.values, inputs.totals(exact))
+
+    return _settled(oracle, inputs, start, recordings)[1].backward({})
 
 
 def moving_parameters(oracle: Oracle, inputs: Inputs) -> list[str]:
     """The frozen parameters that a pass changes, as it does a moving average."""
     frozen = [name for name, weight in oracle.parameters.items() if not weight.requires_grad]
-    first = replace(oracle, moving=frozen).rounded(inputs.values, inputs.totals(exact=False))
-    return [name for name in first.backward({}).buffers if name in frozen]
+    return [
+        name
+        for name in probe(replace(oracle, moving=frozen), inputs, False).buffers
+        if name in frozen
+    ]
 
 
 def reference(oracle: Oracle, observation: Observation, probed: Any = None) -> Reference:
-    """The truth and the noise of a pass, at the weights that the ranks had.
+    """The truth and the noise of a pass, at the ranks' weights and with their draws and choices.
 
     `probed` is what the oracle returned in an earlier run of the same pass.
     """
     weights = weights_of(oracle, observation)
 
-    def results(jitter_seed: int | None, exact: bool) -> Tensors:
-        return results_of(run(oracle, observation, exact, {}, weights, jitter_seed), observation)
+    def whole(oracle: Oracle, exact: bool, jitter_seed: int | None = None) -> Run:
+        return run(oracle, observation, exact, {}, weights, jitter_seed)
 
     def forward(exact: bool) -> Any:
         return run(oracle, replace(observation, upstream={}), exact, {}, weights).outputs
 
-    first = run(oracle, observation, False, {}, weights)
+    inputs, recordings = observation.inputs, observation.recordings
+    replayed, first, exact = _settled(oracle, inputs, whole, recordings, observation.step or 0)
     if probed is not None:
-        guards.require_repeatable(probed, first.outputs, lambda: forward(True))
-    sample, unused, carried = results_of(first, observation), first.unused, first.attributes
-    del first
-    exact = run(oracle, observation, True, {}, weights)
+        again = forward(False) if recordings else first.outputs
+        guards.require_repeatable(probed, again, lambda: forward(True))
+    sample = results_of(first, observation)
     # A change that the test's dtype rounds away is one that the ranks need not make either.
     truth = {
         subject: t for subject, t in results_of(exact, observation).items() if subject in sample
     }
-    terms = len(observation.grid) * observation.microbatches
-    given = [*observation.inputs.tensors.values(), *oracle.parameters.values()]
+    following = replace(replayed, follow=replayed.replay.following)
+    found = baselines(
+        truth,
+        sample,
+        lambda seed, exact: results_of(whole(following, exact, seed), observation),
+        len(observation.grid) * observation.microbatches,
+        oracle.compute_dtype,
+    )
+    # An fp8 result is a choice that was replayed, so one of its roundings is no allowance.
+    for baseline in found.values():
+        if is_fp8(baseline.dtype) and not oracle.replay.free:
+            baseline.dtype = oracle.ladder.own or torch.float32
     return Reference(
-        baselines(truth, sample, results, terms, oracle.compute_dtype),
-        {tensor.dtype for tensor in given},
-        unused,
+        replayed,
+        found,
+        _dtypes(oracle, inputs),
+        first.unused,
         oracle.ties,
-        carried=(carried, exact.attributes),
+        carried=(first.attributes, exact.attributes),
         coarsest=cache(lambda: coarsest(*guards.dtypes_made(lambda: forward(False)))),
     )
+
+
+def _settled(
+    oracle: Oracle,
+    inputs: Inputs,
+    start: Callable[[Oracle, bool], Run],
+    recordings: Sequence[Recording],
+    step: int = 0,
+) -> tuple[Oracle, Run, Run]:
+    """The oracle with a replay of these recordings, and then its noise run and its truth."""
+    own = oracle.ladder.own = coarsest(oracle.compute_dtype, *_dtypes(oracle, inputs))
+    close = (
+        _CLOSE if own is not None and own.itemsize > 2 and not oracle.tf32 else _CLOSE_IN_16_BITS
+    )
+    replay = oracle.replay.of(recordings, close, step)
+    oracle = replace(oracle, replay=replay)
+    return oracle, *replay.settle(
+        lambda follow: start(replace(oracle, follow=follow), False),
+        lambda follow: oracle.ladder.descend(lambda: start(replace(oracle, follow=follow), True)),
+    )
+
+
+def _dtypes(oracle: Oracle, inputs: Inputs) -> set[torch.dtype]:
+    given = [*inputs.tensors.values(), *oracle.parameters.values()]
+    return {tensor.dtype for tensor in given if not is_fp8(tensor.dtype)}
 
 
 def baselines(
@@ -115,6 +185,7 @@ def baselines(
     for subject, exact in truth.items():
         dtype = coarsest(sample[subject].dtype)
         dtype = dtype and coarsest(dtype, compute_dtype)
+        exact = exact.double() if is_fp8(exact.dtype) else exact
         found[subject] = Baseline(exact, dtype, terms, resample=resample)
         found[subject].observe(sample[subject])
     return found

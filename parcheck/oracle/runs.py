@@ -18,11 +18,16 @@ from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
-from parcheck.oracle import guards, state
+from parcheck.oracle import fused, guards, rungs, state
+from parcheck.oracle.alone import alone
+from parcheck.oracle.interception import Interception
 from parcheck.oracle.names import parameters, unwrapped
-from parcheck.oracle.precision import at_least, cast, jitter
+from parcheck.oracle.precision import TensorFloat32, at_least, cast, is_fp8, jitter
+from parcheck.oracle.replay import Replay
+from parcheck.oracle.replay.playback import Maker
 
 Weights = Mapping[str, Tensor]
+ComputeDtype = Any  # a torch dtype, "tf32" or None; an Oracle turns it into two fields
 Truth = torch.dtype | Callable[..., Any] | None
 
 
@@ -82,19 +87,40 @@ class Oracle:
     # that the last sample and the last truth left.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     carried: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
+    tf32: bool = False  # whether the noise is that of float32 matmuls on tensor cores
+    ladder: rungs.Ladder = field(default_factory=rungs.Ladder)
+    replay: Replay = field(default_factory=Replay)
+    follow: Maker | None = None  # what a run takes from the replay; by default only its draws
 
     def __post_init__(self) -> None:
         if not callable(self.target):
             raise UsageError(f"the oracle must be a function or a module, not {self.target!r}")
         if not (self.truth is None or isinstance(self.truth, torch.dtype) or callable(self.truth)):
             raise UsageError(f"truth= takes a function, a module or a dtype, not {self.truth!r}")
-        if not (self.compute_dtype is None or isinstance(self.compute_dtype, torch.dtype)):
-            raise UsageError(f"compute_dtype= takes a torch dtype, not {self.compute_dtype!r}")
+        self._read_compute_dtype()
+        if self.truth is not None:
+            self.ladder.is_declared = True
+            self.ladder.dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
         self.parameters = {n: w for n, w in parameters(self.target).items() if n not in self.moving}
         self.buffer_names = list(state.buffers(self.target, self.moving))
         missing = self.parameters.keys() - parameters(self.truth).keys()
         if callable(self.truth) and missing:
             raise UsageError(f"truth= must be a module with the oracle's parameter {min(missing)}")
+
+    def _read_compute_dtype(self) -> None:
+        given: Any = self.compute_dtype
+        if isinstance(given, str) and given.strip().lower() == "tf32":
+            self.compute_dtype, self.tf32 = None, True
+        elif not (given is None or (isinstance(given, torch.dtype) and given.is_floating_point)):
+            raise UsageError(
+                f'compute_dtype= takes a torch dtype of floats or "tf32", not {given!r}'
+            )
+        elif is_fp8(given):
+            raise UsageError(
+                f"compute_dtype={given} would allow errors of 12% and more, and so pass most bugs. "
+                "Write the scaling and the casts to fp8 into the oracle, whose roundings then "
+                "follow the ranks', and give the dtype around them as compute_dtype="
+            )
 
     def aliases(self, name: str) -> list[str]:
         """Every name of this parameter: a tied one has several."""
@@ -115,7 +141,8 @@ class Oracle:
         jitter_seed: int | None = None,
     ) -> Run:
         """The truth. `values` stand in for the input tensors at their paths."""
-        dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
+        if (dtype := self.ladder.dtype) is None:
+            return self.rounded(inputs, values, weights, jitter_seed)
         target = self.truth if callable(self.truth) else self.target
         run = Run(self, dtype, wide=True, jitter_seed=jitter_seed)
         start = {**self.carried[1], **self.buffers}
@@ -157,6 +184,7 @@ class Run:
     ):
         self._oracle, self._dtype, self._wide = oracle, dtype, wide
         self._jitter = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
+        self.playback = (oracle.follow or oracle.replay.draws_only)()
         self.outputs: Any = None
         self.input_gradients: dict[Path, Tensor] = {}
         self.gradients: dict[str, Tensor] = {}
@@ -173,6 +201,8 @@ class Run:
 
     def forward(self, module: Any, inputs: Any, values: Mapping[Path, Tensor]) -> Run:
         self._module, self._parameters = module, parameters(module)
+        if isinstance(module, nn.Module):
+            self.playback.names.update({id(each): name for name, each in module.named_modules()})
         inputs = state.copy_objects(inputs, self.prepare)
         with torch.enable_grad():
             inputs, self._leaves = with_leaves(
@@ -215,23 +245,29 @@ class Run:
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
+        oracle, generators = self._oracle, self.playback.generators
+        wide = self._dtype if self._wide else None
         try:
             with ExitStack() as stack:
-                stack.enter_context(self._oracle.guard())
-                stack.enter_context(guards.no_randomness())
-                if self._wide and self._dtype is not None:
-                    stack.enter_context(at_least(self._dtype))
+                for each in (oracle.guard(), guards.no_randomness(), generators.borrowed()):
+                    stack.enter_context(each)
+                stack.enter_context(alone())
+                stack.enter_context(fused.uncompiled())
+                if wide is not None:
+                    widening = stack.enter_context(at_least(wide, oracle.ladder.lower))
+                    widening.narrowed = oracle.ladder.narrowed
+                elif oracle.tf32:
+                    stack.enter_context(TensorFloat32())
+                stack.enter_context(
+                    Interception(self.playback.handlers(fused.substitutes(wide, oracle.tf32)))
+                )
                 yield
         except UsageError:
             raise
         except Exception as error:
-            hint = (
-                f" when run in {self._dtype} for the truth. If it cannot be, pass "
-                "truth=torch.float32, or a function or module that can"
-            )
-            raise UsageError(
-                f"the oracle raised {type(error).__name__}: {error}{hint if self._wide else ''}"
-            ) from error
+            raise rungs.refusal(error, wide) from error
+        if generators.moved:
+            raise guards.HiddenDraw()
 
 
 def _gradient(leaf: Tensor) -> Tensor:

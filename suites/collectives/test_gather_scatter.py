@@ -1,5 +1,7 @@
 """The autograd collectives. Each only changes a tensor's layout, so every oracle is a copy."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -69,6 +71,24 @@ def with_gaps(x):
 @pytest.mark.parametrize("name", CUTTING + SUMMING)
 def test_not_contiguous(ctx, name):
     check_collective(name, ctx.randn(24, 48), view=with_gaps)
+
+
+def test_gradient_penalty(ctx):
+    """The gradient of a gradient passes through every collective, in both directions."""
+
+    def through_all(x):
+        x = kernels.all_to_all(kernels.split(x, 0).sin(), 1, 0)
+        x = kernels.reduce_scatter(kernels.all_gather(x, 1).sin(), 0) / ctx.world
+        return kernels.all_reduce(kernels.copy(kernels.gather(x, 0)).sin()) / ctx.world
+
+    def slope(function, x):
+        return torch.autograd.grad(function(x).square().sum(), x, create_graph=True)[0]
+
+    check(
+        partial(slope, through_all),
+        partial(slope, lambda x: x.sin().sin().sin()),
+        ctx.randn(24, 24),
+    )
 
 
 @pytest.fixture(scope="module")

@@ -8,30 +8,29 @@ transformers = need("transformers", "'transformers>=5'")
 GPT2, Llama = transformers.GPT2LMHeadModel, transformers.LlamaForCausalLM
 Mixtral = transformers.MixtralForCausalLM
 
-COMMON = {"vocab_size": VOCABULARY, "initializer_range": 0.1, "use_cache": False}
+# With weights of this size the attention scores differ by about 1, so that attention matters.
+WIDTH = 32
+COMMON = {"vocab_size": VOCABULARY, "initializer_range": WIDTH**-0.5}
 DECODER = {
-    "hidden_size": 32,
+    "hidden_size": WIDTH,
     "intermediate_size": 48,
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-NO_DROPOUT = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}
 
 
 def llama(ctx, **options):
     return placed(ctx, Llama(Llama.config_class(**COMMON, **DECODER, **options)))
 
 
-def mixtral(ctx, **options):
-    model = Mixtral(Mixtral.config_class(**COMMON, **DECODER, num_local_experts=4, **options))
-    model.set_experts_implementation("eager")  # the grouped matmul has no float64
-    return placed(ctx, model)
+def mixtral(ctx):
+    return placed(ctx, Mixtral(Mixtral.config_class(**COMMON, **DECODER, num_local_experts=4)))
 
 
 def gpt2(ctx):
-    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 16}
-    config = GPT2.config_class(**COMMON, **sizes, **NO_DROPOUT, bos_token_id=0, eos_token_id=0)
+    sizes = {"n_embd": WIDTH, "n_layer": 2, "n_head": 4, "n_positions": 16}
+    config = GPT2.config_class(**COMMON, **sizes, bos_token_id=0, eos_token_id=0)
     return placed(ctx, GPT2(config))
 
 
@@ -43,7 +42,7 @@ def distilgpt2(ctx):
         folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
     except Exception as error:  # each HTTP library has its own errors
         pytest.skip(f"cannot download distilbert/distilgpt2: {error!r:.200}")
-    model = GPT2.from_pretrained(folder, use_cache=False, **NO_DROPOUT)
+    model = GPT2.from_pretrained(folder)
     return model.to(ctx.device, ctx.dtype)
 
 

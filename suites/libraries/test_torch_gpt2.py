@@ -27,6 +27,7 @@ def train_with_zero_redundancy(model, oracle, batches):
 def test_gpt2(ctx):
     oracle = gpt2(ctx)
     model = DDP(deepcopy(oracle))
+    torch.manual_seed(ctx.rank)  # each rank's dropout is its own
     check(model, oracle, (tokens(ctx),), call=logits, **ROWS)
     train_with_zero_redundancy(model, oracle, three_batches(ctx))
 

@@ -10,7 +10,7 @@ from library_case import ADAMW, DTYPES, three_batches, tokens
 from llama_plans import fsdp, tensor_parallel
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from parcheck import Shard, check, check_training, dist_test
+from parcheck import Mismatch, Shard, check, check_training, dist_test
 
 TRAINING = {"loss": next_token_loss, "optimizer": ADAMW}
 ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0), "grad_average": True}
@@ -23,6 +23,17 @@ def test_llama_tensor_parallel(ctx, sequence_parallel):
     model = tensor_parallel(oracle, ctx.mesh, sequence_parallel)
     check(model, oracle, (tokens(ctx),), call=logits)
     check_training(model, oracle, three_batches(ctx), **TRAINING)
+
+
+@dist_test(world=2, dtype="bfloat16")
+def test_attention_matters_to_this_llama(ctx):
+    """With the default initialization a doubled softmax scale would be lost in the rounding."""
+    oracle = llama(ctx)
+    model = deepcopy(oracle)
+    for layer in model.model.layers:
+        layer.self_attn.scaling *= 1.2
+    with pytest.raises(Mismatch):
+        check(model, oracle, (tokens(ctx),), call=logits, backward=False)
 
 
 @dist_test(world=2, dtype=DTYPES)
@@ -56,8 +67,7 @@ def test_llama_fsdp_and_tensor_parallel(ctx):
 
 @dist_test(world=2, dtype=DTYPES)
 def test_mixtral_fsdp(ctx):
-    # In 16 bits a rounding can change which experts a token picks, so there it picks all four.
-    oracle = mixtral(ctx, num_experts_per_tok=2 if ctx.dtype == torch.float32 else 4)
+    oracle = mixtral(ctx)
     model = fsdp(deepcopy(oracle), ctx.mesh)
     check(model, oracle, (tokens(ctx),), call=logits, **ROWS)
     check_training(model, oracle, three_batches(ctx), input_layouts=Shard(0), **TRAINING)

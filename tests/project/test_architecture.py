@@ -13,7 +13,8 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "parcheck").rglob("*.py"))
 LAYERS = """
     __main__ cli catalogue plugin report launch adapters checks explore goldens diagnose watch
-    oracle observation judge layouts channel torch_private codec results streams errors kernels
+    oracle observation recordings judge layouts channel torch_private codec results streams
+    errors kernels
 """.split()  # noqa: SIM905
 NEVER = {"report": "torch", "launch": "pytest", "codec": "torch", "results": "torch"}
 MAY_USE_PRIVATE = {

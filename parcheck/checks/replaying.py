@@ -1,0 +1,169 @@
+"""Replay in a check: record on the ranks, judge by it on the root, and fall back where it fails."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from parcheck.checks.group import Group
+from parcheck.checks.transfer import digest
+from parcheck.errors import UsageError
+from parcheck.judge.case import Subject, dtype_name
+from parcheck.judge.outcome import Outcome
+from parcheck.oracle.reference import Reference
+from parcheck.oracle.replay import Deviation, Recorder, Replay
+from parcheck.oracle.replay.deviations import Unmatched
+from parcheck.recordings import Event, Recording
+from parcheck.results import Evidence
+
+DRAWS = Subject("draw", "random draws")
+_CAUSES = {"draw": "wrong-draw", "replicas": "replicas-differ"}
+
+
+class Replaying:
+    """Every rank calls the methods that are not the root's. A plain oracle costs no recording."""
+
+    def __init__(self) -> None:
+        self.is_needed = False  # the root finds that out, and `begin` tells the others
+        self.warnings: list[str] = []  # on the root
+        self._dropout, self._unmatched = True, ""
+        self._recorder = self._last = Recorder(dist.get_rank())
+
+    def begin(self, group: Group) -> None:
+        self.is_needed = group.channel.broadcast(self.is_needed)
+
+    def listening(self) -> AbstractContextManager[Any]:
+        """Around each part of the parallel side's pass."""
+        return self._recorder.listening() if self.is_needed else nullcontext()
+
+    @property
+    def drew(self) -> bool:
+        """Whether this rank made any draw in the last pass."""
+        return self._last.drawn > 0
+
+    def as_before(self) -> AbstractContextManager[Any]:
+        """Around a rerun of the last forward pass, so that it draws the same."""
+        return self._last.repeating()
+
+    def gather(self, group: Group, last: bool = True) -> list[Recording]:
+        """What every rank has recorded so far, on the root. After the `last` a new pass begins."""
+        own, channel = self._recorder.recording, group.channel
+        if not self.is_needed:
+            return []
+        if last:
+            self._last, self._recorder = self._recorder, Recorder(own.rank, self._dropout)
+            self._last.recording = Recording()
+        if any(event.values.is_cuda for event in own.events):
+            torch.cuda.synchronize()  # they were copied on whichever stream made them
+        tensors: dict[str, torch.Tensor] = {}
+        described = [_outline(event, tensors) for event in own.events]
+        outlines = channel.gather([own.rank, own.drew_unseen, described])
+        senders: dict[str, list[Any]] = {}  # replicas' tensors travel once
+        for member, (_, _, events) in enumerate(outlines):
+            for key, shape, dtype in (tensor for event in events for tensor in event[:2]):
+                senders.setdefault(key, [member, shape, dtype])
+        for key, (member, shape, dtype) in channel.broadcast(senders).items():
+            if member and group.is_root:
+                tensors[key] = channel.receive_tensor(shape, getattr(torch, dtype), member)
+            elif member and member == group.me:
+                channel.send_tensor(tensors[key], 0)
+        return [
+            Recording(rank, [_event(outline, tensors) for outline in events], drew_unseen)
+            for rank, drew_unseen, events in outlines
+        ]
+
+    def judge(
+        self,
+        refer: Callable[[bool, bool], Reference],
+        compare: Callable[[Reference], list[Outcome]],
+    ) -> tuple[Reference, list[Outcome]]:
+        """On the root. There are no outcomes if the pass has to be made again without dropout.
+
+        `refer` takes the `dropout` and `free` of a Replay.
+        """
+        found = refer(self._dropout, False)
+        replay = found.oracle.replay
+        if obstacle := replay.obstacle(failed=False):
+            list(found.updates)  # the oracle's optimizer must not miss a step
+            return found, self._fall_back(obstacle, replay)
+        outcomes = compare(found)
+        failed = {o.record.name for o in outcomes if o.failed and o.record.kind != "update"}
+        if failed and (obstacle := replay.obstacle(failed=True)):
+            list(found.updates)
+            return found, self._fall_back(obstacle, replay)
+        deviations = [each for each in replay.deviations if each.kind != "sign"]
+        if failed and replay.unmatched_choices and not deviations:
+            lenient = refer(self._dropout, True)
+            again = compare(lenient)
+            if not any(outcome.failed and outcome.record.name in failed for outcome in again):
+                note = _unmatched_choice(replay.unmatched_choices[0])
+                found, outcomes = lenient, [_weak(o, note, failed) for o in again]
+        self.warnings = self.warnings or replay.pool.warnings
+        if deviations and deviations[0].kind in _CAUSES:
+            outcomes = _blamed(outcomes, deviations[0])
+        if self._unmatched and not any(outcome.failed for outcome in outcomes):
+            outcomes.append(Outcome.noted(DRAWS, "weak", self._unmatched))
+        return found, outcomes
+
+    def must_repeat(self, group: Group) -> bool:
+        """Whether the last pass could not be judged. Dropout is then off from here on."""
+        if not (self.is_needed and self._dropout):
+            return False
+        self._dropout = not group.channel.broadcast(bool(self._unmatched))
+        self._recorder = Recorder(self._recorder.recording.rank, self._dropout)
+        return not self._dropout
+
+    def _fall_back(self, obstacle: Unmatched, replay: Replay) -> list[Outcome]:
+        words = f"{obstacle} matches no draw of the ranks by its values"
+        if not obstacle.is_dropout or replay.drew_unseen or not self.is_needed:
+            raise UsageError(
+                f"{words}, so the two sides cannot be compared. Draw with the same function of "
+                "torch on both sides, outside compiled code and custom kernels; or set dropout to "
+                "0, call .eval(), or pass the random values in as inputs"
+            )
+        self._unmatched = (
+            f"{words}, so the check was made with dropout off on both sides, and dropout itself is "
+            "unchecked. Apply it to the same values on both sides, or set it to 0."
+        )
+        return []
+
+
+def _unmatched_choice(call: Unmatched) -> str:
+    return (
+        f"{call} matches nothing on the ranks by its values, so the result passes only with the "
+        "oracle's own flips counted as noise, which hides bugs. Make the choice with the same "
+        "function of torch on both sides, outside compiled code, or test in float32."
+    )
+
+
+def _weak(outcome: Outcome, note: str, names: set[str]) -> Outcome:
+    if outcome.record.name not in names or outcome.record.verdict != "pass":
+        return outcome
+    return outcome.with_verdict("weak", note)
+
+
+def _blamed(outcomes: list[Outcome], deviation: Deviation) -> list[Outcome]:
+    if deviation.decisive and not any(outcome.failed for outcome in outcomes):
+        outcomes = [Outcome.noted(DRAWS, "fail"), *outcomes]
+    blamed = [outcome.because(_CAUSES[deviation.kind], deviation.words) for outcome in outcomes]
+    for record in (outcome.record for outcome in blamed if outcome.failed):
+        site = deviation.site
+        record.evidence = Evidence(deviation.words, first_module=site.module, line=site.line)
+    return blamed
+
+
+def _outline(event: Event, tensors: dict[str, torch.Tensor]) -> list[Any]:
+    """For JSON, with its tensors put into `tensors` by their digests."""
+    own = [(digest(tensor), tensor) for tensor in (event.values, event.outcome)]
+    tensors.update(own)
+    named = [[key, tensor.shape, dtype_name(tensor.dtype)] for key, tensor in own]
+    return [*named, event.kind, event.line, event.is_draw, event.rate, event.recomputed]
+
+
+def _event(outline: list[Any], tensors: dict[str, torch.Tensor]) -> Event:
+    values, outcome, kind, *rest = outline
+    return Event(kind, tensors[values[0]], tensors[outcome[0]], *rest)

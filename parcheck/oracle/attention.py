@@ -1,0 +1,114 @@
+"""Attention from its definition, a block of queries at a time, in memory that is linear in length.
+
+In float64 it is the truth. In 16 bits it rounds where a fused kernel does, and gives the noise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from parcheck.oracle.interception import without_autocast
+
+# How many scores exist at once. A GPU needs large blocks to be busy, and a CPU likes its cache.
+SCORES_AT_ONCE = {"cuda": 1 << 27, "cpu": 1 << 22}
+
+
+@dataclass(frozen=True)
+class Block:
+    """Some queries of (batch, heads, queries)."""
+
+    batch: slice
+    heads: slice
+    rows: slice
+
+    def of(self, tensor: Tensor, columns: int) -> Tensor:
+        """This block's part of a tensor that broadcasts to (batch, heads, queries, keys)."""
+        parts = (self.batch, self.heads, self.rows, slice(columns))
+        sized = zip(parts, tensor.shape, strict=True)
+        return tensor[tuple(part if size > 1 else slice(None) for part, size in sized)]
+
+
+Modify = Callable[[Tensor, Block], Tensor]
+
+
+@dataclass
+class Attention:
+    scale: float
+    causal: bool = False
+    on_scores: Modify | None = None  # masks and biases
+    on_weights: Modify | None = None  # dropout
+    statistics: bool = False  # whether to return each query's log-sum-exp and largest score too
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        """All are (batch, heads, length, head). Query heads may share key heads."""
+        batch, heads, length, _ = query.shape
+        key, value = (_with_heads(t, heads).expand(batch, -1, -1, -1) for t in (key, value))
+        rows = max(1, scores_at_once(query) // max(1, key.size(2)))
+        if batch * heads * length <= rows:
+            everything = Block(slice(0, batch), slice(0, heads), slice(0, length))
+            return self._attend(everything, query, key, value)
+
+        # Split, not sliced: the backward pass of each slice would fill a whole tensor with zeros.
+        together = max(1, rows // length)
+        groups = product(range(batch), range(0, heads, together))
+        splits = (
+            [h for b in t.split(1) for h in b.split(together, 1)] for t in (query, key, value)
+        )
+        results = []
+        for (b, h), queries, keys, values in zip(groups, *splits, strict=True):
+            parts = []
+            for start, own in zip(range(0, length, rows), queries.split(rows, 2), strict=True):
+                block = Block(
+                    slice(b, b + 1), slice(h, h + own.size(1)), slice(start, start + own.size(2))
+                )
+                attend = partial(self._attend, block)
+                parts.append(checkpoint(attend, own, keys, values, use_reentrant=False))
+            results.append([torch.cat(each, 2) for each in zip(*parts, strict=True)])
+        joined = (torch.cat(each, 1)[0] for each in zip(*results, strict=True))
+        return [each.unflatten(0, (batch, heads)) for each in joined]
+
+    @without_autocast()
+    def _attend(self, block: Block, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
+        working = torch.promote_types(query.dtype, torch.float32)
+        if self.causal:
+            key, value = key[:, :, : block.rows.stop], value[:, :, : block.rows.stop]
+        scores = (query.to(working) * self.scale) @ key.to(working).mT
+        if self.causal:
+            # Unseen by autograd, which gives a score of -inf no gradient anyway.
+            diagonal = scores.detach()[..., block.rows.start :]
+            future = diagonal.new_ones(diagonal.shape[2:], dtype=torch.bool).triu(1)
+            diagonal.masked_fill_(future, -torch.inf)
+        unseeing = None
+        if self.on_scores is not None:
+            scores = self.on_scores(scores, block)
+            unseeing = scores.isneginf().all(-1, keepdim=True)  # such a query gives zeros
+            scores = scores.masked_fill(unseeing, 0)
+        weights = scores.softmax(-1)
+        if self.on_weights is not None:
+            weights = self.on_weights(weights, block)
+        results = [weights.to(value.dtype) @ value]
+        if self.statistics:
+            results += [scores.logsumexp(-1, keepdim=True), scores.amax(-1, keepdim=True)]
+        if unseeing is None:
+            return results
+        empty = (0, -torch.inf, -torch.inf)
+        return [
+            each.masked_fill(unseeing, fill) for each, fill in zip(results, empty, strict=False)
+        ]
+
+
+def scores_at_once(tensor: Tensor) -> int:
+    return SCORES_AT_ONCE["cuda" if tensor.is_cuda else "cpu"]
+
+
+def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+    return (
+        tensor if tensor.size(1) == heads else tensor.repeat_interleave(heads // tensor.size(1), 1)
+    )

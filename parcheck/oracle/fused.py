@@ -1,0 +1,209 @@
+"""Substitutes for torch's fused operations, which have no float64 or need too much memory."""
+
+from __future__ import annotations
+
+import math
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import pairwise
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from parcheck import torch_private
+from parcheck.oracle.attention import Attention, Block, scores_at_once
+from parcheck.oracle.interception import Handler
+
+SDPA: Callable[..., Tensor] = F.scaled_dot_product_attention
+_ANY_BACKEND = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+
+def substitutes(wide: torch.dtype | None, tf32: bool = False) -> dict[Any, Handler]:
+    """For a run that is widened to `wide`, or for one in the oracle's own dtype."""
+    found: dict[Any, Handler] = {SDPA: _any_backend if wide else _within_memory}
+    if tf32 and not wide:  # as matmuls, which can be given TF32
+        found[SDPA] = lambda _, *args, **kwargs: attention(*args, **kwargs)
+    if flex := torch_private.flex_attention_op():
+        found[flex] = _flex_attention
+    if wide:
+        found |= dict.fromkeys(torch_private.spellings("_scaled_mm"), _scaled_mm)
+        found |= dict.fromkeys(torch_private.spellings("_grouped_mm"), _grouped_mm)
+    return found
+
+
+@contextmanager
+def uncompiled() -> Iterator[None]:
+    """A compiled oracle runs eagerly, since nothing can be widened or replayed inside a graph."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and importing it is slow
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(warnings.catch_warnings())
+            warnings.filterwarnings("ignore", "flex_attention called without torch.compile")
+        yield
+
+
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    kept: Tensor | None = None,
+) -> Tensor:
+    """As scaled_dot_product_attention, where dropout keeps the weights that `kept` marks."""
+    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(query.device.type)
+    else:
+        dtype = torch.promote_types(torch.promote_types(query.dtype, key.dtype), value.dtype)
+    if isinstance(attn_mask, torch_private.causal_bias_type()):
+        offset = key.size(-2) - query.size(-2) if attn_mask.variant.name == "LOWER_RIGHT" else 0
+        attn_mask = query.new_ones(query.size(-2), key.size(-2), dtype=torch.bool).tril(offset)
+    batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3])
+    heads = torch.broadcast_shapes(query.shape[-3:-2], () if enable_gqa else key.shape[-3:-2])
+
+    def four_dimensions(tensor: Tensor) -> Tensor:
+        tensor = tensor[(None,) * (4 - tensor.dim())]
+        return tensor.expand(*batch, -1, -1, -1).flatten(0, -4) if len(batch) > 1 else tensor
+
+    def masked(scores: Tensor, block: Block) -> Tensor:
+        assert attn_mask is not None
+        mask = block.of(four_dimensions(attn_mask), scores.size(3))
+        return scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+
+    def dropped(weights: Tensor, block: Block) -> Tensor:
+        assert kept is not None
+        return weights * block.of(four_dimensions(kept), weights.size(3)) / (1 - dropout_p)
+
+    attend = Attention(
+        query.size(-1) ** -0.5 if scale is None else scale,
+        is_causal,
+        None if attn_mask is None else masked,
+        None if kept is None else dropped,
+    )
+    query = query.expand(*batch, *heads, -1, -1)
+    out = attend(*(four_dimensions(tensor.to(dtype)) for tensor in (query, key, value)))[0]
+    return out.reshape(*query.shape[:-1], value.size(-1))
+
+
+def attention_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _any_backend(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    with sdpa_kernel(_ANY_BACKEND):
+        return _within_memory(function, *args, **kwargs)
+
+
+def _within_memory(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """torch's own attention, unless that would hold all the scores of a long sequence."""
+    given = attention_arguments(args, kwargs)
+    query, key = given["query"], given["key"]
+    is_long = not query.is_nested and query.shape[:-1].numel() * key.size(-2) > scores_at_once(
+        query
+    )
+    if not is_long or given.get("dropout_p") or torch_private.has_fused_attention(**given):
+        return function(*args, **kwargs)
+    return attention(**given)
+
+
+def _flex_attention(
+    _: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    score_mod: Callable[..., Tensor],
+    block_mask: tuple[Any, ...],
+    scale: float,
+    *unused: Any,
+) -> tuple[Tensor, ...]:
+    """The operator beneath flex_attention, which returns its statistics in base 2."""
+    *_, block_height, block_width, mask_mod = block_mask
+    blocks = math.ceil(key.size(2) / block_width)
+    partly = _listed(block_mask[2], block_mask[3], blocks)
+    wholly = _listed(block_mask[4], block_mask[5], blocks) if block_mask[4] is not None else None
+
+    def modified(scores: Tensor, block: Block) -> Tensor:
+        parts = (block.batch, block.heads, block.rows, slice(0, scores.size(3)))
+        b, h, i, j = (torch.arange(at.start, at.stop, device=scores.device) for at in parts)
+        cells = (b[:, None, None, None], h[:, None, None], i[:, None] // block_height)
+
+        def within(listed: Tensor) -> Tensor:
+            sized = zip(cells, listed.shape, strict=False)
+            return listed[(*(at % size for at, size in sized), j // block_width)]
+
+        seen = within(partly) & torch_private.for_each_score(mask_mod, b, h, i, j)
+        seen = seen if wholly is None else seen | within(wholly)
+        return torch_private.for_each_score(score_mod, scores, b, h, i, j).where(seen, -torch.inf)
+
+    if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(query.device.type)
+        query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
+    out, *statistics = Attention(scale, on_scores=modified, statistics=True)(query, key, value)
+    return out, *(each[..., 0] / math.log(2) for each in statistics)
+
+
+def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
+    """For each block of queries, which blocks of keys a BlockMask lists."""
+    in_use = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
+    listed = indices.new_zeros(*counts.shape, max(blocks, indices.size(-1)), dtype=torch.int32)
+    return listed.scatter_add(-1, indices.long() * in_use, in_use.int()) > 0
+
+
+def _scaled_mm(
+    _: Any,
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    out = _dequantized(input, scale_a) @ _dequantized(mat2, scale_b)
+    out = out if bias is None else out + bias
+    return out.to(out_dtype or input.dtype)
+
+
+def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:
+    """One scale for all, or one for each row, column or tile."""
+    if scales.numel() > 1:
+        for dim in (0, 1):
+            if 1 < scales.size(dim) < matrix.size(dim):
+                tile = 1 << (math.ceil(matrix.size(dim) / scales.size(dim)) - 1).bit_length()
+                scales = scales.repeat_interleave(tile, dim).narrow(dim, 0, matrix.size(dim))
+    return matrix.float() * scales.float()  # which the run widens
+
+
+def _grouped_mm(
+    _: Any,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`offs` ends the groups along the dimension that a 2-D operand has in place of a batch."""
+    a, b = input, mat2
+    groups = [] if offs is None else [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
+    if offs is None:
+        out = a @ b
+    elif a.dim() == b.dim():
+        out = torch.stack([a[:, group] @ b[group] for group in groups])
+    elif a.dim() == 2:
+        out = torch.cat([a[group] @ own for group, own in zip(groups, b, strict=True)])
+        out = F.pad(out, (0, 0, 0, len(a) - len(out)))
+    else:
+        out = torch.cat([own @ b[:, group] for group, own in zip(groups, a, strict=True)], 1)
+        out = F.pad(out, (0, b.size(1) - out.size(1)))
+    return out if bias is None else out + bias

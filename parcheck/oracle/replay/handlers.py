@@ -1,0 +1,56 @@
+"""From torch's functions to draws and choices, for the ranks and for the oracle alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from parcheck import torch_private
+from parcheck.oracle.interception import Handler
+from parcheck.oracle.precision import is_fp8
+from parcheck.oracle.replay import choices, draws
+
+_READERS = choices.READERS | draws.READERS
+_CASTS = set(choices.CASTS)
+
+Call = Callable[[], Any]
+
+
+class Listener:
+    """`call()` does what the code asked for, by way of the `fallback` handlers."""
+
+    def on_draw(self, draw: draws.Draw, call: Call) -> Any:
+        raise NotImplementedError
+
+    def on_choice(self, choice: choices.Choice, call: Call) -> Any:
+        raise NotImplementedError
+
+    def handlers(self, fallback: Mapping[Any, Handler]) -> dict[Any, Handler]:
+        return {**fallback, **dict.fromkeys(_READERS, partial(self._handle, fallback))}
+
+    def _handle(
+        self, fallback: Mapping[Any, Handler], function: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        __tracebackhide__ = True
+        inner = partial(fallback[function], function) if function in fallback else function
+        try:
+            with torch_private.no_torch_function():
+                operation = _READERS[function](inner, *args, **kwargs)
+        except (TypeError, IndexError, KeyError):  # a rare spelling, or an error for torch to word
+            operation = None
+        call = partial(inner, *args, **kwargs)
+        if isinstance(operation, draws.Draw):
+            return self.on_draw(operation, call)
+        if isinstance(operation, choices.Choice):
+            return self.on_choice(operation, call)
+        result = call()
+        if function in _CASTS and is_fp8(args[0].dtype) and _is_upcast(result):
+            choices.round_gradient(result, args[0].dtype)
+        return result
+
+
+def _is_upcast(result: Any) -> bool:
+    return isinstance(result, Tensor) and result.requires_grad and not is_fp8(result.dtype)

@@ -1,0 +1,203 @@
+"""On the root: the ranks' events, from which each of the oracle's calls takes its own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, MutableMapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+import xxhash
+from torch import Tensor
+
+from parcheck.channel import bytes_of
+from parcheck.oracle.matching import Match, Piece, covered, locate, paste, rows_of
+from parcheck.oracle.replay.choices import Choice, Selection
+from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
+from parcheck.oracle.replay.draws import Draw
+from parcheck.oracle.replay.operations import Operation
+from parcheck.recordings import Event, Recording
+
+_NO_CHANCE = 25.0  # minus the log of a probability that is too small to come up in any test
+
+
+@dataclass(eq=False)
+class Entry:
+    event: Event
+    rank: int
+    differs_at: Site | None = None  # where it was a replica of other values with another outcome
+
+    def __post_init__(self) -> None:
+        self.piece = Piece(self.event.values)
+        self.spent = torch.zeros(self.piece.height, dtype=torch.bool, device="cpu")
+        self.is_left = True
+
+    @cached_property
+    def digest(self) -> str:
+        outcome = self.event.outcome
+        return f"{outcome.shape}{xxhash.xxh3_128_hexdigest(bytes_of(outcome).cpu().numpy())}"  # type: ignore[arg-type]
+
+    @cached_property
+    def picks(self) -> Piece:
+        """Of a selection: which values it took."""
+        return Piece((self.event.outcome > 0).view(self.event.values.shape))
+
+    def spend(self, rows: Tensor) -> None:
+        self.spent[rows] = True
+        self.is_left = not self.spent.all()
+
+
+@dataclass
+class Offer:
+    """What the ranks did at one of the oracle's calls, in the oracle's rows."""
+
+    outcome: Tensor
+    theirs: Tensor  # their values
+    found: Tensor  # the rows for which they have anything, in a column
+
+
+Drawn = MutableMapping[str, tuple[int, str, Site]]
+"""By the digest of a mask: the rank that drew it, and the oracle's draw that it stood for."""
+
+
+class Pool:
+    def __init__(self, recordings: Sequence[Recording], close: float, drawn: Drawn):
+        self._close, self._drawn = close, drawn
+        self.deviations: list[Deviation] = []
+        self.warnings: list[str] = []
+        self.guessed: list[Unmatched] = []
+        self._by_kind: dict[str, list[Entry]] = {}
+        self._recomputed: list[Entry] = []
+        turns = []
+        for recording in recordings:
+            calls = Counter[str]()
+            for event in recording.events:
+                calls[event.kind] += not event.recomputed
+                turns.append((calls[event.kind], Entry(event, recording.rank)))
+        for _, entry in sorted(turns, key=lambda turn: turn[0]):
+            if entry.event.recomputed:
+                self._recomputed.append(entry)
+            else:
+                self._by_kind.setdefault(entry.event.kind, []).append(entry)
+
+    def for_choice(self, choice: Choice) -> Offer | None:
+        entries = self._by_kind.get(choice.kind, [])
+        if not entries:
+            return None
+        pieces = [entry.piece for entry in entries]
+        matches = locate(choice.values, pieces, self._close)
+        if not matches and isinstance(choice, Selection):
+            # Logits and their probabilities are unlike, but the same of them are picked.
+            picks = (choice.recorded() > 0).view(choice.values.shape)
+            if not picks.all():
+                matches = locate(picks, [entry.picks for entry in entries], self._close, rows=False)
+        if not matches:
+            return None
+        offer = _offer(choice, entries, matches, rows_of(choice.values).size(1))
+        if isinstance(choice, Selection):
+            offer.outcome, enough = choice.among(offer.outcome, offer.theirs)
+            offer.found &= enough[:, None]
+        return offer
+
+    def for_draw(self, draw: Draw, ticket: str, site: Site) -> Offer | None:
+        """Each draw of a rank stands for one of the oracle's, and for no second one."""
+        width = rows_of(draw.values).size(1)
+        left = [entry for entry in self._by_kind.get(draw.kind, []) if entry.is_left]
+        left = [entry for entry in left if not draw.by_row or entry.piece.width == width]
+        # A copy goes last, so that where blocks look alike it takes the place of no other draw.
+        firsts = {entry.digest: entry for entry in reversed(left)}
+        entries = sorted(left, key=lambda entry: firsts[entry.digest].rank != entry.rank)
+        matches = locate(draw.values, [entry.piece for entry in entries], self._close)
+        placed = [(entries[match.piece], match) for match in matches if not match.replica]
+        if not placed or any(entry.spent[match.taken].any() for entry, match in placed):
+            return None
+        columns = rows_of(placed[0][0].event.outcome).size(1) if draw.by_row else width
+        offer = _offer(draw, entries, matches, columns)
+        if not offer.found.all():
+            return None
+        for entry, match in placed:
+            entry.spend(match.taken)
+            self._check_rate(draw, entry, site)
+            self._check_fresh(draw, entry, ticket, site)
+        self._spend_replicas(placed, [(entries[m.piece], m) for m in matches if m.replica], site)
+        loose = draw.is_dropout and any(match.distance > self._close for _, match in placed)
+        if loose or any(match.ambiguous for _, match in placed):
+            self.guessed.append(Unmatched(draw.kind, site, draw.is_dropout))
+        return offer
+
+    def _spend_replicas(
+        self, placed: list[tuple[Entry, Match]], copies: list[tuple[Entry, Match]], site: Site
+    ) -> None:
+        """One from each other rank: any more are for later calls on the same values."""
+        for first, place in placed:
+            ranks = {first.rank}
+            for entry, match in copies:
+                if entry.rank in ranks or match.column != place.column:
+                    continue
+                if match.rows.equal(place.rows):
+                    ranks.add(entry.rank)
+                    if entry.digest == first.digest:
+                        entry.spend(match.taken)
+                    else:
+                        entry.differs_at = site
+
+    def _check_rate(self, draw: Draw, entry: Entry, site: Site) -> None:
+        if abs(entry.event.rate - draw.rate) > 1e-6:
+            words = (
+                f"rank {entry.rank} drops {entry.event.rate:g} of the values, where the oracle's "
+                f"dropout {site} drops {draw.rate:g}."
+            )
+            self.deviations.append(_at(entry, site, words, decisive=True))
+
+    def _check_fresh(self, draw: Draw, entry: Entry, ticket: str, site: Site) -> None:
+        if entry.is_left or draw.surprise(entry.event.outcome) < _NO_CHANCE:
+            return
+        own = f"{entry.rank}/{entry.digest}"
+        _, earlier_ticket, earlier = self._drawn.setdefault(own, (entry.rank, ticket, site))
+        rank = self._drawn.setdefault(entry.digest, (entry.rank, ticket, site))[0]
+        if earlier_ticket != ticket:
+            words = (
+                f"rank {entry.rank} draws the same numbers for the {draw.kind} {site} as it did "
+                f"before {earlier}, where the oracle draws new ones. Is a generator seeded again, "
+                "or restored and never advanced?"
+            )
+            self.deviations.append(_at(entry, site, words, decisive=True))
+        elif rank != entry.rank and not self.warnings:
+            self.warnings.append(
+                f"ranks {rank} and {entry.rank} draw the same numbers for different values in the "
+                f"{draw.kind} {site}, where one device would not. Seed them differently."
+            )
+
+    def draws_left(self) -> list[Entry]:
+        """Those that no call of the oracle has taken."""
+        entries = (entry for entries in self._by_kind.values() for entry in entries)
+        return [entry for entry in entries if entry.event.is_draw and entry.is_left]
+
+    def redrawn(self) -> Iterator[Deviation]:
+        for entry in self._recomputed:
+            firsts = [e for e in self._by_kind.get(entry.event.kind, []) if e.rank == entry.rank]
+            if firsts and all(first.digest != entry.digest for first in firsts):
+                words = (
+                    f"the {entry.event.kind} at {entry.event.line} draws new numbers when it is "
+                    "recomputed, so the gradients are those of another forward pass. Save and "
+                    "restore the generators (preserve_rng_state=True)."
+                )
+                yield _at(entry, Site(), words)
+
+
+def _at(entry: Entry, site: Site, words: str, decisive: bool = False) -> Deviation:
+    """With the rank's line, as that is the code to mend."""
+    return Deviation("draw", words, Site(entry.event.line, site.module), decisive)
+
+
+def _offer(call: Operation, entries: list[Entry], matches: list[Match], columns: int) -> Offer:
+    rows, first = rows_of(call.values), entries[matches[0].piece].event
+    outcome = torch.zeros(len(rows), columns, dtype=first.outcome.dtype, device=rows.device)
+    theirs = rows.to(first.values.dtype, copy=True)
+    found = covered(rows, [entry.piece for entry in entries], matches)
+    return Offer(
+        paste(outcome, [entry.event.outcome for entry in entries], matches),
+        paste(theirs, [entry.event.values for entry in entries], matches),
+        found.to(rows.device)[:, None],
+    )

@@ -1,0 +1,86 @@
+"""On a rank: note each draw and choice of the parallel side, and change none of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from parcheck import torch_private
+from parcheck.oracle.interception import Interception, aside
+from parcheck.oracle.replay.choices import Choice
+from parcheck.oracle.replay.deviations import Site
+from parcheck.oracle.replay.draws import Draw, random_state, set_random_state
+from parcheck.oracle.replay.handlers import Call, Listener
+from parcheck.oracle.replay.operations import Operation
+from parcheck.recordings import Event, Recording
+
+# Of one pass on one rank: a few GiB with the outcomes. Choices leave most of it to the draws,
+# without which nothing can be judged.
+MOST_DRAWN, MOST_CHOSEN = 1 << 29, 1 << 27
+
+
+class Recorder(Listener):
+    """`with recorder.listening():` around each part of a pass, and then read `recording`."""
+
+    def __init__(self, rank: int = 0, dropout: bool = True):
+        """Without `dropout` it does change something: dropout keeps everything."""
+        self.recording, self._dropout = Recording(rank), dropout
+        self.drawn = self._chosen = 0
+        self._start: list[Tensor] = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        self._expected = random_state()
+        self._start = self._start or self._expected
+        with Interception(self.handlers({})):
+            yield
+        self._note_unseen(random_state())
+
+    def repeating(self) -> AbstractContextManager[Any]:
+        """For the same draws once more. The caller restores the generators."""
+        if self.drawn:
+            set_random_state(self._start)
+        return nullcontext() if self._dropout else Recorder(dropout=False).listening()
+
+    def on_choice(self, choice: Choice, call: Call) -> Any:
+        with aside():
+            if self._chosen + choice.values.numel() <= MOST_CHOSEN:
+                self._chosen += choice.values.numel()
+                self._keep(choice, choice.recorded())
+        return call()
+
+    def on_draw(self, draw: Draw, call: Call) -> Any:
+        if draw.is_dropout and not self._dropout:
+            return draw.omit()
+        with aside():
+            before, size = random_state(), draw.size
+        result = call()
+        if self.drawn + size > MOST_DRAWN:
+            return result
+        self.drawn += size
+        with aside():
+            after = random_state()
+            set_random_state(before)
+            try:
+                self._keep(draw, draw.read(result))
+            finally:
+                set_random_state(after)
+            if not torch_private.in_backward():  # recomputation rewinds the generators
+                self._note_unseen(before)
+                self._expected = after
+        return result
+
+    def _keep(self, operation: Operation, outcome: Tensor) -> None:
+        values = operation.values.clone(memory_format=torch.contiguous_format)
+        event = Event(operation.kind, values, outcome.contiguous(), Site.here().line)
+        if isinstance(operation, Draw):
+            event.is_draw, event.rate = True, operation.rate
+            event.recomputed = torch_private.in_backward()
+        self.recording.events.append(event)
+
+    def _note_unseen(self, state: list[Tensor]) -> None:
+        self.recording.drew_unseen |= not all(map(torch.equal, state, self._expected))

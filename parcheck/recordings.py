@@ -1,0 +1,29 @@
+"""The random draws and discrete choices that a rank made in one pass: plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class Event:
+    """One draw or choice on one rank. `outcome` has a row for each row of `values`."""
+
+    kind: str
+    values: Tensor
+    outcome: Tensor
+    line: str
+    is_draw: bool = False
+    rate: float = 0.0  # of dropout
+    recomputed: bool = False  # a draw in the backward pass, which must repeat an earlier one
+
+
+@dataclass
+class Recording:
+    """One rank's pass."""
+
+    rank: int = 0
+    events: list[Event] = field(default_factory=list)
+    drew_unseen: bool = False  # random numbers were also drawn in a way that was not recorded

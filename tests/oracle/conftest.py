@@ -1,0 +1,28 @@
+import pytest
+
+from parcheck import check
+from parcheck.checks import scope
+
+
+@pytest.fixture
+def verdicts():
+    """Those of the test so far, which only rank 0 has. A weak one is expected, once it is read."""
+
+    def read():
+        made = scope.current().comparisons
+        found = {comparison.verdict for comparison in made}
+        made[:] = [comparison for comparison in made if comparison.verdict != "weak"]
+        return found
+
+    return read
+
+
+@pytest.fixture
+def passes(verdicts):
+    """A check that must pass, and not as weak."""
+
+    def strictly(*args, **options):
+        check(*args, **options)
+        assert verdicts() <= {"pass"}
+
+    return strictly

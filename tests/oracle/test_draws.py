@@ -1,0 +1,250 @@
+"""Dropout and sampling through the real checks: right code passes, and no wrong code does."""
+
+from copy import deepcopy
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from parcheck import (
+    HiddenBugWarning,
+    Mismatch,
+    Replicate,
+    Shard,
+    UsageError,
+    Zigzag,
+    check,
+    check_training,
+    randomize,
+)
+from parcheck.kernels import all_reduce
+
+pytestmark = pytest.mark.dist_test(world=2)
+
+ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+INNER = {"input_layouts": (Shard(1), Shard(0))}
+FUSED = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"]  # on a CPU, without dropout
+BACKENDS = ["MATH", *(FUSED if torch.cuda.is_available() else ())]
+SGD = partial(torch.optim.SGD, lr=0.1)
+
+
+@pytest.fixture(autouse=True)
+def seeded_alike():
+    torch.manual_seed(0)
+
+
+def apart(ctx):
+    torch.manual_seed(100 + ctx.rank)
+
+
+def drop(x):
+    return F.dropout(x, 0.2)
+
+
+def attend(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, is_causal=True)
+
+
+SAME_ON_BOTH_SIDES = {
+    "zeros": lambda x: drop(x.relu() + x - x.detach()),
+    "in place": lambda x: F.dropout(x * 2, 0.3, inplace=True),
+    "three of one tensor": lambda x: drop(x) + 2 * drop(x) * drop(x),
+    "recomputed": lambda x: checkpoint(lambda x: drop(drop(x).sin()), x, use_reentrant=False),
+    "reentrant": lambda x: checkpoint(lambda x: drop(x).sin(), x, use_reentrant=True),
+    "channels": lambda x: F.dropout1d(x, 0.5),
+    "attention": lambda x: attend(*[x[:, None]] * 3),
+    "noise": lambda x: x * torch.randn_like(x) + torch.rand_like(x),
+    "bernoulli": lambda x: x * torch.bernoulli(x.detach().sigmoid()),
+    "sampling": lambda x: torch.distributions.Categorical(logits=x).sample(),
+}
+
+
+@pytest.mark.parametrize("name", SAME_ON_BOTH_SIDES)
+def test_draws_are_replayed(ctx, passes, name):
+    apart(ctx)
+    passes(*[SAME_ON_BOTH_SIDES[name]] * 2, ctx.randn(6, 8, 24), **ROWS)
+
+
+@pytest.mark.parametrize("layout", [Shard(1), Shard(2), Zigzag(1)], ids=repr)
+def test_any_shard_of_an_activation(ctx, passes, layout):
+    apart(ctx)
+    passes(drop, drop, ctx.randn(3, 8, 24).bfloat16(), input_layouts=layout, output_layouts=layout)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_dropout_inside_each_attention_kernel(ctx, passes, backend):
+    def fused(q, k, v, **options):
+        with sdpa_kernel(getattr(SDPBackend, backend)):
+            return F.scaled_dot_product_attention(q, k, v, dropout_p=0.2, **options)
+
+    apart(ctx)
+    inputs = [ctx.randn(2, 4, 192, 64).bfloat16() for _ in "qkv"]
+    heads = {"input_layouts": Shard(1), "output_layouts": Shard(1)}
+    passes(*[partial(fused, is_causal=True)] * 2, inputs, **heads)
+    if backend != "FLASH_ATTENTION":  # which takes no mask
+        passes(*[partial(fused, attn_mask=ctx.randint(4, (192, 192)) > 0)] * 2, inputs, **heads)
+    with pytest.raises(Mismatch):
+        check(partial(fused, scale=1.1 / 8), fused, inputs, **heads)
+
+
+@pytest.mark.filterwarnings("ignore:DTensor random operators")
+def test_dropout_of_a_dtensor(ctx, passes):
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import Shard as Placed
+
+    def parallel(x):
+        return drop(DTensor.from_local(x, ctx.mesh, [Placed(0)]).relu())
+
+    apart(ctx)
+    passes(parallel, lambda x: drop(x.relu()), ctx.randn(8, 24), input_layouts=Shard(0))
+
+
+def test_training_of_torchs_own_transformer_layer(ctx, verdicts):
+    oracle = randomize(nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)).to(ctx.device)
+    model = DistributedDataParallel(deepcopy(oracle))
+    apart(ctx)
+    batches = [ctx.randn(8, 6, 16).detach() for _ in range(2)]
+    options = {"optimizer": SGD, "input_layouts": Shard(0), "accumulate": 2}
+    check_training(model, oracle, batches, loss=lambda model, x: model(x).sin().mean(), **options)
+    assert verdicts() <= {"pass"}
+
+
+def reseeded(x):
+    torch.manual_seed(dist.get_rank())
+    return drop(x)
+
+
+def test_an_oracle_may_seed_itself(ctx, passes):
+    passes(*[lambda x: reseeded(reseeded(x).sin())] * 2, ctx.randn(16, 24), **ROWS)
+
+
+FAULTS = {
+    "left out": (lambda x: drop(x.sin()), "draw nothing"),
+    "rate": (lambda x: drop(F.dropout(x, 0.21).sin()), "drops 0.21"),
+    "one mask twice": (lambda x: reseeded(reseeded(x).sin()), "same numbers"),
+    "redrawn": (
+        lambda x: checkpoint(twice, x, use_reentrant=False, preserve_rng_state=False),
+        "recomputed",
+    ),
+}
+
+
+def twice(x):
+    return drop(drop(x).sin())
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_wrong_draw_is_named(ctx, name):
+    parallel, words = FAULTS[name]
+    apart(ctx)
+    with pytest.raises(Mismatch, match=words) as caught:
+        check(parallel, twice, 5 * ctx.randn(16, 24).bfloat16(), **ROWS)
+    assert caught.value.cause == "wrong-draw"
+
+
+def test_the_same_masks_at_every_step_fail(ctx):
+    oracle = nn.Sequential(nn.Linear(24, 24), nn.Dropout(0.2)).to(ctx.device)
+
+    def loss(model, x):
+        return model(x).sin().mean()
+
+    with pytest.raises(Mismatch, match="same numbers"):
+        check_training(
+            DistributedDataParallel(deepcopy(oracle)),
+            oracle,
+            [ctx.randn(32, 24).detach() for _ in range(2)],
+            loss=loss,
+            parallel_loss=lambda model, x: apart(ctx) or loss(model, x),
+            optimizer=SGD,
+            input_layouts=Shard(0),
+        )
+
+
+def test_replicas_with_masks_of_their_own_fail(ctx):
+    apart(ctx)
+    with pytest.raises(Mismatch, match="draws other numbers") as caught:
+        check(lambda x, w: drop(all_reduce(x @ w)), lambda x, w: drop(x @ w), matmul(ctx), **INNER)
+    assert caught.value.cause == "replicas-differ"
+
+
+def matmul(ctx):
+    return ctx.randn(16, 32), ctx.randn(32, 24)
+
+
+def test_equal_masks_on_different_shards_warn(ctx):
+    with pytest.warns(HiddenBugWarning, match="Seed them differently"):
+        check(drop, drop, ctx.randn(16, 24), **ROWS)
+
+
+def test_a_bug_before_the_dropout_is_still_a_mismatch(ctx):
+    with pytest.raises(Mismatch) as caught:
+        check(lambda x, w: drop(x @ w), lambda x, w: drop(x @ w), matmul(ctx), **INNER)
+    assert caught.value.cause == "missing-reduction"
+
+
+def test_dropout_of_partial_sums_is_checked_without_it(ctx, verdicts):
+    check(lambda x, w: all_reduce(drop(x @ w)), lambda x, w: drop(x @ w), matmul(ctx), **INNER)
+    assert verdicts() == {"pass", "weak"} or ctx.rank
+
+
+@pytest.mark.filterwarnings("ignore::parcheck.HiddenBugWarning")
+def test_training_goes_on_without_an_unmatched_dropout(ctx, verdicts):
+    oracle = nn.Linear(24, 24, bias=False).to(ctx.device)
+    train = partial(
+        check_training,
+        batches=[ctx.randn(8, 24).detach()],
+        loss=lambda model, x: drop(model(x)).sin().mean(),
+        optimizer=partial(torch.optim.Adam, lr=0.1),
+    )
+    train(deepcopy(oracle), oracle, parallel_loss=lambda m, x: drop(m(x).flip(1)).sin().mean())
+    assert verdicts() == {"pass", "weak"} or ctx.rank
+    with pytest.raises(Mismatch):
+        train(deepcopy(oracle), oracle, parallel_loss=lambda m, x: drop(m(x).flip(1)).cos().mean())
+
+
+@pytest.mark.parametrize("temperature", [1.1, -1])
+def test_sampling_from_other_probabilities_fails(ctx, temperature):
+    def sample(x, temperature=1):
+        return torch.multinomial((x / temperature).float().softmax(-1), 1)
+
+    with pytest.raises(Mismatch, match="probabilities") as caught:
+        check(partial(sample, temperature=temperature), sample, ctx.randn(8, 64).bfloat16(), **ROWS)
+    assert caught.value.cause == "wrong-draw"
+
+
+def test_a_length_that_depends_on_the_samples(ctx, passes):
+    def until_zero(logits):
+        tokens = []
+        while not tokens or tokens[-1]:
+            tokens.append(int(torch.multinomial((logits / (1 + len(tokens))).softmax(-1), 1)))
+        return torch.tensor(tokens)
+
+    logits = ctx.randn(16).detach()
+    logits[0] = logits.max() + 0.1
+    passes(until_zero, until_zero, logits)
+
+
+class ByHand(nn.Module):
+    def forward(self, x):
+        return x * (torch.rand(x.shape, device=x.device) > 0.2)
+
+
+def test_what_cannot_be_replayed_is_refused_with_its_place(ctx):
+    model = nn.Sequential(nn.Identity(), ByHand())
+    with pytest.raises(UsageError, match=r"with rand in 1 \(.*test_draws.py:\d+\).*F.dropout"):
+        check(model, model, ctx.randn(8, 24))
+    with pytest.raises(UsageError, match=r"dropout at .*test_draws.py:\d+ matches no draw"):
+        check(model, drop, ctx.randn(8, 24))
+
+
+def test_recording_changes_no_draw(ctx):
+    x, both = ctx.randn(2, 2, 8, 16), lambda x: drop(attend(x, x, x).relu())
+    found, after = check(both, both, x, output_layouts=Replicate()), torch.rand(2)
+    torch.manual_seed(0)
+    assert found.equal(both(x)) and after.equal(torch.rand(2))
