@@ -17,6 +17,7 @@ class Event:
     line: str
     is_draw: bool = False
     rate: float = 0.0  # of dropout
+    state: str = ""  # a digest of torch's generator before a draw from it
     recomputed: bool = False  # a draw in the backward pass, which must repeat an earlier one
 
 

@@ -15,7 +15,7 @@ from parcheck.errors import UsageError
 from parcheck.judge.case import Subject, dtype_name
 from parcheck.judge.outcome import Outcome
 from parcheck.oracle.reference import Reference
-from parcheck.oracle.replay import Deviation, Recorder, Replay
+from parcheck.oracle.replay import Deviation, Recorder
 from parcheck.oracle.replay.deviations import Unmatched
 from parcheck.recordings import Event, Recording
 from parcheck.results import Evidence
@@ -30,7 +30,8 @@ class Replaying:
     def __init__(self) -> None:
         self.is_needed = False  # the root finds that out, and `begin` tells the others
         self.warnings: list[str] = []  # on the root
-        self._dropout, self._unmatched = True, ""
+        self._dropout = True
+        self._unmatched: Unmatched | None = None  # on the root: why dropout is off
         self._recorder = self._last = Recorder(dist.get_rank())
 
     def begin(self, group: Group) -> None:
@@ -88,13 +89,13 @@ class Replaying:
         found = refer(self._dropout, False)
         replay = found.oracle.replay
         if obstacle := replay.obstacle(failed=False):
-            list(found.updates)  # the oracle's optimizer must not miss a step
-            return found, self._fall_back(obstacle, replay)
+            return found, self._fall_back(obstacle, found)
         outcomes = compare(found)
         failed = {o.record.name for o in outcomes if o.failed and o.record.kind != "update"}
         if failed and (obstacle := replay.obstacle(failed=True)):
-            list(found.updates)
-            return found, self._fall_back(obstacle, replay)
+            return found, self._fall_back(obstacle, found)
+        if failed and self._unmatched and replay.drew_unseen:  # their dropout may still be on
+            raise _refusal(self._unmatched)
         deviations = [each for each in replay.deviations if each.kind != "sign"]
         if failed and replay.unmatched_choices and not deviations:
             lenient = refer(self._dropout, True)
@@ -106,7 +107,7 @@ class Replaying:
         if deviations and deviations[0].kind in _CAUSES:
             outcomes = _blamed(outcomes, deviations[0])
         if self._unmatched and not any(outcome.failed for outcome in outcomes):
-            outcomes.append(Outcome.noted(DRAWS, "weak", self._unmatched))
+            outcomes.append(Outcome.noted(DRAWS, "weak", _unmatched_dropout(self._unmatched)))
         return found, outcomes
 
     def must_repeat(self, group: Group) -> bool:
@@ -117,19 +118,28 @@ class Replaying:
         self._recorder = Recorder(self._recorder.recording.rank, self._dropout)
         return not self._dropout
 
-    def _fall_back(self, obstacle: Unmatched, replay: Replay) -> list[Outcome]:
-        words = f"{obstacle} matches no draw of the ranks by its values"
-        if not obstacle.is_dropout or replay.drew_unseen or not self.is_needed:
-            raise UsageError(
-                f"{words}, so the two sides cannot be compared. Draw with the same function of "
-                "torch on both sides, outside compiled code and custom kernels; or set dropout to "
-                "0, call .eval(), or pass the random values in as inputs"
-            )
-        self._unmatched = (
-            f"{words}, so the check was made with dropout off on both sides, and dropout itself is "
-            "unchecked. Apply it to the same values on both sides, or set it to 0."
-        )
+    def _fall_back(self, obstacle: Unmatched, found: Reference) -> list[Outcome]:
+        if not (obstacle.is_dropout and self.is_needed):
+            raise _refusal(obstacle)
+        list(found.updates)  # the oracle's optimizer must not miss a step
+        self._unmatched = obstacle
         return []
+
+
+def _refusal(draw: Unmatched) -> UsageError:
+    return UsageError(
+        f"{draw} matches no draw of the ranks by its values, so the two sides cannot be compared. "
+        "Draw with the same function of torch on both sides, outside compiled code and custom "
+        "kernels; or set dropout to 0, call .eval(), or pass the random values in as inputs"
+    )
+
+
+def _unmatched_dropout(draw: Unmatched) -> str:
+    return (
+        f"{draw} matches no draw of the ranks by its values, so the check was made with dropout "
+        "off on both sides, and dropout itself is unchecked. Apply it to the same values on both "
+        "sides, or set it to 0."
+    )
 
 
 def _unmatched_choice(call: Unmatched) -> str:
@@ -161,7 +171,15 @@ def _outline(event: Event, tensors: dict[str, torch.Tensor]) -> list[Any]:
     own = [(digest(tensor), tensor) for tensor in (event.values, event.outcome)]
     tensors.update(own)
     named = [[key, tensor.shape, dtype_name(tensor.dtype)] for key, tensor in own]
-    return [*named, event.kind, event.line, event.is_draw, event.rate, event.recomputed]
+    return [
+        *named,
+        event.kind,
+        event.line,
+        event.is_draw,
+        event.rate,
+        event.state,
+        event.recomputed,
+    ]
 
 
 def _event(outline: list[Any], tensors: dict[str, torch.Tensor]) -> Event:

@@ -52,6 +52,10 @@ class Piece:
     def sketch(self) -> Tensor:
         return _sketch(rows_of(self.values))
 
+    @cached_property
+    def probe(self) -> Tensor:
+        return self.sketch[_spread_over(self.height)].flatten()
+
 
 @dataclass
 class Match:
@@ -143,7 +147,7 @@ class _Search:
             return
         probed = _spread_over(height)
         ours = [self._window(column, width)[rows[probed]].flatten() for rows, column in places]
-        theirs = [self._pieces[number].sketch[probed].flatten() for number in numbers]
+        theirs = [self._pieces[number].probe for number in numbers]
         distances = _distances(torch.stack(theirs), torch.stack(ours))
         limits = (_TIE * distances.amin(1, keepdim=True)).clamp(max=FOUND)
         for at, place in (distances <= limits).nonzero().tolist():

@@ -148,7 +148,8 @@ def test_a_wrong_draw_is_named(ctx, name):
     assert caught.value.cause == "wrong-draw"
 
 
-def test_the_same_masks_at_every_step_fail(ctx):
+@pytest.mark.parametrize(("steps", "accumulate"), [(2, 1), (1, 2)], ids=["step", "micro-batch"])
+def test_the_same_masks_each_time_fail(ctx, steps, accumulate):
     oracle = nn.Sequential(nn.Linear(24, 24), nn.Dropout(0.2)).to(ctx.device)
 
     def loss(model, x):
@@ -158,7 +159,8 @@ def test_the_same_masks_at_every_step_fail(ctx):
         check_training(
             DistributedDataParallel(deepcopy(oracle)),
             oracle,
-            [ctx.randn(32, 24).detach() for _ in range(2)],
+            [ctx.randn(32, 24).detach() for _ in range(steps)],
+            accumulate=accumulate,
             loss=loss,
             parallel_loss=lambda model, x: apart(ctx) or loss(model, x),
             optimizer=SGD,
@@ -184,7 +186,12 @@ def test_equal_masks_on_different_shards_warn(ctx):
 
 def test_a_bug_before_the_dropout_is_still_a_mismatch(ctx):
     with pytest.raises(Mismatch) as caught:
-        check(lambda x, w: drop(x @ w), lambda x, w: drop(x @ w), matmul(ctx), **INNER)
+        check(
+            lambda x, w: torch.manual_seed(1) and drop(x @ w),
+            lambda x, w: drop(x @ w),
+            matmul(ctx),
+            **INNER,
+        )
     assert caught.value.cause == "missing-reduction"
 
 
@@ -216,6 +223,23 @@ def test_sampling_from_other_probabilities_fails(ctx, temperature):
     with pytest.raises(Mismatch, match="probabilities") as caught:
         check(partial(sample, temperature=temperature), sample, ctx.randn(8, 64).bfloat16(), **ROWS)
     assert caught.value.cause == "wrong-draw"
+
+
+def test_sampling_with_one_seed_for_every_token_fails(ctx):
+    def tokens(x, before=lambda: None):
+        return [before() or torch.multinomial((x * n).softmax(-1), 1) for n in (1, 2)]
+
+    with pytest.raises(Mismatch, match="same numbers"):
+        check(partial(tokens, before=partial(apart, ctx)), tokens, ctx.randn(8, 64), **ROWS)
+
+
+def test_generators_seeded_alike_need_no_replay(ctx, passes):
+    def mask():
+        chances = torch.full((8, 24), 0.5, dtype=torch.float32, device=ctx.device)
+        return torch.bernoulli(chances, generator=torch.Generator(ctx.device).manual_seed(0)) > 0
+
+    known = mask()
+    passes(lambda x: x * known, lambda x: x * mask(), ctx.randn(8, 24))
 
 
 def test_a_length_that_depends_on_the_samples(ctx, passes):

@@ -27,6 +27,7 @@ _NEGLIGIBLE = 1e-6  # a probability below this may underflow on one side only
 class Draw(Operation):
     is_dropout = False
     is_of_values = False  # whether the values are its probabilities, and so have to be right
+    generator: torch.Generator | None = None  # if the call names one
 
     @property
     def size(self) -> int:

@@ -43,6 +43,7 @@ class Listener:
             operation = None
         call = partial(inner, *args, **kwargs)
         if isinstance(operation, draws.Draw):
+            operation.generator = kwargs.get("generator")
             return self.on_draw(operation, call)
         if isinstance(operation, choices.Choice):
             return self.on_choice(operation, call)

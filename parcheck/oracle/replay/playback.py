@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parcheck.oracle.interception import aside
 from parcheck.oracle.matching import rows_of
-from parcheck.oracle.replay.choices import Choice, Rounding, Selection
+from parcheck.oracle.replay.choices import Choice, Rectifier, Rounding, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.draws import Draw
 from parcheck.oracle.replay.handlers import Call, Listener
@@ -58,7 +58,15 @@ class Playback(Listener):
             return draw.omit()
         with aside():
             decision = self._draw(draw, self._next(draw))
-        return draw.omit() if decision is None else draw.apply(decision.outcome)
+        if decision is not None:
+            return draw.apply(decision.outcome)
+        if draw.generator is None:
+            return draw.omit()
+        # The ranks may have a twin of this generator, and so the same numbers without replay.
+        state = draw.generator.get_state()
+        result = call()
+        draw.generator.set_state(state)
+        return result
 
     def on_choice(self, choice: Choice, call: Call) -> Any:
         with aside():
@@ -108,7 +116,8 @@ class Matching(Playback):
                     decision.offer, decision.rounded = offer, rows_of(draw.values).clone()
                 self._by_ticket[same] = decision
             else:
-                replay.unmatched_draws.append(Unmatched(draw.kind, site, draw.is_dropout))
+                listed = replay.pool.guessed if draw.generator else replay.unmatched_draws
+                listed.append(Unmatched(draw.kind, site, draw.is_dropout))
         if found := self._by_ticket.setdefault(same, None):
             replay.decisions[key] = found
         return found
@@ -147,7 +156,9 @@ class Measuring(Playback):
     def _draw(self, draw: Draw, key: Key) -> Decision | None:
         self.generators.ticket()
         decision, replay = self._measured(draw, key), self._replay
-        if decision is None and not replay.unmatched_draws:  # the truth went another way
+        if decision is None and not (
+            replay.unmatched_draws or draw.generator
+        ):  # the truth went another way
             replay.unmatched_draws.append(
                 Unmatched(draw.kind, Site.here(self.names), draw.is_dropout)
             )
@@ -198,7 +209,9 @@ def _beyond_a_tie(choice: Choice, decision: Decision) -> Tensor:
     if noise is None or not flipped.any():
         return flipped
     theirs = decision.offer.theirs if decision.offer else None
-    near = choice.is_near(decision.outcome, noise.tolerance(truth, theirs))
+    near = choice.is_near(
+        decision.outcome, noise.tolerance(truth, theirs, isinstance(choice, Rectifier))
+    )
     # Taking a rounded value takes its error along, so the ranks' must be right as a whole too.
     if theirs is not None and isinstance(choice, Rounding):
         near &= noise.admits(truth, theirs)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 import xxhash
@@ -57,13 +58,22 @@ class Offer:
     found: Tensor  # the rows for which they have anything, in a column
 
 
-Drawn = MutableMapping[str, tuple[int, str, Site]]
-"""By the digest of a mask: the rank that drew it, and the oracle's draw that it stood for."""
+class Use(NamedTuple):
+    """A rank's draw, and the oracle's for which it stood."""
+
+    rank: int
+    step: int
+    ticket: str
+    site: Site
+
+
+Drawn = MutableMapping[str, Use]
+"""The first use of each state of a rank's generator, and of each mask."""
 
 
 class Pool:
-    def __init__(self, recordings: Sequence[Recording], close: float, drawn: Drawn):
-        self._close, self._drawn = close, drawn
+    def __init__(self, recordings: Sequence[Recording], close: float, step: int, drawn: Drawn):
+        self._close, self._step, self._drawn = close, step, drawn
         self.deviations: list[Deviation] = []
         self.warnings: list[str] = []
         self.guessed: list[Unmatched] = []
@@ -151,19 +161,22 @@ class Pool:
             self.deviations.append(_at(entry, site, words, decisive=True))
 
     def _check_fresh(self, draw: Draw, entry: Entry, ticket: str, site: Site) -> None:
-        if entry.is_left or draw.surprise(entry.event.outcome) < _NO_CHANCE:
+        """The oracle's numbers are independent, so the ranks' must be."""
+        if entry.is_left or not entry.event.state:
             return
-        own = f"{entry.rank}/{entry.digest}"
-        _, earlier_ticket, earlier = self._drawn.setdefault(own, (entry.rank, ticket, site))
-        rank = self._drawn.setdefault(entry.digest, (entry.rank, ticket, site))[0]
-        if earlier_ticket != ticket:
+        use = Use(entry.rank, self._step, ticket, site)
+        own = self._drawn.setdefault(f"{entry.rank}/{entry.event.state}", use)
+        # An oracle that seeds itself in every step has the same ticket in every step.
+        if own is not use and (own.ticket != ticket or own.step == self._step):
             words = (
                 f"rank {entry.rank} draws the same numbers for the {draw.kind} {site} as it did "
-                f"before {earlier}, where the oracle draws new ones. Is a generator seeded again, "
+                f"before {own.site}, where the oracle draws new ones. Is a generator seeded again, "
                 "or restored and never advanced?"
             )
             self.deviations.append(_at(entry, site, words, decisive=True))
-        elif rank != entry.rank and not self.warnings:
+        if self.warnings or draw.surprise(entry.event.outcome) < _NO_CHANCE:
+            return
+        if (rank := self._drawn.setdefault(entry.digest, use).rank) != entry.rank:
             self.warnings.append(
                 f"ranks {rank} and {entry.rank} draw the same numbers for different values in the "
                 f"{draw.kind} {site}, where one device would not. Seed them differently."

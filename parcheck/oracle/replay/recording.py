@@ -16,6 +16,7 @@ from parcheck.oracle.replay.deviations import Site
 from parcheck.oracle.replay.draws import Draw, random_state, set_random_state
 from parcheck.oracle.replay.handlers import Call, Listener
 from parcheck.oracle.replay.operations import Operation
+from parcheck.oracle.replay.randomness import digest
 from parcheck.recordings import Event, Recording
 
 # Of one pass on one rank: a few GiB with the outcomes. Choices leave most of it to the draws,
@@ -66,7 +67,11 @@ class Recorder(Listener):
             after = random_state()
             set_random_state(before)
             try:
-                self._keep(draw, draw.read(result))
+                event = self._keep(draw, draw.read(result))
+                event.is_draw, event.rate = True, draw.rate
+                event.recomputed = torch_private.in_backward()
+                if draw.generator is None:
+                    event.state = digest([before[-1 if draw.values.is_cuda else 0]])
             finally:
                 set_random_state(after)
             if not torch_private.in_backward():  # recomputation rewinds the generators
@@ -74,13 +79,16 @@ class Recorder(Listener):
                 self._expected = after
         return result
 
-    def _keep(self, operation: Operation, outcome: Tensor) -> None:
+    def _keep(self, operation: Operation, outcome: Tensor) -> Event:
         values = operation.values.clone(memory_format=torch.contiguous_format)
         event = Event(operation.kind, values, outcome.contiguous(), Site.here().line)
-        if isinstance(operation, Draw):
-            event.is_draw, event.rate = True, operation.rate
-            event.recomputed = torch_private.in_backward()
         self.recording.events.append(event)
+        return event
 
     def _note_unseen(self, state: list[Tensor]) -> None:
-        self.recording.drew_unseen |= not all(map(torch.equal, state, self._expected))
+        """Seeding a generator draws nothing."""
+        for device, now, expected in zip(("cpu", "cuda"), state, self._expected, strict=False):
+            if not now.equal(expected):
+                seed = torch.Generator(device).set_state(now).initial_seed()
+                fresh = torch.Generator(device).manual_seed(seed).get_state()
+                self.recording.drew_unseen |= not now.equal(fresh)

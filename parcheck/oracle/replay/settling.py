@@ -42,7 +42,7 @@ class Replay:
 
     def __post_init__(self) -> None:
         self.drew_unseen = not self.recordings or any(r.drew_unseen for r in self.recordings)
-        self.pool = Pool((), self.close, {})
+        self.pool = Pool((), self.close, self.step, {})
         self.decisions: dict[Key, Decision] = {}
         self.unmatched_draws: list[Unmatched] = []
         self.unmatched_choices: list[Unmatched] = []
@@ -75,7 +75,7 @@ class Replay:
         self.__post_init__()
         self.drawn[self.step] = {}
         drawn = ChainMap(self.drawn[self.step], *self.drawn.values())
-        self.pool = Pool(self.recordings, self.close, drawn)
+        self.pool = Pool(self.recordings, self.close, self.step, drawn)
 
     @property
     def _lacks_draws(self) -> bool:
@@ -99,7 +99,7 @@ class Replay:
                 found.append(Deviation("extra", words, site))
         for call in self.unmatched_draws[:1]:
             if self._lacks_draws:
-                words = f"the ranks draw nothing for {call}. Is it left out, or in eval mode?"
+                words = f"the ranks draw nothing from torch for {call}. Is it left out, or in eval mode?"
                 found.append(Deviation("draw", words, call.site, decisive=True))
             elif not call.is_dropout and (others := self._others(call)):
                 words = f"the probabilities at {others} are unlike those of {call}."

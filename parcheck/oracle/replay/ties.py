@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 
 import torch
@@ -41,12 +42,16 @@ class Noise:
         typical = float((noise / size).nanmedian().nan_to_num(0))
         return cls(noise.maximum(max(typical, least) * size))
 
-    def tolerance(self, truth: Tensor, theirs: Tensor | None) -> Tensor:
-        """For each element. Large elements round more, and so may the ranks, within the limit."""
+    def tolerance(self, truth: Tensor, theirs: Tensor | None, is_kink: bool) -> Tensor:
+        """For each element. Large elements round more, and so may the ranks, within the limit.
+
+        At a kink there is no limit: taking its sign takes none of the error in the ranks' values.
+        """
         exact = without_fills(truth).double()
         larger = (exact.abs() / _rms(exact)).nan_to_num(0).clamp(min=1)
         excess = 1.0 if theirs is None else float(self._excess(truth, theirs).median())
-        return NEAR_TIE * (excess if 1 < excess <= limits.MULTIPLE else 1) * self.rows * larger
+        most = sys.float_info.max if is_kink else limits.MULTIPLE
+        return NEAR_TIE * (excess if 1 < excess <= most else 1) * self.rows * larger
 
     def admits(self, truth: Tensor, theirs: Tensor) -> Tensor:
         """The rows in which the ranks' values are the truth's, but for rounding."""
