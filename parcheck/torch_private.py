@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
@@ -155,6 +156,11 @@ def no_modes() -> Iterator[None]:
     )
     with _C.DisableTorchFunction(), popped():
         yield
+
+
+def ends_recomputation(error: Exception) -> bool:
+    """Checkpointing raises this from inside an operation once it has all that backward needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:

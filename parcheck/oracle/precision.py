@@ -58,7 +58,7 @@ class Widening(TorchFunctionMode):
             with without_autocast():
                 return func(*wide, **named)
         except Exception as error:
-            if not mixed or is_out_of_memory(error):
+            if not mixed or is_out_of_memory(error) or torch_private.ends_recomputation(error):
                 raise
             for dtype in self._lower:
                 if (result := self._narrowly(dtype, func, args, kwargs)) is not None:
@@ -93,7 +93,9 @@ class Widening(TorchFunctionMode):
         args, kwargs = torch_private.tree_map(narrow, (args, kwargs))
         try:
             result = func(*args, **kwargs)
-        except Exception:
+        except Exception as error:
+            if torch_private.ends_recomputation(error):
+                raise
             return None
         if any(torch_private.version(copy) != before for copy, before in versions):
             return None

@@ -33,7 +33,7 @@ def cases(ctx):
         "input 0 differs between rank 0 and rank 1": lambda: check(sin, sin, (x + ctx.rank,)),
         "up.bias differs between rank 0 and rank 1": lambda: check(twin, apart, (x,)),
         "oracle": lambda: check(sin, communicating, (x,)),
-        "random numbers": lambda: check(sin, F.dropout, (x,)),
+        "random numbers": lambda: check(sin, lambda x: F.alpha_dropout(x, 0.5, True), (x,)),
         "cannot look into": lambda: check(sin, lambda x: object(), (x,)),
         "parallel side returns a object": lambda: check(
             lambda x: object() if ctx.rank else x, sin, (x,)
@@ -49,7 +49,7 @@ def cases(ctx):
         "tolerance: 'out' matches nothing": lambda: check(sin, sin, (x,), tolerance={"out": 8}),
         "multiple of the noise": lambda: check(sin, sin, (x,), tolerance=-1),
         "nothing to compare": lambda: check(sin, sin, (x,), ignore="*"),
-        "truth=torch.float32": lambda: check(sin, no_float64, (x,)),
+        "Leave truth= out": lambda: check(sin, no_float64, (x,), truth=torch.float64),
         "returns output 0, output 1": lambda: check(lambda x: (x, x), sin, (x,)),
         "2 layouts for 1": lambda: check(sin, sin, (x,), input_layouts=[Shard(0), Shard(1)]),
         "no axis 'dp'": lambda: check(sin, sin, (x,), grad_average="dp"),

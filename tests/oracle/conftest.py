@@ -19,10 +19,11 @@ def verdicts():
 
 @pytest.fixture
 def passes(verdicts):
-    """A check that must pass, and not as weak."""
+    """A check that must pass, not as weak, and by this `truth`."""
 
-    def strictly(*args, **options):
+    def strictly(*args, truth="float64", **options):
         check(*args, **options)
         assert verdicts() <= {"pass"}
+        assert {each.truth for each in scope.current().comparisons} <= {truth, ""}
 
     return strictly

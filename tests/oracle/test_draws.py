@@ -234,8 +234,9 @@ def test_sampling_with_one_seed_for_every_token_fails(ctx):
 
 
 def test_generators_seeded_alike_need_no_replay(ctx, passes):
+    chances = torch.full((8, 24), 0.5, device=ctx.device)
+
     def mask():
-        chances = torch.full((8, 24), 0.5, dtype=torch.float32, device=ctx.device)
         return torch.bernoulli(chances, generator=torch.Generator(ctx.device).manual_seed(0)) > 0
 
     known = mask()

@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch.distributed import get_world_size
 
 from parcheck import Mismatch, Shard, UsageError, check, dist_test
-from parcheck.checks import scope
 from parcheck.kernels import all_reduce
 from parcheck.oracle.precision import TensorFloat32
 
@@ -55,8 +54,7 @@ RUNGS = {
 @pytest.mark.parametrize("rung", RUNGS)
 def test_the_truth_steps_down_no_further_than_it_must(ctx, passes, rung):
     oracle, x = RUNGS[rung], ctx.randn(32, 32)
-    passes(oracle, oracle, x, **ROWS)
-    assert {comparison.truth for comparison in scope.current().comparisons} <= {rung}
+    passes(oracle, oracle, x, truth=rung, **ROWS)
     with pytest.raises(Mismatch):
         check(lambda x: 1.1 * oracle(x), oracle, x, **ROWS)
 

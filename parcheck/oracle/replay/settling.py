@@ -99,7 +99,7 @@ class Replay:
                 found.append(Deviation("extra", words, site))
         for call in self.unmatched_draws[:1]:
             if self._lacks_draws:
-                words = f"the ranks draw nothing from torch for {call}. Is it left out, or in eval mode?"
+                words = f"the ranks draw nothing for {call}. Is it left out, or in eval mode?"
                 found.append(Deviation("draw", words, call.site, decisive=True))
             elif not call.is_dropout and (others := self._others(call)):
                 words = f"the probabilities at {others} are unlike those of {call}."
