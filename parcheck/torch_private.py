@@ -535,3 +535,47 @@ def trace_gpu(callbacks: dict[str, Callable[..., None]]) -> Callable[[bool], Non
         is_on.value = on
 
     return switch
+
+
+# For following a script
+
+DEVICE = _C.device
+
+
+def wrap_module_calls(around: Callable[..., Any]) -> None:
+    """Unlike a global hook, `around(call, module, *args, **kwargs)` can change the keywords."""
+    wrap(torch.nn.Module, "_call_impl", around)
+
+
+def wrap_loader_iterators(begin: Callable[..., Any], advance: Callable[..., Any]) -> None:
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    wrap(iterator, "__init__", begin)
+    wrap(iterator, "__next__", advance)
+
+
+def enter_in_backward(mode: Any) -> None:
+    """A function mode is off while it handles `backward`, and so for recomputed and custom code."""
+
+    def around(run: Any, *args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return run(*args, **kwargs)
+
+    wrap(torch.autograd, "_engine_run_backward", around)
+
+
+def wrap_gpu_index(change: Callable[[int], int]) -> None:
+    """Change the index that torch.cuda's and torch.accelerator's functions take a device for."""
+
+    def around(index_of: Any, *args: Any, **kwargs: Any) -> int:
+        index = index_of(*args, **kwargs)
+        return index if index < 0 else change(index)
+
+    for name in ("cuda", "cuda.memory", "accelerator", "accelerator.memory"):
+        if hasattr(module := sys.modules.get(f"torch.{name}"), "_get_device_index"):
+            wrap(module, "_get_device_index", around)
+
+
+def allow_sync_batch_norm_on_cpu() -> None:
+    wrap(
+        torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None
+    )

@@ -60,7 +60,7 @@ class DeepSpeedTrainer(Trainer):
         return StepInfo(norm, skipped=not self.engine.was_step_applied())
 
     def params(self) -> dict[str, Tensor]:
-        return {name: _whole(p) for name, p in self.engine.module.named_parameters()}
+        return {name: whole_weight(p) for name, p in self.engine.module.named_parameters()}
 
     def compute_params(self) -> dict[str, Tensor]:
         return {name: _gathered(p) for name, p in self.engine.module.named_parameters()}
@@ -69,7 +69,7 @@ class DeepSpeedTrainer(Trainer):
         return self.engine.module.named_buffers()
 
 
-def _whole(parameter: Tensor) -> Tensor:
+def whole_weight(parameter: Tensor) -> Tensor:
     from deepspeed.utils import safe_get_full_fp32_param
 
     master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None

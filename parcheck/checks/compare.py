@@ -181,7 +181,7 @@ def _updates(step: Observation, reference: Reference, overrides: Overrides) -> I
                 return
             continue
         before, after = (each[Subject("weight", subject.of)] for each in (step.before, step.after))
-        outcome = compare_tensor(_difference(subject, before, after), baseline, overrides)
+        outcome = compare_tensor(difference(subject, before, after), baseline, overrides)
         if step.skipped[0]:
             if outcome.record.verdict == "pass":
                 outcome = outcome.with_verdict("unjudged", "the step was skipped.")
@@ -195,14 +195,17 @@ def _updates(step: Observation, reference: Reference, overrides: Overrides) -> I
             yield Outcome.failure(subject, "wrong-update", _ZERO_FOR_NONE)
             continue
         yield outcome
-        sources = before, gradient
-        drifted = len(after.versions()) > max(len(each.versions()) for each in sources)
-        if drifted and outcome.record.verdict not in ("fail", "ignored"):
-            replicas = Subject("replicas", f"weight {subject.of}")
-            yield Outcome.failure(replicas, "replicas-differ", _DRIFT)
+        if outcome.record.verdict not in ("fail", "ignored"):
+            yield from drift(before, gradient, after)
 
 
-def _difference(subject: Subject, before: Sharded, after: Sharded) -> Sharded:
+def drift(before: Sharded, gradient: Sharded, after: Sharded) -> Iterator[Outcome]:
+    if len(after.versions()) > max(len(before.versions()), len(gradient.versions())):
+        replicas = Subject("replicas", f"weight {gradient.subject.of}")
+        yield Outcome.failure(replicas, "replicas-differ", _DRIFT)
+
+
+def difference(subject: Subject, before: Sharded, after: Sharded) -> Sharded:
     made: dict[tuple[int, int], Tensor] = {}
     pieces: list[Tensor | None] = []
     for old, new in zip(before.pieces, after.pieces, strict=True):

@@ -16,6 +16,7 @@ INTERRUPTED, USAGE_ERROR = 2, 4  # pytest's exit codes
 
 COMMANDS = {
     "run": "run tests on several ranks and write the reports",
+    "script": "compare an unedited training script on several ranks with itself on one",
     "init": "copy the bundled suites and their goldens into this folder",
     "explore": "vary the sizes, values and worlds of tests to find what they miss",
     "audit": "inject faults into passing tests and list those that survive",
@@ -53,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == [name]:  # the others' imports would only slow this one down
             command = import_module(f"parcheck.cli.{name}")
             command.add_arguments(subparser)
+            if name == "script":  # whose arguments, "--" among them, are the script's own
+                words, cut = command.join_values(words), len(words)
             subparser.set_defaults(command=command.main, pytest_args=words[cut + 1 :])
     try:
         args = parser.parse_args(words[:cut])

@@ -24,7 +24,7 @@ class Subject:
 
     @property
     def name(self) -> str:
-        if self.kind in ("gradient", "update"):
+        if self.kind in ("gradient", "clipped gradient", "update"):
             return f"{self.kind} of {self.of}"
         if self.kind in ("weight", "buffer"):
             return f"{self.kind} {self.of}"

@@ -19,8 +19,8 @@ MOST_OUTPUT = 1 << 20  # bytes kept of one stream, for one test on one rank
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PACKAGE = re.escape(str(Path(__file__).parent.parent))
 _HARNESS = re.compile(
-    rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch/|plugin/|watch/|torch_private)"
-    r"|^<(string|frozen .*)>$"
+    rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch/|plugin/|script/|watch/|torch_private)"
+    r"|/torch/overrides.py$|^<(string|frozen .*)>$"
 )
 _PLUMBING = re.compile(r"/(threading|queue|selectors)\.py$")
 
@@ -94,8 +94,9 @@ def format_frames(frames: Iterable[tuple[str, int, str]]) -> str:
     )
     lines = []
     for file, line, function in calls[start:]:
-        if not _HARNESS.search(file):
+        source = linecache.getline(file, line).strip()
+        if not (_HARNESS.search(file) or "handle_torch_function(" in source):
             lines.append(f'  File "{file}", line {line}, in {function}')
-            if source := linecache.getline(file, line).strip():
+            if source:
                 lines.append(f"    {source}")
     return "\n".join(lines)

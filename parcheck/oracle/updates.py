@@ -20,7 +20,7 @@ from parcheck.oracle.precision import cast
 from parcheck.oracle.runs import Oracle, Weights
 
 # Fused optimizers hold their betas in float32, which moves 1 - 0.999 by about this much.
-_HYPERPARAMETER_ROUNDING = 1e-5
+HYPERPARAMETER_ROUNDING = 1e-5
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s
 
 
@@ -88,7 +88,7 @@ class Updates:
         if self.clip is not None and step.norm is not None:
             dtype = coarsest(step.norm.dtype, *(each.dtype for each in gradients.values()))
             terms = len(step.grid) * step.microbatches
-            baseline = Baseline(norm, dtype, terms, least=_least_for_norm(dtype))
+            baseline = Baseline(norm, dtype, terms, least=least_for_norm(dtype))
             baseline.observe(total_norm(list(gradients.values()), None))
             yield NORM, baseline
             if not step.norm.misfit() and baseline.accepts(step.norm.full()):
@@ -105,7 +105,7 @@ class Updates:
             baseline = Baseline(
                 exact[first] - old,
                 coarsest(stored, step.results[Subject("gradient", name)].dtype),
-                least=_HYPERPARAMETER_ROUNDING,
+                least=HYPERPARAMETER_ROUNDING,
             )
             if stored.is_floating_point and first in gradients:
                 baseline.slack = spacing(torch.maximum(old.abs(), exact[first].abs()), stored)
@@ -113,7 +113,7 @@ class Updates:
             yield Subject("update", name), baseline
 
 
-def _least_for_norm(dtype: torch.dtype | None) -> float:
+def least_for_norm(dtype: torch.dtype | None) -> float:
     """One number, summed in an order of the run's own: one sample cannot tell its noise."""
     return 0.0 if dtype is None else torch.finfo(dtype).eps * (16 if dtype.itemsize > 2 else 0.5)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import math
 import re
+import shlex
 import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ _DTYPES = {
     "bfloat16": ("bf16",),
     "float64": ("fp64", "f64", "double"),
 }
+_MOST_STEPS = 1000
 _DEVICES = {"auto": "auto", "cpu": "cpu", "cuda": "cuda", "gpu": "cuda"}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -41,6 +43,10 @@ class Settings:
     search: bool = True
     strict: bool = False
     debug_rank: int | None = None
+    steps: int = 3
+    batches: str = ""
+    one_rank_args: tuple[str, ...] | None = None
+    local_batch_norm: bool = False
 
 
 def parse_worlds(value: Any) -> tuple[int, ...]:
@@ -87,6 +93,22 @@ def _modules(value: Any) -> tuple[str, ...]:
     if not all(part.isidentifier() for name in names for part in name.split(".")):
         raise ValueError("give module names, as in transformers,my_package.models")
     return tuple(names)
+
+
+def _steps(value: Any) -> int:
+    if not 1 <= (steps := _whole(str(value).strip()) or 0) <= _MOST_STEPS:
+        raise ValueError(f"give a whole number from 1 to {_MOST_STEPS}")
+    return steps
+
+
+def _function(value: Any) -> str:
+    if not re.fullmatch(r"[\w.-]+:[\w.]+", name := re.sub(r"\s", "", str(value))):
+        raise ValueError("give module:function, as in train:get_batch or data:Loader.next_batch")
+    return name
+
+
+def _arguments(value: Any) -> tuple[str, ...]:
+    return tuple(map(str, value) if is_list(value) else shlex.split(str(value)))
 
 
 def _folder(value: Any) -> Path:
@@ -161,6 +183,15 @@ OPTIONS = (
     Option("guard-streams", _boolean, "", "do not look for races between CUDA streams", True),
     Option("debug-rank", _natural, "R", "the rank that stops at breakpoint() and --pdb"),
 )
+# Only `parcheck script` has these as flags.
+SCRIPT_OPTIONS = (
+    Option("steps", _steps, "N", "how many optimizer steps to compare (default 3)"),
+    Option("batches", _function, "MODULE:FUNCTION", "the function that returns each batch"),
+    Option(
+        "one-rank-args", _arguments, "'ARGS'", "the script's arguments at one rank, all of them"
+    ),
+    Option("local-batch-norm", _boolean, "", "accept that BatchNorm sees only its rank's samples"),
+)
 
 
 def read_settings(flags: Any, root: Path, cwd: Path) -> Settings:
@@ -172,7 +203,7 @@ def read_settings(flags: Any, root: Path, cwd: Path) -> Settings:
         setattr(settings, option.field, base / value if isinstance(value, Path) else value)
 
     file, table = _find_table(root)
-    by_name = {option.name: option for option in OPTIONS}
+    by_name = {option.name: option for option in OPTIONS + SCRIPT_OPTIONS}
     for key, value in table.items():
         name = key.strip().lower().replace("_", "-")
         if name not in by_name:
@@ -182,7 +213,7 @@ def read_settings(flags: Any, root: Path, cwd: Path) -> Settings:
         if any(isinstance(each, dict | list) for each in (value if is_list(value) else [value])):
             raise UsageError(f"{key} in [tool.parcheck] of {file} is nested: give plain values")
         put(by_name[name], value, f"[tool.parcheck] value in {file}: {key} =", file.parent)
-    for option in OPTIONS:
+    for option in by_name.values():
         if (value := getattr(flags, f"parcheck_{option.field}", None)) is not None:
             put(option, value, f"--parcheck-{option.flag}", cwd)
     return settings

@@ -8,6 +8,7 @@ import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -69,27 +70,9 @@ class Recording:
             folder.claim(self._settings.out)
 
     def _run_info(self, placement: str) -> RunInfo:
-        versions = {"parcheck": __version__, "python": platform.python_version()}
-        for name in ("torch", "pytest"):
-            with suppress(PackageNotFoundError):
-                versions[name] = version(name)
-        commit = ""
-        with suppress(OSError, subprocess.SubprocessError):
-            commit = subprocess.run(
-                ["git", "-C", str(self._config.rootpath), "rev-parse", "--short=12", "HEAD"],
-                capture_output=True,
-                text=True,
-                timeout=5,
-            ).stdout.strip()
         arguments = shlex.join(map(str, self._config.invocation_params.args))
-        return RunInfo(
-            command=self._config.getoption("parcheck_command") or f"pytest {arguments}",
-            machine=machine.describe(),
-            placement=placement,
-            versions=versions,
-            seed=self._settings.seed,
-            commit=commit,
-        )
+        command = self._config.getoption("parcheck_command") or f"pytest {arguments}"
+        return describe_run(command, self._config.rootpath, placement, self._settings.seed)
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -170,3 +153,26 @@ def _settle(cell: Cell, reports: Sequence[Any]) -> None:
         else:
             reason = skipped.longrepr[2] if isinstance(skipped.longrepr, tuple) else ""
             cell.status, cell.message = "skip", reason.removeprefix("Skipped: ")
+
+
+def describe_run(command: str, root: Path, placement: str, seed: int) -> RunInfo:
+    versions = {"parcheck": __version__, "python": platform.python_version()}
+    for name in ("torch", "pytest"):
+        with suppress(PackageNotFoundError):
+            versions[name] = version(name)
+    commit = ""
+    with suppress(OSError, subprocess.SubprocessError):
+        commit = subprocess.run(
+            ["git", "-C", str(root), "rev-parse", "--short=12", "HEAD"],
+            capture_output=True,
+            text=True,
+            timeout=5,
+        ).stdout.strip()
+    return RunInfo(
+        command=command,
+        machine=machine.describe(),
+        placement=placement,
+        versions=versions,
+        seed=seed,
+        commit=commit,
+    )

@@ -14,7 +14,15 @@ from rich.text import Text
 
 from parcheck.report import overview
 from parcheck.report.matrix import Column, Matrix, Row, fold, lay_out
-from parcheck.report.text import duration, lines_that_load, one_line, plural, share, short_dtype
+from parcheck.report.text import (
+    duration,
+    lines_that_load,
+    one_line,
+    plural,
+    printable,
+    share,
+    short_dtype,
+)
 from parcheck.results import Cell, Results
 
 Item = TypeVar("Item")
@@ -128,6 +136,18 @@ def print_prose(console: Console, text: str, indent: int, style: str = "") -> No
     for line in Text(text, style).wrap(console, max(20, console.width - indent)):
         line.rstrip()
         _print(console, Text(" " * indent) + line)
+
+
+def print_labelled(console: Console, label: str, text: str) -> None:
+    for line in Text(text).wrap(console, max(20, console.width - 12)):
+        line.rstrip()
+        _print(console, Text(f"  {label:<10}") + line)
+        label = ""
+
+
+def print_verbatim(console: Console, text: str) -> None:
+    for line in text.splitlines():
+        _print(console, Text(printable(line)))
 
 
 def _print(console: Console, line: Text) -> None:

@@ -12,8 +12,8 @@ import parcheck.kernels
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "parcheck").rglob("*.py"))
 LAYERS = """
-    __main__ cli catalogue plugin report launch adapters checks explore goldens diagnose watch
-    oracle observation recordings judge layouts channel torch_private codec results streams
+    __main__ cli script catalogue plugin report launch adapters checks explore goldens diagnose
+    watch oracle observation recordings judge layouts channel torch_private codec results streams
     errors kernels
 """.split()  # noqa: SIM905
 NEVER = {"report": "torch", "launch": "pytest", "codec": "torch", "results": "torch"}

@@ -59,7 +59,7 @@ def owner_of(file: str) -> Owner:
         return Owner.PLUMBING if file.endswith(_PASSING_ON) else Owner.TORCH
     if file.startswith(_PARCHECK):
         part = file.removeprefix(_PARCHECK).split(os.sep)[0]
-        if part in ("watch", "torch_private.py") or file.endswith("interception.py"):
+        if part in ("watch", "script", "torch_private.py") or file.endswith("interception.py"):
             return Owner.PLUMBING
         return Owner.USER if part in ("kernels", "catalogue", "bundled") else Owner.HARNESS
     if file.endswith("typing_extensions.py") or file.startswith("<frozen"):

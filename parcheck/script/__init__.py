@@ -1,0 +1,9 @@
+"""Does an unedited script train the same on several ranks as on one?
+
+`rank/` runs the script and records it. The rest runs in the command's own process: it pools the
+ranks' data, has the script run at one rank on that data and those weights, and compares.
+"""
+
+
+class CannotTell(Exception):
+    """There is no verdict to be had. The message has the reason and the way out."""

@@ -1,0 +1,25 @@
+"""What the comparison of a script has come to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from parcheck.launch.failure import Failure
+from parcheck.results import Comparison
+
+if TYPE_CHECKING:
+    from parcheck.script.causes import Difference
+
+
+@dataclass
+class Findings:
+    """What is known so far. It is worth reporting however the comparison ends."""
+
+    comparisons: list[Comparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    data: str = ""  # where it was taken from
+    steps: int = 0
+    dtype: str = ""
+    failure: Failure | None = None  # a crash, a hang or a finding of the watcher's
+    difference: Difference | None = None

@@ -1,0 +1,1 @@
+"""What runs on a rank: the script, in a private folder and under hooks that record it."""

@@ -1,0 +1,68 @@
+"""What the modules show as they run: the size of their outputs, their precision, their peers."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook
+
+from parcheck.judge.case import coarsest, dtype_name
+from parcheck.layouts import dtensor
+from parcheck.script.rank.data import tensors_in
+from parcheck.script.rank.models import Models, is_a
+from parcheck.script.recording import Recording
+
+
+class Activations:
+    """A mean square is the same whether the ranks hold shards or replicas, in any layout."""
+
+    def __init__(self, models: Models, recording: Recording):
+        self._models, self._recording = models, recording
+        self._sums: dict[str, tuple[Tensor, int]] = {}
+        self._called: set[int] = set()
+        self._used: set[str] = set()
+        # This runs before FSDP's own hook, so a weight that is still a DTensor is split for good.
+        register_module_forward_hook(lambda module, *_: self._note_peers(module))
+
+    def clear(self) -> None:
+        self._sums = {}
+
+    def sums(self) -> dict[str, tuple[float, int]]:
+        self._recording.used = sorted(self._used)
+        return {name: (float(total), size) for name, (total, size) in self._sums.items()}
+
+    def note(self, module: nn.Module, result: object) -> None:
+        name, recording = self._models.name(module), self._recording
+        if name is None:
+            return
+        if id(module) not in self._called:
+            self._called.add(id(module))
+            self._used.update(self._models.held_with(module))
+            if is_a(module, "_BatchNorm") and module.training and not is_a(module, "SyncBatchNorm"):
+                recording.batch_norms.append(name)
+        output = next((t for t in tensors_in(result) if t.is_floating_point() and t.dim()), None)
+        if output is None or not torch.is_grad_enabled():
+            return
+        if output.element_size() > 1:
+            recording.dtype = dtype_name(coarsest(output.dtype, getattr(torch, recording.dtype)))
+        if not any(each.is_partial() for each in getattr(output, "placements", ())):
+            with torch.no_grad():
+                local = dtensor.local(output.detach())
+                rows = torch.linalg.vector_norm(local, dim=-1, dtype=_wide(local))
+                total, size = self._sums.get(name, (0, 0))
+                self._sums[name] = (total + rows.double().square().sum(), size + local.numel())
+
+    def _note_peers(self, module: nn.Module) -> None:
+        if id(module) in self._called:
+            return
+        peers = set(self._recording.model_peers)
+        for weight in filter(dtensor.is_dtensor, module.parameters(recurse=False)):
+            mesh = weight.device_mesh  # type: ignore[attr-defined]
+            for dim, placement in enumerate(weight.placements):  # type: ignore[attr-defined]
+                if not placement.is_replicate():
+                    peers.update(torch.distributed.get_process_group_ranks(mesh.get_group(dim)))
+        self._recording.model_peers = sorted(peers)
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

@@ -1,0 +1,182 @@
+"""Lets a script that names a GPU for each rank run on the GPUs there are, or on the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from parcheck import torch_private
+from parcheck.script.rank.patching import caller, is_users, named_arguments, wrap
+from parcheck.script.recording import ASKED_FOR_GPUS, Recording
+
+STOOD_IN = "The CPU stood in for CUDA, with gloo for NCCL. CUDA's autocast was off."
+
+_TAKES_DEVICE_FIRST = {"to": 1, "_parse_to": 0}  # and at which position
+_NOTHING_TO_DO = (
+    "set_device", "synchronize", "empty_cache", "reset_peak_memory_stats", "set_device_index",
+    "reset_max_memory_allocated", "set_per_process_memory_fraction", "init", "set_stream",
+)  # fmt: skip
+_ZERO = (
+    "current_device", "current_device_index", "memory_allocated", "max_memory_allocated",
+    "memory_reserved", "max_memory_reserved",
+)  # fmt: skip
+
+
+class _Stream:
+    """A stream or an event on the CPU, where everything is done at once."""
+
+    def __init__(self, *args: Any, **kwargs: Any): ...
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: 1.0 if name in ("elapsed_time", "query") else self
+
+
+class Devices(TorchFunctionMode):
+    """`gpus` is how many there are, and `world` how many the script may believe in."""
+
+    def __init__(self, gpus: int, world: int, pretend: bool, recording: Recording):
+        super().__init__()
+        self._gpus, self._world, self._pretend, self._recording = gpus, world, pretend, recording
+
+    def real(self, device: Any) -> Any:
+        """The device that stands for this one. Anything that names no GPU comes back as it is."""
+        if type(device) is int:
+            index = str(device)
+        elif isinstance(device, str | torch_private.DEVICE) and str(device).startswith("cuda"):
+            index = str(device).partition(":")[2]
+        else:
+            return device
+        if self._gpus:
+            return f"cuda:{int(index) % self._gpus}" if index else "cuda"
+        if "/torch/" not in caller() or "/torch/nn/" in caller():  # torch names CUDA now and then
+            self.note(STOOD_IN)
+        return "cpu"
+
+    def note(self, words: str) -> None:
+        if words not in self._recording.notes:
+            self._recording.notes.append(words)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if name == "device" and args:
+            return func(self.real(f"{args[0]}:{args[1]}" if args[1:] else args[0]))
+        if name == "cuda":
+            return args[0].to(self.real(kwargs.get("device", [*args, None][1]) or "cuda"))
+        if name in ("pin_memory", "record_stream") and not self._gpus:
+            return args[0]
+        if len(args) > (at := _TAKES_DEVICE_FIRST.get(name, len(args))):
+            args = (*args[:at], self.real(args[at]), *args[at + 1 :])
+        if "device" in kwargs:
+            kwargs["device"] = self.real(kwargs["device"])
+        if not self._gpus:
+            kwargs.pop("pin_memory", None)
+        return func(*args, **kwargs)
+
+    def install(self) -> None:
+        if self._gpus >= self._world:
+            return
+        self.__enter__()
+        torch_private.enter_in_backward(self)
+        wrap(DistributedDataParallel, "__init__", self._ddp)
+        wrap(torch, "load", self._load)
+        torch.Generator = self._generator_class()  # type: ignore[misc,assignment]
+        for module in (torch.cuda, torch.accelerator):
+            self._answer(module, "device_count", self._world, is_question=True)
+        if self._gpus:
+            torch_private.wrap_gpu_index(lambda index: index % self._gpus)
+        else:
+            self._stand_in()
+
+    def _stand_in(self) -> None:
+        card = SimpleNamespace(
+            name="CPU", major=8, minor=0, total_memory=16 << 30, multi_processor_count=1
+        )
+        answers = dict.fromkeys(_NOTHING_TO_DO) | dict.fromkeys(_ZERO, 0)
+        answers |= dict.fromkeys(("device", "device_index", "stream"), nullcontext())
+        answers |= dict.fromkeys(("current_stream", "default_stream", "Stream", "Event"), _Stream())
+        answers |= {"get_device_name": "CPU", "get_device_capability": (8, 0)}
+        answers |= {"get_device_properties": card, "mem_get_info": (16 << 30, 16 << 30)}
+        answers |= {"is_bf16_supported": True, "get_rng_state": torch.get_rng_state()}
+        for module in (torch.cuda, torch.accelerator):
+            self._answer(module, "is_available", True, is_question=True)
+            for name in filter(vars(module).__contains__, answers):
+                self._answer(module, name, answers[name])
+        self._answer(torch.accelerator, "current_accelerator", torch.device("cpu"))
+        self._answer(torch.distributed, "is_nccl_available", True, is_question=True)
+        wrap(DeviceMesh, "__init__", self._mesh)
+        wrap(torch.nn.Module, "cuda", lambda _, module, device=None: module.to(self.real("cuda")))
+        wrap(Tensor, "type", self._type)
+
+    def _answer(self, module: Any, name: str, answer: Any, is_question: bool = False) -> None:
+        """Only the script gets the answer: a library would go on to call into CUDA itself.
+
+        A script that can do without GPUs is better told the truth, so that is tried first.
+        """
+
+        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
+            # Libraries may count on a GPU for each rank, as those that there are stand in.
+            if not (is_users(caller()) or (self._gpus and "/torch/" not in caller())):
+                return original(*args, **kwargs)
+            if is_question and not (self._gpus or self._pretend):
+                self._recording.seen.add(ASKED_FOR_GPUS)
+                return original(*args, **kwargs)
+            self.real("cuda")
+            return answer
+
+        original = getattr(module, name)
+        if isinstance(original, type):
+            setattr(module, name, _intercepted(original, around))
+        else:
+            wrap(module, name, around)
+
+    def _generator_class(self) -> type:
+        def around(original: Any, device: Any = "cpu") -> Any:
+            return original(self.real(device))
+
+        return _intercepted(torch.Generator, around)
+
+    def _ddp(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        given = named_arguments(original, args, kwargs)
+        if given.get("device_ids"):
+            device = self.real(given["device_ids"][0])
+            given |= {"device_ids": [device] if self._gpus else None, "output_device": None}
+        original(**given)
+
+    def _mesh(self, original: Any, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        original(mesh, self.real(device_type), *args, **kwargs)
+
+    def _load(
+        self, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._gpus and (map_location is None or isinstance(map_location, dict)):
+            map_location = "cpu"
+        return original(f, self.real(map_location), *args, **kwargs)
+
+    def _type(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor, *(getattr(kind, "dtype", kind) for kind in args), **kwargs)
+
+
+def _intercepted(cls: type, around: Callable[..., Any]) -> type:
+    """A class that passes for `cls`, and whose own instances are made by `around(cls, ...)`."""
+
+    class Meta(type(cls)):  # type: ignore[misc]
+        def __call__(self, *args: Any, **kwargs: Any) -> Any:
+            if self is twin:
+                return around(cls, *args, **kwargs)
+            return super().__call__(*args, **kwargs)
+
+        def __instancecheck__(self, instance: Any) -> bool:
+            return (
+                isinstance(instance, cls) if self is twin else super().__instancecheck__(instance)
+            )
+
+    twin = Meta(cls.__name__, (cls,), {})
+    return twin

@@ -1,0 +1,101 @@
+"""What would make two runs of one script differ, switched off; and BatchNorm across ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.nn.functional import all_reduce
+
+from parcheck import torch_private
+from parcheck.script.rank.patching import named_arguments, wrap
+
+_DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+# A scaler starts high and skips steps until nothing overflows, at another time on one rank.
+LOSS_SCALE = 256.0
+
+Note = Callable[[str], None]
+
+
+def install(note: Note, on_cpu: bool) -> None:
+    def no_dropout(_: Any, input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Tensor:
+        if p:
+            note("Dropout was switched off.")
+        return input
+
+    def attention(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        if kwargs.pop("dropout_p", 0) or any(args[4:5]):
+            note("Dropout was switched off.")
+        return original(*args[:4], *[0.0][: len(args[4:])], *args[5:], **kwargs)
+
+    def compile(original: Any, *args: Any, **kwargs: Any) -> Any:
+        note("torch.compile was switched off.")
+        return original(*args, backend="eager")  # the default one takes seconds to import
+
+    def scaler(original: Any, *args: Any, **kwargs: Any) -> None:
+        given = named_arguments(original, args, kwargs)
+        if given.get("enabled", True) and not on_cpu:
+            note(f"The loss scale started at {LOSS_SCALE:g}, so that no step is skipped.")
+        original(**given | {"init_scale": min(given.get("init_scale", LOSS_SCALE), LOSS_SCALE)})
+
+    for name in _DROPOUTS:
+        wrap(F, name, no_dropout)
+    wrap(torch, "dropout", no_dropout)
+    wrap(F, "scaled_dot_product_attention", attention)
+    torch.compiler.set_stance("force_eager")
+    wrap(torch, "compile", compile)
+    wrap(torch.amp.GradScaler, "__init__", scaler)
+    if on_cpu:
+        wrap(nn.SyncBatchNorm, "forward", _sync_batch_norm)
+        torch_private.allow_sync_batch_norm_on_cpu()
+
+
+def full_precision(note: Note, on_cpu: bool) -> None:
+    """TF32 rounds float32 products to 11 bits, which would hide small faults."""
+    if not on_cpu:
+        torch.set_float32_matmul_precision("highest")
+        torch.backends.cudnn.allow_tf32 = False
+        note("TF32 was switched off.")
+
+
+def _sync_batch_norm(_: Any, module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
+    """SyncBatchNorm for the CPU, where torch has none."""
+    group = module.process_group
+    if not (module.training and dist.is_initialized() and dist.get_world_size(group) > 1):
+        return super(nn.SyncBatchNorm, module).forward(input)
+    others = [0, *range(2, input.dim())]
+
+    def total(values: Tensor) -> Tensor:
+        return all_reduce(values.sum(others, keepdim=True), group=group or dist.group.WORLD)
+
+    wide = input.double()
+    count = total(torch.ones_like(wide))
+    mean = total(wide) / count
+    variance = total((wide - mean).square()) / count
+    if module.running_mean is not None and module.running_var is not None:
+        seen = module.num_batches_tracked.add_(1)  # type: ignore[union-attr]
+        share = 1 / float(seen) if module.momentum is None else module.momentum
+        unbiased = variance * count / (count - 1)
+        for running, now in ((module.running_mean, mean), (module.running_var, unbiased)):
+            running.lerp_(now.detach().flatten().to(running.dtype), share)
+    output = (wide - mean) / (variance + module.eps).sqrt()
+    if module.affine:
+        output = output * module.weight.view(mean.shape) + module.bias.view(mean.shape)
+    return output.to(input.dtype)
+
+
+def batch_norm_by_rank(shares: Callable[[], list[int]]) -> None:
+    """At one rank: normalise each rank's rows on their own, as BatchNorm does on several."""
+
+    def around(original: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        rows = shares()
+        if len(rows) < 2 or len(input) % sum(rows):
+            return original(input, *args, **kwargs)
+        parts = input.split([count * len(input) // sum(rows) for count in rows])
+        return torch.cat([original(part, *args, **kwargs) for part in parts])
+
+    wrap(torch, "batch_norm", around)

@@ -1,0 +1,49 @@
+import json
+import shlex
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from parcheck import cli
+from parcheck.launch.forks import ForkServer
+from parcheck.script import runs
+
+
+@dataclass
+class Answer:
+    code: int
+    text: str  # as printed, on one line
+    cell: dict
+
+    def kinds(self, verdict):
+        return {each["kind"] for each in self.cell["comparisons"] if each["verdict"] == verdict}
+
+
+@pytest.fixture(scope="session")
+def fork_server():
+    """One for all the tests, which saves each the import of torch."""
+    server = ForkServer()
+    yield server
+    ForkServer.close(server)
+
+
+@pytest.fixture
+def script(fork_server, tmp_path, monkeypatch, capsys):
+    """Runs `parcheck script` with these words, in a copy of the sample scripts."""
+    shutil.copytree(Path(__file__).with_name("scripts"), tmp_path / "project")
+    monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setattr(runs, "ForkServer", lambda: fork_server)
+    monkeypatch.setattr(fork_server, "close", lambda: None)
+
+    def run(words):
+        code = cli.main(["script", *shlex.split(words)])
+        printed = capsys.readouterr()
+        results = Path("reports/results.json")
+        cells = json.loads(results.read_text())["cells"] if results.exists() else []
+        return Answer(
+            code, " ".join((printed.out + printed.err).split()), cells[0] if cells else {}
+        )
+
+    return run

@@ -1,0 +1,57 @@
+"""A small DDP loop, and what scripts do that is hard to follow. Each argument turns one on."""
+
+import os
+import random
+import sys
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+on = set(sys.argv[1:])
+if "spawn" in on:
+    torch.multiprocessing.spawn(print, nprocs=2)
+if "broken" in on:
+    raise FileNotFoundError("no such dataset")
+rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+if "no-group" not in on:
+    dist.init_process_group("gloo")
+
+torch.manual_seed(0)
+width = 16 // world if "by-hand" in on else 16
+model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 20))
+if not on & {"no-group", "by-hand", "pipeline"}:
+    model = nn.parallel.DistributedDataParallel(model)
+stepped = [nn.Parameter(torch.ones(3))] if "stale" in on else model.parameters()
+optimizer = torch.optim.SGD(stepped, lr=0 if "no-rate" in on else 0.1)
+tokens = torch.randint(20, (400, 4, 8))
+random.seed(rank)
+
+
+def get_batch(step):
+    batch = tokens[step + rank if "stride" in on else step * world + rank]
+    return batch, batch.roll(1, 1).masked_fill(batch < 5, -100)
+
+
+for step in range(8):
+    x, y = get_batch(step)
+    if "sequence" in on:
+        x, y = (each.chunk(world, 1)[rank] for each in (tokens[step], tokens[step].roll(1, 1)))
+    if "pipeline" in on and world > 1:
+        hidden = model[0](x) if rank == 0 else torch.empty(4, 8, 8)
+        (dist.send if rank == 0 else dist.recv)(hidden.detach(), 1 - rank)
+        (hidden if rank == 0 else model[1:](hidden)).sum().backward()
+        optimizer.step()
+        continue
+    count = (y != -100).sum()
+    if "no-group" not in on:
+        dist.all_reduce(count)
+    loss = F.cross_entropy(model(x).transpose(1, 2), y, reduction="sum")
+    loss = loss / len(tokens[0]) if "divisor" in on else loss * world / count
+    (loss * random.random() if "python-random" in on else loss).backward()
+    if "crash" in on and rank == 1:
+        os.abort()
+    if "no-step" not in on and not ("skip" in on and rank == 1 and step == 1):
+        optimizer.step()
+    model.zero_grad()

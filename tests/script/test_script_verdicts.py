@@ -1,0 +1,86 @@
+from importlib.util import find_spec
+
+import pytest
+
+TRAINING = {"weight", "loss", "gradient", "update", "samples", "schedule"}
+
+
+def needs(package, *values):
+    missing = pytest.mark.skipif(not find_spec(package), reason=f"{package} is not installed")
+    return pytest.param(*values, marks=missing)
+
+
+@pytest.mark.parametrize(
+    ("words", "says"),
+    [
+        ("loader_ddp.py", "8 samples a step from ranks 0, 1, padded"),
+        ("batches_by_hand.py", "given to one rank in 4 micro-batches"),
+        ("--world 4 --one-rank-args '--tp 1' sharded.py --tp 2", "from ranks 0, 2"),
+        ("images.py sync", "the DataLoader and the arguments"),
+        ("--local-batch-norm images.py", "each rank has its own statistics"),
+        ("odd.py", "from __main__:get_batch"),
+        needs("accelerate", "libraries.py trainer", "16 samples a step"),
+        needs("accelerate", "libraries.py accelerate", "clipped gradients"),
+        needs("lightning", "libraries.py lightning", "in 2 micro-batches"),
+        needs("deepspeed", "libraries.py zero2", "in 4 micro-batches"),
+        needs("deepspeed", "libraries.py zero3", "in 4 micro-batches"),
+    ],
+)
+def test_correct_scripts_pass(script, words, says):
+    answer = script(words)
+    assert (answer.code, answer.cell["status"]) == (0, "pass"), answer.text
+    assert answer.kinds("pass") >= TRAINING
+    assert says in answer.text
+
+
+@pytest.mark.parametrize(
+    ("words", "cause", "says"),
+    [
+        ("loader_ddp.py --fault no-sampler", "same-samples", "ranks 0, 1"),
+        ("loader_ddp.py --fault local-count", "local-statistic", "step 1"),
+        ("loader_ddp.py --fault schedule", "schedule", "stepped 4 times"),
+        ("loader_ddp.py --fault barrier", "collective-mismatch", "loader_ddp.py:57"),
+        ("batches_by_hand.py seed", "replicas-differ", "embed.weight"),
+        ("batches_by_hand.py unreduced", "missing-reduction", "outside any module"),
+        ("batches_by_hand.py sum", "scaled", "2 times"),
+        ("sharded.py --fault clip", "clipping", "right after backward"),
+        ("--one-rank-args '' sharded.py --tp 2 --fault reader", "different-samples", "ranks 0, 1"),
+        ("--one-rank-args '--fault gate' sharded.py --tp 2 --fault gate", "unexplained", "1.down"),
+        ("images.py", "local-statistic", "--local-batch-norm"),
+        ("images.py sync unwrapped", "missing-reduction", "step 2"),
+        ("odd.py stride", "same-samples", "read by another rank"),
+        ("odd.py skip", "replicas-differ", "ranks"),
+        ("odd.py crash", "crash", "SIGABRT"),
+        needs("accelerate", "libraries.py accelerate schedule", "schedule", "stepped 4 times"),
+        needs("lightning", "libraries.py lightning samples", "same-samples", "ranks 0, 1"),
+        needs("deepspeed", "libraries.py zero1 scaled", "scaled", "2 times"),
+    ],
+)
+def test_faults_are_caught_and_named(script, words, cause, says):
+    answer = script(words)
+    assert (answer.code, answer.cell["cause"]) == (1, cause), answer.text
+    assert says in answer.text
+
+
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [
+        ("sharded.py --tp 2", "--one-rank-args"),
+        ("odd.py spawn", "starts its own processes"),
+        ("odd.py broken", "no such dataset"),
+        ("odd.py no-group", "never made a process group"),
+        ("odd.py by-hand", "sharded by hand"),
+        ("odd.py pipeline", "pipeline"),
+        ("odd.py stale", "no gradient was seen"),
+        ("odd.py no-step", "no optimizer took a step"),
+        ("--batches odd:get_batch odd.py no-rate", "no update is larger"),
+        ("odd.py sequence", "such as the sequence"),
+        ("odd.py divisor", "fixed batch size"),
+        ("--batches odd:get_batch odd.py python-random", "random numbers"),
+        ("--batches odd:nothing odd.py", "defines no function nothing"),
+    ],
+)
+def test_what_cannot_be_told_is_refused_with_the_reason(script, words, reason):
+    answer = script(words)
+    assert (answer.code, answer.cell["cause"]) == (4, "cannot-tell"), answer.text
+    assert reason in answer.text
