@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -63,7 +63,8 @@ class Observation:
     # Only a training step has these.
     step: int | None = None  # from 1
     microbatches: int = 1
-    steps_on_zeros: bool = False  # a gradient of zeros reaches the optimizer, and is not just shown
+    # The parameters whose gradient surely reached the optimizer: an engine may show None as zeros.
+    stepped: Collection[str] = ()
     resumed: bool = False  # it is the first after resume=
     computing: dict[Subject, Sharded] = field(
         default_factory=dict

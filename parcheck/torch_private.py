@@ -96,6 +96,11 @@ def registered(module: torch.nn.Module) -> tuple[list[str], list[str]]:
     return list(module._buffers), list(module._parameters)
 
 
+def has_stepped(optimizer: Any) -> bool:
+    """Since a scheduler was built on it."""
+    return bool(getattr(optimizer, "_opt_called", False))
+
+
 def gradient_hooks(tensor: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
     """Those that see its gradient, and those that run once it has been accumulated."""
     hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks

@@ -69,7 +69,3 @@ class PipelineTrainer(Trainer):
 
     def params(self) -> dict[str, Tensor]:
         return dict(self._parameters)
-
-    def optimizer_state(self) -> dict[str, Any]:
-        state = self.optimizer.state
-        return {name: state[each] for name, each in self._parameters.items() if each in state}

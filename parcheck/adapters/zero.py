@@ -61,7 +61,3 @@ class ZeroTrainer(Trainer):
 
     def named_buffers(self) -> Iterable[tuple[str, Tensor]]:
         return self.model.named_buffers()
-
-    def optimizer_state(self) -> dict[str, Any]:
-        state = self.optimizer.state
-        return {name: state[shard] for name, shard in self.params().items() if shard in state}

@@ -52,8 +52,8 @@ class Buffers:
             for name in (settled_parameters(parallel) if self.names is not None else ())
             if (theirs := oracle_name(name, self.oracle.parameters, self.names))
         }
-        for name, slot in state.attributes(parallel).items():
-            found[self._name_of(name, known, modules)] = getattr(*slot)
+        for name, value in state.attributes(parallel).items():
+            found[self._name_of(name, known, modules)] = value
         return found
 
     def _name_of(self, name: str, known: Container[str], modules: Mapping[str, str]) -> str:

@@ -114,7 +114,9 @@ def _state(reference: Reference, overrides: Overrides) -> list[Outcome]:
             outcomes.append(compare_tensor(sharded, baseline, overrides))
             if earlier is None or earlier.shape != baseline.truth.shape:
                 would_miss.append(False)
-            elif not widened(earlier).to(baseline.truth).equal(baseline.truth):
+            elif not baseline.exact and not widened(earlier).to(baseline.truth).equal(
+                baseline.truth
+            ):
                 would_miss.append(baseline.accepts(earlier))
     if would_miss and all(would_miss):
         words = (
@@ -189,7 +191,7 @@ def _updates(step: Observation, reference: Reference, overrides: Overrides) -> I
             continue
         gradient = step.results[Subject("gradient", subject.of)]
         is_spurious = (
-            step.steps_on_zeros and subject.of in reference.unused and not gradient.is_none
+            subject.of in step.stepped and subject.of in reference.unused and not gradient.is_none
         )
         if is_spurious and outcome.record.verdict != "ignored" and reference.minds_zero(subject.of):
             yield Outcome.failure(subject, "wrong-update", _ZERO_FOR_NONE)

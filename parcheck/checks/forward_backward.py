@@ -20,22 +20,17 @@ from parcheck.checks.passes import Pass, observe
 from parcheck.checks.pipeline import Check
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.start import pair
+from parcheck.checks.strength import NO_OUTPUT, untested_backward
 from parcheck.errors import UsageError
 from parcheck.explore.inputs import cut
 from parcheck.goldens.store import GoldenStore
 from parcheck.judge.case import Subject, coarsest
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names
 from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.watch import recorder
-
-_NO_GRADIENTS = (
-    "under torch.inference_mode() neither side has gradients. Call check outside it, or pass "
-    "backward=False."
-)
 
 
 def check(
@@ -84,6 +79,7 @@ def check(
         grad_average=grad_average,
         compute_dtype=compute_dtype,
         golden=golden,
+        inference_mode=torch.is_inference_mode_enabled(),
     )
     if not callable(parallel):
         raise UsageError(f"the parallel side must be a function or a module, not {parallel!r}")
@@ -127,9 +123,13 @@ def check(
             run, outputs, this.replaying, buffers, before, backward, grad_outputs, seed
         )
         reference = this.verify(observation, single, RerunServer(run, before))
-    trains = run.differentiable or any(each.requires_grad for each in single.parameters.values())
-    if backward and trains and torch.is_inference_mode_enabled():
-        this.record([Outcome.noted(Subject("gradient", "anything"), "weak", _NO_GRADIENTS)])
+    this.followed.leave(lambda: buffers.attributes(parallel))
+    if backward and (
+        run.differentiable or any(w.requires_grad for w in single.parameters.values())
+    ):
+        if weights.layouts and not outputs.compared:
+            raise UsageError(NO_OUTPUT)
+        this.record(list(untested_backward(this.outcomes, grad_outputs is not None)))
     this.conclude(lambda: health.of_pass(run, outputs, observation, this.outcomes))
     if store is not None:
         this.settle(lambda: hold_oracle(store, single, observation, reference, overrides))

@@ -118,6 +118,8 @@ class Parameters:
             )
             theirs = [holding.get(name) for holding in holdings]
             self.layouts[name] = layout or infer.presence(self._group.grid, list(map(bool, theirs)))
+            if layout is None and len({each["trains"] for each in theirs if each}) > 1:
+                raise UsageError(f"the parallel side's {name} has requires_grad on some ranks only")
             if layout is None:
                 self._inferred.add(name)
                 shapes = tuple(each and tuple(each["shape"]) for each in theirs)
@@ -174,6 +176,7 @@ class Parameters:
                     "shape": own[name].shape,
                     "frozen": isinstance(own[name], nn.Parameter) and not own[name].requires_grad,
                     "placed": dtensor.is_dtensor(own[name]),
+                    "trains": own[name].requires_grad,
                 }
                 for name in self._full
                 if name in own

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from parcheck.channel import among
 from parcheck.checks.group import Group
@@ -52,3 +54,22 @@ def compare_restored(
             terms = max(placement.terms for placement in sharded.placements)
             baseline = Baseline(full, sharded.dtype if terms > 1 else None, terms)
             yield Outcome.of(Case.judged(sharded, baseline))
+
+
+def after_resume(
+    rates: Sequence[list[float]], restored: Sequence[list[float]], later: Sequence[Outcome]
+) -> Iterator[Outcome]:
+    """What the steps since, which have passed, could not show. The rates are those to come."""
+    for ahead, (old, new) in enumerate(zip(rates, restored, strict=False)):
+        if len(old) == len(new) and not np.allclose(new, old, rtol=1e-6, atol=0):
+            words = (
+                f"the schedule's position is lost: {ahead} steps after the resume the rates would "
+                f"be {new}, where the run that was saved has {old}."
+            )
+            yield Outcome.failure(
+                Subject("resumed", "schedule after resume"), "wrong-update", words
+            )
+            return
+    if not any(each.record.kind == "update" and each.is_evidence for each in later):
+        words = "no step after the resume changed a weight, so the optimizer's state is not tested."
+        yield Outcome.noted(Subject("resumed", "the optimizer after resume"), "weak", words)

@@ -33,10 +33,11 @@ def pair(
 ) -> tuple[Parameters, Buffers]:
     """`tensors` gives the parallel side's weights, and `digests` stand for all its inputs."""
     __tracebackhide__ = True
+    this.followed = FollowedState.of(oracle, parallel)
     frozen = {name for name, weight in oracle.parameters.items() if not weight.requires_grad}
 
     def moving() -> list[str]:
-        earlier = frozen & FollowedState.of(oracle).layouts.keys()
+        earlier = frozen & this.followed.layouts.keys()
         return sorted({*earlier, *moving_parameters(oracle, inputs)}) if frozen else []
 
     oracle = replace(oracle, moving=this.group.on_root(moving))
@@ -48,6 +49,5 @@ def pair(
         buffers.load(parallel)
     outcomes = weights.compare(weights.rename(tensors()), masters)
     this.settle(lambda: outcomes)
-    this.followed = FollowedState.of(oracle)
-    this.followed.continue_if_unchanged(lambda: buffers.attributes(parallel))
+    this.followed.go_on(lambda: buffers.attributes(parallel))
     return weights, buffers

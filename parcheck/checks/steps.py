@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parcheck import torch_private
 from parcheck.checks import transfer
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
@@ -71,7 +72,11 @@ class Loop:
             ],
         )
 
+        counts = self._step_counts()
         info = self._trainer.step() or StepInfo()
+        stepped = [
+            name for name, count in self._step_counts().items() if count > counts.get(name, 0)
+        ]
         norm: Any = info.norm
         norm = norm.full_tensor() if dtensor.is_dtensor(norm) else norm
         self.infos.append(StepInfo(None if norm is None else float(norm), bool(info.skipped)))
@@ -98,7 +103,7 @@ class Loop:
             declared=self._buffers.declared,
             frozen=self._weights.frozen,
             tied=self._weights.tied,
-            steps_on_zeros=isinstance(self._trainer, ModuleTrainer),
+            stepped=self._weights.layouts if isinstance(self._trainer, ModuleTrainer) else stepped,
             resumed=bool(self._done) and len(self.infos) == 1,
             computing=computing,
             norm=norm if norm is not None and norm.dtype else None,
@@ -118,7 +123,7 @@ class Loop:
 
     def arrival(self) -> Arrival:
         """On the root, the state that the optimizer has from earlier steps, if any."""
-        states: Any = self._weights.rename(getattr(self._trainer, "optimizer_state", dict)())
+        states = self._optimizer_state()
         shards = [
             self._optimizer_shard(name, str(key), value)
             for name in self._weights.layouts
@@ -133,11 +138,20 @@ class Loop:
         # Constant state is how an optimizer starts, and a wrong start must not be adopted.
         tensors = (each.flatten() for state in found.state.values() for each in state.values())
         if not any(bool((each != each[:1]).any()) for each in tensors):
-            return Arrival()
-        found.schedule_position = getattr(
-            getattr(self._trainer, "scheduler", None), "last_epoch", 0
-        )
+            found.state.clear()
+        scheduler = getattr(self._trainer, "scheduler", None)
+        if found.state or torch_private.has_stepped(getattr(self._trainer, "optimizer", None)):
+            found.schedule_position = getattr(scheduler, "last_epoch", 0)
         return found
+
+    def _optimizer_state(self) -> dict[str, Any]:
+        shown: Any = getattr(self._trainer, "optimizer_state", None)
+        return self._weights.rename(shown() if shown else Trainer.optimizer_state(self._trainer))  # type: ignore[arg-type]
+
+    def _step_counts(self) -> dict[str, float]:
+        if isinstance(self._trainer, ModuleTrainer) or not self._group.is_root:
+            return {}
+        return {name: float(each.get("step", 0)) for name, each in self._optimizer_state().items()}
 
     def _optimizer_shard(self, name: str, key: str, value: Any) -> LocalShard:
         """State of the weight's shape is cut as the weight is. Other state is taken as whole."""

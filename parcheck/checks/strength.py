@@ -19,6 +19,18 @@ _BLIND = (
     "the error allowed is as large as the values. Tighten tolerance=, or use inputs, weights and "
     "learning rates that keep the result well above the dtype's rounding."
 )
+NO_OUTPUT = (
+    "there is nothing to compare but state, and no gradient: every output is None or ignored. "
+    "Does call= return the result? To compare the state alone, pass backward=False"
+)
+_ZERO_GRADIENTS = (
+    "with these grad_outputs every gradient is zero, whatever the backward does. Leave them out, "
+    "and parcheck draws random ones."
+)
+_NO_GRADIENTS = (
+    "under torch.inference_mode() neither side has gradients. Call check outside it, or pass "
+    "backward=False."
+)
 
 
 def with_ceiling(
@@ -42,7 +54,9 @@ def with_ceiling(
         record = outcome.record
         if record.verdict == "blind":
             return outcome.with_verdict("blind", f"zeros would pass for {record.name}: {_BLIND}")
-        if record.verdict != "pass" or record.kind not in kinds or not is_over(outcome):
+        is_widened_state = record.kind in ("buffer", "input") and record.tolerance
+        counts = record.kind in kinds or is_widened_state
+        if record.verdict != "pass" or not counts or not is_over(outcome):
             return outcome
         why = (
             "tolerance= is that wide"
@@ -58,6 +72,16 @@ def with_ceiling(
 
 def _is_fine(dtype: torch.dtype | None) -> bool:
     return dtype is None or torch.finfo(dtype).eps <= torch.finfo(torch.float32).eps
+
+
+def untested_backward(outcomes: Sequence[Outcome], has_grad_outputs: bool) -> Iterator[Outcome]:
+    """Of a check that was to compare gradients."""
+    gradients = [each.record for each in outcomes if each.record.kind == "gradient"]
+    subject = Subject("backward", "the backward pass")
+    if torch.is_inference_mode_enabled():
+        yield Outcome.noted(subject, "weak", _NO_GRADIENTS)
+    elif has_grad_outputs and gradients and not any(each.detects for each in gradients):
+        yield Outcome.noted(subject, "weak", _ZERO_GRADIENTS)
 
 
 def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outcome]:
@@ -89,3 +113,10 @@ def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outco
             words = f"every {kind} of the oracle is zero, so none was tested."
             advice = " Is the learning rate 0 in every step?" * (kind == "update")
             yield Outcome.noted(Subject(kind, "the weights"), "weak", words + advice)
+    updates = [each.record for each in evidence if each.record.kind == "update"]
+    if (sharpest := min((each.detects for each in updates), default=0.0)) > CEILING:
+        words = (
+            f"an error of {min(sharpest, 1):.0%} in every update would pass. Tighten tolerance=, "
+            "or raise the learning rate until a step is well above the rounding of the weights."
+        )
+        yield Outcome.noted(Subject("update", "the weights"), "weak", words)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from parcheck.checks.parameters import settled_parameters
 from parcheck.errors import UsageError
-from parcheck.oracle.optimizers import SchedulerFactory
+from parcheck.oracle.optimizers import SchedulerFactory, build_scheduler
 
 
 class StepInfo(NamedTuple):
@@ -50,8 +50,19 @@ class Trainer(ABC):
         return ()
 
     def optimizer_state(self) -> Mapping[str, Mapping[str, Any]]:
-        """Optional, for a run that has stepped before: each parameter's state, cut as it is."""
-        return {}
+        """Optional, for a run that has stepped before: each parameter's state, cut as it is.
+
+        By default that of an optimizer among its attributes, if that holds the `params()`.
+        """
+        held = getattr(self, "__dict__", {}).values()
+        first = next((each for each in held if isinstance(each, torch.optim.Optimizer)), None)
+        optimizer = getattr(self, "optimizer", first)
+        # ZeroRedundancyOptimizer keeps its share in the optimizer that it wraps.
+        state = getattr(getattr(optimizer, "optim", optimizer), "state", None)
+        if not isinstance(state, Mapping) or not state:
+            return {}
+        found = {name: state.get(weight) for name, weight in self.params().items()}
+        return {name: each for name, each in found.items() if isinstance(each, Mapping)}
 
 
 @dataclass
@@ -96,11 +107,6 @@ class ModuleTrainer(Trainer):
     def params(self) -> dict[str, Tensor]:
         return settled_parameters(self.module)
 
-    def optimizer_state(self) -> dict[str, Mapping[str, Any]]:
-        # ZeroRedundancyOptimizer keeps its share in the optimizer that it wraps.
-        state = getattr(getattr(self.optimizer, "optim", self.optimizer), "state", {})
-        return {name: state[weight] for name, weight in self.params().items() if weight in state}
-
     def resume(
         self, resume: Callable[..., Any], make_scheduler: SchedulerFactory | None, carry: bool
     ) -> bool:
@@ -120,7 +126,10 @@ class ModuleTrainer(Trainer):
             # A new scheduler sets the first step's rates, which is why it is usually built before
             # the optimizer's state is loaded.
             loaded = [dict(group) for group in self.optimizer.param_groups]
-            position, self.scheduler = self.scheduler, make_scheduler(self.optimizer)
+            position, self.scheduler = (
+                self.scheduler,
+                build_scheduler(make_scheduler, self.optimizer),
+            )
             if carry:
                 self.scheduler.load_state_dict(position.state_dict())
             for group, settings in zip(self.optimizer.param_groups, loaded, strict=True):

@@ -14,7 +14,7 @@ from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.overrides import Globs, Tolerances
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.pipeline import Check
-from parcheck.checks.resuming import compare_restored, remaining
+from parcheck.checks.resuming import after_resume, compare_restored, remaining
 from parcheck.checks.start import pair
 from parcheck.checks.steps import Loop
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
@@ -25,7 +25,14 @@ from parcheck.layouts.trees import Layouts
 from parcheck.observation import LOSS, NORM
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names, oracle_name
-from parcheck.oracle.optimizers import NamedParameters, OptimizerFactory, SchedulerFactory, build
+from parcheck.oracle.optimizers import (
+    NamedParameters,
+    OptimizerFactory,
+    SchedulerFactory,
+    build,
+    build_scheduler,
+    coming_rates,
+)
 from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.oracle.updates import Updates
 from parcheck.watch import recorder
@@ -116,7 +123,7 @@ def check_training(
     health = TrainingHealth(parallel, clip)
     single = Oracle(oracle, health.watching(loss), truth, compute_dtype, recorder.forbidden)
     first = inputs[0].full
-    weights, _ = pair(
+    weights, buffers = pair(
         this,
         parallel,
         trainer.params,
@@ -161,8 +168,12 @@ def check_training(
 
     infos = train(loop, inputs[: len(inputs) // 2] if resume else inputs)
     if resume is not None:
+        rates: list[list[float]] = []
+        restored, first_later = rates, len(this.outcomes)
         if isinstance(trainer, ModuleTrainer):
+            rates = coming_rates(trainer.scheduler, trainer.optimizer)
             stays = trainer.resume(resume, parallel_scheduler or scheduler, not parallel_scheduler)
+            restored = coming_rates(trainer.scheduler, trainer.optimizer) if stays else []
         else:
             stays = (trainer := resume(trainer)) is not None
         whole, done = this.group, len(infos)
@@ -170,6 +181,9 @@ def check_training(
         # The ranks that were left out wait here, and get the others' result or their error.
         later = whole.on_each(lambda: train_resumed(trainer, done) if stays else None)[0]
         this.group, infos = whole, infos + [StepInfo(*info) for info in later]
+        this.settle(lambda: after_resume(rates, restored, this.outcomes[first_later:]))
+    else:
+        this.followed.leave(lambda: buffers.attributes(parallel))
     this.settle(lambda: _skips(infos))
     this.conclude(lambda: health.warnings(weights, this.outcomes))
     return infos
@@ -198,7 +212,7 @@ def _build_optimizer(
         raise UsageError(
             "parallel_optimizer= holds the oracle's parameters, not the parallel side's"
         )
-    trainer.scheduler = None if make_scheduler is None else make_scheduler(trainer.optimizer)
+    trainer.scheduler = make_scheduler and build_scheduler(make_scheduler, trainer.optimizer)
 
 
 def _skips(infos: Sequence[StepInfo]) -> Iterator[Outcome]:
@@ -260,9 +274,8 @@ def _validate_factories(
             )
     if parallel_scheduler is not None and scheduler is None:
         raise UsageError("parallel_scheduler= needs scheduler=, the oracle's")
-    # A schedule's position shows only in the second step after it is lost.
-    if resume is not None and steps < (least := 2 if scheduler is None else 3):
-        raise UsageError(f"resume= comes between two steps: give {least} or more batches")
+    if resume is not None and steps < 2:
+        raise UsageError("resume= comes between two steps: give 2 or more batches")
 
 
 def _require_scalar(loss: Any) -> None:

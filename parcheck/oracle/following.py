@@ -30,7 +30,7 @@ from parcheck.oracle.runs import Oracle
 
 @dataclass
 class FollowedState:
-    """On the root. One for each oracle, as long as that lives."""
+    """On the root. One for each oracle and parallel model, as long as those live."""
 
     # The buffers that the oracle changes and the ranks have too: the layout, or None if the ranks
     # place their own pieces, and the last full shape.
@@ -38,20 +38,36 @@ class FollowedState:
     # The oracle's other attributes as its last sample and its last truth left them.
     carried: tuple[dict[str, Any], dict[str, Any]] = field(default_factory=lambda: ({}, {}))
 
+    left: dict[str, Any] = field(default_factory=dict)  # the ranks' side of those, at that time
+
     @staticmethod
-    def of(oracle: Oracle) -> FollowedState:
+    def of(oracle: Oracle, parallel: object) -> FollowedState:
         if not isinstance(oracle.target, nn.Module):
             return FollowedState()
-        return _BY_ORACLE.setdefault(oracle.target, FollowedState())
+        # The last submodule is the same under any wrapper that is made anew for each check.
+        model = [*parallel.modules()][-1] if isinstance(parallel, nn.Module) else parallel
+        by_model = _BY_ORACLE.setdefault(oracle.target, WeakIdKeyDictionary())
+        with suppress(TypeError):  # it takes no weak reference
+            return by_model.setdefault(model, FollowedState())
+        return FollowedState()
 
-    def continue_if_unchanged(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
-        """`parallel` gives that side's attributes. Its counters show if it has been reset since."""
-        counters = {n: v for n, v in self.carried[0].items() if isinstance(v, int | float)}
-        theirs = parallel() if counters else {}
-        if not counters or any(
-            type(theirs.get(n)) is not type(v) or theirs[n] != v for n, v in counters.items()
-        ):
+    def leave(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
+        """At the end of a check. `parallel` gives that side's attributes."""
+        names = self.carried[0].keys() - self.layouts.keys()
+        self.left = (
+            {name: value for name, value in parallel().items() if name in names} if names else {}
+        )
+
+    def go_on(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
+        """At the start of the next. If the ranks' side has been reset, so is the oracle's."""
+        now = parallel() if self.left else {}
+        kept = [
+            now.get(n) is v or (type(v) in (int, float) and repr(now.get(n)) == repr(v))
+            for n, v in self.left.items()
+        ]
+        if not kept or not all(kept):
             self.carried = {}, {}
+        self.left = {}
 
     def placed(self, gathered: Mapping[Subject, Sharded]) -> dict[str, Sharded]:
         """The followed buffers in their layouts, but for those of a model that they do not fit."""
@@ -77,12 +93,14 @@ class FollowedState:
     ) -> Reference:
         """With the ranks' state afterwards, put in the layouts that fit the oracle's."""
         found = reference(oracle, seen, probed)
+        passing = _not_state(oracle, seen, found)
+        found.baselines = {s: each for s, each in found.baselines.items() if s not in passing}
         if seen.microbatches > 1 and any(s.kind == "buffer" for s in found.baselines):
             matters = _state_matters(oracle, seen, found)
             oracle = replace(oracle, call=_in_microbatches(oracle, seen))
-            found = (
-                reference(oracle, seen) if matters else _with_state(found, reference(oracle, seen))
-            )
+            again = reference(oracle, seen)
+            again.baselines = {s: each for s, each in again.baselines.items() if s not in passing}
+            found = again if matters else _with_state(found, again)
         own = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)
         moved: dict[str, Tensor] = {}
         for subject in [s for s in found.baselines if s.kind in ("buffer", "input")]:
@@ -91,7 +109,7 @@ class FollowedState:
                 found.state[subject] = None
                 self.layouts.pop(subject.of, None)
                 continue
-            found.state[subject], layout = after
+            found.state[subject], layout = _written(after[0], start, seen), after[1]
             if subject.kind == "buffer":
                 self.layouts[subject.of] = layout, tuple(found.baselines[subject].truth.shape)
                 found.earlier |= {} if start is None else {subject: start}
@@ -147,6 +165,44 @@ def _full_shape(sharded: Sharded, layout: Layout) -> tuple[int, ...]:
     """A cache may have grown since the oracle was built."""
     shapes = [() if piece is None else tuple(piece.shape) for piece in sharded.pieces]
     return full_shape(layout, sharded.grid, shapes)
+
+
+def _written(after: Sharded, start: Tensor | None, seen: Observation) -> Sharded:
+    given = {seen.inputs.name(at): tensor for at, tensor in seen.inputs.tensors.items()}
+    start = given.get(after.subject.of) if after.subject.kind == "input" else start
+    made = {id(piece): state.written(start, piece) for piece in after.pieces if piece is not None}
+    return replace(after, pieces=[made.get(id(piece)) for piece in after.pieces])
+
+
+def _not_state(oracle: Oracle, seen: Observation, found: Reference) -> set[Subject]:
+    """What a pass sets without keeping anything of it, so that the ranks may do otherwise.
+
+    That is a plain attribute that only logs a value, and a table that is built on demand, as long
+    as the input needs. Both come out the same if the pass is repeated, and the table also from
+    other values.
+    """
+    later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == "buffer"}
+    if not later:
+        return set()
+    own, kept = state.buffers(oracle.target, oracle.moving), state.registered(oracle.target)
+    resized = {
+        n for n, new in later.items() if (old := own.get(n)) is None or old.shape != new.shape
+    }
+    doubtful = (resized | (later.keys() - kept - set(oracle.moving))) - oracle.buffers.keys()
+    if not doubtful:
+        return set()
+    forward, weights = replace(seen, upstream={}), oracle.parameters | weights_of(oracle, seen)
+    first = run(oracle, forward, True, {}, weights)
+    carried = oracle.carried[0], {**oracle.carried[1], **first.attributes}
+    second = run(replace(oracle, carried=carried, buffers={}), forward, True, {}, weights)
+    halved = {at: t / 2 for at, t in seen.inputs.tensors.items() if t.is_floating_point()}
+    other = run(oracle, forward, True, halved, {name: w / 2 for name, w in weights.items()})
+    passing = set()
+    for name in doubtful - second.buffers.keys():
+        is_constant = name in other.buffers and state.same_bits(other.buffers[name], later[name])
+        if is_constant if name in resized and name in kept else name in first.rebound:
+            passing.add(Subject("buffer", name))
+    return passing
 
 
 def _with_state(found: Reference, other: Reference) -> Reference:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 Names = Mapping[str, str | None] | Callable[[str], str | None] | None
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_WRAPPERS |= {"_forward_module", "_original_module"}  # Lightning Fabric's
 
 
 def unwrapped(name: str) -> str:

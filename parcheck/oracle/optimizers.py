@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +18,8 @@ from parcheck.oracle.alone import alone
 from parcheck.oracle.fused import uncompiled
 from parcheck.oracle.precision import HALVES, Widening, cast
 from parcheck.oracle.runs import Oracle, Weights, twin_of
+
+_FORESEEN = 1000  # steps of a schedule, which takes some milliseconds
 
 
 class NamedParameters(list[nn.Parameter]):
@@ -58,6 +62,38 @@ def build(factory: OptimizerFactory, named: Mapping[str, Tensor]) -> Any:
     return optimizer
 
 
+def build_scheduler(factory: SchedulerFactory, optimizer: Any) -> Any:
+    scheduler = factory(optimizer)
+    try:
+        inspect.signature(scheduler.step).bind()
+    except (AttributeError, TypeError):
+        raise UsageError(
+            f"scheduler= must return a scheduler whose step() takes no argument, not {scheduler!r}"
+        ) from None
+    stepped = getattr(scheduler, "optimizer", optimizer)  # which may wrap it, or be wrapped by it
+    if getattr(stepped, "param_groups", None) is not getattr(optimizer, "param_groups", None):
+        raise UsageError("scheduler= must build its scheduler on the optimizer that it is given")
+    return scheduler
+
+
+def coming_rates(scheduler: Any, optimizer: Any) -> list[list[float]]:
+    """Each group's learning rate in the next steps. The scheduler is put back as it was."""
+    if not hasattr(scheduler, "state_dict"):
+        return []
+    saved, groups = copy.deepcopy(scheduler.state_dict()), copy.copy(optimizer.param_groups)
+    settings, rates = [dict(group) for group in groups], []
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError):  # a schedule may end
+        for _ in range(_FORESEEN):
+            rates.append([float(group["lr"]) for group in groups])
+            scheduler.step()
+    scheduler.load_state_dict(saved)
+    for group, own, rate in zip(groups, settings, rates[0], strict=True):
+        group.update(own)
+        if isinstance(group["lr"], Tensor):
+            group["lr"].fill_(rate)
+    return rates
+
+
 @dataclass
 class Arrival:
     """The state with which the ranks' optimizer came to the check, as full tensors."""
@@ -89,7 +125,7 @@ class Follower:
         }
         with self._guarded():
             self.optimizer = build(make, self.weights)
-            self.scheduler = None if make_scheduler is None else make_scheduler(self.optimizer)
+            self.scheduler = make_scheduler and build_scheduler(make_scheduler, self.optimizer)
 
     def step(self, weights: Weights, gradients: Weights, scale: float) -> dict[str, Tensor]:
         """The weights after a step on the gradients times `scale`. They last until the next."""

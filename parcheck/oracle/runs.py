@@ -21,7 +21,7 @@ from parcheck.layouts.trees import Path
 from parcheck.oracle import fused, guards, rungs, state
 from parcheck.oracle.alone import alone
 from parcheck.oracle.interception import Interception
-from parcheck.oracle.names import parameters, unwrapped
+from parcheck.oracle.names import parameters
 from parcheck.oracle.precision import TensorFloat32, at_least, cast, is_fp8, jitter
 from parcheck.oracle.replay import Replay
 from parcheck.oracle.replay.playback import Maker
@@ -191,6 +191,7 @@ class Run:
         self.unused: set[str] = set()  # the parameters whose gradient is None, and given as zeros
         # What the run changed: the buffers, the caches among its inputs, and all attributes.
         self.buffers: dict[str, Tensor] = {}
+        self.rebound: set[str] = set()
         self.caches: dict[Path, Tensor] = {}
         self.attributes: dict[str, Any] = {}
 
@@ -236,9 +237,10 @@ class Run:
         self.gradients = {name: _gradient(weight) for name, weight in self._parameters.items()}
         self.unused = {name for name, weight in self._parameters.items() if weight.grad is None}
         self.buffers = self._snapshot.buffers(also=self._oracle.buffers)
+        self.rebound = self._snapshot.rebound()
         self.caches, self.attributes = (
             self._snapshot.inputs(),
-            self._snapshot.attributes(self._module),
+            self._snapshot.attributes(),
         )
         del self._leaves, self._parameters, self._module, self._snapshot
         return self
@@ -308,10 +310,12 @@ def _copy(
     new: dict[int, Any] = {}
     for own in target.parameters():
         new[id(own)] = twin_of(own, prepare(given.get(id(own), own)))
-    for name, (module, key) in state.attributes(target).items():
-        if isinstance(own := getattr(module, key), Tensor) and name not in named:
+    held = state.attributes(target)
+    for name, own in held.items():
+        if isinstance(own, Tensor) and name not in named:
             value = start.get(name)
-            value = value.to(own.device, own.dtype) if isinstance(value, Tensor) else own
+            dtype = None if buffers and own.is_floating_point() else own.dtype
+            value = value.to(own.device, dtype) if isinstance(value, Tensor) else own
             # One that is trained and yet no parameter must stay so, and be refused.
             if id(own) not in new and not (own.requires_grad and own.is_leaf):
                 new[id(own)] = cast(value, buffers)
@@ -321,12 +325,10 @@ def _copy(
         raise UsageError(
             f"the oracle cannot be copied ({error}). It must be a plain single-device module"
         ) from error
-    owners = {unwrapped(name): module for name, module in twin.named_modules()}
-    for name, value in start.items():
-        prefix, _, key = name.rpartition(".")
-        held = getattr(owners.get(prefix), key, None)
-        if prefix in owners and not (isinstance(value, Tensor) and isinstance(held, Tensor)):
-            setattr(
-                owners[prefix], key, cast(value, buffers) if isinstance(value, Tensor) else value
-            )
+    rest = {
+        name: cast(value, buffers) if isinstance(value, Tensor) else value
+        for name, value in start.items()
+        if not (isinstance(value, Tensor) and isinstance(held.get(name), Tensor))
+    }
+    state.assign(twin, rest)
     return twin

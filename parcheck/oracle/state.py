@@ -6,7 +6,9 @@ Both sides are read with these functions.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 from typing import Any, TypeGuard
 
@@ -24,29 +26,72 @@ _DEEPEST = 8  # levels of an object's attributes; a Hugging Face cache has three
 _MODULES_OWN = frozenset(vars(nn.Module()))
 
 
-def attributes(root: object) -> dict[str, tuple[nn.Module, str]]:
-    """The owner and key of each buffer, parameter and plain attribute, by its full name."""
+def attributes(root: object) -> dict[str, Any]:
+    """Each buffer, parameter and plain attribute by its full name; of a list or dict, its items."""
     found = {}
-    for prefix, module in root.named_modules() if isinstance(root, nn.Module) else ():
+    for prefix, module in _modules(root).items():
         plain = [key for key in vars(module) if key not in _MODULES_OWN]
         for key in chain(*torch_private.registered(module), plain):
-            found[unwrapped(f"{prefix}.{key}".lstrip("."))] = module, key
+            name, value = f"{prefix}.{key}".lstrip("."), getattr(module, key)
+            if type(value) in (list, dict):
+                found |= {".".join(at): leaf for at, leaf in trees.leaves(value, (name,)).items()}
+            else:
+                found[name] = value
     return found
+
+
+def assign(root: nn.Module, values: Mapping[str, Any]) -> None:
+    """Set attributes by the names that `attributes` gives them. Missing entries are added."""
+    modules = _modules(root) if values else {}
+    for name, value in values.items():
+        prefix = max((p for p in modules if name.startswith(f"{p}.") or not p), key=len)
+        key, *path = name.removeprefix(prefix).lstrip(".").split(".")
+        owner, held = modules[prefix], getattr(modules[prefix], key, None)
+        if not path:
+            setattr(owner, key, value)
+        elif type(held) in (list, dict):
+            _put(held, path, value)
+
+
+def _put(container: Any, path: list[str], value: Any) -> None:
+    is_text = isinstance(container, dict) and path[0] in container
+    key: Any = int(path[0]) if path[0].isdecimal() and not is_text else path[0]
+    if isinstance(container, list) and key == len(container):
+        container.append({})
+    if len(path) == 1:
+        container[key] = value
+        return
+    inner = container.setdefault(key, {}) if isinstance(container, dict) else container[key]
+    container[key] = list(inner) if isinstance(inner, tuple) else inner or {}
+    _put(container[key], path[1:], value)
+
+
+def _modules(root: object) -> dict[str, nn.Module]:
+    named = root.named_modules() if isinstance(root, nn.Module) else ()
+    return {unwrapped(name): module for name, module in named}  # of a wrapper, what it wraps
 
 
 def buffers(root: object, also: Collection[str] = ()) -> dict[str, Tensor | None]:
     """Buffers, tensors kept as plain attributes, and whatever is named in `also`."""
-    found = {}
-    for name, (module, key) in attributes(root).items():
-        value = getattr(module, key)
-        is_plain = type(value) is Tensor and not value.requires_grad
-        if is_plain or name in also or is_registered(module, key):
-            found[name] = value if is_dense(value) else None
-    return found
+    names = {*registered(root), *also}
+    for prefix, module in _modules(root).items():  # a cache often starts as None
+        unset = (
+            key for key, value in vars(module).items() if value is None and key not in _MODULES_OWN
+        )
+        names.update(f"{prefix}.{key}".lstrip(".") for key in unset)
+    return {
+        name: value if is_dense(value) else None
+        for name, value in attributes(root).items()
+        if name in names or (type(value) is Tensor and not value.requires_grad)
+    }
 
 
-def is_registered(module: nn.Module, key: str) -> bool:
-    return key in torch_private.registered(module)[0]
+def registered(root: object) -> set[str]:
+    return {
+        f"{prefix}.{key}".lstrip(".")
+        for prefix, module in _modules(root).items()
+        for key in torch_private.registered(module)[0]
+    }
 
 
 def is_dense(value: object) -> TypeGuard[Tensor]:
@@ -62,43 +107,53 @@ class Snapshot:
 
     def __init__(self, module: object, names: Collection[str], inputs: Any):
         """`names` are the module's buffers."""
-        self._inputs, self._slots = inputs, attributes(module)
-        self._held = {name: getattr(*slot) for name, slot in self._slots.items()}
+        self._module, self._inputs, self._held = module, inputs, attributes(module)
         self._buffers = {name: _kept(self._held[name]) for name in names if name in self._held}
         given = contents(inputs)
         self._trained = {at for at, v in given.items() if getattr(v, "requires_grad", False)}
         self._given = {at: _kept(v) for at, v in given.items() if at not in self._trained}
 
+    @cached_property
+    def _now(self) -> dict[str, Any]:
+        return attributes(self._module)
+
     def buffers(self, also: Collection[str] = ()) -> dict[str, Tensor]:
-        """Those that changed. A plain attribute that was bound anew is often only a log entry."""
-        found = {}
-        for name, old in self._buffers.items():
-            new, held = getattr(*self._slots[name]), self._held[name]
-            counts = (
-                new is held or is_registered(*self._slots[name]) or isinstance(new, nn.Parameter)
-            )
-            if is_dense(new) and (name in also or (counts and not _is_same(old, new))):
-                found[name] = new.detach()
-        return found
+        """Those that changed, and those in `also`."""
+        return {
+            name: written(old, new.detach())
+            for name, old in self._buffers.items()
+            if is_dense(new := self._now.get(name)) and (name in also or not _is_same(old, new))
+        }
+
+    def rebound(self) -> set[str]:
+        """The buffers that are now other tensors, rather than changed in place."""
+        return {name for name in self._buffers if self._now.get(name) is not self._held[name]}
 
     def inputs(self) -> dict[Path, Tensor]:
         """The tensors that changed or are new, and the numbers that changed."""
         return {
-            path: torch.as_tensor(np.asarray(new)) if not isinstance(new, Tensor) else new.detach()
+            path: torch.as_tensor(np.asarray(new))
+            if not isinstance(new, Tensor)
+            else written(self._given.get(path), new.detach())
             for path, new in contents(self._inputs).items()
             if path not in self._trained
             and (isinstance(new, Tensor) or path in self._given)
             and not _is_same(self._given.get(path), new)
         }
 
-    def attributes(self, module: object) -> dict[str, Any]:
+    def attributes(self) -> dict[str, Any]:
         """The numbers and tensors that the module's next pass should start from."""
-        now = {name: getattr(*slot) for name, slot in attributes(module).items()}
         return self.buffers() | {
             name: value.detach() if isinstance(value, Tensor) else value
-            for name, value in now.items()
+            for name, value in self._now.items()
             if isinstance(value, Tensor | int | float | None) and value is not self._held.get(name)
         }
+
+
+def written(old: Any, new: Tensor) -> Tensor:
+    """A cache from torch.empty may hold NaN where nothing is written yet. That counts as 0."""
+    has_gaps = isinstance(old, Tensor) and old.is_floating_point() and bool(old.isnan().any())
+    return torch.where(new.isnan(), 0, new) if has_gaps and new.is_floating_point() else new
 
 
 def _kept(value: Any) -> Any:
@@ -112,10 +167,10 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def contents(inputs: Any) -> dict[Path, Tensor | int | float]:
-    """Every tensor among the inputs, and the tensors and numbers inside objects."""
+    """Every tensor among the inputs, and the numbers inside their containers and objects."""
     found: dict[Path, Tensor | int | float] = {}
     for path, leaf in trees.leaves(inputs).items():
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, Tensor) or (type(leaf) in (int, float) and len(path) > 1):
             found[path] = leaf
         elif _is_object(leaf):
             found.update(_inside(leaf, path, set()))
@@ -125,15 +180,18 @@ def contents(inputs: Any) -> dict[Path, Tensor | int | float]:
 def _is_object(value: object) -> bool:
     """A bare object() is a sentinel, and a copy of it would be another."""
     plain = isinstance(value, Tensor | int | float | str | None) or type(value) is object
+    if isinstance(value, nn.Module):  # as a cache may be
+        return not any(weight.requires_grad for weight in value.parameters())
     return not (plain or callable(value))
 
 
 def _inside(owner: object, path: Path, seen: set[int]) -> Iterator[tuple[Path, Any]]:
     seen.add(id(owner))
     names = [*getattr(owner, "__dict__", ()), *getattr(owner, "__slots__", ())]
-    for at, leaf in trees.leaves(
-        {name: getattr(owner, name, None) for name in names}, path
-    ).items():
+    held: Any = {name: getattr(owner, name, None) for name in names}
+    if isinstance(owner, nn.Module | deque):
+        held = list(owner) if isinstance(owner, deque) else attributes(owner)
+    for at, leaf in trees.leaves(held, path).items():
         if is_dense(leaf) or type(leaf) in (int, float):
             yield at, leaf
         elif _is_object(leaf) and id(leaf) not in seen and len(at) < _DEEPEST:

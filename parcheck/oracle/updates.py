@@ -41,7 +41,7 @@ class Updates:
     def follower(self, weights: Weights, dtype: torch.dtype | None) -> Follower:
         """A new one, at the state with which the ranks' optimizer arrived."""
         follower = Follower(self.make_optimizer, self.oracle, weights, dtype, self.make_scheduler)
-        if self.arrival.state:
+        if self.arrival.state or self.arrival.schedule_position:
             follower.adopt(self.arrival, self._stepped(weights, dtype, self.arrival.state))
         return follower
 

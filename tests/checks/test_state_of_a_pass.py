@@ -233,3 +233,67 @@ def test_the_oracle_keeps_its_gradient_hooks(ctx):
     assert wrong(check, model, oracle, x).tensors == ("gradient of weight",)
     model.weight.register_hook(torch.tril)
     check(model, oracle, x)
+
+
+def test_another_model_does_not_inherit_the_trust_of_the_first(ctx):
+    model, oracle = centred(ctx)
+    other = copy.deepcopy(model.module)
+    other.mean.zero_()
+    options = {"grad_average": True, **ROWS}
+    check(model, oracle, (ctx.randn(8, 6),), **options)
+    error = wrong(check, DistributedDataParallel(other), oracle, (ctx.randn(8, 6),), **options)
+    assert error.tensors[0] == "output"
+
+
+@pytest.mark.parametrize("rate", [0.1, 0.2])
+def test_attributes_that_are_bound_anew_are_state_unless_they_only_log(ctx, rate):
+    class Averaging(nn.Module):
+        def __init__(self, rate):
+            super().__init__()
+            zeros = torch.zeros(6, device=ctx.device)
+            self.rate, self.kept, self.last, self.seen = rate, {"mean": zeros}, zeros + 0, None
+
+        def forward(self, x):
+            self.kept["mean"] = self.kept["mean"].lerp(x.detach().mean(0), self.rate)
+            self.last = x.detach().mean(0) * self.rate * 7
+            self.seen = x.detach() if self.seen is None else torch.cat([self.seen, x.detach()])
+            return x + self.seen.sum(0)
+
+    model, oracle = Averaging(rate), Averaging(0.1)
+    if rate == 0.1:
+        for _ in range(2):
+            check(model, oracle, (ctx.randn(4, 6),))
+    else:
+        assert wrong(check, model, oracle, (ctx.randn(4, 6),)).tensors == ("buffer kept.mean",)
+
+
+def test_a_table_that_is_built_on_demand_is_not_state(ctx):
+    class Positions(nn.Module):
+        def __init__(self, start):
+            super().__init__()
+            self.start = start
+            self.register_buffer("table", torch.zeros(2, device=ctx.device))
+
+        def forward(self, x):
+            if (end := self.start + len(x)) > len(self.table):
+                self.table = torch.arange(end, device=x.device).sin()
+            return x * self.table[self.start : end, None]
+
+    check(Positions(4 * ctx.rank), Positions(0), (ctx.randn(8, 6),), **ROWS)
+
+
+def test_nan_where_nothing_is_written_yet(ctx):
+    x, cache = ctx.randn(4, 6), torch.full((4, 3, 6), torch.nan, device=ctx.device)
+    check(in_tensor, in_tensor, (x, cache), **ROWS)
+    assert wrong(check, lambda x, _: x.cos(), in_tensor, (x, cache), **ROWS)
+
+
+def test_a_module_as_a_cache_among_the_inputs(ctx):
+    def decode(x, cache, scale=1.0):
+        cache(scale * x)
+        return x.cos()
+
+    check(decode, decode, (ctx.randn(3, 8), History(3, 8).to(ctx.device)))
+    inputs = ctx.randn(3, 8), History(3, 8).to(ctx.device)
+    error = wrong(check, lambda x, cache: decode(x, cache, 2.0), decode, inputs)
+    assert error.tensors == ("input 1.past afterwards",)

@@ -80,6 +80,9 @@ def test_the_schedule_goes_on_after_a_resume(ctx):
     assert "step 4" in str(
         failed(ctx, resume=reload, scheduler=warm_up, parallel_scheduler=warm_up)
     )
+    stairs = partial(torch.optim.lr_scheduler.StepLR, step_size=50)
+    error = failed(ctx, resume=reload, scheduler=stairs, parallel_scheduler=stairs)
+    assert error.tensors == ("schedule after resume",)
 
 
 def zero(model, group=None, **options):
@@ -202,6 +205,8 @@ def test_factories_that_cannot_serve_are_refused(ctx):
         "holds the oracle's": {"parallel_optimizer": lambda _: existing},
         "must return an optimizer": {"optimizer": lambda _: None},
         "scheduler= takes a function": {"scheduler": warm_up(existing)},
+        "takes no argument": {"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau},
+        "on the optimizer that it is given": {"scheduler": lambda _: warm_up(existing)},
         "needs scheduler=": {"parallel_scheduler": warm_up},
         "2 or more batches": {"resume": reload, "steps": 1},
         "must return .model, optimizer.": {"resume": lambda model, optimizer: model},

@@ -105,7 +105,8 @@ def test_inference_mode_has_no_gradients(ctx, records):
     with torch.inference_mode():
         check(sin, sin, x, backward=False)
         check(sin, sin, x)
-    assert ctx.rank or verdicts("gradient of anything") == ["weak"]
+    check(sin, sin, x, grad_outputs=0 * x)
+    assert ctx.rank or verdicts("the backward pass") == ["weak", "weak"]
 
 
 @dist_test
