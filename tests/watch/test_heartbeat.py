@@ -15,6 +15,7 @@ class Stuck:
     """Its methods block in native code, as a tensor's do behind a stream that is stuck."""
 
     def __init__(self, pipe):
+        self.rounds = 0
         self.item = self.wait = os.fdopen(pipe, "rb").read
 
 
@@ -22,6 +23,7 @@ def loops(x, is_over):
     square = torch.ones(200, 200)
     while not is_over.is_set():
         square @ square
+        x.rounds += 1
 
 
 def reads_an_item(x, is_over):
@@ -37,18 +39,21 @@ def test_only_one_long_tensor_operation_may_be_a_wait_for_the_gpu(host):
     writer, main = LogWriter(-1, (0, 1), sees_waits=True), heartbeat._MainThread()
     writer.has_queued = True
     (reading, writing), is_over, looks = os.pipe(), threading.Event(), []
-    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident()}
+    others, x = {t.ident for t in threading.enumerate()} - {threading.get_ident()}, Stuck(reading)
 
     def look():
-        for _ in range(6):
-            time.sleep(0.05)
-            _, stillness = heartbeat._look(writer, {*others, threading.get_ident()}, main)
-            looks.append(stillness.in_operation)
+        ignored = {*others, threading.get_ident()}
+        while len(looks) < (1000 if host is reads_an_item else 6) and not any(looks):
+            rounds = x.rounds
+            time.sleep(0.02)
+            while host is loops and x.rounds < rounds + 2:  # however busy the machine is
+                time.sleep(0.02)
+            looks.append(heartbeat._look(writer, ignored, main)[1].in_operation)
         is_over.set()
         os.close(writing)
 
     looker = threading.Thread(target=look)
     looker.start()
-    host(Stuck(reading), is_over)
+    host(x, is_over)
     looker.join()
-    assert all(looks[-3:]) == (host is reads_an_item)
+    assert any(looks) == (host is reads_an_item)

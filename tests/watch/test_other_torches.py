@@ -3,11 +3,11 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from parcheck import channel, torch_private
-from parcheck.kernels import collectives
 from parcheck.watch import ops
 from parcheck.watch.recording.sites import Owner, owner_of
 
@@ -88,5 +88,6 @@ def test_code_is_the_users_wherever_they_install_it(tmp_path, source, installer,
 
 
 def test_parchecks_own_files_are_told_apart():
-    owners = [owner_of(module.__file__) for module in (ops, torch_private, channel, collectives)]
+    kernel = str(Path(channel.__file__).with_name("kernels") / "collectives.py")
+    owners = list(map(owner_of, (ops.__file__, torch_private.__file__, channel.__file__, kernel)))
     assert owners == [Owner.PLUMBING, Owner.PLUMBING, Owner.HARNESS, Owner.USER]

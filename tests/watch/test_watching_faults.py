@@ -92,3 +92,11 @@ def test_the_report_has_each_ranks_last_calls(cells):
 def test_watching_can_be_turned_off(tmp_path):
     (cell,) = run(tmp_path, "--no-watch", "-k", "other_shape_of_the_same_size")
     assert cell.status == "pass"
+
+
+def test_the_guard_on_async_buffers_has_a_switch_of_its_own(tmp_path):
+    cells = run(tmp_path, "--no-guard-async", "-k", "read_through_the_base or other_root")
+    assert {name_of(cell): cell.cause for cell in cells} == {
+        "read_through_the_base": "",
+        "other_root": MISMATCH,
+    }

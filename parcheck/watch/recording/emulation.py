@@ -17,12 +17,18 @@ from parcheck import torch_private
 from parcheck.watch import ops
 from parcheck.watch.ops import Collective, Op
 
+# The reduce-scatter of torch 2.8's gloo sums, whatever it is asked for. FSDP asks for a mean.
+_ALWAYS_SUMS = torch.__version__ < (2, 11)
+
 
 def supply(collective: Collective) -> None:
-    """If gloo would refuse this call where NCCL would not, give it a backend that does not."""
+    """If gloo cannot do this call and NCCL can, give it a backend that can too."""
     call = collective.call
     if call.stream is None and call.communicator:
         factor = _factor() if call.reduce == "PREMUL_SUM" else None
+        is_mean = (collective.op.family, call.reduce) == ("reduce_scatter", "AVG")
+        if _ALWAYS_SUMS and is_mean and "float" in call.dtype:
+            factor = 1 / len(call.ranks)
         if factor is not None or call.dtype.startswith(("float8", "float4")):
             collective.backend = partial(_run, collective.op, collective.is_async, factor)
 
