@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakSet
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,8 @@ import torch.distributed as dist
 from parcheck import torch_private
 from parcheck.watch.guards import strides
 from parcheck.watch.log import Call, Waiting
+from parcheck.watch.recording import groups
+from parcheck.watch.recording.groups import Group
 from parcheck.watch.recording.sites import Origin
 
 # The op: the name that users know, its family, and the side whose shapes all ranks share.
@@ -78,77 +79,9 @@ def unknown_ops() -> list[str]:
     return sorted(name for name in names - _OPS.keys() - _LOCAL_OPS if "." not in name)
 
 
-@dataclass
-class StandIns:
-    """Which gloo groups stand in for NCCL's: on a CPU, all but those for which gloo was named."""
-
-    communicator: str = ""  # that of an unbatched send, as in `Call`; empty if none stands in
-    named_gloo: WeakSet[dist.ProcessGroup] = field(default_factory=WeakSet)
-
-    def imitate(self, nccl: bool, *, eager: bool) -> None:
-        communicator = "" if not nccl else "group" if eager else "pair"
-        if communicator != self.communicator:
-            self.communicator = communicator
-            _groups.clear()
-
-    def note_backend(self, group: Any, backend: str) -> None:
-        if isinstance(group, dist.ProcessGroup) and "nccl" not in backend:
-            self.named_gloo.add(group)
-
-
-stand_ins = StandIns()
-
-
-class Group(NamedTuple):
-    name: str
-    ranks: tuple[int, ...]
-    label: str
-    me: int  # this rank's place in it
-    identity: tuple[int, int]
-    backends: dict[str, str]  # by device type
-    # By device type, the communicator of an unbatched send, as in `Call`.
-    communicators: dict[str, str]
-    described: dict[Any, Call]
-
-
-_groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
-
-
-def identity() -> tuple[int, int]:
-    """This rank, and the size of the world."""
-    return dist.get_rank(), dist.get_world_size()
-
-
-def _group(boxed: Any) -> Group | None:
-    group = torch_private.unbox_group(boxed)
-    known = _groups.get(group)
-    if known is None:
-        ranks = torch_private.global_ranks(group)
-        if ranks is None:
-            return None
-        pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
-        label = "world" if group is dist.group.WORLD else group.group_desc.removeprefix("mesh_")
-        label = "" if label == "undefined" else label
-        backends = {device: "nccl" if "nccl" in name else name for device, name in pairs}
-        communicators = {device: _communicator(group, device, n) for device, n in backends.items()}
-        name, me = group.group_name, group.rank()
-        known = _groups[group] = Group(
-            name, ranks, label, me, identity(), backends, communicators, {}
-        )
-    return known
-
-
-def _communicator(group: dist.ProcessGroup, device: str, backend: str) -> str:
-    """A lazy group makes a communicator for each pair of ranks. An eager one uses its own."""
-    if backend == "nccl" and torch_private.is_classic_nccl(group):
-        return "pair" if group.bound_device_id is None else "group"
-    is_stand_in = (device, backend) == ("cpu", "gloo") and group not in stand_ins.named_gloo
-    return stand_ins.communicator if is_stand_in else ""
-
-
 def unknown_backend(op: Op, args: tuple[Any, ...]) -> str | None:
     """For a call that `read` has declined: its backend, if that is why."""
-    group, tensors = _group(args[op.group]), flatten(args[op.inputs])
+    group, tensors = groups.of(args[op.group]), flatten(args[op.inputs])
     backend = group.backends.get(tensors[0].device.type) if group and tensors else None
     return None if backend in ("gloo", "nccl", "fake") else backend
 
@@ -212,7 +145,7 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
     args += op.defaults[len(args) :]
     inputs, outputs = flatten(args[op.inputs]), flatten(args[op.outputs])
     tensors = inputs if op.inputs == op.outputs else inputs + outputs
-    group = _group(args[op.group])
+    group = groups.of(args[op.group])
     if group is None or not tensors:
         return None
     device = tensors[0].device

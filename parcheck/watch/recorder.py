@@ -22,7 +22,7 @@ from parcheck.watch import log, ops
 from parcheck.watch.faults import paused
 from parcheck.watch.guards import streams
 from parcheck.watch.ops import Collective, Op
-from parcheck.watch.recording import emulation, heartbeat, operations, reach, sites
+from parcheck.watch.recording import emulation, groups, heartbeat, operations, reach, sites
 from parcheck.watch.recording.calls import Recording
 from parcheck.watch.recording.hooks import Hooks
 from parcheck.watch.recording.writer import LogWriter
@@ -57,7 +57,7 @@ def install(folder: Path, *, guard_async: bool = True, guard_streams: bool = Tru
         heartbeat.start(lambda: test.writer if (test := _process.test) else None)
     else:
         os.close(_process.log[0])
-    _process.log = (log.open_log(folder, dist.get_rank()), ops.identity())
+    _process.log = (log.open_log(folder, dist.get_rank()), groups.identity())
 
 
 def begin(code: Iterable[Any] = (), *, backend: str = "", eager: bool | None = None) -> None:
@@ -68,7 +68,7 @@ def begin(code: Iterable[Any] = (), *, backend: str = "", eager: bool | None = N
     if _process.log is None:
         return
     is_on_gloo = dist.is_initialized() and "nccl" not in dist.get_backend_config()
-    ops.stand_ins.imitate(is_on_gloo and (not backend or "nccl" in backend), eager=bool(eager))
+    groups.stand_ins.imitate(is_on_gloo and (not backend or "nccl" in backend), eager=bool(eager))
     hooks = _process.hooks
     writer, guard = LogWriter(*_process.log, hooks.sees_waits), None
     if hooks.gpu and _process.guard_streams:

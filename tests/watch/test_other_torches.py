@@ -57,6 +57,7 @@ def test_every_collective_of_this_torch_is_watched():
 def test_a_missing_hook_is_named_and_the_rest_go_on(tmp_path):
     command = [sys.executable, "-c", ONE_RANK, str(tmp_path), json.dumps(list(CHANGES))]
     lines = subprocess.check_output(command, text=True, timeout=120).splitlines()
+    lines = [line for line in lines if not line.startswith("[Gloo]")]
     for line, unseen in zip(lines, CHANGES.values(), strict=True):
         result, warnings = json.loads(line)
         assert result == [1, 1]

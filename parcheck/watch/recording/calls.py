@@ -17,7 +17,7 @@ from parcheck.watch.guards.handles import Handle, Handles
 from parcheck.watch.guards.streams import StreamGuard
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
-from parcheck.watch.recording import sites
+from parcheck.watch.recording import groups, sites
 from parcheck.watch.recording.writer import LogWriter
 
 
@@ -126,11 +126,11 @@ class Recording:
 
     def new_group(self, create: Callable[[], Any], ranks: tuple[int, ...], name: str) -> Any:
         writer = self.writer
-        if not ranks or ops.identity() != writer.identity or dist.get_rank() not in ranks:
+        if not ranks or groups.identity() != writer.identity or dist.get_rank() not in ranks:
             return create()
         site = sites.origin(sys._getframe()).site
         number = writer.add(Call("new_group", name, ranks, site=site))
-        if ops.stand_ins.communicator == "pair":  # as a lazy group has
+        if groups.stand_ins.communicator == "pair":  # as a lazy group has
             writer.note("unconnected", name)
         writer.blocked[threading.get_ident()] = (number,)
         try:

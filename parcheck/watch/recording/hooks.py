@@ -13,9 +13,8 @@ import torch
 import torch.distributed as dist
 
 from parcheck import torch_private
-from parcheck.watch import ops
 from parcheck.watch.guards.gpu import Gpu
-from parcheck.watch.recording import operations
+from parcheck.watch.recording import groups, operations
 from parcheck.watch.recording.calls import Recording
 
 Around = Callable[..., Any]
@@ -60,12 +59,12 @@ class Hooks:
             torch_private.wrap_device_synchronize(to(lambda r: r.synchronize_device))
             torch_private.waits_may_be_in_graph()
 
-        def groups() -> None:
+        def new_groups() -> None:
             made = to(lambda r: r.new_group)
             torch_private.wrap_new_group(
                 lambda create, ranks, name: made(lambda *_: create(), ranks, name)
             )
-            torch_private.on_group_with_backend(ops.stand_ins.note_backend)
+            torch_private.on_group_with_backend(groups.stand_ins.note_backend)
 
         def streams() -> None:
             gpu = Gpu()
@@ -73,7 +72,7 @@ class Hooks:
             self.gpu = gpu
 
         self.sees_waits = self.attempt(waits, "missing waits or stream races")
-        self.attempt(groups, "a hang in new_group, or which backend it was given")
+        self.attempt(new_groups, "a hang in new_group, or which backend it was given")
         uses = "stream races, or the line at which a result is used before wait()"
         if self.attempt(operations.install, uses) and self.sees_waits and _has_cuda():
             self.attempt(streams, "stream races")
