@@ -18,7 +18,7 @@ from parcheck.watch import ops
 from parcheck.watch.ops import Collective, Op
 
 # The reduce-scatter of torch 2.8's gloo sums, whatever it is asked for. FSDP asks for a mean.
-_ALWAYS_SUMS = torch.__version__ < (2, 11)
+_ALWAYS_SUMS = torch.__version__ < "2.11"  # compared as versions
 
 
 def supply(collective: Collective) -> None:

@@ -104,7 +104,7 @@ def origin(frame: FrameType | None) -> Origin:
         if type(op) is _RedOpType:
             reduce = int(op)
         elif type(op) is torch.distributed.ReduceOp:
-            reduce = int(op.op)
+            reduce = int(op.op)  # type: ignore[attr-defined]
     while frame is not None:
         code = frame.f_code
         file = code.co_filename
