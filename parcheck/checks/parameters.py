@@ -284,7 +284,21 @@ class Parameters:
             dtype = sharded.dtype if terms > 1 else None
             baseline = Baseline(expected(subject.of, sharded.dtype), dtype, terms)
             outcomes.append(compare_tensor(sharded, baseline, self._overrides))
-            if names := next((names for names in self.tied if subject.of in names), None):
-                words = sentences([Claim.TIED(names=names)])
-                outcomes[-1] = outcomes[-1].because(Cause.TIED_WEIGHTS.value, words)
+            outcomes[-1] = self._named(outcomes[-1], subject.of)
         return outcomes
+
+    def _named(self, outcome: Outcome, name: str) -> Outcome:
+        """With the cause, if the ranks hold another parameter under this name."""
+        if names := next((names for names in self.tied if name in names), None):
+            return outcome.because(Cause.TIED_WEIGHTS.value, sentences([Claim.TIED(names=names)]))
+        actual = outcome.case.actual if outcome.case else None
+        for other, full in self._full.items():
+            # Many biases and norms start alike.
+            if (
+                actual is not None
+                and actual.equal(full.detach().to(actual))
+                and (full != full.flatten()[:1]).any()
+            ):
+                words = sentences([Claim.ANOTHER_WEIGHT(name=other)])
+                return outcome.because(Cause.PERMUTED.value, words)
+        return outcome

@@ -79,7 +79,9 @@ class Claim(Enum):
     WHOLE_TERMS = "Each rank's term is as large as the whole: is it reduced already, or a mean?"
     TOO_LARGE = "Is there a sum that should be a mean, or a reduction done twice?"
     TOO_SMALL = "Is there a mean that should be a sum, or a division done twice?"
-    PART_TIMES = "The share of {name} in it is {factor:times} what it should be."
+    PART_TIMES = "It is as if the output of {name}, which goes into it, were {factor:times} itself."
+    OFF_BY_PART = """It is off by {times:.4g} times the output of {name}, so that output has the
+        wrong weight in it."""
     REDUCED_TWICE = "Is it reduced by itself and again by its caller?"
     OFFSET = "Every element is off by {offset:.4g}."
     ROW_OFFSET = """It is off by the same amounts in every row: they vary along {dims:and_}
@@ -182,6 +184,9 @@ class Claim(Enum):
         moves. Is it updated on a copy, or is the module in eval mode?"""
     INPUT_UNMOVED = """It still has the values that it was given, and the oracle writes to it. Does
         the parallel side write to a copy?"""
+    OTHER_BUFFERS = """The ranks began with other values than the oracle in {names:commas}, and with
+        theirs the oracle gives this result. Is a buffer cast, or not filled after `to_empty`?"""
+    ANOTHER_WEIGHT = "It has the values of the oracle's {name}. Check the names and layer offsets."
     MOVED_TIMES = "Its change in this pass is {factor:times} the oracle's."
     LOCAL_BATCH = """It is what the oracle's becomes on {whose} shard of the batch alone.
         Reduce the statistics over the ranks before they are applied."""
@@ -199,6 +204,7 @@ class Claim(Enum):
     MOMENTS_LOST = "its moments lost, and its step count kept"
     MOMENT_LOST = "its moment {key} lost"
     COUNT_LOST = "its step count lost, and its moments kept"
+    COUNT_OFF = "its step count off by {by:+}"
     OVER_RESUME = "This is the first step after resume=: check what it saves and loads."
     NONE_FOR_ZERO = "a gradient of None where the oracle's is zero"
     ZERO_FOR_NONE = "a gradient of zero where the oracle's is None"
@@ -227,7 +233,7 @@ class Claim(Enum):
     ALL_RIGHT = "Every submodule's {kind} is right: look in the outermost module."
     OUTPUT_UNSUMMED = "The output of {module} is {layout}, and is never summed."
     GRADIENT_UNSUMMED = "The gradient that leaves {module} is {layout}, and is never summed."
-    ADDED_IN = "It goes wrong where the output of {module} is added in."
+    ADDED_IN = "It goes wrong where the output of {module} is used."
 
     # The first line whose values the oracle does not have.
     STOPS_MATCHING = """The values first stop matching the oracle's at {site} ({operation}):
@@ -239,4 +245,6 @@ class Claim(Enum):
 
     # A search that was cut short.
     OUT_OF_TIME = "It ran out of time, so not every known fault was tried."
+    RERUN_DIFFERS = """It made no use of reruns, in which the parallel side gave other values. They
+        make new random draws, and have no micro-batches or DDP hooks."""
     RERUN_FAILED = "It gave up running the parallel side again, which raised or fell out of step."

@@ -14,9 +14,9 @@ from parcheck.diagnose.claims import Fact
 from parcheck.diagnose.findings import Cause, Finding, Onset
 from parcheck.diagnose.from_reruns import first_line, first_module
 from parcheck.diagnose.from_reruns.requests import Reruns
-from parcheck.diagnose.hypotheses import PASS, diagnose
+from parcheck.diagnose.hypotheses import diagnose
 from parcheck.diagnose.search import FailedRun, Search, best_effort
-from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
+from parcheck.diagnose.wrong_tensor import PASS, Clues, WrongTensor
 from parcheck.judge.case import Subject
 from parcheck.judge.outcome import Outcome
 from parcheck.oracle import state
@@ -26,6 +26,15 @@ _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a
 _MOST_SEARCHED = 1 << 23  # elements: a second or two, after which no further failure gets one
 _BLUNT_LOSS = 1e-4  # a loss that hides more than this says little about the forward pass
 _OF_THE_LOOP = (Cause.ACCUMULATION, Cause.WRONG_UPDATE)  # no module is at fault
+# These say how a result is wrong, but not where in the code, so a line is looked for too.
+_SYMPTOMS = (
+    Cause.CONSTANT_OFFSET,
+    Cause.NON_FINITE,
+    Cause.PERMUTED,
+    Cause.REPLICAS_DIFFER,
+    Cause.SOME_RANKS,
+    Cause.SOME_ROWS,
+)
 
 
 def explain(
@@ -87,7 +96,10 @@ class Diagnosis:
             found = self._module.finding or diagnose(wrong)
         self._findings |= {each.name: found for each in (wrong.subject, *found.covers)}
         self._line = Onset([], line=found.line)
-        if not found.proven and wrong.kind in PASS:
+        is_symptom = found.cause in _SYMPTOMS or (
+            found.cause == Cause.SCALED and wrong.kind != "gradient"
+        )
+        if (is_symptom or not found.proven) and wrong.kind in (*PASS, "buffer"):
             self._line = search.recall(first_line.onset) or self._line
         self._setbacks = [claim() for claim in search.setbacks]
         self._record()

@@ -34,6 +34,7 @@ class Cause(StrEnum):
     UNEXPLAINED = "unexplained"
     UNTIED_WEIGHTS = "untied-weights"
     WRONG_BACKWARD = "wrong-backward"
+    WRONG_BUFFER = "wrong-buffer"
     WRONG_CHOICE = "wrong-choice"
     WRONG_DRAW = "wrong-draw"
     WRONG_DTYPE = "wrong-dtype"

@@ -14,9 +14,7 @@ from parcheck.diagnose.from_oracle import loop, optimizer, rounding, shards, upd
 from parcheck.diagnose.from_reruns import experiments, first_module
 from parcheck.diagnose.from_values import factors, order, places, replicas, special, state
 from parcheck.diagnose.search import Search, best_effort
-from parcheck.diagnose.wrong_tensor import WrongTensor
-
-PASS = ("output", "loss", "gradient")
+from parcheck.diagnose.wrong_tensor import PASS, WrongTensor
 
 
 class Cheap(NamedTuple):
@@ -70,6 +68,7 @@ HYPOTHESES: list[Cheap | Costly] = [
     Cheap(factors.bias, of_one_value=True),
     Cheap(factors.any_offset, of_one_value=True),
     # The oracle, fed as the ranks may have been.
+    Costly(loop.other_buffers, PASS),
     Costly(loop.stale_weights, PASS),
     Costly(loop.not_cleared, PASS),
     Costly(shards.cut_otherwise, ("output",)),

@@ -20,6 +20,7 @@ from parcheck.layouts.pieces import is_inexact, widened
 
 T = TypeVar("T")
 
+PASS = ("output", "loss", "gradient")  # the kinds of result that a rerun brings back
 _GLANCE = 4096  # elements: most repairs fail, which this few show
 # Undoing a fault leaves its own rounding behind: a sixteenth of it, and at most four limits.
 _LEFT_BEHIND, _WIDEST = 1 / 16, 4.0

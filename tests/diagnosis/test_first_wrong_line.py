@@ -174,6 +174,42 @@ def test_the_one_cast_that_loses_too_much(ctx):
     assert mismatch.cause == "precision"
 
 
-def test_a_proven_cause_needs_no_hint(ctx):
-    mismatch = failure(check, lambda x: 3 * F.silu(x), F.silu, ctx.randn(8, 12), **COLUMNS)
-    assert (mismatch.cause, mismatch.line) == ("scaled", "")
+def test_the_line_that_makes_nan(ctx):
+    def parallel(x):
+        shifted = x.exp() - 1
+        logs = shifted.log()  # fault
+        return logs + x
+
+    mismatch = failure(
+        check, parallel, lambda x: (x.exp() - 1).tanh() + x, ctx.randn(8, 12), **COLUMNS
+    )
+    assert_at_fault(ctx, mismatch)
+    assert mismatch.cause == "non-finite"
+
+
+class Tracking(nn.Module):
+    is_wrong = False
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("peaks", torch.ones(12))
+
+    def forward(self, x):
+        sizes = x.detach().abs()
+        peaks = sizes.mean(0) if self.is_wrong else sizes.amax(0)  # fault
+        self.peaks.lerp_(peaks, 0.5)
+        return x.tanh()
+
+
+def test_the_line_that_spoils_a_buffer(ctx):
+    parallel = copy.deepcopy(oracle := Tracking().to(ctx.device))
+    parallel.is_wrong = True
+    assert_at_fault(ctx, failure(check, parallel, oracle, ctx.randn(8, 12)))
+
+
+def test_a_rerun_that_gives_other_values_names_no_line(ctx):
+    calls = []
+    mismatch = failure(
+        check, lambda x: calls.append(1) or (len(calls) * x).sin(), F.silu, ctx.randn(8, 12)
+    )
+    assert not mismatch.line and "no use of reruns" in str(mismatch)

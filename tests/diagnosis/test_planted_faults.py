@@ -304,3 +304,14 @@ def test_a_finite_fill_does_not_hide_a_missing_reduction(fill):
     assert (
         diagnose(Case.judged(sharded, Baseline(truth, torch.float32))).cause == "missing-reduction"
     )
+
+
+@pytest.mark.parametrize("first", [5, 10])
+def test_rows_that_only_reach_a_boundary_do_not_lie_at_it(first):
+    generator = torch.Generator().manual_seed(0)
+    truth = torch.randn(16, 32, generator=generator, dtype=torch.float64)
+    s = Setting(Grid.of(world=2), "world", 0, "shard", torch.float32, truth, generator)
+    pieces = s.pieces(torch.cat([truth[:first], s.draw()[first:]]), s.layout)
+    sharded = Sharded(Subject("output", "x"), "", s.grid, s.placements(s.layout), pieces)
+    found = diagnose(Case.judged(sharded, Baseline(truth, torch.float32)))
+    assert found.cause == "some-rows" and "boundar" not in found.words

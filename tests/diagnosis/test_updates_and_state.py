@@ -225,3 +225,37 @@ def test_a_cache_that_is_written_in_a_copy(ctx):
     inputs = [ctx.randn(*shape, requires_grad=False) for shape in [(4, 6), (4, 3, 6)]]
     arguments = check, lambda x, cache: decode(x, cache.clone()), decode, inputs
     assert_said("stale-state", "write to a copy", *arguments, **ROWS)
+
+
+def test_a_step_that_only_made_the_state_is_counted(ctx):
+    def prepared(weights):
+        optimizer = ADAMW(weights)
+        for weight in weights:
+            moments = {key: torch.zeros_like(weight) for key in ("exp_avg", "exp_avg_sq")}
+            optimizer.state[weight] = {"step": torch.ones(()), **moments}
+        return optimizer
+
+    assert_said(
+        "wrong-update", "count off by +1", train, ctx, never="offset", parallel_optimizer=prepared
+    )
+
+
+def test_a_step_that_is_nearly_right_is_not_put_down_to_the_rate(ctx):
+    nearly = partial(ADAMW, lr=0.999e-3)
+    assert_said("scaled", "it is 0.999", train, ctx, never="rate", parallel_optimizer=nearly)
+
+
+def test_a_constant_buffer_that_differs(ctx):
+    oracle = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()).to(ctx.device).eval()
+    (parallel := copy.deepcopy(oracle))[1].running_var.uniform_(
+        generator=torch.Generator(ctx.device).manual_seed(0)
+    )
+    assert_said("wrong-buffer", "in 1.running_var", check, parallel, oracle, ctx.randn(12, 8))
+
+
+def test_a_weight_under_another_layers_name(ctx):
+    oracle = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(ctx.device)
+    parallel = nn.Sequential(*(copy.deepcopy(oracle[0]) for _ in oracle))
+    assert_said(
+        "permuted", "values of the oracle's 0.weight", check, parallel, oracle, ctx.randn(4, 8)
+    )

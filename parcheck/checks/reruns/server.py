@@ -71,7 +71,8 @@ class RerunServer:
     def _rerun(self, change: Change) -> Rerun | None:
         assert self.run is not None
         run, group = copy.copy(self.run), self.run.group
-        own = run.parameters.of(run.parallel) | Buffers(group, run.parameters).of(run.parallel)
+        buffers = Buffers(group, run.parameters)
+        own = run.parameters.of(run.parallel) | buffers.of(run.parallel)
         pieces = scatter(group, self.before)
         weights = {id(own[s.of]): piece for s, piece in pieces.items() if s.of in own}
         run.after_backward = partial(_as_ddp_would, run.parallel, run.after_backward)
@@ -89,7 +90,8 @@ class RerunServer:
                     functions.add(name := function_name(node))
                     if name and name == change.sum_before:
                         node.register_prehook(partial(_summed, lockstep, change.sum_over))
-                return [*outputs, *(run.backward(roots, is_rerun=True) if run.upstream else ())]
+                gradients = run.backward(roots, is_rerun=True) if run.upstream else []
+                return [*outputs, *gradients, *buffers.shards(buffers.of(run.parallel))]
 
         shards = None
         with best_effort(), ExitStack() as stack:

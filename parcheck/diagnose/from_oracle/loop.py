@@ -1,7 +1,8 @@
-"""Faults of the training loop that make a step's loss or gradients wrong."""
+"""Faults of the loop around a pass: the state that it begins with, and its accumulation."""
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import islice
 
 import torch
@@ -11,9 +12,12 @@ from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_oracle.shards import MOST_RUNS, by_microbatch
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.search import Search
-from parcheck.oracle.reference import results_of, weights_of
+from parcheck.judge.case import Subject
+from parcheck.oracle import state
+from parcheck.oracle.reference import results_of, run, weights_of
 
 _ALIKE = 0.1  # weights that differ by less are one factor, which says nothing of micro-batches
+_NAMED = 4  # buffers in a message
 _LOST = 0.02  # of the last micro-batch's weight: one that counts less does not count
 
 
@@ -30,6 +34,22 @@ def stale_weights(search: Search) -> Finding | None:
         if found := search.predicted(results, Cause.WRONG_UPDATE, fact):
             return found
     return None
+
+
+def other_buffers(search: Search) -> Finding | None:
+    """A buffer that no pass changes is never compared, so only its effect shows."""
+    oracle, theirs = search.context.oracle, dict[str, torch.Tensor]()
+    for name, own in (state.buffers(oracle.target) | dict(oracle.buffers)).items():
+        held = search.seen.before.get(Subject("buffer", name))
+        piece = held.pieces[0] if held and len(set(map(id, held.pieces))) == 1 else None
+        if own is not None and piece is not None and piece.shape == own.shape:
+            theirs |= {} if piece.to(own).equal(own) else {name: piece.to(own)}
+    if not theirs:
+        return None
+    changed = replace(oracle, buffers=dict(oracle.buffers) | theirs)
+    results = results_of(run(changed, search.seen, True, {}, search.weights), search.seen)
+    names = [*theirs][:_NAMED] + ["more"] * (len(theirs) > _NAMED)
+    return search.predicted(results, Cause.WRONG_BUFFER, Claim.OTHER_BUFFERS(names=names))
 
 
 def not_cleared(search: Search) -> Finding | None:

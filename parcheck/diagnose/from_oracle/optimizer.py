@@ -29,7 +29,8 @@ _SAMPLE = 4096  # elements on which a setting is fitted, if the optimizer is ele
 _STARTS = [0.0, 0.5, 0.8, 0.9, 0.95, 0.99, 0.999, *(10.0**-n for n in range(1, 11))]  # usual values
 _ITERATIONS, _NUDGE = 8, 1e-6  # of Gauss-Newton, and its relative step for a derivative
 _AHEAD = 32  # steps of the schedule past the failed one, among which its rate is looked for
-_SAME = 1e-3  # relative: two learning rates, or a replay and the truth, that count as equal
+_ANOTHER_RATE = 0.05  # relative: nobody sets a rate closer than this to the one that is meant
+_SAME = 1e-5  # relative: two learning rates, or a replay and the truth, that count as equal
 _AS_GOOD = 1.5  # times the best fit's error: the noise cannot tell such fits apart
 _MECHANICS = {"lr", "initial_lr", "foreach", "fused", "capturable", "differentiable"}
 
@@ -180,6 +181,12 @@ def _lost_state(search: Search, record: _Record) -> Iterator[_Guess]:
         for key in filter(is_lost, step.state) if step.is_last else ():
             step.state[key] = step.state[key] * 0
 
+    def miscount(by: int, step: _Step) -> None:
+        if step.is_last:
+            fresh = {key: torch.zeros_like(step.weight) for key in record.keys}
+            step.state |= {**fresh, "step": torch.zeros(())} | step.state
+            step.state["step"] = step.state["step"] + by
+
     advice = [Claim.OVER_RESUME()] * search.seen.resumed
     yield _Guess(
         lambda step: step.state.clear() if step.is_last else None, [Claim.STATE_LOST(), *advice]
@@ -188,6 +195,8 @@ def _lost_state(search: Search, record: _Record) -> Iterator[_Guess]:
         return
     yield _Guess(partial(lose, lambda key: key != "step"), [Claim.MOMENTS_LOST(), *advice])
     yield _Guess(partial(lose, lambda key: key == "step"), [Claim.COUNT_LOST(), *advice])
+    for by in (1, -1):
+        yield _Guess(partial(miscount, by), [Claim.COUNT_OFF(by=by), *advice])
     for key in sorted(record.keys - {"step"}):
         yield _Guess(partial(lose, key.__eq__), [Claim.MOMENT_LOST(key=key), *advice])
 
@@ -208,14 +217,14 @@ def _rate(search: Search, record: _Record, other: _Guess) -> Iterator[_Guess]:
     fitting = (r for r in _rounded(rate) if _repaired(record, wrong, partial(alter, r)) is not None)
     if math.isnan(rate := next(fitting, math.nan)):
         return
-    change = Claim.RATE(rate=rate, own=own)
-    facts = (
-        [Claim.BOTH(one=other.facts[0], other=change), *other.facts[1:]]
-        if other.facts
-        else [change]
-    )
     at = [n for n, each in enumerate(record.rates, 1) if math.isclose(each, rate, rel_tol=_SAME)]
-    if at:
+    # Any small error that is nearly a factor would fit a rate close to the oracle's.
+    if math.isclose(rate, own, rel_tol=_SAME if at else _ANOTHER_RATE):
+        return
+    facts = [Claim.RATE(rate=rate, own=own)]
+    if other.facts:
+        facts = [Claim.BOTH(one=other.facts[0], other=facts[0]), *other.facts[1:]]
+    if at and len(record.steps[name]) not in at:
         facts.append(Claim.SCHEDULE_AT(position=at[0], step=len(record.steps[name])))
     elif own and _repaired(record, wrong, partial(alter, own, factor=rate / own)) is not None:
         facts.append(Claim.OR_GRADIENT(factor=rate / own))

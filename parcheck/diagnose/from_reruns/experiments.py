@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import islice, product
 from typing import Any
@@ -14,7 +15,7 @@ from parcheck.diagnose.from_reruns.requests import Change, Rerun
 from parcheck.diagnose.from_values.places import stage, unexplained
 from parcheck.diagnose.from_values.special import short_mantissas
 from parcheck.diagnose.search import Search
-from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
+from parcheck.diagnose.wrong_tensor import PASS, WrongTensor, axis_sets
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, dtype_name
 
@@ -24,7 +25,7 @@ _MOST_RERUNS = 6  # for one hypothesis
 
 
 def rerun(search: Search, **changes: Any) -> Rerun | None:
-    names = [wrong.subject.name for wrong in search.failures]
+    names = [wrong.subject.name for wrong in search.failures if wrong.kind in PASS]
     if search.reruns is None or not search.has_time():
         return None
     again = search.reruns(Change(names, **changes))
@@ -40,9 +41,17 @@ def used(again: Rerun, wrong: WrongTensor) -> float:
 
 
 def control(search: Search, **changes: Any) -> Rerun | None:
-    """A rerun that only looks. It counts if the failure comes back."""
-    again = rerun(search, **changes)
-    return again if again and not used(again, search.wrong) <= 1 else None
+    """A rerun that only looks. It counts if the same wrong values come back."""
+    again, wrong = rerun(search, **changes), search.wrong
+    if again is None or wrong.subject not in again.results:
+        return again
+    case = Case.judged(again.results[wrong.subject], wrong.given.baseline)
+    if not math.isfinite(wrong.given.measure.error + case.measure.error):
+        return None if case.measure.passes else again
+    if case.actual is None or not wrong.fits(wrong.minus(case.sharded.full(wrong.case.members))):
+        search.reruns, search.setbacks[Claim.RERUN_DIFFERS] = None, None
+        return None
+    return again
 
 
 def _wide(search: Search) -> Rerun | None:
@@ -55,7 +64,9 @@ def narrow_dtype(wrong: WrongTensor) -> torch.dtype | None:
 
 
 def _is_cured(search: Search, again: Rerun | None, allowed: float = 1) -> bool:
-    return again is not None and all(used(again, each) <= allowed for each in search.failures)
+    return again is not None and all(
+        used(again, each) <= allowed for each in search.failures if each.kind in PASS
+    )
 
 
 def in_float32(search: Search) -> Finding | None:
@@ -66,7 +77,7 @@ def in_float32(search: Search) -> Finding | None:
         return None
     if not _is_cured(search, search.recall(_wide), _GONE if narrow else 1):
         return None
-    covers = [each.subject for each in search.failures]
+    covers = [each.subject for each in search.failures if each.kind in PASS]
     for line in islice(casts, _MOST_RERUNS):
         if _is_cured(search, rerun(search, wide_at=line)):
             return Finding(Cause.PRECISION, [Claim.ONE_CAST(site=line)], covers, line=line)
@@ -103,5 +114,7 @@ def sum_in_backward(search: Search) -> Finding | None:
     for axes, function in islice(product(axis_sets(search.wrong.grid), functions), _MOST_RERUNS):
         if _is_cured(search, rerun(search, sum_before=function, sum_over=axes)):
             fact = Claim.SUM_IN_BACKWARD(function=function, axes=axes)
-            return Finding(Cause.MISSING_REDUCTION, [fact], [w.subject for w in search.failures])
+            return Finding(
+                Cause.MISSING_REDUCTION, [fact], [w.subject for w in search.of_kind("gradient")]
+            )
     return None

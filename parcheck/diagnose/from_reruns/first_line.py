@@ -38,7 +38,7 @@ from parcheck.watch.recording.sites import short
 _FLOAT32_NOISE = 1e-6  # relative, where no float32 oracle has been run to measure it
 _LOOSEST = 100  # times the noise: a fault may start out far smaller than it ends
 _LEAST_FILL = -1e4  # what masks fill with, at least; it would hide every other element's error
-_MOST_RANGES = 4
+_MOST_RANGES = 6  # in a message; the first are the likeliest
 _REDUCTIONS = (torch.sum, torch.mean, torch.amax, torch.amin)
 # These allocate or copy, so their lines would seldom be the ones to mend.
 _PLUMBING = re.compile(
@@ -51,17 +51,23 @@ def onset(search: Search) -> Onset | None:
     if wrong.truth.numel() > MOST_ELEMENTS // 8:  # its intermediates would not fit
         return None
     # 16 bits blur what matches, so float32 is better if the fault shows there too.
-    is_narrow = experiments.narrow_dtype(wrong) is not None
-    wide = is_narrow and experiments.control(search, wide=True, record=wrong.subject.name)
-    again = wide or experiments.control(search, record=wrong.subject.name)
+    record, wide = wrong.subject.name, None
+    if (
+        experiments.narrow_dtype(wrong)
+        and wrong.kind != "buffer"
+        and search.recall(experiments.control)
+    ):
+        wide = experiments.rerun(search, wide=True, record=record)
+        wide = None if not wide or experiments.used(wide, wrong) <= 1 else wide
+    again = wide or experiments.control(search, record=record)
     if not again or not all(RESULT in each.operations for each in again.recordings):
         return None
     with Recorder() as recorder:
         finished = under_test(lambda: search.oracle_on({}, {}))
-    results = [finished.outputs, finished.gradients, finished.input_gradients]
+    results = [finished.outputs, finished.gradients, finished.input_gradients, finished.buffers]
     noise = _FLOAT32_NOISE if wide else wrong.baseline.noise / (wrong.baseline.size or math.inf)
     # Halfway from the noise to the error, in orders of magnitude.
-    tolerance = min(math.sqrt(noise * wrong.relative_error), _LOOSEST * noise)
+    tolerance = min(_LOOSEST * noise, math.sqrt(noise * wrong.relative_error))  # NaN never wins
     loss = search.seen.results.get(LOSS)
     values = _OracleValues(recorder.finish(results), wrong.grid, tolerance)
     walk = _Walk(again.recordings, values, loss.placements[0].weight if loss else 1.0)
@@ -203,7 +209,7 @@ class _Walk:
     def _ranges(self, lines: list[Line], right: set[str]) -> list[str]:
         """For each function, from after its last right operation: offsets are worked out there."""
         numbers = defaultdict(list)
-        for line in lines:
+        for line in [each for each in lines if not each.is_kernel] or lines:
             numbers[line.file, line.function].append(line.number)
         found = []
         for (file, function), own in numbers.items():

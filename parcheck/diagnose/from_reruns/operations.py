@@ -31,6 +31,10 @@ class Line(NamedTuple):
     function: int  # the line on which its function begins
 
     @property
+    def is_kernel(self) -> bool:
+        return self.file.startswith(_KERNELS)
+
+    @property
     def site(self) -> str:
         return f"{sites.short(self.file)}:{self.number}"
 
@@ -186,7 +190,7 @@ def _lines(frame: FrameType | None) -> list[Line]:
         if sites.owner_of(code.co_filename) in (sites.Owner.USER, sites.Owner.LIBRARY):
             found.append(Line(code.co_filename, frame.f_lineno, code.co_firstlineno))
         frame = frame.f_back
-    return sorted(found, key=lambda line: line.file.startswith(_KERNELS))[:_MOST_CALLERS]
+    return sorted(found, key=lambda line: line.is_kernel)[:_MOST_CALLERS]
 
 
 def site_of(frame: FrameType) -> str:

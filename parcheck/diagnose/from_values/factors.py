@@ -121,7 +121,7 @@ def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
         return None
     factor, meaning = min(_named_factors(wrong.grid, True), key=lambda each: abs(each[0] - fitted))
     if not wrong.explains(values - (factor - 1) * part):
-        return Finding(Cause.SCALED, [Claim.PART_TIMES(name=name, factor=fitted)])
+        return Finding(Cause.SCALED, [Claim.OFF_BY_PART(name=name, times=fitted - 1)])
     facts = _with_meaning(Claim.PART_TIMES(name=name, factor=factor), factor, [meaning])
     return Finding(Cause.SCALED, facts + [Claim.REDUCED_TWICE()] * (factor > 1))
 
@@ -155,6 +155,10 @@ def any_offset(wrong: WrongTensor) -> Finding | None:
 
 
 def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
+    if (
+        wrong.kind == "update"
+    ):  # Adam's steps are all of one size, so any error looks like an offset
+        return None
     fitted = math.prod(wrong.truth.size(dim) for dim in kept)
     spare = wrong.truth.numel() - fitted
     # Where the truth is nearly constant, a factor fits as well as an offset.

@@ -18,7 +18,7 @@ from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 _LEVELS = (1.0, 0.5, 4.0)  # of the limit: where the line between right and wrong parts is tried
 _GAP = 4.0  # how much worse than every right part the typical wrong part must be
 _ODDS = 100  # against the right parts being so by chance
-_HALO = 8  # rows from a shard's edge
+_HALO, _NEAR_EDGE = 8, 1 / 4  # how far a boundary reaches at most: in rows, and as part of a shard
 _WIDE = 4  # elements: a shorter row, or a tensor with fewer rows, shows no pattern within itself
 # Scattered errors leave some rows untouched by chance. A row is wrong as such if over 40% of its
 # elements are off by over half the limit.
@@ -132,7 +132,7 @@ def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
     cuts = [own] if own else gathered
     # The tensor's own ends are boundaries too: the first rank's halo is padding.
     for edges in [*cuts, ends, *([0, *each, length] for each in cuts)]:
-        reach = min(_HALO, length / (len(cuts[0] if cuts else ()) + 1) / 2)
+        reach = min(_HALO, max(1, _NEAR_EDGE * length / (len(cuts[0] if cuts else ()) + 1)))
         touching = all(any(a <= e <= b + 1 for e in edges) for a, b in spans)
         if touching and all(any(abs(row + 0.5 - e) < reach for e in edges) for row in rows.wrong):
             return [Claim.AT_ENDS() if edges is ends else Claim.AT_EDGES(edges=edges)]
