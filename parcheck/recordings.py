@@ -27,4 +27,5 @@ class Recording:
 
     rank: int = 0
     events: list[Event] = field(default_factory=list)
+    is_whole: bool = True  # or else some draws were too large to keep
     drew_unseen: bool = False  # random numbers were also drawn in a way that was not recorded

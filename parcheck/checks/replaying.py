@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -62,9 +63,9 @@ class Replaying:
             torch.cuda.synchronize()  # they were copied on whichever stream made them
         tensors: dict[str, torch.Tensor] = {}
         described = [_outline(event, tensors) for event in own.events]
-        outlines = channel.gather([own.rank, own.drew_unseen, described])
+        outlines = channel.gather([own.rank, described, own.is_whole, own.drew_unseen])
         senders: dict[str, list[Any]] = {}  # replicas' tensors travel once
-        for member, (_, _, events) in enumerate(outlines):
+        for member, (_, events, *_) in enumerate(outlines):
             for key, shape, dtype in (tensor for event in events for tensor in event[:2]):
                 senders.setdefault(key, [member, shape, dtype])
         for key, (member, shape, dtype) in channel.broadcast(senders).items():
@@ -73,8 +74,8 @@ class Replaying:
             elif member and member == group.me:
                 channel.send_tensor(tensors[key], 0)
         return [
-            Recording(rank, [_event(outline, tensors) for outline in events], drew_unseen)
-            for rank, drew_unseen, events in outlines
+            Recording(rank, [_event(outline, tensors) for outline in events], *flags)
+            for rank, events, *flags in outlines
         ]
 
     def judge(
@@ -97,6 +98,10 @@ class Replaying:
         if failed and self._unmatched and replay.drew_unseen:  # their dropout may still be on
             raise _refusal(self._unmatched)
         deviations = [each for each in replay.deviations if each.kind != "sign"]
+        if self._unmatched and not (failed or self._unmatched.is_guess):
+            # The values were lost with dropout on and are found without: an extra one changed them.
+            extra = [each for each in deviations if each.kind == "extra"]
+            deviations[:0] = [replace(each, kind="draw", decisive=True) for each in extra]
         if failed and replay.unmatched_choices and not deviations:
             lenient = refer(self._dropout, True)
             again = compare(lenient)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping
+from functools import cache
 
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _WRAPPERS |= {"_forward_module", "_original_module"}  # Lightning Fabric's
 
 
+@cache
 def unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -91,6 +92,8 @@ class Oracle:
     ladder: rungs.Ladder = field(default_factory=rungs.Ladder)
     replay: Replay = field(default_factory=Replay)
     follow: Maker | None = None  # what a run takes from the replay; by default only its draws
+    # The parameters and the buffers' names, found once for all the variants of this oracle.
+    listed: dict[tuple[Any, ...], tuple[dict[str, Tensor], list[str]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not callable(self.target):
@@ -101,10 +104,13 @@ class Oracle:
         if self.truth is not None:
             self.ladder.is_declared = True
             self.ladder.dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
-        self.parameters = {n: w for n, w in parameters(self.target).items() if n not in self.moving}
-        self.buffer_names = list(state.buffers(self.target, self.moving))
-        missing = self.parameters.keys() - parameters(self.truth).keys()
-        if callable(self.truth) and missing:
+        if (key := (id(self.target), *self.moving)) not in self.listed:
+            own = {n: w for n, w in parameters(self.target).items() if n not in self.moving}
+            self.listed[key] = own, list(state.buffers(self.target, self.moving))
+        self.parameters, self.buffer_names = self.listed[key]
+        if callable(self.truth) and (
+            missing := self.parameters.keys() - parameters(self.truth).keys()
+        ):
             raise UsageError(f"truth= must be a module with the oracle's parameter {min(missing)}")
 
     def _read_compute_dtype(self) -> None:
@@ -307,7 +313,13 @@ def _copy(
     given = {
         id(named[n]): w for n, w in {**weights, **start}.items() if n in named and w is not named[n]
     }
-    new: dict[int, Any] = {}
+    # A module has a dozen empty tables of hooks, on which deepcopy would spend most of its time.
+    new: dict[int, Any] = {
+        id(table): type(table)()
+        for module in target.modules()
+        for table in vars(module).values()
+        if type(table) in (OrderedDict, dict, set) and not table
+    }
     for own in target.parameters():
         new[id(own)] = twin_of(own, prepare(given.get(id(own), own)))
     held = state.attributes(target)

@@ -126,6 +126,8 @@ def test_an_oracle_may_seed_itself(ctx, passes):
 
 FAULTS = {
     "left out": (lambda x: drop(x.sin()), "draw nothing"),
+    "added at the end": (lambda x: drop(twice(x)), "the oracle has none there"),
+    "added on the way": (lambda x: drop(drop(drop(x)).sin()), "the oracle has none there"),
     "rate": (lambda x: drop(F.dropout(x, 0.21).sin()), "drops 0.21"),
     "one mask twice": (lambda x: reseeded(reseeded(x).sin()), "same numbers"),
     "redrawn": (

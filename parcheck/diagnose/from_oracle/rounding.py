@@ -22,7 +22,9 @@ def deviation(search: Search) -> Finding | None:
     for found in search.context.oracle.replay.deviations:
         if found.kind in causes:
             covers = [each.subject for each in search.failures]
-            return Finding(causes[found.kind], [Claim.QUOTED(text=found.words)], covers)
+            facts = [Claim.QUOTED(text=found.words)]
+            # An extra draw may have had no effect, as in a pipeline's trial run for the shapes.
+            return Finding(causes[found.kind], facts, covers, proven=found.kind == "choice")
     return None
 
 

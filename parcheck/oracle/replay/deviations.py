@@ -66,6 +66,7 @@ class Unmatched:
     kind: str
     site: Site
     is_dropout: bool = False
+    is_guess: bool = False  # something was found, but it may belong elsewhere
 
     def __str__(self) -> str:
         return f"the oracle's {self.kind} {self.site}"

@@ -45,6 +45,10 @@ class Draw(Operation):
         """A result for which nothing is drawn."""
         return torch.zeros_like(self.tensor)
 
+    def all_kept(self) -> Tensor:
+        """The outcome that stands for a dropout that is turned off."""
+        return torch.ones_like(self.values, dtype=torch.bool)
+
     def surprise(self, outcome: Tensor) -> float:
         """Minus the log of the chance that another call draws the same, or less."""
         return 0.0

@@ -54,10 +54,10 @@ class Playback(Listener):
         return bool(self._calls)
 
     def on_draw(self, draw: Draw, call: Call) -> Any:
-        if draw.is_dropout and not self._replay.dropout:
-            return draw.omit()
         with aside():
             decision = self._draw(draw, self._next(draw))
+        if draw.is_dropout and not self._replay.dropout:
+            return draw.omit()
         if decision is not None:
             return draw.apply(decision.outcome)
         if draw.generator is None:

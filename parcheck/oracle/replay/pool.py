@@ -133,7 +133,7 @@ class Pool:
         self._spend_replicas(placed, [(entries[m.piece], m) for m in matches if m.replica], site)
         loose = draw.is_dropout and any(match.distance > self._close for _, match in placed)
         if loose or any(match.ambiguous for _, match in placed):
-            self.guessed.append(Unmatched(draw.kind, site, draw.is_dropout))
+            self.guessed.append(Unmatched(draw.kind, site, draw.is_dropout, is_guess=True))
         return offer
 
     def _spend_replicas(
@@ -183,9 +183,11 @@ class Pool:
             )
 
     def draws_left(self) -> list[Entry]:
-        """Those that no call of the oracle has taken."""
-        entries = (entry for entries in self._by_kind.values() for entry in entries)
-        return [entry for entry in entries if entry.event.is_draw and entry.is_left]
+        """Those that no call of the oracle has taken, nor another rank's copy of them."""
+        draws = [each for kind in self._by_kind.values() for each in kind if each.event.is_draw]
+        taken = {(id(e.event.values), e.digest): e.rank for e in draws if not e.is_left}
+        left = (each for each in draws if each.is_left)
+        return [e for e in left if taken.get((id(e.event.values), e.digest), e.rank) == e.rank]
 
     def redrawn(self) -> Iterator[Deviation]:
         for entry in self._recomputed:

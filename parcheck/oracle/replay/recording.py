@@ -28,7 +28,7 @@ class Recorder(Listener):
     """`with recorder.listening():` around each part of a pass, and then read `recording`."""
 
     def __init__(self, rank: int = 0, dropout: bool = True):
-        """Without `dropout` it does change something: dropout keeps everything."""
+        """Without `dropout` it changes one thing: dropout keeps everything, and is only noted."""
         self.recording, self._dropout = Recording(rank), dropout
         self.drawn = self._chosen = 0
         self._start: list[Tensor] = []
@@ -55,22 +55,22 @@ class Recorder(Listener):
         return call()
 
     def on_draw(self, draw: Draw, call: Call) -> Any:
-        if draw.is_dropout and not self._dropout:
-            return draw.omit()
+        is_off = draw.is_dropout and not self._dropout
         with aside():
             before, size = random_state(), draw.size
-        result = call()
+        result = draw.omit() if is_off else call()
         if self.drawn + size > MOST_DRAWN:
+            self.recording.is_whole = False
             return result
         self.drawn += size
         with aside():
             after = random_state()
             set_random_state(before)
             try:
-                event = self._keep(draw, draw.read(result))
+                event = self._keep(draw, draw.all_kept() if is_off else draw.read(result))
                 event.is_draw, event.rate = True, draw.rate
                 event.recomputed = torch_private.in_backward()
-                if draw.generator is None:
+                if draw.generator is None and not is_off:
                     event.state = digest([before[-1 if draw.values.is_cuda else 0]])
             finally:
                 set_random_state(after)

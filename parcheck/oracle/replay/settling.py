@@ -80,7 +80,8 @@ class Replay:
     @property
     def _lacks_draws(self) -> bool:
         """Whether the ranks provably make no draw where the oracle makes one."""
-        return bool(self.unmatched_draws) and not (self.drew_unseen or self.pool.draws_left())
+        is_known = not self.drew_unseen and all(each.is_whole for each in self.recordings)
+        return is_known and not self.pool.draws_left()
 
     @property
     def deviations(self) -> list[Deviation]:
@@ -104,7 +105,11 @@ class Replay:
             elif not call.is_dropout and (others := self._others(call)):
                 words = f"the probabilities at {others} are unlike those of {call}."
                 found.append(Deviation("draw", words, Site(others, call.site.module), True))
-        return sorted([*found, *self.doubted], key=lambda deviation: not deviation.decisive)
+        # After a dropout that was not found, nothing is computed from the ranks' values.
+        is_lost = self.dropout and any(call.is_dropout for call in self.unmatched_draws)
+        doubted = [] if is_lost else self.doubted
+        firm = [each for each in doubted if each.decisive]
+        return sorted(dict.fromkeys([*firm, *found, *doubted]), key=lambda d: not d.decisive)
 
     def _others(self, call: Unmatched) -> str:
         """The line at which the ranks sample likewise, but from values that were not found."""
@@ -115,4 +120,5 @@ class Replay:
         """A draw for want of which the verdict on the tensors means nothing."""
         if any(each.kind in ("draw", "replicas", "extra") for each in self.deviations):
             return None
-        return next(iter(self.unmatched_draws + (self.pool.guessed if failed else [])), None)
+        draws = self.unmatched_draws + (self.pool.guessed if failed else [])
+        return next((draw for draw in draws if self.dropout or not draw.is_dropout), None)
