@@ -65,6 +65,8 @@ class Diagnosis:
                     self._findings[name] = diagnose(wrong)
                 searched += case.baseline.truth.numel()
         self.leading = self._clearest()
+        if given := self.leading.record.evidence:  # replay knows the place of a wrong draw
+            self._module, self._line = Onset([], given.first_module), Onset([], line=given.line)
         self._record()
 
     def _clearest(self) -> Outcome:

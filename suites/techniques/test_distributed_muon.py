@@ -12,6 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from parcheck import Shard, check_training
 
+if not hasattr(torch.optim, "Muon"):
+    pytest.skip("torch has Muon from 2.9 on", allow_module_level=True)
+
 pytestmark = pytest.mark.dist_test(world=[2, 3], dtype="float32")
 
 RATE, MOMENTUM, DECAY = 0.02, 0.95, 0.1

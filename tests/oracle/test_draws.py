@@ -147,7 +147,7 @@ def test_a_wrong_draw_is_named(ctx, name):
     apart(ctx)
     with pytest.raises(Mismatch, match=words) as caught:
         check(parallel, twice, 5 * ctx.randn(16, 24).bfloat16(), **ROWS)
-    assert caught.value.cause == "wrong-draw"
+    assert caught.value.cause == "wrong-draw" and "test_draws.py:" in caught.value.line
 
 
 @pytest.mark.parametrize(("steps", "accumulate"), [(2, 1), (1, 2)], ids=["step", "micro-batch"])

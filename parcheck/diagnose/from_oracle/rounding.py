@@ -24,7 +24,8 @@ def deviation(search: Search) -> Finding | None:
             covers = [each.subject for each in search.failures]
             facts = [Claim.QUOTED(text=found.words)]
             # An extra draw may have had no effect, as in a pipeline's trial run for the shapes.
-            return Finding(causes[found.kind], facts, covers, proven=found.kind == "choice")
+            is_proven = found.kind == "choice"
+            return Finding(causes[found.kind], facts, covers, is_proven, line=found.site.line)
     return None
 
 

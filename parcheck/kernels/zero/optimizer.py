@@ -16,7 +16,11 @@ from parcheck.kernels.zero import flat
 from parcheck.kernels.zero.loss_scale import LossScale
 from parcheck.kernels.zero.reducer import Reducer, on_any_rank
 
-_NOT_ELEMENTWISE = (torch.optim.Adafactor, torch.optim.LBFGS, torch.optim.Muon)
+_NOT_ELEMENTWISE = tuple(
+    getattr(torch.optim, name)
+    for name in ("Adafactor", "LBFGS", "Muon")  # Muon came with torch 2.9
+    if hasattr(torch.optim, name)
+)
 _PER_TENSOR_STATE = {"step", "mu_product", "eta", "mu"}  # for a scalar, shapes cannot tell
 
 
