@@ -26,6 +26,7 @@ def deepspeed(ctx, monkeypatch):
 @dist_test(world=2, dtype=DTYPES, fresh=True)
 def test_deepspeed_zero(ctx, deepspeed, stage):
     oracle = gpt2(ctx)
+    torch.manual_seed(ctx.rank)  # each rank's dropout is its own
     config = {"train_batch_size": 8, "gradient_accumulation_steps": 2, "gradient_clipping": 0.5}
     config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 4096}
     config["bf16"] = {"enabled": ctx.dtype == torch.bfloat16}
