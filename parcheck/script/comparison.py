@@ -161,5 +161,6 @@ class StepComparison:
             if not baseline.size and not outcome.failed:  # as at a learning rate of 0
                 outcome = Outcome.noted(subject, "ignored", "one rank leaves it as it is too")
             yield outcome
-            if not outcome.failed and (gradient := self.gradient(Subject("gradient", name))):
+            may_drift = len(after.versions()) > 1 and not outcome.failed
+            if may_drift and (gradient := self.gradient(Subject("gradient", name))):
                 yield from drift(before, gradient, after)

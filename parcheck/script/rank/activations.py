@@ -29,7 +29,9 @@ class Activations:
 
     def sums(self) -> dict[str, tuple[float, int]]:
         self._recording.used = sorted(self._used)
-        return {name: (float(total), size) for name, (total, size) in self._sums.items()}
+        totals = numbers([total for total, _ in self._sums.values()])
+        pairs = zip(self._sums.items(), totals, strict=True)
+        return {name: (total, size) for (name, (_, size)), total in pairs}
 
     def note(self, module: nn.Module, result: object) -> None:
         name, recording = self._models.name(module), self._recording
@@ -62,6 +64,11 @@ class Activations:
                 if not placement.is_replicate():
                     peers.update(torch.distributed.get_process_group_ranks(mesh.get_group(dim)))
         self._recording.model_peers = sorted(peers)
+
+
+def numbers(scalars: list[Tensor]) -> list[float]:
+    """In one transfer: on a shared GPU, each waits for the other ranks' turns."""
+    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

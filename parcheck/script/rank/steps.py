@@ -21,7 +21,7 @@ from parcheck import torch_private
 from parcheck.layouts import Grid, Placement, Replicate, dtensor
 from parcheck.script import CannotTell
 from parcheck.script.rank import switches
-from parcheck.script.rank.activations import Activations
+from parcheck.script.rank.activations import Activations, numbers
 from parcheck.script.rank.data import Data
 from parcheck.script.rank.follower import Follower
 from parcheck.script.rank.models import Models, is_a, is_wrapper
@@ -226,7 +226,8 @@ class Steps:
             held = [
                 t.grad for t in self._models.tensors.values() if t.is_leaf and t.grad is not None
             ]
-            return math.hypot(*(float(dtensor.local(g).norm(dtype=torch.float64)) for g in held))
+            norms = [dtensor.local(each).norm(dtype=torch.float64) for each in held]
+            return math.hypot(*numbers(norms))
 
     # Clipping and the optimizer
 

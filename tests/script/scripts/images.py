@@ -29,7 +29,7 @@ def learn(optimizer, *pairs):
     optimizer.zero_grad()
     for batch, label in pairs:
         scores = critic(batch)
-        F.binary_cross_entropy_with_logits(scores, torch.full((len(batch), 1), label)).backward()
+        F.binary_cross_entropy_with_logits(scores, torch.full_like(scores, label)).backward()
     optimizer.step()
 
 
