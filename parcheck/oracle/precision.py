@@ -170,7 +170,7 @@ def jitter(tensor: Tensor, generator: torch.Generator) -> Tensor:
         return tensor
     # A step with a chance of 1/12 has the variance of one rounding. Few elements need a higher one.
     chance = max(1 / 12, min(2 / 3, 4 / tensor.numel()))
-    draws = torch.rand(tensor.shape, generator=generator, device="cpu").to(tensor.device)
+    draws = torch.rand(tensor.shape, generator=generator, device=generator.device).to(tensor.device)
     towards = torch.where(draws < chance / 2, -torch.inf, torch.inf).to(tensor.dtype)
     moved = tensor.nextafter(towards)
     return torch.where(

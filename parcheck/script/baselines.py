@@ -15,9 +15,6 @@ from parcheck.oracle.updates import HYPERPARAMETER_ROUNDING, least_for_norm, spa
 from parcheck.script.recording import Piece, Recording
 from parcheck.script.store import Store
 
-# Jitter of one rounding leaves many float32 sums as they were, where another order would not.
-# 16-bit sums are kept in float32, and have no precision to spare.
-_FLOAT32_JITTER = 4
 _SECOND_OPINIONS = 3  # further jittered runs, each of the whole script, for a narrow failure
 # A ReLU or a top-k that is within rounding of a tie may tip either way on the ranks. Jitter this
 # many times as large, in both directions, tips it at one rank too.
@@ -36,9 +33,7 @@ class Baselines:
         terms: int,
         device: torch.device,
     ):
-        roundings = _FLOAT32_JITTER if dtype.itemsize > 2 else 1
-        self._follow = cache(lambda seed, size: follow(seed, size * roundings))
-        self._store = store
+        self._follow, self._store = cache(follow), store
         self._dtype, self._terms, self.device = dtype, terms, device
         self.truth, self.jittered = self._follow(None, 1), self._follow(0, 1)
         self.allows_ties = False

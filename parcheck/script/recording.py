@@ -134,6 +134,7 @@ class Plan(Struct):
     jitter_size: int = 1  # in roundings
     local_batch_norm: bool = False
     reseed: bool = False
+    gradients_only: bool = False  # its clipping and updates are of no interest
 
 
 class RunScript(Job, kw_only=True):

@@ -26,6 +26,9 @@ from parcheck.script.store import Store
 
 _TIPPED = 0.05  # the largest relative error that a tipped choice is asked to explain
 _MOST_REPLICAS_RUN_ALONE = 8
+# Jitter of one rounding leaves many float32 sums as they were, where another order would not.
+# 16-bit sums are kept in float32, and have no precision to spare.
+_FLOAT32_JITTER = 4
 _WHOLE_STORY = ("scaled", "missing-reduction", "non-finite")  # causes that need no further runs
 _CONTROL_SLACK = 2.0  # of the error allowed, as a control gets no second opinion
 _ONE_RANK_ARGS = "If it needs other arguments there, give them with --one-rank-args."
@@ -144,12 +147,17 @@ class _Verdict:
     def _set_baselines(self, local_batch_norm: bool) -> None:
         self._plan = plan = replace(self._plan, local_batch_norm=local_batch_norm)
 
+        dtype = getattr(torch, plan.dtype)
+        roundings = _FLOAT32_JITTER if dtype.itemsize > 2 else 1
+
         def follow(seed: int | None, size: int) -> Recording:
             how = "on the ranks' weights and data" + ", jittered" * (seed is not None)
-            return self._follow(how, replace(plan, jitter_seed=seed, jitter_size=size))
+            jitter = {"jitter_seed": seed, "jitter_size": size * roundings}
+            return self._follow(
+                how, replace(plan, gradients_only=bool(seed or size != 1), **jitter)
+            )
 
         terms = len(self._ranks) * len(self._ranks[0].steps[0].microbatches)
-        dtype = getattr(torch, plan.dtype)
         self._baselines = Baselines(follow, self._store, dtype, terms, self._device)
 
     def _outcomes(self, step: int) -> list[Outcome]:
@@ -205,7 +213,8 @@ class _Verdict:
             period = 0
         order = range(period, min(count, period + (period or count)))
         plan = dealer.plan(order, extra_padding=int(dealer.has_padded))
-        plan = replace(plan, reseed=True, local_batch_norm=self._plan.local_batch_norm)
+        plan.reseed = plan.gradients_only = True
+        plan.local_batch_norm = self._plan.local_batch_norm
         again = self._follow("once more, as a control", plan, 1)
         for name in StepComparison(self._ranks, period, self._baselines, self._store).names:
             subject = Subject("gradient", name)
@@ -250,6 +259,7 @@ class _Verdict:
 
         def alone() -> list[Recording]:
             plans = (dealer.plan(range(step + 1), only=rank) for rank in dealer.replicas)
+            plans = (replace(plan, gradients_only=True) for plan in plans)
             return [self._follow("on one replica's data", plan, step + 1) for plan in plans]
 
         if words := causes.clipping_by_hand(case, self._ranks, step, baselines.truth):

@@ -136,7 +136,9 @@ class Data(TorchFunctionMode):
                 self._recording.divisors.append(args[1])
 
     def _inherit(self, made: Iterable[Tensor], operands: list[Tensor], is_random: bool) -> None:
-        if not (made := list(made)):
+        # A graph has all this already, and a weight that is weakly referred to cannot be swapped.
+        made = [t for t in made if t.grad_fn is None and not isinstance(t, torch.nn.Parameter)]
+        if not made:
             return
         origins = [self.origins[t] for t in operands if t in self.origins]
         computed = any(t.grad_fn is not None or isinstance(t, torch.nn.Parameter) for t in operands)
@@ -144,8 +146,7 @@ class Data(TorchFunctionMode):
         own = Origin(frozenset(), nodes, is_random, computed, () if computed else _callers())
         origin = Origin.joined([own, *origins])
         for tensor in made:
-            if tensor.grad_fn is None:  # or else its graph has all that
-                self.origins[tensor] = origin
+            self.origins[tensor] = origin
 
     # The model
 

@@ -6,6 +6,7 @@ So each stage of a step starts from what the ranks had, and no difference carrie
 from __future__ import annotations
 
 import random
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Follower:
         self._number = self._microbatch = 0
         self._weights = Weights()
         self._own_rates: list[tuple[dict[str, Any], Any, float]] = []
-        self._generator = torch.Generator().manual_seed(plan.jitter_seed or 0)
+        self._generator = cache(lambda on: torch.Generator(on).manual_seed(plan.jitter_seed or 0))
         self._dtype: torch.dtype = getattr(torch, plan.dtype)
         data.load = self._load
         self._deal()
@@ -80,15 +81,16 @@ class Follower:
         self._deal()
 
     def give_gradient(self, name: str, weight: Tensor, clipped: bool) -> None:
-        if self._microbatch < len(self._step.arguments):
-            return  # the script clips between micro-batches
+        is_early = self._microbatch < len(self._step.arguments)  # a clip between micro-batches
+        if is_early or self._plan.gradients_only:
+            return
         pieces = [
             step.clipped[name] if clipped and name in step.clipped else step.gradients.get(name)
             for step in self._step.recorded
         ]
         value = self._store.full(pieces).to(weight.device) if any(pieces) else None
         if value is not None and self._plan.jitter_seed is not None:
-            value = jitter(value, self._generator)
+            value = jitter(value, self._generator(value.device))
             self._give_weight(name, weight, jittered=False)  # an update starts from the ranks' own
         with torch.no_grad():
             self._weights.write_gradient(weight, value)
@@ -111,5 +113,7 @@ class Follower:
         if self._plan.jitter_seed is None or not value.is_floating_point():
             return value
         rounded = value.to(coarsest(value.dtype, self._dtype))
-        moved = (jitter(rounded, self._generator) - rounded).nan_to_num(0).to(value.dtype)
+        moved = (
+            (jitter(rounded, self._generator(value.device)) - rounded).nan_to_num(0).to(value.dtype)
+        )
         return value + moved * self._plan.jitter_size

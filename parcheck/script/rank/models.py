@@ -76,7 +76,9 @@ class Models:
         self.tensors, self.buffers, self._names, self._held = {}, [], {}, {}
         trained = [] if has_engine else list(self._trained())
         aliases: dict[int, list[str]] = {}
-        for prefix, top in self._tops({id(parameter) for parameter in trained}):
+        # Kept, since the last weights are read after the script may have let go of them.
+        self._kept = list(self._tops({id(parameter) for parameter in trained})), self._live()
+        for prefix, top in self._kept[0]:
             held: list[str] = []
             for path, module in top.named_modules(remove_duplicate=False):
                 name = ".".join(p for p in [prefix, *path.split(".")] if p and p not in _WRAPPED)
@@ -101,9 +103,12 @@ class Models:
         self.tensors[name], self._names[id(tensor)] = tensor, name
         return True
 
+    def _live(self) -> list[Optimizer]:
+        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
+
     def _trained(self) -> Iterator[Tensor]:
-        for ref in self._optimizers:
-            for group in getattr(ref(), "param_groups", ()):
+        for optimizer in self._live():
+            for group in getattr(optimizer, "param_groups", ()):
                 yield from group["params"]
 
     def _tops(self, trained: set[int]) -> Iterator[tuple[str, nn.Module]]:

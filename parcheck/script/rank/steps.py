@@ -67,6 +67,8 @@ class Steps:
         self._activations = Activations(self._models, recording)
         self.data = Data(self._store, recording)
         self._follower = job.plan and Follower(job.plan, self._store, self._models, self.data)
+        self._gradients_only = bool(job.plan and job.plan.gradients_only)
+        self._is_jittered = bool(job.plan and job.plan.jitter_seed is not None)
         self._step: Step | None = None
         self._has_stepped = False
         self._generation = 0
@@ -183,7 +185,11 @@ class Steps:
     def _record_state(self, keep: bool) -> None:
         models = self._models
         models.find(isinstance(self._weights, EngineWeights))
-        state = {n: self._piece(self._weights.read(t), keep) for n, t in models.tensors.items()}
+        kept = models.buffers if self._gradients_only else models.tensors
+        state = {
+            name: self._piece(self._weights.read(tensor), keep and name in kept)
+            for name, tensor in models.tensors.items()
+        }
         self._recording.states.append(state)
         self._recording.buffers, self._recording.ties = models.buffers, models.ties
 
@@ -244,7 +250,8 @@ class Steps:
                     "at the forward pass. Make the model and the optimizer before the first one."
                 )
             gradient = self._weights.gradient(weight)
-            pieces[name] = None if gradient is None else self._piece(gradient)
+            keep = not (clipped and (self._is_jittered or self._gradients_only))
+            pieces[name] = None if gradient is None else self._piece(gradient, keep)
             if self._follower:
                 self._follower.give_gradient(name, weight, clipped)
         return pieces
