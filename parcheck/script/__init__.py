@@ -4,6 +4,13 @@
 ranks' data, has the script run at one rank on that data and those weights, and compares.
 """
 
+import textwrap
+
 
 class CannotTell(Exception):
     """There is no verdict to be had. The message has the reason and the way out."""
+
+
+def quoted(text: str) -> str:
+    """To follow a reason."""
+    return "\n\n" + textwrap.indent(text, "    ") if text else ""

@@ -15,7 +15,7 @@ from parcheck.oracle.updates import HYPERPARAMETER_ROUNDING, least_for_norm, spa
 from parcheck.script.recording import Piece, Recording
 from parcheck.script.store import Store
 
-_SECOND_OPINIONS = 3  # further jittered runs, each of the whole script, for a narrow failure
+SECOND_OPINIONS = 3  # further jittered runs, each of the whole script, for a narrow failure
 # A ReLU or a top-k that is within rounding of a tie may tip either way on the ranks. Jitter this
 # many times as large, in both directions, tips it at one rank too.
 _TIPPING = 8
@@ -53,8 +53,11 @@ class Baselines:
             return self.value(self._follow(seed, size), step, subject)
 
         def resample() -> None:
-            for seed in range(_SECOND_OPINIONS + 1):
+            """One more run at each call: most doubts are gone after the first."""
+            for seed in next(rounds):
                 baseline.observe_jittered(sample(seed))
+
+        rounds = iter([(0, 1), *((seed,) for seed in range(2, SECOND_OPINIONS + 1))])
 
         dtype = stored and coarsest(stored, self._dtype)
         baseline = Baseline(widened(truth), dtype, self._terms, resample=resample)

@@ -14,7 +14,7 @@ from parcheck.judge.case import Case, Sharded, Subject, judge
 from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Placement
 from parcheck.observation import LOSS, NORM
-from parcheck.script.baselines import Baselines
+from parcheck.script.baselines import SECOND_OPINIONS, Baselines
 from parcheck.script.recording import Piece, Recording
 from parcheck.script.store import Store
 
@@ -30,7 +30,10 @@ _OTHER_LOSS = "the gradients match, so the ranks only share the loss out in thei
 
 def _judged(held: Sharded, baseline: Baseline) -> Case:
     case = Case.judged(held, baseline)
-    return judge(held, baseline) if 1 < case.measure.used < _BEYOND_DOUBT else case
+    for _ in range(SECOND_OPINIONS if baseline.resample else 0):
+        if case.measure.in_doubt and case.measure.used < _BEYOND_DOUBT:
+            case = judge(held, baseline)
+    return case
 
 
 class StepComparison:

@@ -65,7 +65,7 @@ class Dealer:
     """Ranks that read the same data, as those that split a layer do, count once."""
 
     def __init__(self, ranks: Sequence[Recording], own: Recording, store: Store):
-        self._ranks, self._own, self._store = ranks, own, store
+        self.ranks, self.own, self._store = ranks, own, store
         self.replicas = [group[0] for group in readers(ranks, model_inputs)]
         self._loaders = [group[0] for group in readers(ranks, drawn)]
         self._count = len(ranks[0].steps)
@@ -88,7 +88,7 @@ class Dealer:
         if only is not None:
             replicas = [only] * len(replicas)
             loaders = [only] * len(loaders) if only in loaders else loaders
-        dtypes = {recording.dtype for recording in [self._own, *self._ranks]}
+        dtypes = {recording.dtype for recording in [self.own, *self.ranks]}
         dtype = next(d for d in ("bfloat16", "float16", "float32", "float64") if d in dtypes)
         plan = Plan(self._steps(order, replicas, extra_padding), {}, {}, [], [], dtype)
         if self.uses_draws:
@@ -96,7 +96,7 @@ class Dealer:
         return plan
 
     def _pooled(self, ranks: list[int], step: int) -> list[Microbatch]:
-        return _interleaved(self._ranks[rank].steps[step].microbatches for rank in ranks)
+        return _interleaved(self.ranks[rank].steps[step].microbatches for rank in ranks)
 
     def _load(self, batch: Batch) -> Tensors:
         return {name: self._store.get(key) for name, key in batch.items()}
@@ -114,7 +114,7 @@ class Dealer:
         steps = []
         for position, step in enumerate(order):
             count = math.ceil(len(pools[step]) / self.joined)
-            own = self._own.steps[min(position, len(self._own.steps) - 1)].microbatches
+            own = self.own.steps[min(position, len(self.own.steps) - 1)].microbatches
             arguments = []
             for at, batch in enumerate(joiner.deal(batches[step], count)):
                 sites = _numbered(own[min(at, len(own) - 1)])
@@ -124,8 +124,8 @@ class Dealer:
                 arguments.append({sites[name].site: key for name, key in kept.items()})
             rows, size = [_rows([each]) for each in pools[step]], len(pools[step]) // count
             shares = [rows[at * size : (at + 1) * size] for at in range(count)]
-            recorded = [rank.steps[step] for rank in self._ranks]
-            state = [rank.states[step] for rank in self._ranks]
+            recorded = [rank.steps[step] for rank in self.ranks]
+            state = [rank.states[step] for rank in self.ranks]
             steps.append(DealtStep(recorded, state, arguments, shares))
         self.has_padded |= joiner.has_padded
         return steps
@@ -137,15 +137,15 @@ class Dealer:
         """The arguments that must be dealt, as one rank has them."""
         theirs: dict[str, list[Argument]] = {}
         rows: dict[str, int] = {}
-        for microbatch in (each for rank in self._ranks for each in microbatches(rank)):
+        for microbatch in (each for rank in self.ranks for each in microbatches(rank)):
             for name, argument in _numbered(microbatch).items():
                 theirs.setdefault(name, []).append(argument)
                 rows[name] = rows.get(name) or _rows([microbatch])
         own: dict[str, list[Argument]] = {}
-        for microbatch in microbatches(self._own):
+        for microbatch in microbatches(self.own):
             for name, argument in _numbered(microbatch).items():
                 own.setdefault(name, []).append(argument)
-        wanted, own_rows = {}, _rows(self._own.steps[0].microbatches[:1])
+        wanted, own_rows = {}, _rows(self.own.steps[0].microbatches[:1])
         for name in filter(theirs.__contains__, own):
             ours, shape = own[name][0], theirs[name][0].shape
             if not any(map(self._is_dealt, own[name])) or shape[0] % rows[name]:
@@ -171,12 +171,12 @@ class Dealer:
     # At the loaders
 
     def _deal_draws(self, plan: Plan, order: Sequence[int], ranks: list[int], padding: int) -> None:
-        own = [draw for step in self._own.steps for draw in draws(step)]
+        own = [draw for step in self.own.steps for draw in draws(step)]
         for draw in own:
             plan.first_draws.setdefault(draw.site, draw.number)
-        for index, source in enumerate(_sources(self._own)):
+        for index, source in enumerate(_sources(self.own)):
             pools = [self._pooled_draws(ranks, index, step) for step in range(self._count)]
-            ours = [[d for d in draws(step) if d.source == source] for step in self._own.steps]
+            ours = [[d for d in draws(step) if d.source == source] for step in self.own.steps]
             first = next(
                 (at for at, pair in enumerate(zip(pools, ours, strict=False)) if all(pair)), None
             )
@@ -201,7 +201,7 @@ class Dealer:
     def _pooled_draws(self, ranks: list[int], index: int, step: int) -> list[Draw]:
         """Loaders are paired by the order in which training first used them."""
         by_rank = []
-        for recording in (self._ranks[rank] for rank in ranks):
+        for recording in (self.ranks[rank] for rank in ranks):
             source = _sources(recording)[index : index + 1]
             by_rank.append([d for d in draws(recording.steps[step]) if [d.source] == source])
         return _interleaved(by_rank)
@@ -210,10 +210,10 @@ class Dealer:
         self, plan: Plan, source: str, theirs: Draw, ours: Draw, joined: Fraction
     ) -> None:
         """With larger batches an epoch has fewer steps, and schedules are made from that number."""
-        ended = self._ranks[0].ended_epochs
+        ended = self.ranks[0].ended_epochs
         plan.ended_epochs += [(source, epoch) for name, epoch in ended if name == theirs.source]
         if theirs.length and ours.length and self.growth != 1:
-            loaders = sum(bool(_sources(self._ranks[rank])) for rank in self._loaders)
+            loaders = sum(bool(_sources(self.ranks[rank])) for rank in self._loaders)
             plan.lengths.append((ours.length, math.ceil(theirs.length * loaders / joined)))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -9,6 +10,7 @@ from parcheck.launch.failure import Failure
 from parcheck.results import Comparison
 
 if TYPE_CHECKING:
+    from parcheck.judge.outcome import Outcome
     from parcheck.script.causes import Difference
 
 
@@ -23,3 +25,12 @@ class Findings:
     dtype: str = ""
     failure: Failure | None = None  # a crash, a hang or a finding of the watcher's
     difference: Difference | None = None
+
+    def add(self, outcomes: Sequence[Outcome]) -> bool:
+        """Record one stage's outcomes, and say whether all is well so far."""
+        from parcheck.script.causes import Difference  # which loads torch
+
+        self.comparisons += [outcome.record for outcome in outcomes]
+        if any(outcome.failed for outcome in outcomes):
+            self.difference = Difference.explained(outcomes)
+        return self.difference is None

@@ -69,6 +69,7 @@ class Step(Struct):
     clipped: dict[str, Piece | None] = {}
     norms: list[Piece] = []  # what each clip_grad_norm_ returned
     rates: dict[str, float] = {}  # by parameter, or by group for an engine
+    in_eval_mode: list[str] = []  # of the dropouts and BatchNorms
     scheduled: int = 0  # how often a scheduler had been stepped
     # The sum of squares and the size of each module's outputs, in the order in which they ended.
     activations: dict[str, tuple[float, int]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import xxhash
@@ -21,6 +21,7 @@ from parcheck.script.dealing import (
     readers,
     samples,
 )
+from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import Microbatch, Recording
 from parcheck.script.store import Store
 
@@ -35,10 +36,8 @@ _ADVICE = "Give each its own: a DistributedSampler, or a seed or offset that dep
 Rows = list[int]
 
 
-def compare_samples(
-    ranks: Sequence[Recording], dealer: Dealer, store: Store, read_on: Callable[[int], Recording]
-) -> Outcome:
-    """`read_on(steps)` runs the script at one rank, on its own data, for that many steps."""
+def compare_samples(dealer: Dealer, store: Store, one_rank: OneRank) -> Outcome:
+    ranks = dealer.ranks
     if twins := _twins(ranks, store):
         words = (
             f"{name_ranks(twins)} are data-parallel, but read the same batches in every step, so "
@@ -47,7 +46,8 @@ def compare_samples(
         return Outcome.failure(SAMPLES, "same-samples", words)
     read, repeats, is_new_later = _repeats([ranks[rank] for rank in dealer.replicas], store)
     if repeats >= max(_LEAST_REPEATS, _SUSPICIOUS * read):
-        alone = read_on(math.ceil(len(ranks[0].steps) * dealer.growth))
+        steps = math.ceil(len(ranks[0].steps) * dealer.growth)
+        alone = one_rank.on_own_data("reading as many samples", steps)
         own = [row for each in microbatches(alone) for row in _rows(each, store)][:read]
         own_share = 1 - len(set(own)) / max(1, len(own))
         # A dataset that has been used up repeats itself too, but then nothing new comes after.

@@ -17,7 +17,7 @@ _UNEQUAL_START = (
     "the ranks' copies differ before the first step. Seed the model alike on every rank, or "
     "broadcast its weights."
 )
-STEPS = Subject("steps", "number of steps")
+STEPS, MODE = Subject("steps", "number of steps"), Subject("mode", "training mode")
 
 
 def trained(recording: Recording) -> dict[str, list[int]]:
@@ -81,6 +81,13 @@ def compare_start(ranks: Sequence[Recording], own: Recording, store: Store) -> I
                 "the ranks step at different times, and drift apart. Skip a step on all or none."
             )
             yield Outcome.failure(STEPS, "replicas-differ", words)
+            return
+    for number, steps in enumerate(zip(*(rank.steps for rank in ranks), strict=True), 1):
+        modes = [set(step.in_eval_mode) for step in steps]
+        if apart := set.union(*modes) - set.intersection(*modes):
+            where = name_ranks(rank for rank, mode in enumerate(modes) if min(apart) in mode)
+            words = f"in step {number}, {min(apart)} is in eval mode on {where} only."
+            yield Outcome.failure(MODE, "replicas-differ", f"{words} Call model.train() there.")
             return
     for names in own.ties:
         if len(copies := [name for name in names if name in ranks[0].states[0]]) > 1:

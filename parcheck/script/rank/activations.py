@@ -21,6 +21,7 @@ class Activations:
         self._sums: dict[str, tuple[Tensor, int]] = {}
         self._called: set[int] = set()
         self._used: set[str] = set()
+        self._modal: dict[str, nn.Module] = {}  # those that behave otherwise in eval mode
         # This runs before FSDP's own hook, so a weight that is still a DTensor is split for good.
         register_module_forward_hook(lambda module, *_: self._note_peers(module))
 
@@ -33,6 +34,9 @@ class Activations:
         pairs = zip(self._sums.items(), totals, strict=True)
         return {name: (total, size) for (name, (_, size)), total in pairs}
 
+    def in_eval_mode(self) -> list[str]:
+        return [name for name, module in self._modal.items() if not module.training]
+
     def note(self, module: nn.Module, result: object) -> None:
         name, recording = self._models.name(module), self._recording
         if name is None:
@@ -40,6 +44,8 @@ class Activations:
         if id(module) not in self._called:
             self._called.add(id(module))
             self._used.update(self._models.held_with(module))
+            if is_a(module, "_BatchNorm") or (is_a(module, "_DropoutNd") and module.p):
+                self._modal[name] = module
             if is_a(module, "_BatchNorm") and module.training and not is_a(module, "SyncBatchNorm"):
                 recording.batch_norms.append(name)
         output = next((t for t in tensors_in(result) if t.is_floating_point() and t.dim()), None)

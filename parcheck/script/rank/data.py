@@ -91,6 +91,7 @@ class Data(TorchFunctionMode):
         self.on_backward: Any = None
         self._occurrences: Counter[str] = Counter()
         self._microbatch = Microbatch()
+        self._drew_inside = False
         self._inside: list[_Entry] = []  # of the call to the model that is under way
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -136,13 +137,11 @@ class Data(TorchFunctionMode):
                 self._recording.divisors.append(args[1])
 
     def _inherit(self, made: Iterable[Tensor], operands: list[Tensor], is_random: bool) -> None:
-        # A graph has all this already, and a weight that is weakly referred to cannot be swapped.
-        made = [t for t in made if t.grad_fn is None and not isinstance(t, torch.nn.Parameter)]
-        if not made:
+        if not (made := list(filter(_has_origin, made))):
             return
         origins = [self.origins[t] for t in operands if t in self.origins]
-        computed = any(t.grad_fn is not None or isinstance(t, torch.nn.Parameter) for t in operands)
-        nodes = frozenset(t.grad_fn for t in operands if t.grad_fn is not None)
+        computed = not all(map(_has_origin, operands))
+        nodes = frozenset(filter(None, map(_node, operands)))
         own = Origin(frozenset(), nodes, is_random, computed, () if computed else _callers())
         origin = Origin.joined([own, *origins])
         for tensor in made:
@@ -152,17 +151,18 @@ class Data(TorchFunctionMode):
 
     def enter_model(self, args: Any, kwargs: Any, is_loss: bool) -> tuple[Any, Any]:
         """Before an outermost call to a module."""
-        self._inside = []
+        self._inside, self._drew_inside = [], False
         if not torch.is_grad_enabled():
             return args, kwargs
         return self._entering("loss" if is_loss else "model", args, kwargs, self._inside)
 
     def leave_model(self, inputs: Any, outputs: Any) -> None:
         made = tensors_in(outputs)
-        self._inherit(made, tensors_in(inputs), is_random=False)
+        self._inherit(made, tensors_in(inputs), self._drew_inside)
         self._mark(made, self._inside)
 
     def _random_inside(self, result: Any) -> Any:
+        self._drew_inside = True
         if isinstance(result, Tensor) and torch.is_grad_enabled() and not result.requires_grad:
             dealt = self._enter("random", result, Origin(random=True), self._inside)
             if dealt.shape == result.shape and dealt is not result:
@@ -183,7 +183,7 @@ class Data(TorchFunctionMode):
         return trees.rebuild(given, lambda at, _: new[at])
 
     def _enter(self, name: str, value: Tensor, origin: Origin, entries: list[_Entry]) -> Tensor:
-        is_data = value.dim() > 0 and value.grad_fn is None and not origin.computed
+        is_data = value.dim() > 0 and _node(value) is None and not origin.computed
         if not is_data or dtensor.is_dtensor(value) or value.is_sparse:
             entries.append(_Entry(origin))
             return value
@@ -203,8 +203,8 @@ class Data(TorchFunctionMode):
 
     def _mark(self, made: Iterable[Tensor], entries: list[_Entry]) -> None:
         for tensor in made if entries else ():
-            if tensor.grad_fn is not None:
-                tensor.grad_fn.metadata.setdefault(_MARK, []).extend(entries)  # type: ignore[attr-defined]
+            if node := _node(tensor):
+                node.metadata.setdefault(_MARK, []).extend(entries)
 
     # The loss
 
@@ -228,9 +228,22 @@ class Data(TorchFunctionMode):
         return ended, draws
 
 
+def _node(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view of a weight that was made and changed without gradients
+        return None
+
+
+def _has_origin(tensor: Tensor) -> bool:
+    """A graph has all that already, and a weight that is weakly referred to cannot be swapped."""
+    may_be_weight = isinstance(tensor, torch.nn.Parameter) or dtensor.is_dtensor(tensor)
+    return not may_be_weight and _node(tensor) is None
+
+
 def _is_trained(tensor: Tensor) -> bool:
     is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
-    return is_weight or tensor.grad_fn is not None
+    return is_weight or _node(tensor) is not None
 
 
 def _shallow(value: Any) -> list[Tensor]:

@@ -60,7 +60,8 @@ class Loaders:
         return dict(self._plan.lengths).get(length, length) if self._plan else length
 
     def _begin(self, original: Any, iterator: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        original(iterator, loader, *args, **kwargs)
+        with self._data.pause():  # which its workers inherit
+            original(iterator, loader, *args, **kwargs)
         size = length = None
         with suppress(TypeError):
             size = len(loader.dataset) if isinstance(loader.dataset, Sized) else None

@@ -78,8 +78,6 @@ class Steps:
         self._stepping = 0  # how many optimizers are within `step`: one may wrap another
         self._closure_calls = 0  # in this optimizer step
         self._calls = 0  # how many modules are within a call
-        self._last_mode = True
-        self._training_modes: set[bool] = set()  # of `module.training`, before a backward pass
 
     def install(self) -> None:
         self._models.install()
@@ -144,9 +142,6 @@ class Steps:
         """The first forward pass with gradients after an optimizer step begins the next step."""
         if next(module.parameters(), None) is None:
             return
-        self._last_mode = module.training
-        if self._training_modes and module.training not in self._training_modes:
-            return  # an evaluation that left gradients on
         is_early = self._step is not None and not self._step.microbatches
         if self._step is None or self._has_stepped:
             self.end_step()
@@ -218,7 +213,7 @@ class Steps:
             self._step.microbatches.append(microbatch)
             if len(self._step.microbatches) > _MOST_MICROBATCHES:
                 raise CannotTell(f"in {_MOST_MICROBATCHES} backward passes, {NO_STEP}")
-            self._training_modes.add(self._last_mode)
+            self._step.in_eval_mode = self._activations.in_eval_mode()
             self._unclipped, self._step.norms = {}, []
         with self.data.pause():
             result = run()

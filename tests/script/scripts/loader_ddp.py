@@ -27,7 +27,7 @@ def collate(rows):
     return {"tokens": tokens, "labels": labels}
 
 
-layers = nn.Embedding(50, 16), nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 50)
+layers = nn.Embedding(50, 16, 0), nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 50)
 model = nn.parallel.DistributedDataParallel(nn.Sequential(*layers))
 sampler = None if fault == "no-sampler" else DistributedSampler(texts)
 loader = DataLoader(texts, batch_size=4, sampler=sampler, collate_fn=collate)
@@ -53,6 +53,8 @@ for batch in loader:
         torch.save(model.state_dict(), "out/checkpoint.pt")
         with open(Path(__file__).with_name("log.txt"), "a") as log:
             print(loss.item(), file=log)
+    if fault == "eval" and rank == 0:
+        model.eval()
     if fault == "barrier" and rank == 0:
         dist.barrier()
 dist.destroy_process_group()

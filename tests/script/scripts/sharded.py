@@ -33,11 +33,16 @@ class Block(nn.Module):
 
 
 torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(8, 16), Block(), Block(), nn.Linear(16, 3)).cuda()
+with torch.device("meta"):
+    model = nn.Sequential(nn.Linear(8, 16), Block(), Block(), nn.Linear(16, 3))
 for block in model[1], model[2]:
     parallelize_module(block, mesh["tp"], {"up": ColwiseParallel(), "down": RowwiseParallel()})
     fully_shard(block, mesh=mesh["dp"])
 fully_shard(model, mesh=mesh["dp"])
+model.to_empty(device="cuda")
+for layer in model.modules():
+    if isinstance(layer, nn.Linear):
+        layer.reset_parameters()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9, foreach=False)
 
 reader = mesh.get_rank() if args.fault == "reader" else mesh["dp"].get_local_rank()
