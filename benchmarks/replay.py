@@ -106,12 +106,13 @@ def test_long(ctx, factor):
     ring = partial(ring_attention, causal=True, layout="zigzag", scale=factor * 128**-0.5)
     oracle, found = partial(F.scaled_dot_product_attention, is_causal=True), "passes"
     start = time.perf_counter()
-    try:
-        check(ring, oracle, inputs, input_layouts=Zigzag(2), output_layouts=Zigzag(2))
-    except Mismatch as mismatch:
-        found = f"fails ({mismatch.cause})"
+    with scope.entered(scope.Scope(search=False)):  # the time to the verdict, not to its cause
+        try:
+            check(ring, oracle, inputs, input_layouts=Zigzag(2), output_layouts=Zigzag(2))
+        except Mismatch:
+            found = "fails"
+        used = max((each.used for each in scope.current().comparisons), default=0)
     took, peak = time.perf_counter() - start, torch.cuda.max_memory_allocated() / 2**30
-    used = max((each.used for each in scope.current().comparisons), default=0)
     say(
         ctx,
         f"8 heads x {LENGTH:,} tokens, softmax scale x {factor}: {found} at {used:.2f} of the "

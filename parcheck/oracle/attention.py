@@ -94,6 +94,8 @@ class Attention:
         if self.on_weights is not None:
             weights = self.on_weights(weights, block)
         results = [weights.to(value.dtype) @ value]
+        if value.dtype != working and scores.requires_grad:
+            results = [_with_fused_backward(results[0], scores, weights, value)]
         if self.statistics:
             results += [scores.logsumexp(-1, keepdim=True), scores.amax(-1, keepdim=True)]
         if unseeing is None:
@@ -102,6 +104,18 @@ class Attention:
         return [
             each.masked_fill(unseeing, fill) for each, fill in zip(results, empty, strict=False)
         ]
+
+
+def _with_fused_backward(out: Tensor, scores: Tensor, weights: Tensor, value: Tensor) -> Tensor:
+    """The same values, with the errors that a fused kernel's backward makes in 16 bits.
+
+    It rounds the gradient of the scores, and takes the softmax's row sums from the rounded output.
+    Those errors do not cancel along a row, and so dominate where keys or values are alike.
+    """
+    scores.register_hook(lambda gradient: gradient.to(value.dtype).to(scores.dtype))
+    error = out.detach() - weights.detach() @ value.detach().to(weights.dtype)
+    total = scores.logsumexp(-1, keepdim=True)
+    return out - (error * (total - total.detach())).to(out.dtype)
 
 
 def scores_at_once(tensor: Tensor) -> int:

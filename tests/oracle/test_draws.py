@@ -24,6 +24,8 @@ from parcheck import (
     randomize,
 )
 from parcheck.kernels import all_reduce
+from parcheck.oracle.fused import attention as attention_in_blocks
+from parcheck.oracle.replay.draws import AttentionDropout
 
 pytestmark = pytest.mark.dist_test(world=2)
 
@@ -91,6 +93,27 @@ def test_dropout_inside_each_attention_kernel(ctx, passes, backend):
         passes(*[partial(fused, attn_mask=ctx.randint(4, (192, 192)) > 0)] * 2, inputs, **heads)
     with pytest.raises(Mismatch):
         check(partial(fused, scale=1.1 / 8), fused, inputs, **heads)
+
+
+@pytest.mark.parametrize("noise", ["with dropout", "in blocks"])
+def test_the_noise_has_the_pattern_of_a_fused_backward(ctx, passes, noise):
+    """Where tokens are alike, that pattern is several times larger than the noise of matmuls."""
+
+    def layer(attention, x, weight, bias):
+        q, k, v = (
+            t.unflatten(2, (-1, 64)).transpose(1, 2) for t in (x @ weight + bias).chunk(3, 2)
+        )
+        return attention(q, k, v, is_causal=True)
+
+    def with_dropout(query, key, value, **options):
+        given = {"query": query, "key": key, "value": value, "dropout_p": 1e-9, **options}
+        kept = query.new_ones(*query.shape[:-1], key.size(2), dtype=torch.bool)
+        return AttentionDropout(F.scaled_dot_product_attention, given).apply(kept)
+
+    x, weight = ctx.randn(128) + 0.4 * ctx.randn(2, 256, 128), 0.05 * ctx.randn(128, 384)
+    inputs = [each.detach().bfloat16().requires_grad_() for each in (x, weight, ctx.randn(384) / 4)]
+    oracle = with_dropout if noise == "with dropout" else attention_in_blocks
+    passes(partial(layer, F.scaled_dot_product_attention), partial(layer, oracle), inputs)
 
 
 @pytest.mark.filterwarnings("ignore:DTensor random operators")

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parcheck.oracle import fused
+from parcheck.oracle.interception import without_autocast
 from parcheck.oracle.replay.operations import (
     Operation,
     Reader,
@@ -133,11 +134,16 @@ class AttentionDropout(Draw):
         return torch.cat(parts, -1)[..., : self._length]
 
     def apply(self, outcome: Tensor) -> Tensor:
-        out = fused.attention(**self._arguments, kept=outcome.view(*self.values.shape[:-1], -1))
-        if out.is_cuda and out.dtype == torch.float32:
-            # That kernel rounds more than matmuls do, so the noise takes its error without dropout.
-            return out + (self.omit() - fused.attention(**self._arguments))
-        return out
+        given, kept = self._arguments, outcome.view(*self.values.shape[:-1], -1)
+        if self.tensor.dtype == torch.float64:
+            return fused.attention(**given, kept=kept)
+        # The noise has to be the real kernel's, whose backward errs in a pattern of its own. It
+        # takes no mask, so it runs without dropout, and the mask's effect is added in float32.
+        without = self.omit()
+        wide = given | {name: given[name].float() for name in ("query", "key", "value")}
+        with without_autocast():
+            effect = fused.attention(**wide, kept=kept) - fused.attention(**wide)
+        return (without + effect).to(without.dtype)
 
     def omit(self) -> Tensor:
         return self._function(**self._arguments | {"dropout_p": 0.0})
