@@ -18,8 +18,8 @@ from parcheck.errors import UsageError
 from parcheck.launch import machine
 from parcheck.launch.machine import GIB
 
-# What a rank takes before its test allocates anything, rounded up. A larger world cannot start.
-IDLE_HOST_BYTES = {"cpu": GIB // 16, "cuda": GIB}
+# What a rank takes for a small test, rounded up. A larger world cannot start.
+IDLE_HOST_BYTES = {"cpu": 96 << 20, "cuda": GIB}
 IDLE_GPU_BYTES = 3 * GIB // 2
 # What a rank may be holding on to after its tests, which limits how many are kept warm.
 WARM_HOST_BYTES = GIB // 4

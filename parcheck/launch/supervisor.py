@@ -24,6 +24,8 @@ from parcheck.results import Pairing
 from parcheck.watch.monitor import Finding, Monitor
 
 POLL_SECONDS = 0.05
+# In a large world one look at the logs is slow. Looking takes no more of a core than this.
+_WATCHER_SHARE = 0.2
 # How long the others get to finish by themselves after a rank has...
 AFTER_CRASH = 0.25
 AFTER_RAISE = 0.8
@@ -74,7 +76,8 @@ class Supervisor:
         self._on_message = on_message
         self._attempt = Attempt(pool.world)
         self._paused_ranks: set[int] = set()
-        self._began = self._now = self._polled = time.monotonic()
+        self._began = self._now = time.monotonic()
+        self._next_look = self._now + POLL_SECONDS
         self._paused_seconds = 0.0
         self._crashed_at: float | None = None
         self._raised_at: float | None = None
@@ -89,7 +92,7 @@ class Supervisor:
             self._tick()
             for rank, message in events:
                 self._hear(rank, message)
-            if self._now - self._polled >= POLL_SECONDS:
+            if self._now >= self._next_look:
                 self._ask_watcher()
         self._ask_watcher()
         attempt.seconds = self._now - self._began
@@ -138,10 +141,11 @@ class Supervisor:
                 self._pool.send(rank, answer)
 
     def _ask_watcher(self) -> None:
-        attempt = self._attempt
-        self._polled = self._now
+        attempt, before = self._attempt, time.thread_time()
         if self._monitor and attempt.finding is None:
             attempt.finding = self._monitor.finding()
+        cost = time.thread_time() - before
+        self._next_look = self._now + max(POLL_SECONDS, cost / _WATCHER_SHARE)
 
     def _out_of_patience(self, timeout: float) -> bool:
         attempt, now = self._attempt, self._now
