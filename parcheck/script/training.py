@@ -27,7 +27,7 @@ _TIPPED = 0.05  # the largest relative error that a tipped choice is asked to ex
 _MOST_REPLICAS_RUN_ALONE = 8
 # Jitter of one rounding leaves many float32 sums as they were, where another order would not.
 # 16-bit sums are kept in float32, and have no precision to spare.
-_FLOAT32_JITTER = 4
+_FLOAT32_JITTER = 8
 _WHOLE_STORY = ("scaled", "missing-reduction", "non-finite")  # causes that need no further runs
 
 _BATCH_NORM = (

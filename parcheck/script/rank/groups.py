@@ -51,7 +51,7 @@ class Groups:
         for package in ("lightning.pytorch", "pytorch_lightning"):
             when_imported(package, lambda module: wrap(module.Trainer, "__init__", self._lightning))
         for package in ("lightning.fabric", "lightning_fabric"):
-            when_imported(package, lambda module: wrap(module.Fabric, "__init__", self._lightning))
+            when_imported(package, lambda module: wrap(module.Fabric, "__init__", self._fabric))
 
     def _init(self, original: Any, *args: Any, **kwargs: Any) -> None:
         given, rank = named_arguments(original, args, kwargs), self._rank
@@ -114,3 +114,10 @@ class Groups:
         if kwargs.get("devices") != self._rank.world:
             self._devices.note("Lightning's devices= was set to the world.")
         original(instance, *args, **kwargs | {"devices": self._rank.world})
+
+    def _fabric(self, original: Any, fabric: Any, *args: Any, **kwargs: Any) -> None:
+        """A script that is meant for `fabric run` leaves the launch to that command."""
+        self._lightning(original, fabric, *args, **kwargs)
+        if any(way in str(kwargs.get("strategy")) for way in ("spawn", "fork")):
+            self._refuse(_OWN_PROCESSES)
+        fabric.launch()

@@ -26,6 +26,7 @@ from parcheck.script.rank.devices import Devices
 from parcheck.script.rank.folder import View
 from parcheck.script.rank.groups import Groups
 from parcheck.script.rank.loaders import Loaders
+from parcheck.script.rank.optimizers import Optimizers
 from parcheck.script.rank.patching import when_imported
 from parcheck.script.rank.steps import Steps
 from parcheck.script.recording import Recorded, Recording, RunScript, Stepped
@@ -58,7 +59,6 @@ class _Run:
             rank.world,
             self._recording,
             self._stop,
-            lambda count: rank.link.send(Stepped(count)),
             lambda: switches.full_precision(self._devices.note, self._on_cpu),
             lambda: self._report([]),
         )
@@ -92,6 +92,7 @@ class _Run:
         switches.install(self._devices.note, self._on_cpu)
         self._loaders.install(take_draws=not job.batches)
         self._steps.install()
+        Optimizers(self._steps, job.plan, lambda count: rank.link.send(Stepped(count))).install()
 
     def _execute(self) -> None:
         job, module, folder = self._job, ModuleType("__main__"), os.getcwd()
