@@ -61,7 +61,7 @@ for step in range(100):
         scaler.scale(loss).backward()
     for parameter in parameters[:-1] if fault == "unreduced" else parameters:
         dist.all_reduce(parameter.grad)
-        parameter.grad /= 1 if fault == "sum" else world
+        parameter.grad /= world
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()

@@ -19,8 +19,7 @@ if "sync" in sys.argv:
     critic = nn.SyncBatchNorm.convert_sync_batchnorm(critic)
 average = copy.deepcopy(maker)
 critic = nn.parallel.DistributedDataParallel(critic, device_ids=[0])
-if "unwrapped" not in sys.argv:
-    maker = nn.parallel.DistributedDataParallel(maker, device_ids=[0])
+maker = nn.parallel.DistributedDataParallel(maker, device_ids=[0])
 optimizers = [torch.optim.Adam(each.parameters(), lr=1e-2) for each in (critic, maker)]
 torch.manual_seed(1 + dist.get_rank())
 
