@@ -119,8 +119,8 @@ class FollowedState:
         if moved:
             # The ranks have run before their first check. Their results are still held to the
             # oracle's own start, so this passes only where that state has no effect on them.
-            again = replace(oracle, buffers=dict(oracle.buffers) | moved)
-            found = _with_state(found, reference(again, seen))
+            onward = replace(oracle, buffers=dict(oracle.buffers) | moved)
+            found = _with_state(found, reference(onward, seen))
             found.earlier |= {Subject("buffer", name): each for name, each in moved.items()}
         self.carried = found.carried
         return found

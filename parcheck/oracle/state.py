@@ -28,7 +28,7 @@ _MODULES_OWN = frozenset(vars(nn.Module()))
 
 def attributes(root: object) -> dict[str, Any]:
     """Each buffer, parameter and plain attribute by its full name; of a list or dict, its items."""
-    found = {}
+    found: dict[str, Any] = {}
     for prefix, module in _modules(root).items():
         plain = [key for key in vars(module) if key not in _MODULES_OWN]
         for key in chain(*torch_private.registered(module), plain):
