@@ -230,6 +230,8 @@ def _in_microbatches(oracle: Oracle, seen: Observation) -> Callable[..., Tensor]
     def part(index: int, path: tuple[str, ...], value: Any) -> Any:
         if not isinstance(value, Tensor) or not value.dim():
             return value
+        if value.shape != seen.inputs.tensors[path].shape:  # the diagnosis runs it on one shard
+            return value.tensor_split(count)[index]
         placements = seen.placements[Subject("input", seen.inputs.name(path))]
         positions = [
             each.positions().tensor_split(count)[index].flatten() for each in set(placements)
