@@ -220,7 +220,7 @@ class Worker:
 
     def _result_so_far(self) -> RunResult:
         recorded = self._scope.comparisons
-        self._result.outline = self._scope.variation and self._scope.outline
+        self._result.outline = self._scope.outline if self._scope.variation else None
         known = {(c.check, c.step, c.name) for c in recorded}
         self._result.comparisons = recorded + [
             c for c in self._unrecorded if (c.check, c.step, c.name) not in known
