@@ -23,7 +23,7 @@ from parcheck.report.writer import RunWriter
 from parcheck.results import Cell
 from parcheck.script import CannotTell
 from parcheck.script.findings import Findings
-from parcheck.script.runs import Request, Runner
+from parcheck.script.runs import Request, ScriptRunner
 
 TRAINS_THE_SAME, TRAINS_OTHERWISE, CANNOT_TELL = 0, 1, 4
 
@@ -133,7 +133,7 @@ def _judge(request: Request, devices: Devices, command: str, console: Console) -
             if not (step or console.is_terminal):
                 terminal.print_prose(console, f"running it {what}", 2, "dim")
 
-        runner, findings = Runner(request, devices, progress), Findings()
+        runner, findings = ScriptRunner(request, devices, progress), Findings()
         try:
             from parcheck.script.verdict import reach  # while the server imports too
 

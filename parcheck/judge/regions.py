@@ -59,7 +59,7 @@ _DEEPEST = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class RegionCut:
     """Some rows or columns of a matrix, or some of its elements with zeros for the others."""
 
     axis: str  # rows, columns or elements
@@ -70,8 +70,8 @@ class Selection:
             return torch.where(self.keep, matrix, 0)
         return matrix[self.keep] if self.axis == "rows" else matrix[:, self.keep]
 
-    def __invert__(self) -> Selection:
-        return Selection(self.axis, ~self.keep)
+    def __invert__(self) -> RegionCut:
+        return RegionCut(self.axis, ~self.keep)
 
 
 @dataclass(eq=False)
@@ -81,7 +81,7 @@ class Region:
     truth: Tensor
     profile: Profile
     count: int  # of its elements
-    path: tuple[Selection, ...] = ()
+    path: tuple[RegionCut, ...] = ()
     strays: int = 0  # how many of its worst elements are left to the whole tensor's limits
 
     def of(self, matrix: Tensor) -> Tensor:
@@ -89,13 +89,13 @@ class Region:
             matrix = selection.of(matrix if matrix.element_size() > 1 else matrix.float())
         return matrix
 
-    def narrowed(self, selection: Selection) -> Region:
+    def narrowed(self, selection: RegionCut) -> Region:
         truth = selection.of(self.truth)
         path = (*self.path, selection)
         return Region(truth, profile(truth), int(truth.count_nonzero()), path, self.strays)
 
 
-def fill_of(region: Region) -> Selection | None:
+def fill_of(region: Region) -> RegionCut | None:
     """The elements that hold a mask's fill: the largest value, many times, far above the rest."""
     peak = float(region.profile.peaks.max())
     if not _LEAST_FILL <= peak < math.inf:
@@ -110,7 +110,7 @@ def fill_of(region: Region) -> Selection | None:
         return None
     if peak < _LEAST_POSITIVE_FILL and region.truth[loud].max() > 0:
         return None
-    return Selection("elements", loud)
+    return RegionCut("elements", loud)
 
 
 def _are_fills(magnitudes: Tensor, peak: float) -> bool:
@@ -143,17 +143,17 @@ def quiet_regions(
         return
 
 
-def _splits(region: Region, zero: float, row_odds: float) -> Iterator[Selection]:
+def _splits(region: Region, zero: float, row_odds: float) -> Iterator[RegionCut]:
     """Ways to split off a quiet side, the surest first."""
     truth, lines = region.truth, _lines(region)
 
-    def below(axis: str, threshold: float) -> Selection:
+    def below(axis: str, threshold: float) -> RegionCut:
         if axis == "elements":
-            return Selection(axis, (truth.abs() > zero) & (truth.abs() < threshold))
+            return RegionCut(axis, (truth.abs() > zero) & (truth.abs() < threshold))
         levels, repeats = lines[axis]
         keep = np.repeat((levels > zero) & (levels < threshold), repeats)
         length = truth.size(0 if axis == "rows" else 1)
-        return Selection(axis, torch.from_numpy(keep[:length]).to(truth.device))
+        return RegionCut(axis, torch.from_numpy(keep[:length]).to(truth.device))
 
     ranked = {axis: np.sort(levels[levels > zero]) for axis, (levels, _) in lines.items()}
     for axis, levels in ranked.items():

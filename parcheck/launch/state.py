@@ -104,7 +104,7 @@ def _switches(device: torch.device) -> dict[str, Switch]:
 
 
 @dataclass(eq=False)
-class Changes:
+class ProcessChanges:
     """What something that outlives a test (a module, a wide fixture) did to the process."""
 
     flags: dict[str, Any] = field(default_factory=dict)
@@ -115,23 +115,23 @@ class ProcessState:
     def __init__(self, device: torch.device):
         self._device = device
         self._switches = _switches(device)
-        self._base = Changes(self._read(), list(torch_private.groups()))
+        self._base = ProcessChanges(self._read(), list(torch_private.groups()))
 
     @contextmanager
-    def recording(self) -> Iterator[Changes]:
-        changes, flags, groups = Changes(), self._read(), torch_private.groups()
+    def recording(self) -> Iterator[ProcessChanges]:
+        changes, flags, groups = ProcessChanges(), self._read(), torch_private.groups()
         try:
             yield changes
         finally:
             changes.flags = {name: now for name, now in self._read().items() if now != flags[name]}
             changes.groups = [group for group in torch_private.groups() if group not in groups]
 
-    def adopt(self, changes: Changes) -> None:
+    def adopt(self, changes: ProcessChanges) -> None:
         """Make these changes last as long as the process."""
         self._base.flags |= changes.flags
         self._base.groups += changes.groups
 
-    def set_flags(self, lasting: Iterable[Changes]) -> None:
+    def set_flags(self, lasting: Iterable[ProcessChanges]) -> None:
         torch_private.unfreeze_backend_flags()
         wanted = dict(self._base.flags)
         for changes in lasting:
@@ -148,7 +148,7 @@ class ProcessState:
         random.seed(seed)
         numpy.random.seed(seed % 2**32)
 
-    def leftover_groups(self, lasting: Iterable[Changes]) -> list[Any]:
+    def leftover_groups(self, lasting: Iterable[ProcessChanges]) -> list[Any]:
         """The groups that nothing lasting owns, oldest first."""
         owned = {group for changes in (self._base, *lasting) for group in changes.groups}
         return [group for group in torch_private.groups() if group not in owned]

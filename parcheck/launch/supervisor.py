@@ -21,7 +21,7 @@ from parcheck.launch.messages import (
 from parcheck.launch.output import LastOutput
 from parcheck.launch.pool import Pool
 from parcheck.results import Pairing
-from parcheck.watch.monitor import Finding, Monitor
+from parcheck.watch.monitor import Hazard, Monitor
 
 POLL_SECONDS = 0.05
 # In a large world one look at the logs is slow. Looking takes no more of a core than this.
@@ -44,7 +44,7 @@ class Attempt:
     ended: dict[int, str] = field(default_factory=dict)  # "was killed by SIGSEGV"
     crashed_first: bool = False  # before any rank had raised
     last_output: dict[int, LastOutput] = field(default_factory=dict)  # of those not done
-    finding: Finding | None = None
+    finding: Hazard | None = None
     timed_out: float | None = None  # the limit that passed
     recent: dict[int, list[str]] = field(default_factory=dict)  # collectives, after a failure
     pairings: dict[int, list[Pairing | None]] = field(default_factory=dict)  # of those

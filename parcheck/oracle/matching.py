@@ -41,7 +41,7 @@ def without_fills(tensor: Tensor) -> Tensor:
     return torch.where(tensor.abs() < _FILL, tensor, 0)
 
 
-class Piece:
+class Sought:
     """A tensor from one rank. Keep it across searches, as it remembers its sketch."""
 
     def __init__(self, values: Tensor):
@@ -71,7 +71,7 @@ class Match:
 
 
 def locate(
-    whole: Tensor, pieces: Sequence[Piece], close: float = 0.03, rows: bool = True
+    whole: Tensor, pieces: Sequence[Sought], close: float = 0.03, rows: bool = True
 ) -> list[Match]:
     """The places of those pieces that are part of `whole`. Of equal pieces the earlier wins.
 
@@ -90,7 +90,7 @@ def locate(
     return sure + single + [match for match in loose if bool(rest[match.rows].any())]
 
 
-def covered(whole: Tensor, pieces: Sequence[Piece], matches: Sequence[Match]) -> Tensor:
+def covered(whole: Tensor, pieces: Sequence[Sought], matches: Sequence[Match]) -> Tensor:
     """For each row of the whole, whether the matches supply all of its columns."""
     height, width = rows_of(whole).shape
     reached = torch.zeros(height, dtype=torch.long, device="cpu")
@@ -112,7 +112,7 @@ def paste(into: Tensor, parts: Sequence[Tensor], matches: Sequence[Match]) -> Te
 
 
 class _Search:
-    def __init__(self, whole: Tensor, pieces: Sequence[Piece]):
+    def __init__(self, whole: Tensor, pieces: Sequence[Sought]):
         self._shape, self._rows, self._pieces = whole.shape, rows_of(whole), pieces
         self._height, self._width = self._rows.shape
         self._window = cache(lambda at, width: _sketch(self._rows[:, at : at + width]))

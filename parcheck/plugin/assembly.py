@@ -8,7 +8,7 @@ from parcheck.errors import UsageError
 from parcheck.plugin import stash
 from parcheck.plugin.controller import Controller
 from parcheck.plugin.launcher import Launcher
-from parcheck.plugin.recording import Recording
+from parcheck.plugin.recording import ResultKeeper
 from parcheck.plugin.weak import WeakStatus
 
 
@@ -28,7 +28,7 @@ def assemble(config: pytest.Config) -> Launcher:
     register(launcher, "parcheck-launcher")
     register(Controller(config, launcher), "parcheck-controller")
     if not hasattr(config, "workerinput") and not config.getoption("collectonly"):
-        recording = Recording(config, launcher)
+        recording = ResultKeeper(config, launcher)
         register(recording, "parcheck-recording")
         register(WeakStatus(), "parcheck-weak")
         if from_command:

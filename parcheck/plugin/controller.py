@@ -17,7 +17,7 @@ from parcheck.launch.failure import Failure, failure_of
 from parcheck.launch.pools import PoolKind
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin import marker, pytest_private, reporting, stash
-from parcheck.plugin.exploring import Ended, explore
+from parcheck.plugin.exploring import Ending, explore
 from parcheck.plugin.launcher import Launcher
 from parcheck.plugin.marker import Variant
 from parcheck.plugin.recording import CELL
@@ -162,7 +162,7 @@ class Controller:
         def run(other: Variant, cell: Cell, variation: Variation) -> Attempt:
             return self._runner.run(item, other, cell, item, variation=variation)
 
-        return explore(item, variant, cell, Ended(*first), run)
+        return explore(item, variant, cell, Ending(*first), run)
 
     def _audit(self, item: pytest.Item, variant: Variant, cell: Cell) -> Audit:
         from parcheck.plugin.audit import Audited, audit

@@ -10,14 +10,14 @@ from typing import Any
 import pytest
 from rich.console import Console
 
-from parcheck.plugin.recording import Recording
+from parcheck.plugin.recording import ResultKeeper
 from parcheck.report import terminal
 from parcheck.results import Cell
 from parcheck.streams import outlive_reader
 
 
 class Display:
-    def __init__(self, config: pytest.Config, recording: Recording):
+    def __init__(self, config: pytest.Config, recording: ResultKeeper):
         self._config = config
         self._recording = recording
         self._progress: terminal.Progress | None = None

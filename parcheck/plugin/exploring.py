@@ -30,7 +30,7 @@ _OF_FIXED_VALUES = ("tensor", "distinct")  # assertions that were written for th
 _MOST_LISTED = 6
 
 
-class Ended(NamedTuple):
+class Ending(NamedTuple):
     attempt: Attempt
     failure: Failure | None
 
@@ -39,9 +39,9 @@ def explore(
     item: pytest.Item,
     variant: Variant,
     cell: Cell,
-    first: Ended,
+    first: Ending,
     run: Callable[[Variant, Cell, Variation], Attempt],
-) -> Ended:
+) -> Ending:
     """How the test ends: as it did, or as its smallest failing variation does."""
     config, mesh = item.config, tuple(variant.axes.values())
     as_written = _trial(Variation(), first.attempt)
@@ -50,7 +50,7 @@ def explore(
         words = [word.replace("--parcheck-", "--", 1) for word in shlex.split(cell.rerun)[1:]]
         return shlex.join(["parcheck", "explore", *words, "--only", str(variation)])
 
-    def vary(variation: Variation) -> Trial[Ended]:
+    def vary(variation: Variation) -> Trial[Ending]:
         if variation.mesh and len(variation.mesh) != len(mesh):
             return Trial("dropped")
         sizes = variation.mesh or mesh
@@ -64,7 +64,7 @@ def explore(
 
     if only := config.getoption("parcheck_only"):
         trial = vary(Variation.parse(only))
-        return trial.details or Ended(
+        return trial.details or Ending(
             first.attempt, Failure("usage", f"{only} does not fit this test")
         )
     kinds, tries = config.getoption("parcheck_vary").split(","), config.getoption("parcheck_tries")
@@ -89,11 +89,11 @@ def explore(
     return ended
 
 
-def _trial(variation: Variation, attempt: Attempt) -> Trial[Ended]:
+def _trial(variation: Variation, attempt: Attempt) -> Trial[Ending]:
     results, failure = run_results(attempt).values(), failure_of(attempt)
     outline = next((each.outline for each in results if each.outline), InputOutline())
     cause, words = (failure.cause, failure.headline.partition("\n")[0]) if failure else ("", "")
-    trial = Trial[Ended]("silent", cause, words, outline, Ended(attempt, failure))
+    trial = Trial[Ending]("silent", cause, words, outline, Ending(attempt, failure))
     wrong = [c for result in results for c in result.comparisons if c.verdict == "fail"]
     changes_inputs = bool(variation.lengths or variation.values)
     if any(result.skipped is not None for result in results) or cause in ("usage", "blind"):
@@ -119,7 +119,7 @@ def _trial(variation: Variation, attempt: Attempt) -> Trial[Ended]:
     return trial
 
 
-def _summary(explorer: Explorer[Ended]) -> list[str]:
+def _summary(explorer: Explorer[Ending]) -> list[str]:
     """The counts, and then what the code does not support."""
     counts = Counter(trial.result for trial in explorer.tried.values())
     names = {"loud": "raised", "imprecise": "lost precision", "silent": "failed in silence"}

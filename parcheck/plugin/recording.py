@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 CELL = "parcheck_cell"  # the attribute of a teardown report that carries its test's cell
 
 
-class Recording:
+class ResultKeeper:
     def __init__(self, config: pytest.Config, launcher: Launcher):
         self._config = config
         self._settings = config.stash[stash.SETTINGS]

@@ -22,7 +22,7 @@ from parcheck.explore.variation import Variation
 from parcheck.launch import exceptions
 from parcheck.launch.messages import Result
 from parcheck.launch.rank import Rank
-from parcheck.launch.state import Changes, ProcessState
+from parcheck.launch.state import ProcessChanges, ProcessState
 from parcheck.plugin import marker, pytest_private, rank_reports, stash
 from parcheck.plugin.context import Context
 from parcheck.plugin.debugger import RankDebugger
@@ -48,9 +48,9 @@ class Worker:
 
     def __init__(self, rank: Rank, post_mortem: bool):
         self._rank = rank
-        self._modules: dict[str, Changes] = {}
+        self._modules: dict[str, ProcessChanges] = {}
         self._items: dict[tuple[str, ...], pytest.Item] = {}
-        self._fixtures: dict[Any, Changes] = {}  # the live ones that are wider than a test
+        self._fixtures: dict[Any, ProcessChanges] = {}  # the live ones that are wider than a test
         self._collection_errors: list[str] = []
         self._debugger = RankDebugger(rank, post_mortem)
         self._gpu_is_stuck = False

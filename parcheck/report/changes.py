@@ -11,19 +11,19 @@ from parcheck.results import Cell, Comparison, Results
 
 
 @dataclass
-class Change:
+class CellChange:
     cell: Cell
     note: str = ""
 
 
 @dataclass
 class Changes:
-    new_failures: list[Change] = field(default_factory=list)
-    grown: list[Change] = field(default_factory=list)
-    weakened: list[Change] = field(default_factory=list)
-    fixed: list[Change] = field(default_factory=list)
-    still_failing: list[Change] = field(default_factory=list)
-    not_run: list[Change] = field(default_factory=list)
+    new_failures: list[CellChange] = field(default_factory=list)
+    grown: list[CellChange] = field(default_factory=list)
+    weakened: list[CellChange] = field(default_factory=list)
+    fixed: list[CellChange] = field(default_factory=list)
+    still_failing: list[CellChange] = field(default_factory=list)
+    not_run: list[CellChange] = field(default_factory=list)
     in_common: int = 0
     added: int = 0
 
@@ -50,9 +50,9 @@ def compare(old: Results, new: Results, growth: float) -> Changes:
         else:
             changes.added += 1
             if cell.status in BROKEN:
-                changes.new_failures.append(Change(cell, f"{_outcome(cell)}; a new test"))
+                changes.new_failures.append(CellChange(cell, f"{_outcome(cell)}; a new test"))
     changes.not_run += [
-        Change(cell, f"absent; was {_outcome(cell)}")
+        CellChange(cell, f"absent; was {_outcome(cell)}")
         for cell in old.cells
         if id(cell) not in paired
     ]
@@ -60,7 +60,7 @@ def compare(old: Results, new: Results, growth: float) -> Changes:
 
 
 def _classify(old: Cell, new: Cell, growth: float, changes: Changes) -> None:
-    turn = Change(new, f"{_outcome(new)}; was {_outcome(old)}")
+    turn = CellChange(new, f"{_outcome(new)}; was {_outcome(old)}")
     if new.status in BROKEN:
         (changes.still_failing if old.status in BROKEN else changes.new_failures).append(turn)
     elif new.status not in PASSING:
@@ -70,11 +70,11 @@ def _classify(old: Cell, new: Cell, growth: float, changes: Changes) -> None:
         changes.fixed.append(turn)
     elif old.status in PASSING:
         if (old.status, new.status) == ("pass", "weak"):
-            changes.weakened.append(Change(new, f"weak: {overview.why_weak(new)}"))
+            changes.weakened.append(CellChange(new, f"weak: {overview.why_weak(new)}"))
         elif fault := _new_survivor(old, new):
-            changes.weakened.append(Change(new, f"no longer catches {fault}"))
+            changes.weakened.append(CellChange(new, f"no longer catches {fault}"))
         if note := _growth_note(old, new, growth):
-            changes.grown.append(Change(new, note))
+            changes.grown.append(CellChange(new, note))
 
 
 def _outcome(cell: Cell) -> str:

@@ -12,7 +12,7 @@ from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, coarsest
 from parcheck.layouts.pieces import widened
 from parcheck.oracle.updates import HYPERPARAMETER_ROUNDING, least_for_norm, spacing
-from parcheck.script.recording import Piece, Recording
+from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
 
 SECOND_OPINIONS = 3  # further jittered runs, each of the whole script, for a narrow failure
@@ -27,7 +27,7 @@ class Baselines:
 
     def __init__(
         self,
-        follow: Callable[[int | None, int], Recording],
+        follow: Callable[[int | None, int], ScriptRecording],
         store: Store,
         dtype: torch.dtype,
         terms: int,
@@ -80,13 +80,13 @@ class Baselines:
         baseline.observe(widened(self.value(self.jittered, step, subject)) - before)
         return baseline
 
-    def value(self, run: Recording, step: int, subject: Subject) -> Tensor:
+    def value(self, run: ScriptRecording, step: int, subject: Subject) -> Tensor:
         """A run's own tensor. For an update it is the weight afterwards."""
         recorded, name = run.steps[step], subject.of
         if subject.kind == "loss":
             total = sum(microbatch.loss for microbatch in recorded.microbatches)
             return torch.tensor(total, dtype=torch.float64, device=self.device)
-        piece: Piece | None
+        piece: StoredPiece | None
         if subject.kind == "norm":
             piece = recorded.norms[int(name.partition("#")[2] or 1) - 1]
         elif subject.kind in ("update", "buffer"):

@@ -16,7 +16,7 @@ from parcheck.judge.case import Case
 from parcheck.judge.outcome import Outcome
 from parcheck.results import Evidence
 from parcheck.script.baselines import Baselines
-from parcheck.script.recording import Recording
+from parcheck.script.recording import ScriptRecording
 
 # A mean square is one number, so one jittered run may happen to leave it almost as it was.
 _NOISES, _ROUNDINGS = 8, 16
@@ -80,7 +80,7 @@ class Difference:
 
 
 def first_wrong_module(
-    ranks: Sequence[Recording], step: int, baselines: Baselines, dtype: torch.dtype
+    ranks: Sequence[ScriptRecording], step: int, baselines: Baselines, dtype: torch.dtype
 ) -> str | None:
     """The first whose outputs have another mean square. Values in a wrong order escape this."""
     truth, jittered = (run.steps[step].activations for run in (baselines.truth, baselines.jittered))
@@ -100,7 +100,7 @@ def _mean(sums: list[tuple[float, int]]) -> float:
 
 
 def clipping_by_hand(
-    case: Case, ranks: Sequence[Recording], step: int, truth: Recording
+    case: Case, ranks: Sequence[ScriptRecording], step: int, truth: ScriptRecording
 ) -> str | None:
     """The words for it, if the gradients were right until the script scaled them."""
     own, *theirs = (_factor(run, step) for run in (truth, *ranks))
@@ -118,13 +118,13 @@ def clipping_by_hand(
     )
 
 
-def _factor(run: Recording, step: int) -> float:
+def _factor(run: ScriptRecording, step: int) -> float:
     before, after = run.steps[step].rescaling or (0, 0)
     return after / before if before and math.isfinite(after) else 0.0
 
 
 def is_mean_of_replicas(
-    case: Case, step: int, baselines: Baselines, alone: Callable[[], list[Recording]]
+    case: Case, step: int, baselines: Baselines, alone: Callable[[], list[ScriptRecording]]
 ) -> bool:
     """Whether the gradient is the mean of what one rank gives on each replica's data `alone`."""
     if case.actual is None or copies_differ(case):

@@ -15,7 +15,7 @@ from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Placement
 from parcheck.observation import LOSS, NORM
 from parcheck.script.baselines import SECOND_OPINIONS, Baselines
-from parcheck.script.recording import Piece, Recording
+from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
 
 # A gradient that is zero in exact arithmetic, as a key's bias has, is noise on both sides. It
@@ -37,7 +37,9 @@ def _judged(held: Sharded, baseline: Baseline) -> Case:
 
 
 class StepComparison:
-    def __init__(self, ranks: Sequence[Recording], step: int, baselines: Baselines, store: Store):
+    def __init__(
+        self, ranks: Sequence[ScriptRecording], step: int, baselines: Baselines, store: Store
+    ):
         self._ranks, self._step, self._baselines, self._store = ranks, step, baselines, store
         self._steps = [rank.steps[step] for rank in ranks]
         self._truth = baselines.truth.steps[step]
@@ -86,14 +88,14 @@ class StepComparison:
 
     def gradient(self, subject: Subject) -> Sharded | None:
         """Of the ranks whose optimizers hold the parameter. One that has no gradient has zeros."""
-        pieces: list[Piece | None] = []
+        pieces: list[StoredPiece | None] = []
         for rank, step in zip(self._ranks, self._steps, strict=True):
             is_clipped = subject.kind != "gradient" and subject.of in step.clipped
             piece = (step.clipped if is_clipped else step.gradients).get(subject.of)
             if piece is None and subject.of in step.gradients:
                 weight = rank.states[self._step][subject.of]
                 zeros = self._store.put(torch.zeros_like(self._store.get(weight.key)))
-                piece = Piece(zeros, weight.placement, weight.layout)
+                piece = StoredPiece(zeros, weight.placement, weight.layout)
             pieces.append(piece)
         return self._store.sharded(subject, pieces) if any(pieces) else None
 

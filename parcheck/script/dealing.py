@@ -20,11 +20,11 @@ from parcheck.script.recording import (
     Batch,
     DealtDraw,
     DealtStep,
-    Draw,
+    LoadedBatch,
     Microbatch,
     Plan,
-    Recording,
-    Step,
+    ScriptRecording,
+    ScriptStep,
 )
 from parcheck.script.store import Store
 
@@ -34,11 +34,11 @@ _BY_CLASS = (".weight", ".pos_weight")
 Item = TypeVar("Item")
 
 
-def microbatches(recording: Recording) -> list[Microbatch]:
+def microbatches(recording: ScriptRecording) -> list[Microbatch]:
     return [microbatch for step in recording.steps for microbatch in step.microbatches]
 
 
-def draws(step: Step) -> list[Draw]:
+def draws(step: ScriptStep) -> list[LoadedBatch]:
     return [draw for microbatch in step.microbatches for draw in microbatch.draws]
 
 
@@ -48,7 +48,9 @@ def samples(microbatch: Microbatch) -> Argument | None:
     return min(given, key=lambda each: not each.is_drawn, default=None)
 
 
-def readers(ranks: Sequence[Recording], read: Callable[[Microbatch], Hashable]) -> list[list[int]]:
+def readers(
+    ranks: Sequence[ScriptRecording], read: Callable[[Microbatch], Hashable]
+) -> list[list[int]]:
     """The ranks, grouped by what they read."""
     return group_by(range(len(ranks)), lambda rank: tuple(map(read, microbatches(ranks[rank]))))
 
@@ -64,7 +66,7 @@ def drawn(microbatch: Microbatch) -> Hashable:
 class Dealer:
     """Ranks that read the same data, as those that split a layer do, count once."""
 
-    def __init__(self, ranks: Sequence[Recording], own: Recording, store: Store):
+    def __init__(self, ranks: Sequence[ScriptRecording], own: ScriptRecording, store: Store):
         self.ranks, self.own, self._store = ranks, own, store
         self.replicas = [group[0] for group in readers(ranks, model_inputs)]
         self._loaders = [group[0] for group in readers(ranks, drawn)]
@@ -198,7 +200,7 @@ class Dealer:
             self.has_padded |= joiner.has_padded
             self._shorten_epochs(plan, source, pools[first][0], ours[first][0], joined)
 
-    def _pooled_draws(self, ranks: list[int], index: int, step: int) -> list[Draw]:
+    def _pooled_draws(self, ranks: list[int], index: int, step: int) -> list[LoadedBatch]:
         """Loaders are paired by the order in which training first used them."""
         by_rank = []
         for recording in (self.ranks[rank] for rank in ranks):
@@ -207,7 +209,7 @@ class Dealer:
         return _interleaved(by_rank)
 
     def _shorten_epochs(
-        self, plan: Plan, source: str, theirs: Draw, ours: Draw, joined: Fraction
+        self, plan: Plan, source: str, theirs: LoadedBatch, ours: LoadedBatch, joined: Fraction
     ) -> None:
         """With larger batches an epoch has fewer steps, and schedules are made from that number."""
         ended = self.ranks[0].ended_epochs
@@ -217,7 +219,7 @@ class Dealer:
             plan.lengths.append((ours.length, math.ceil(theirs.length * loaders / joined)))
 
 
-def _sources(recording: Recording) -> list[str]:
+def _sources(recording: ScriptRecording) -> list[str]:
     return list(dict.fromkeys(draw.source for step in recording.steps for draw in draws(step)))
 
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from parcheck.script import CannotTell, quoted
-from parcheck.script.recording import Plan, Recording
-from parcheck.script.runs import Runner
+from parcheck.script.recording import Plan, ScriptRecording
+from parcheck.script.runs import ScriptRunner
 
 
 class OneRank:
-    def __init__(self, runner: Runner):
+    def __init__(self, runner: ScriptRunner):
         self._runner = runner
 
-    def on_own_data(self, how: str, steps: int = 0) -> Recording:
+    def on_own_data(self, how: str, steps: int = 0) -> ScriptRecording:
         advice = "If it needs other arguments there, give them with --one-rank-args."
         return self._run(how, steps, advice, data_only=True)
 
-    def following(self, how: str, plan: Plan, steps: int = 0) -> Recording:
+    def following(self, how: str, plan: Plan, steps: int = 0) -> ScriptRecording:
         """For the plan's steps, or for `steps` of each optimizer."""
         advice = (
             "If it needs batches of a fixed size, give --one-rank-args with which one rank's batch "
@@ -33,7 +33,7 @@ class OneRank:
             )
         return recording
 
-    def _run(self, how: str, steps: int, advice: str, **options: Any) -> Recording:
+    def _run(self, how: str, steps: int, advice: str, **options: Any) -> ScriptRecording:
         run = self._runner.run(f"at one rank, {how}", steps=steps, **options)
         if run.refusal:
             raise CannotTell(run.refusal)

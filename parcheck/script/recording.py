@@ -12,7 +12,7 @@ Key = str
 Batch = dict[str, Key]
 
 
-class Piece(Struct):
+class StoredPiece(Struct):
     """One rank's part of a weight, buffer or gradient. The key is empty if it is not kept."""
 
     key: Key
@@ -24,7 +24,7 @@ class Piece(Struct):
         return list(self.placement[0])
 
 
-class Draw(Struct):
+class LoadedBatch(Struct):
     """A batch from a DataLoader, or from the function that --batches names."""
 
     source: str  # which loader or function
@@ -57,17 +57,17 @@ class Microbatch(Struct):
     """What came before one backward pass, and led to it or to a later one."""
 
     loss: float = 0.0
-    draws: list[Draw] = []  # those that no earlier micro-batch used
+    draws: list[LoadedBatch] = []  # those that no earlier micro-batch used
     arguments: list[Argument] = []
 
 
-class Step(Struct):
+class ScriptStep(Struct):
     """From a forward pass with gradients to the optimizer steps that follow it."""
 
     microbatches: list[Microbatch] = []
-    gradients: dict[str, Piece | None] = {}  # before clipping, of all that was stepped
-    clipped: dict[str, Piece | None] = {}
-    norms: list[Piece] = []  # what each clip_grad_norm_ returned
+    gradients: dict[str, StoredPiece | None] = {}  # before clipping, of all that was stepped
+    clipped: dict[str, StoredPiece | None] = {}
+    norms: list[StoredPiece] = []  # what each clip_grad_norm_ returned
     rates: dict[str, float] = {}  # by parameter, or by group for an engine
     in_eval_mode: list[str] = []  # of the dropouts and BatchNorms
     scheduled: int = 0  # how often a scheduler had been stepped
@@ -77,9 +77,9 @@ class Step(Struct):
     rescaling: tuple[float, float] | None = None
 
 
-class Recording(Struct):
-    steps: list[Step] = []
-    states: list[dict[str, Piece]] = []  # before each step, and after the last
+class ScriptRecording(Struct):
+    steps: list[ScriptStep] = []
+    states: list[dict[str, StoredPiece]] = []  # before each step, and after the last
     buffers: list[str] = []
     ties: list[list[str]] = []
     used: list[str] = []  # the weights and buffers of the modules that training calls
@@ -116,8 +116,8 @@ class DealtDraw(Struct):
 class DealtStep(Struct):
     """What one rank is given in place of its own: the pieces of all ranks, and their data."""
 
-    recorded: list[Step]  # by rank
-    state: list[dict[str, Piece]]
+    recorded: list[ScriptStep]  # by rank
+    state: list[dict[str, StoredPiece]]
     arguments: list[Batch]  # for each micro-batch, by site
     shares: list[list[int]]  # for each micro-batch: how many rows came from each rank
 
@@ -159,4 +159,4 @@ class Stepped(Message):
 
 
 class Recorded(Result, kw_only=True):
-    recording: Recording
+    recording: ScriptRecording

@@ -22,7 +22,7 @@ from parcheck.launch.forks import ForkServer
 from parcheck.launch.messages import Message, Program
 from parcheck.launch.pools import LocalPools, PoolKind
 from parcheck.launch.supervisor import Attempt, Supervisor
-from parcheck.script.recording import Recorded, Recording, RunScript, Stepped
+from parcheck.script.recording import Recorded, RunScript, ScriptRecording, Stepped
 from parcheck.script.view import make_view
 
 _MOST_BYTES = 64 << 30  # of recordings, and at most half of the free space
@@ -66,10 +66,10 @@ class Request:
 
 
 @dataclass
-class Run:
+class ScriptRun:
     attempt: Attempt
     failure: Failure | None
-    recordings: list[Recording] = field(default_factory=list)  # of the ranks that sent one
+    recordings: list[ScriptRecording] = field(default_factory=list)  # of the ranks that sent one
 
     @property
     def refusal(self) -> str:
@@ -82,7 +82,7 @@ class Run:
         return "\n".join(line[:200] for line in lines[-6:])
 
 
-class Runner:
+class ScriptRunner:
     """`progress(what, step)` hears when a run starts, at step 0, and of each step."""
 
     def __init__(self, request: Request, devices: Devices, progress: Callable[[str, int], None]):
@@ -105,7 +105,7 @@ class Runner:
         self._pools.close()
         self._server.close()
 
-    def run(self, what: str, on_ranks: bool = False, steps: int = 0, **options: Any) -> Run:
+    def run(self, what: str, on_ranks: bool = False, steps: int = 0, **options: Any) -> ScriptRun:
         """One run: on all the ranks, or at one."""
         request = self.request
         self._progress(what, 0)
@@ -142,7 +142,7 @@ class Runner:
             shutil.rmtree(private, ignore_errors=True)
         results = [result for _, result in sorted(attempt.results.items())]
         recordings = [result.recording for result in results if isinstance(result, Recorded)]
-        return Run(attempt, failure_of(attempt), recordings)
+        return ScriptRun(attempt, failure_of(attempt), recordings)
 
 
 def _imports(source: str) -> Iterator[str]:

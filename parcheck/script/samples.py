@@ -22,7 +22,7 @@ from parcheck.script.dealing import (
     samples,
 )
 from parcheck.script.one_rank import OneRank
-from parcheck.script.recording import Microbatch, Recording
+from parcheck.script.recording import Microbatch, ScriptRecording
 from parcheck.script.store import Store
 
 SAMPLES = Subject("samples", "choice of samples")
@@ -60,10 +60,10 @@ def compare_samples(dealer: Dealer, store: Store, one_rank: OneRank) -> Outcome:
     return Outcome.noted(SAMPLES, "pass")
 
 
-def has_own_data(ranks: Sequence[Recording], own: Recording, store: Store) -> bool:
+def has_own_data(ranks: Sequence[ScriptRecording], own: ScriptRecording, store: Store) -> bool:
     """Whether one rank reads the very samples by itself that all the ranks read together."""
 
-    def by_step(recordings: Sequence[Recording]) -> list[set[int]]:
+    def by_step(recordings: Sequence[ScriptRecording]) -> list[set[int]]:
         return [
             {row for step in steps for each in step.microbatches for row in _rows(each, store)}
             for steps in zip(*(recording.steps for recording in recordings), strict=True)
@@ -72,7 +72,7 @@ def has_own_data(ranks: Sequence[Recording], own: Recording, store: Store) -> bo
     return by_step(ranks) == by_step([own])
 
 
-def split_with_other_data(ranks: Sequence[Recording]) -> list[int]:
+def split_with_other_data(ranks: Sequence[ScriptRecording]) -> list[int]:
     """Ranks that share the layers of one model, and yet read different batches."""
     for read in (drawn, model_inputs):
         groups = readers(ranks, read)
@@ -83,7 +83,7 @@ def split_with_other_data(ranks: Sequence[Recording]) -> list[int]:
     return ranks[apart[0][0]].model_peers
 
 
-def _twins(ranks: Sequence[Recording], store: Store) -> list[int]:
+def _twins(ranks: Sequence[ScriptRecording], store: Store) -> list[int]:
     """Ranks that hold the same weights, and do the same work on the same batches."""
     found: set[int] = set()
     first = ranks[0].steps[0].microbatches[0]
@@ -103,11 +103,11 @@ def _twins(ranks: Sequence[Recording], store: Store) -> list[int]:
     return sorted(found)
 
 
-def _data_parallel(ranks: Sequence[Recording], group: list[int]) -> list[tuple[int, int]]:
+def _data_parallel(ranks: Sequence[ScriptRecording], group: list[int]) -> list[tuple[int, int]]:
     return [(a, b) for a, b in itertools.combinations(group, 2) if b not in ranks[a].model_peers]
 
 
-def _repeats(replicas: Sequence[Recording], store: Store) -> tuple[int, int, bool]:
+def _repeats(replicas: Sequence[ScriptRecording], store: Store) -> tuple[int, int, bool]:
     """The samples read, how many another rank had read that epoch, and if new ones followed."""
     first_reader: dict[tuple[int, int], int] = {}
     read = repeats = 0

@@ -10,7 +10,7 @@ from dataclasses import replace
 from parcheck.judge.case import Subject
 from parcheck.judge.outcome import Outcome
 from parcheck.script import CannotTell
-from parcheck.script.recording import ASKED_FOR_LENGTH, SCHEDULES_BY_BATCH, Recording
+from parcheck.script.recording import ASKED_FOR_LENGTH, SCHEDULES_BY_BATCH, ScriptRecording
 
 RATE = Subject("schedule", "learning rate")
 
@@ -24,7 +24,11 @@ Rates = list[float]
 
 
 def compare_rates(
-    ranks: Sequence[Recording], followed: Recording, own: Recording, has_grown: bool, source: str
+    ranks: Sequence[ScriptRecording],
+    followed: ScriptRecording,
+    own: ScriptRecording,
+    has_grown: bool,
+    source: str,
 ) -> Outcome:
     """`followed` had the ranks' batches and epochs, and `own` the script's own at one rank."""
     ratios = set()
@@ -60,7 +64,7 @@ def compare_rates(
     return replace(outcome, record=replace(outcome.record, note=note))
 
 
-def _rates(recording: Recording, name: str) -> Rates:
+def _rates(recording: ScriptRecording, name: str) -> Rates:
     return [step.rates[name] for step in recording.steps if name in step.rates]
 
 
@@ -90,7 +94,7 @@ def _near(rates: Rates, expected: Rates, alone: Rates) -> float | None:
     return ratio if is_near and ratio else None
 
 
-def _extra_steps(rank: Recording, followed: Recording) -> str:
+def _extra_steps(rank: ScriptRecording, followed: ScriptRecording) -> str:
     theirs, ours = (run.steps[-1].scheduled - run.steps[0].scheduled for run in (rank, followed))
     if theirs == ours:
         return ""

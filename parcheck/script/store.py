@@ -15,7 +15,7 @@ from torch import Tensor
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Placement
 from parcheck.script import CannotTell
-from parcheck.script.recording import Key, Piece
+from parcheck.script.recording import Key, StoredPiece
 
 
 class Store:
@@ -39,7 +39,7 @@ class Store:
     def get(self, key: Key) -> Tensor:
         return load_file(self.folder / key)["tensor"]
 
-    def sharded(self, subject: Subject, pieces: Sequence[Piece | None]) -> Sharded:
+    def sharded(self, subject: Subject, pieces: Sequence[StoredPiece | None]) -> Sharded:
         """One tensor from each rank's piece of it. At least one rank must have a piece."""
         known = next(filter(None, pieces))
         absent = replace(Placement.decode(known.placement), held=False)
@@ -52,7 +52,7 @@ class Store:
             [loaded[piece.key] if piece else None for piece in pieces],
         )
 
-    def full(self, pieces: Sequence[Piece | None]) -> Tensor:
+    def full(self, pieces: Sequence[StoredPiece | None]) -> Tensor:
         return self.sharded(Subject("weight", ""), pieces).full()
 
     def _count(self, size: int) -> None:

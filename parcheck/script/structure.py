@@ -9,7 +9,7 @@ from parcheck.judge.case import Subject, judge
 from parcheck.judge.outcome import Outcome
 from parcheck.launch.failure import group_by, name_ranks
 from parcheck.script import CannotTell
-from parcheck.script.recording import MADE_GROUP, SENT, Recording
+from parcheck.script.recording import MADE_GROUP, SENT, ScriptRecording
 from parcheck.script.store import Store
 
 _BY_TEST = "parcheck script does not follow that: declare the layouts in a check_training test."
@@ -20,20 +20,20 @@ _UNEQUAL_START = (
 STEPS, MODE = Subject("steps", "number of steps"), Subject("mode", "training mode")
 
 
-def trained(recording: Recording) -> dict[str, list[int]]:
+def trained(recording: ScriptRecording) -> dict[str, list[int]]:
     """The shape of each parameter that was stepped with a gradient."""
     gradients = (each for step in recording.steps for each in step.gradients.items())
     return {name: piece.full_shape for name, piece in gradients if piece}
 
 
-def refuse_pipeline(ranks: Sequence[Recording]) -> None:
+def refuse_pipeline(ranks: Sequence[ScriptRecording]) -> None:
     called = {frozenset(step.activations) for rank in ranks for step in rank.steps[:1]}
     is_staged = len(called) > 1 or not all(rank.steps for rank in ranks)
     if is_staged and any(SENT in rank.seen for rank in ranks):
         raise CannotTell(f"the ranks run different stages of a pipeline. {_BY_TEST}")
 
 
-def refuse_unpaired(ranks: Sequence[Recording], own: Recording) -> None:
+def refuse_unpaired(ranks: Sequence[ScriptRecording], own: ScriptRecording) -> None:
     if not any(MADE_GROUP in rank.seen for rank in ranks):
         raise CannotTell(
             "the script never made a process group, so each rank trained on its own. Give it the "
@@ -64,7 +64,9 @@ def refuse_unpaired(ranks: Sequence[Recording], own: Recording) -> None:
             )
 
 
-def compare_start(ranks: Sequence[Recording], own: Recording, store: Store) -> Iterator[Outcome]:
+def compare_start(
+    ranks: Sequence[ScriptRecording], own: ScriptRecording, store: Store
+) -> Iterator[Outcome]:
     """Replicas must start from the same bits. Copies that training never calls may differ."""
     counts = group_by(range(len(ranks)), lambda rank: len(ranks[rank].steps))
     if len(counts) > 1:

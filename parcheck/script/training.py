@@ -17,7 +17,7 @@ from parcheck.script.controls import Controls
 from parcheck.script.dealing import Dealer
 from parcheck.script.findings import Findings
 from parcheck.script.one_rank import OneRank
-from parcheck.script.recording import CHOSE, Recording
+from parcheck.script.recording import CHOSE, ScriptRecording
 from parcheck.script.runs import Request
 from parcheck.script.samples import split_with_other_data
 from parcheck.script.store import Store
@@ -63,7 +63,7 @@ class Training:
         self._plan = plan = replace(self._plan, local_batch_norm=local_batch_norm)
         roundings = _FLOAT32_JITTER if self._dtype.itemsize > 2 else 1
 
-        def follow(seed: int | None, size: int) -> Recording:
+        def follow(seed: int | None, size: int) -> ScriptRecording:
             how = "on the ranks' weights and data" + ", jittered" * (seed is not None)
             jittered = replace(plan, jitter_seed=seed, jitter_size=size * roundings)
             jittered.gradients_only = bool(seed or size != 1)
@@ -126,7 +126,7 @@ class Training:
         if (case := difference.gradient) is None:
             return
 
-        def alone() -> list[Recording]:
+        def alone() -> list[ScriptRecording]:
             plans = (dealer.plan(range(step + 1), only=rank) for rank in dealer.replicas)
             plans = (replace(plan, gradients_only=True) for plan in plans)
             return [self._one_rank.following("on one replica's data", p, step + 1) for p in plans]

@@ -15,7 +15,7 @@ from parcheck.script.dealing import Dealer
 from parcheck.script.findings import Findings
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import ASKED_FOR_GPUS, NO_STEP
-from parcheck.script.runs import Run, Runner
+from parcheck.script.runs import ScriptRun, ScriptRunner
 from parcheck.script.samples import compare_samples
 from parcheck.script.schedule import compare_rates
 from parcheck.script.store import Store
@@ -28,7 +28,7 @@ _OF_THE_MACHINE = {
 }
 
 
-def reach(runner: Runner, findings: Findings, device: str) -> None:
+def reach(runner: ScriptRunner, findings: Findings, device: str) -> None:
     """Fill in `findings`, or raise CannotTell."""
     try:
         _reach(runner, findings, device)
@@ -39,7 +39,7 @@ def reach(runner: Runner, findings: Findings, device: str) -> None:
         _reach(runner, findings, device)
 
 
-def _reach(runner: Runner, findings: Findings, device: str) -> None:
+def _reach(runner: ScriptRunner, findings: Findings, device: str) -> None:
     run = _on_ranks(runner)
     ranks, request = run.recordings, runner.request
     findings.notes = [
@@ -76,7 +76,7 @@ def _reach(runner: Runner, findings: Findings, device: str) -> None:
         _refuse_blind(findings.comparisons)
 
 
-def _on_ranks(runner: Runner) -> Run:
+def _on_ranks(runner: ScriptRunner) -> ScriptRun:
     what = f"on {runner.request.world} ranks"
     run = runner.run(what, on_ranks=True)
     has_trained = any(rank.steps for rank in run.recordings)
@@ -86,7 +86,7 @@ def _on_ranks(runner: Runner) -> Run:
     return run
 
 
-def _refuse_unrelated(failure: Failure, runner: Runner, device: str) -> None:
+def _refuse_unrelated(failure: Failure, runner: ScriptRunner, device: str) -> None:
     """An error that has nothing to do with the number of ranks is no verdict."""
     if failure.unraised is None and _OF_THE_MACHINE[device].search(failure.headline):
         raise CannotTell(f"the script needs GPUs that this machine has not:{quoted(failure.text)}")

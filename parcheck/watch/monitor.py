@@ -10,10 +10,10 @@ from parcheck.results import Pairing
 from parcheck.watch import log
 from parcheck.watch.analysis import deadlocks, mismatches, nccl
 from parcheck.watch.analysis.exchanges import Exchange, Exchanges
-from parcheck.watch.analysis.mismatches import Finding
+from parcheck.watch.analysis.mismatches import Hazard
 from parcheck.watch.log import Call, Stillness, Tail
 
-__all__ = ["Finding", "Monitor"]
+__all__ = ["Hazard", "Monitor"]
 
 _RECENT = 8
 _LOOKS = 4  # at a deadlock that the calls alone prove
@@ -27,7 +27,7 @@ class _Rank:
         self.still: Stillness | None = None
         self.beats = 0
         self.changes = 0
-        self.hint: Finding | None = None
+        self.hint: Hazard | None = None
         self.has_loose_end = False
         self.ending = ""  # then "finished" or "failed"
 
@@ -38,7 +38,7 @@ class Monitor:
     def __init__(self, folder: Path | None, world: int):
         self._world = world
         self._tails = [Tail(folder, rank) for rank in range(world)] if folder else []
-        self._finding: Finding | None
+        self._finding: Hazard | None
         self._forget()
 
     def begin(self) -> None:
@@ -57,7 +57,7 @@ class Monitor:
         for line in lines:
             self._on(rank, state, *log.decode(line))
 
-    def finding(self) -> Finding | None:
+    def finding(self) -> Hazard | None:
         """What is wrong, if anything. The first answer stands for the rest of the test."""
         self._read()
         self._finding = self._finding or self._mismatch() or self._found or self._deadlock()
@@ -91,10 +91,10 @@ class Monitor:
     def _forget(self) -> None:
         self._ranks = [_Rank() for _ in range(self._world)]
         self._exchanges = Exchanges()
-        self._replay = nccl.Replay(self._world)
+        self._replay = nccl.NcclModel(self._world)
         self._blind_spots: dict[str, None] = {}
         self._disputed: list[tuple[Exchange, str]] = []
-        self._found: Finding | None = None  # by a rank itself
+        self._found: Hazard | None = None  # by a rank itself
         self._finding = None
         self._broken: dict[int, Stillness] = {}  # by rank, the send in which its backend failed
         self._looks = 0
@@ -137,7 +137,7 @@ class Monitor:
             self._broken[rank] = Stillness(tuple(values), (), False)
         elif kind in ("found", "hint"):
             cause, message = values
-            finding = Finding(cause, message.replace("\n", f", on rank {rank}\n", 1))
+            finding = Hazard(cause, message.replace("\n", f", on rank {rank}\n", 1))
             if kind == "hint":
                 state.hint = finding
             else:
@@ -149,14 +149,14 @@ class Monitor:
             if values[0]:
                 self._found = self._found or state.hint
 
-    def _mismatch(self) -> Finding | None:
+    def _mismatch(self) -> Hazard | None:
         disputed, self._disputed = self._disputed, []
         for exchange, what in disputed:
             if self._exchanges.can_follow(exchange.key):
                 return mismatches.explain(exchange, what)
         return None
 
-    def _deadlock(self) -> Finding | None:
+    def _deadlock(self) -> Hazard | None:
         exchanges = self._exchanges
         exchanges.run_streams()
         finished = {r for r, state in enumerate(self._ranks) if state.ending == "finished"}

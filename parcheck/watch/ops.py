@@ -14,7 +14,7 @@ from parcheck import torch_private
 from parcheck.watch.guards import strides
 from parcheck.watch.log import Call, Waiting
 from parcheck.watch.recording import groups
-from parcheck.watch.recording.groups import Group
+from parcheck.watch.recording.groups import WatchedGroup
 from parcheck.watch.recording.sites import Origin
 
 # The op: the name that users know, its family, and the side whose shapes all ranks share.
@@ -105,7 +105,7 @@ class Collective:
     op: Op
     keys: Any
     args: tuple[Any, ...]
-    group: Group
+    group: WatchedGroup
     origin: Origin
     call: Call
     device: torch.device
@@ -189,7 +189,7 @@ def read(op: Op, keys: Any, args: tuple[Any, ...], origin: Origin) -> Collective
 def _describe(
     op: Op,
     args: Any,
-    group: Group,
+    group: WatchedGroup,
     origin: Origin,
     stream: int | None,
     reduce: int | None,

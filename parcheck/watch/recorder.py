@@ -23,7 +23,7 @@ from parcheck.watch.faults import paused
 from parcheck.watch.guards import streams
 from parcheck.watch.ops import Collective, Op
 from parcheck.watch.recording import emulation, groups, heartbeat, operations, reach, sites
-from parcheck.watch.recording.calls import Recording
+from parcheck.watch.recording.calls import CallLogger
 from parcheck.watch.recording.hooks import Hooks
 from parcheck.watch.recording.writer import LogWriter
 
@@ -37,7 +37,7 @@ class _Process:
         self.log: tuple[int, tuple[int, int]] | None = None  # the file, and this rank's identity
         self.hooks = Hooks()
         self.guard_async = self.guard_streams = True
-        self.test: Recording | None = None
+        self.test: CallLogger | None = None
         self.forbidding: list[int] = []  # threads
         self.gates: list[Callable[[Collective], Any]] = []
         self.can_intercept = True
@@ -79,7 +79,7 @@ def begin(code: Iterable[Any] = (), *, backend: str = "", eager: bool | None = N
         writer.note("blind", text)
     if eager is False and dist.group.WORLD:
         writer.note("unconnected", dist.group.WORLD.group_name)
-    _process.test = Recording(writer, guard, _process.guard_async and hooks.sees_waits)
+    _process.test = CallLogger(writer, guard, _process.guard_async and hooks.sees_waits)
 
 
 def end(failed: bool = False) -> None:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from parcheck.oracle.matching import Piece, covered, locate, paste, rows_of
+from parcheck.oracle.matching import Sought, covered, locate, paste, rows_of
 
 
 def zigzag(x):
@@ -31,7 +31,7 @@ CUTS = {
 
 
 def rebuilt(whole, parts, payloads):
-    pieces = list(map(Piece, parts))
+    pieces = list(map(Sought, parts))
     matches = locate(whole, pieces)
     assert covered(whole, pieces, matches).all()
     return paste(torch.zeros_like(rows_of(whole)), payloads, matches).view_as(whole), matches
@@ -57,7 +57,7 @@ def test_order_places_pieces_that_are_alike():
 
 def test_a_second_copy_is_a_replica():
     whole = torch.randn(4, 40)
-    matches = locate(whole, [Piece(whole), Piece(whole.clone())])
+    matches = locate(whole, [Sought(whole), Sought(whole.clone())])
     assert [(match.piece, match.replica) for match in matches] == [(0, False), (1, True)]
 
 
@@ -71,4 +71,6 @@ def test_a_similar_layer_loses_to_the_right_one():
 
 def test_unrelated_values_are_not_found():
     torch.manual_seed(0)
-    assert not locate(torch.randn(64, 40), [Piece(torch.randn(32, 40)), Piece(torch.randn(64, 20))])
+    assert not locate(
+        torch.randn(64, 40), [Sought(torch.randn(32, 40)), Sought(torch.randn(64, 20))]
+    )

@@ -2,6 +2,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,13 @@ def test_every_public_name_loads_and_is_listed():
 
 def test_the_goldens_stay_small():
     assert 0 < sum(path.stat().st_size for path in (ROOT / "golden").rglob("*.*")) < 2_000_000
+
+
+def test_a_class_name_has_one_meaning():
+    classes = Counter(
+        node.name
+        for path in SOURCES
+        for node in ast.parse(path.read_text()).body
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_")
+    )
+    assert [name for name, count in classes.items() if count > 1] == []

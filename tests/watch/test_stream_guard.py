@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from parcheck import Mismatch
 from parcheck.watch.guards.races import HOST, Access, Memory, StreamOrder
-from parcheck.watch.guards.regions import Region
+from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.guards.streams import TELLING_NAMES, StreamGuard
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
@@ -250,7 +250,9 @@ def test_the_clocks_agree_with_a_search_of_the_graph(program):
         elif kind == "wait":
             order.wait_event(value, stream)
         else:
-            found = memory.races(64, 4, Access(stream, order.launch(stream), Region(64, 68), value))
+            found = memory.races(
+                64, 4, Access(stream, order.launch(stream), AddressRange(64, 68), value)
+            )
             expected = any(n not in behind[number] and (value or wrote) for n, wrote in accesses)
             assert bool(found) == expected
             accesses.append((number, value))
@@ -264,7 +266,7 @@ def test_regions_overlap_where_views_share_an_element():
     ]
     for one, other in itertools.product(views, repeat=2):
         shared = set(one.flatten().tolist()) & set(other.flatten().tolist())
-        assert Region.of(one).overlaps(Region.of(other)) == bool(shared)
+        assert AddressRange.of(one).overlaps(AddressRange.of(other)) == bool(shared)
 
 
 class Prefetcher:

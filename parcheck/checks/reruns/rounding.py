@@ -19,7 +19,7 @@ from parcheck.oracle.precision import at_least
 _CHOICES = {"topk", "argmax", "argmin", "argsort", "gt", "ge", "lt", "le"}
 
 
-class Rounding(TorchFunctionMode):
+class RerunPrecision(TorchFunctionMode):
     """`earlier` are the choices of the last wide rerun, which `change` may ask to make again."""
 
     def __init__(self, change: Change, earlier: Sequence[Tensor]):

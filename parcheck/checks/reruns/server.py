@@ -20,10 +20,10 @@ from parcheck.checks.group import Group
 from parcheck.checks.passes import Pass
 from parcheck.checks.reruns.isolation import bare, can_rerun, isolated, widen
 from parcheck.checks.reruns.lockstep import Lockstep
-from parcheck.checks.reruns.rounding import Rounding
+from parcheck.checks.reruns.rounding import RerunPrecision
 from parcheck.checks.transfer import LocalShard, gather, scatter
 from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
-from parcheck.diagnose.from_reruns.operations import Recorder, Recording, under_test
+from parcheck.diagnose.from_reruns.operations import OperationTrace, OperationTracer, under_test
 from parcheck.diagnose.from_reruns.requests import Change, Rerun, Reruns, function_name
 from parcheck.diagnose.search import best_effort
 from parcheck.judge.case import Sharded, Subject
@@ -77,8 +77,8 @@ class RerunServer:
         weights = {id(own[s.of]): piece for s, piece in pieces.items() if s.of in own}
         run.after_backward = partial(_as_ddp_would, run.parallel, run.after_backward)
         run.parallel = bare(run.parallel)
-        lockstep, rounding = Lockstep(group), Rounding(change, self._wide_choices)
-        trace, operations = Activations(change.spots), Recorder()
+        lockstep, rounding = Lockstep(group), RerunPrecision(change, self._wide_choices)
+        trace, operations = Activations(change.spots), OperationTracer()
         modules, functions = self._modules(run) if change.spots else {}, set[str]()
 
         def work() -> list[LocalShard]:
@@ -124,7 +124,7 @@ class RerunServer:
         if not group.is_root:
             return None
         outlines, *rest = map(list, zip(*said, strict=True))
-        recordings = list(map(Recording.unpacked, outlines, flats[_RECORDING].pieces))
+        recordings = list(map(OperationTrace.unpacked, outlines, flats[_RECORDING].pieces))
         return Rerun(results, activations, recordings, *rest)
 
     def _modules(self, run: Pass) -> dict[str, nn.Module]:

@@ -22,7 +22,7 @@ from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement, trees
 from parcheck.layouts.pieces import assemble
 from parcheck.layouts.trees import Path
-from parcheck.oracle.matching import Piece, locate, paste, rows_of
+from parcheck.oracle.matching import Sought, locate, paste, rows_of
 from parcheck.oracle.reference import results_of, run
 
 MOST_RUNS = 32  # of the oracle, for one hypothesis
@@ -188,7 +188,7 @@ def _mixing_module(search: Search) -> list[Fact]:
         if spot not in alone or spot not in whole:
             return True
         joined = rows_of(whole[spot]).clone()
-        matches = locate(whole[spot], [Piece(alone[spot])])
+        matches = locate(whole[spot], [Sought(alone[spot])])
         is_found = sum(len(each.taken) for each in matches) >= len(rows_of(alone[spot]))
         return is_found and paste(joined, [alone[spot]], matches).allclose(rows_of(whole[spot]))
 

@@ -24,15 +24,15 @@ from parcheck.diagnose.from_reruns.operations import (
     MOST_ELEMENTS,
     RESULT,
     Line,
-    Recorder,
-    Recording,
+    OperationTrace,
+    OperationTracer,
     under_test,
 )
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import axis_sets
 from parcheck.layouts import Grid
 from parcheck.observation import LOSS
-from parcheck.oracle.matching import Piece, covered, locate, paste, rows_of
+from parcheck.oracle.matching import Sought, covered, locate, paste, rows_of
 from parcheck.watch.recording.sites import short
 
 _FLOAT32_NOISE = 1e-6  # relative, where no float32 oracle has been run to measure it
@@ -62,7 +62,7 @@ def onset(search: Search) -> Onset | None:
     again = wide or experiments.control(search, record=record)
     if not again or not all(RESULT in each.operations for each in again.recordings):
         return None
-    with Recorder() as recorder:
+    with OperationTracer() as recorder:
         finished = under_test(lambda: search.oracle_on({}, {}))
     results = [finished.outputs, finished.gradients, finished.input_gradients, finished.buffers]
     noise = _FLOAT32_NOISE if wide else wrong.baseline.noise / (wrong.baseline.size or math.inf)
@@ -82,7 +82,7 @@ def _comparable(tensor: Tensor) -> Tensor:
 class _OracleValues:
     """All that the oracle computes, by size and norm. No way of sharding changes those."""
 
-    def __init__(self, recording: Recording, grid: Grid, tolerance: float):
+    def __init__(self, recording: OperationTrace, grid: Grid, tolerance: float):
         self._grid, self._tolerance = grid, tolerance
         self.by_size: dict[int, list[tuple[float, Tensor]]] = defaultdict(list)
         for tensor in recording.tensors:
@@ -127,7 +127,7 @@ class _OracleValues:
         """Element by element and in order, or a fault that only moves values would be cleared."""
         if len(shards) == 1:
             return self._are_close(shards[0].flatten(), whole.flatten())
-        pieces = list(map(Piece, shards))
+        pieces = list(map(Sought, shards))
         matches = locate(whole, pieces)
         if not covered(whole, pieces, matches).all():
             return False
@@ -142,7 +142,9 @@ class _OracleValues:
 
 
 class _Walk:
-    def __init__(self, recordings: Sequence[Recording], values: _OracleValues, loss_weight: float):
+    def __init__(
+        self, recordings: Sequence[OperationTrace], values: _OracleValues, loss_weight: float
+    ):
         self._recordings, self._values, self._loss_weight = recordings, values, loss_weight
         self._operations = {
             k: o for each in reversed(recordings) for k, o in each.operations.items()

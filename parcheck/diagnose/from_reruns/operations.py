@@ -39,7 +39,7 @@ class Line(NamedTuple):
         return f"{sites.short(self.file)}:{self.number}"
 
 
-class Operation(NamedTuple):
+class TracedOperation(NamedTuple):
     name: str
     lines: list[Line]  # in backward, those of its forward operation
     reads: list[tuple[int, str]]  # a tensor's number, and the key of the operation that made it
@@ -48,10 +48,10 @@ class Operation(NamedTuple):
 
 
 @dataclass
-class Recording:
+class OperationTrace:
     """Keys are the same on all ranks that run the same code. Tensors are as they were when read."""
 
-    operations: dict[str, Operation] = field(default_factory=dict)
+    operations: dict[str, TracedOperation] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
 
     def packed(self) -> tuple[list[Any], Tensor]:
@@ -63,10 +63,10 @@ class Recording:
         return outline, torch.cat([torch.zeros(0, dtype=dtype), *flat])
 
     @classmethod
-    def unpacked(cls, outline: list[Any], flat: Tensor | None) -> Recording:
+    def unpacked(cls, outline: list[Any], flat: Tensor | None) -> OperationTrace:
         assert flat is not None
         operations = {
-            key: Operation(name, [Line(*line) for line in lines], *rest)
+            key: TracedOperation(name, [Line(*line) for line in lines], *rest)
             for key, (name, lines, *rest) in outline[0].items()
         }
         shapes = list(map(torch.Size, outline[1]))
@@ -85,7 +85,7 @@ class _Storage:
     read: dict[Any, int] = field(default_factory=dict)  # by geometry, its number
 
 
-class Recorder(torch_private.DispatchMode):
+class OperationTracer(torch_private.DispatchMode):
     """Copies a tensor only when it is about to be overwritten, so async results are seen complete.
 
     A pass that is too large leaves an empty recording.
@@ -93,7 +93,7 @@ class Recorder(torch_private.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.recording, self._room = Recording(), MOST_ELEMENTS
+        self.recording, self._room = OperationTrace(), MOST_ELEMENTS
         self._storages: dict[int, _Storage] = defaultdict(_Storage)
         self._alive: list[Tensor] = []  # so that no address is used twice
         self._counts = Counter[str]()
@@ -123,13 +123,13 @@ class Recorder(torch_private.DispatchMode):
             elif _geometry(tensor) not in self._storage(tensor).read:
                 self._storage(tensor).views[_geometry(tensor)] = key
         if self._room < 0 or len(self.recording.operations) > _MOST_OPERATIONS:
-            self.recording, self._room, self._alive = Recording(), -1, []
+            self.recording, self._room, self._alive = OperationTrace(), -1, []
         return result
 
-    def finish(self, results: Iterable[Any]) -> Recording:
+    def finish(self, results: Iterable[Any]) -> OperationTrace:
         if self._room >= 0:
             reads = list(map(self._read, _plain(list(results))))
-            self.recording.operations[RESULT] = Operation(RESULT, [], reads, True, True)
+            self.recording.operations[RESULT] = TracedOperation(RESULT, [], reads, True, True)
         return self.recording
 
     def _storage(self, tensor: Tensor) -> _Storage:
@@ -157,7 +157,7 @@ class Recorder(torch_private.DispatchMode):
         key = f"{place} {self._counts[place]}"
         if name == "recv":
             reads = [(-1, f"send {self._counts[place]}")]
-        self.recording.operations[key] = Operation(name, lines, reads, is_backward, is_view)
+        self.recording.operations[key] = TracedOperation(name, lines, reads, is_backward, is_view)
         return key
 
 

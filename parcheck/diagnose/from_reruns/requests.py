@@ -10,7 +10,7 @@ from torch.autograd.function import BackwardCFunction
 
 from parcheck import torch_private
 from parcheck.diagnose.from_reruns.activations import Spot
-from parcheck.diagnose.from_reruns.operations import Recording
+from parcheck.diagnose.from_reruns.operations import OperationTrace
 from parcheck.judge.case import Sharded, Subject
 
 
@@ -36,7 +36,7 @@ class Rerun:
     results: dict[Subject, Sharded]
     activations: dict[Spot, Sharded]  # their placements are not known
     # The rest has an entry for each member.
-    recordings: list[Recording]
+    recordings: list[OperationTrace]
     calls: list[dict[str, int]]  # how often it called each submodule
     choices: list[int]  # how many discrete choices it made
     casts: list[list[str]]  # the lines at which it rounded to 16 bits

@@ -62,7 +62,7 @@ class Rectifier(Choice):
         return x.copy_(result) if self._in_place else result
 
 
-class Comparison(Choice):
+class Threshold(Choice):
     """As the sign of a difference, so that `x > 0` and ReLU match each other."""
 
     kind, is_mild = "sign", True
@@ -194,7 +194,7 @@ def _comparison(function: Any, input: Any = None, other: Any = None, **out: Any)
     if out or not is_readable(input):
         return None
     alike = is_readable(other) and _placements(input) == _placements(other)
-    return Comparison(function, input, other) if alike or type(other) in (int, float) else None
+    return Threshold(function, input, other) if alike or type(other) in (int, float) else None
 
 
 def _placements(tensor: Tensor) -> Any:

@@ -170,7 +170,7 @@ def _as(result: Tensor) -> torch.autocast:
     return torch.autocast(result.device.type, result.dtype if is_half else None, enabled=is_half)
 
 
-class Noise(Draw):
+class NoiseLike(Draw):
     """rand_like and randn_like, which are recognised by the tensor that they are like."""
 
     def __init__(self, kind: str, x: Tensor, dtype: torch.dtype | None):
@@ -244,7 +244,7 @@ def _attention(function: Any, *args: Any, **kwargs: Any) -> Draw | None:
 
 def _like(kind: str, _: Any, input: Any, *, dtype: Any = None, **options: Any) -> Draw | None:
     plain = options.keys() <= {"generator", "memory_format"}
-    return Noise(kind, input, dtype) if plain and is_readable(input) else None
+    return NoiseLike(kind, input, dtype) if plain and is_readable(input) else None
 
 
 def _bernoulli(_: Any, input: Any, *p: Any, generator: Any = None, **other: Any) -> Draw | None:

@@ -13,7 +13,7 @@ import xxhash
 from torch import Tensor
 
 from parcheck.channel import bytes_of
-from parcheck.oracle.matching import Match, Piece, covered, locate, paste, rows_of
+from parcheck.oracle.matching import Match, Sought, covered, locate, paste, rows_of
 from parcheck.oracle.replay.choices import Choice, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.draws import Draw
@@ -30,7 +30,7 @@ class Entry:
     differs_at: Site | None = None  # where it was a replica of other values with another outcome
 
     def __post_init__(self) -> None:
-        self.piece = Piece(self.event.values)
+        self.piece = Sought(self.event.values)
         self.spent = torch.zeros(self.piece.height, dtype=torch.bool, device="cpu")
         self.is_left = True
 
@@ -40,9 +40,9 @@ class Entry:
         return f"{outcome.shape}{xxhash.xxh3_128_hexdigest(bytes_of(outcome).cpu().numpy())}"  # type: ignore[arg-type]
 
     @cached_property
-    def picks(self) -> Piece:
+    def picks(self) -> Sought:
         """Of a selection: which values it took."""
-        return Piece((self.event.outcome > 0).view(self.event.values.shape))
+        return Sought((self.event.outcome > 0).view(self.event.values.shape))
 
     def spend(self, rows: Tensor) -> None:
         self.spent[rows] = True
@@ -58,7 +58,7 @@ class Offer:
     found: Tensor  # the rows for which they have anything, in a column
 
 
-class Use(NamedTuple):
+class DrawUse(NamedTuple):
     """A rank's draw, and the oracle's for which it stood."""
 
     rank: int
@@ -67,11 +67,11 @@ class Use(NamedTuple):
     site: Site
 
 
-Drawn = MutableMapping[str, Use]
+Drawn = MutableMapping[str, DrawUse]
 """The first use of each state of a rank's generator, and of each mask."""
 
 
-class Pool:
+class Candidates:
     def __init__(self, recordings: Sequence[Recording], close: float, step: int, drawn: Drawn):
         self._close, self._step, self._drawn = close, step, drawn
         self.deviations: list[Deviation] = []
@@ -164,7 +164,7 @@ class Pool:
         """The oracle's numbers are independent, so the ranks' must be."""
         if entry.is_left or not entry.event.state:
             return
-        use = Use(entry.rank, self._step, ticket, site)
+        use = DrawUse(entry.rank, self._step, ticket, site)
         own = self._drawn.setdefault(f"{entry.rank}/{entry.event.state}", use)
         # An oracle that seeds itself in every step has the same ticket in every step.
         if own is not use and (own.ticket != ticket or own.step == self._step):

@@ -23,7 +23,7 @@ from parcheck.oracle.replay.playback import (
     Measuring,
     Playback,
 )
-from parcheck.oracle.replay.pool import Drawn, Pool
+from parcheck.oracle.replay.pool import Candidates, Drawn
 from parcheck.recordings import Recording
 
 T = TypeVar("T")
@@ -42,7 +42,7 @@ class Replay:
 
     def __post_init__(self) -> None:
         self.drew_unseen = not self.recordings or any(r.drew_unseen for r in self.recordings)
-        self.pool = Pool((), self.close, self.step, {})
+        self.pool = Candidates((), self.close, self.step, {})
         self.decisions: dict[Key, Decision] = {}
         self.unmatched_draws: list[Unmatched] = []
         self.unmatched_choices: list[Unmatched] = []
@@ -75,7 +75,7 @@ class Replay:
         self.__post_init__()
         self.drawn[self.step] = {}
         drawn = ChainMap(self.drawn[self.step], *self.drawn.values())
-        self.pool = Pool(self.recordings, self.close, self.step, drawn)
+        self.pool = Candidates(self.recordings, self.close, self.step, drawn)
 
     @property
     def _lacks_draws(self) -> bool:

@@ -10,13 +10,13 @@ from parcheck.judge.case import coarsest, dtype_name
 from parcheck.layouts import dtensor
 from parcheck.script.rank.data import tensors_in
 from parcheck.script.rank.models import Models, is_a
-from parcheck.script.recording import Recording
+from parcheck.script.recording import ScriptRecording
 
 
-class Activations:
+class MeanSquares:
     """A mean square is the same whether the ranks hold shards or replicas, in any layout."""
 
-    def __init__(self, models: Models, recording: Recording):
+    def __init__(self, models: Models, recording: ScriptRecording):
         self._models, self._recording = models, recording
         self._sums: dict[str, tuple[Tensor, int]] = {}
         self._called: set[int] = set()

@@ -20,7 +20,15 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from parcheck.layouts import dtensor, trees
 from parcheck.script.rank.patching import users_frames, users_line
-from parcheck.script.recording import CHOSE, SENT, Argument, Batch, Draw, Microbatch, Recording
+from parcheck.script.recording import (
+    CHOSE,
+    SENT,
+    Argument,
+    Batch,
+    LoadedBatch,
+    Microbatch,
+    ScriptRecording,
+)
 from parcheck.script.store import Store
 
 _RANDOM = {
@@ -36,7 +44,7 @@ _MARK = "parcheck"
 class Drawn:
     """A draw that training may yet use. Its tensors are stored when it does."""
 
-    draw: Draw
+    draw: LoadedBatch
     tensors: dict[str, Tensor]
     step: int | None  # in which the plan wants it used
     order: int = field(default_factory=itertools.count().__next__)
@@ -44,7 +52,7 @@ class Drawn:
 
 
 @dataclass(frozen=True)
-class Origin:
+class Lineage:
     draws: frozenset[Drawn] = frozenset()
     detached: frozenset[Any] = frozenset()  # the autograd nodes of outputs that it is computed from
     random: bool = False
@@ -52,7 +60,7 @@ class Origin:
     callers: tuple[tuple[int, str], ...] = ()  # the script's frames when it was first made
 
     @classmethod
-    def joined(cls, origins: list[Origin]) -> Origin:
+    def joined(cls, origins: list[Lineage]) -> Lineage:
         return cls(
             frozenset().union(*(origin.draws for origin in origins)),
             frozenset().union(*(origin.detached for origin in origins)),
@@ -66,7 +74,7 @@ class Origin:
 class _Entry:
     """A tensor's entry into the model or the loss. It is recorded once a backward pass needs it."""
 
-    origin: Origin
+    origin: Lineage
     unrecorded: tuple[Argument, Tensor, Microbatch] | None = None
     order: int = field(default_factory=itertools.count().__next__)
 
@@ -80,7 +88,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 class Data(TorchFunctionMode):
     """`dealt` has, by site, what takes the place of this micro-batch's own arguments."""
 
-    def __init__(self, store: Store, recording: Recording):
+    def __init__(self, store: Store, recording: ScriptRecording):
         super().__init__()
         self._store, self._recording = store, recording
         self.origins: Any = WeakTensorKeyDictionary()
@@ -142,8 +150,8 @@ class Data(TorchFunctionMode):
         origins = [self.origins[t] for t in operands if t in self.origins]
         computed = not all(map(_has_origin, operands))
         nodes = frozenset(filter(None, map(_node, operands)))
-        own = Origin(frozenset(), nodes, is_random, computed, () if computed else _callers())
-        origin = Origin.joined([own, *origins])
+        own = Lineage(frozenset(), nodes, is_random, computed, () if computed else _callers())
+        origin = Lineage.joined([own, *origins])
         for tensor in made:
             self.origins[tensor] = origin
 
@@ -164,7 +172,7 @@ class Data(TorchFunctionMode):
     def _random_inside(self, result: Any) -> Any:
         self._drew_inside = True
         if isinstance(result, Tensor) and torch.is_grad_enabled() and not result.requires_grad:
-            dealt = self._enter("random", result, Origin(random=True), self._inside)
+            dealt = self._enter("random", result, Lineage(random=True), self._inside)
             if dealt.shape == result.shape and dealt is not result:
                 result.copy_(dealt)
         return result
@@ -173,7 +181,7 @@ class Data(TorchFunctionMode):
         def change(path: trees.Path, value: Any) -> Any:
             if not isinstance(value, Tensor) or isinstance(value, torch.nn.Parameter):
                 return value
-            origin = self.origins.get(value, Origin())
+            origin = self.origins.get(value, Lineage())
             return self._enter(".".join([name, *path[1:]]), value, origin, entries)
 
         given = (args, kwargs)
@@ -182,7 +190,7 @@ class Data(TorchFunctionMode):
             return given
         return trees.rebuild(given, lambda at, _: new[at])
 
-    def _enter(self, name: str, value: Tensor, origin: Origin, entries: list[_Entry]) -> Tensor:
+    def _enter(self, name: str, value: Tensor, origin: Lineage, entries: list[_Entry]) -> Tensor:
         is_data = value.dim() > 0 and _node(value) is None and not origin.computed
         if not is_data or dtensor.is_dtensor(value) or value.is_sparse:
             entries.append(_Entry(origin))

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from parcheck import torch_private
 from parcheck.script.rank.patching import caller, is_users, named_arguments, wrap
-from parcheck.script.recording import ASKED_FOR_GPUS, Recording
+from parcheck.script.recording import ASKED_FOR_GPUS, ScriptRecording
 
 STOOD_IN = "The CPU stood in for CUDA, with gloo for NCCL. CUDA's autocast was off."
 
@@ -39,10 +39,10 @@ class _Stream:
         return lambda *args, **kwargs: 1.0 if name in ("elapsed_time", "query") else self
 
 
-class Devices(TorchFunctionMode):
+class DeviceStandIn(TorchFunctionMode):
     """`gpus` is how many there are, and `world` how many the script may believe in."""
 
-    def __init__(self, gpus: int, world: int, pretend: bool, recording: Recording):
+    def __init__(self, gpus: int, world: int, pretend: bool, recording: ScriptRecording):
         super().__init__()
         self._gpus, self._world, self._pretend, self._recording = gpus, world, pretend, recording
 

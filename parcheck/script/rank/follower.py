@@ -28,7 +28,7 @@ _OUT_OF_STEP = (
 )
 
 
-class Follower:
+class RankFollower:
     def __init__(self, plan: Plan, store: Store, models: Models, data: Data):
         self._plan, self._store, self._models, self._data = plan, store, models, data
         self._number = self._microbatch = 0

@@ -10,9 +10,9 @@ import torch.multiprocessing
 from torch.distributed import device_mesh, distributed_c10d
 
 from parcheck.launch.rank import BACKEND_TIMEOUT, Rank
-from parcheck.script.rank.devices import STOOD_IN, Devices
+from parcheck.script.rank.devices import STOOD_IN, DeviceStandIn
 from parcheck.script.rank.patching import named_arguments, when_imported, wrap
-from parcheck.script.recording import MADE_GROUP, Recording
+from parcheck.script.recording import MADE_GROUP, ScriptRecording
 from parcheck.watch import recorder
 
 _OWN_PROCESSES = (
@@ -27,8 +27,8 @@ class Groups:
     def __init__(
         self,
         rank: Rank,
-        devices: Devices,
-        recording: Recording,
+        devices: DeviceStandIn,
+        recording: ScriptRecording,
         refuse: Callable[[str], NoReturn],
         on_destroy: Callable[[], None],
     ):

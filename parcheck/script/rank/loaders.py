@@ -17,9 +17,15 @@ from torch.utils.data import DataLoader
 from parcheck import torch_private
 from parcheck.layouts import trees
 from parcheck.script import CannotTell
-from parcheck.script.rank.data import Data, Drawn, Origin
+from parcheck.script.rank.data import Data, Drawn, Lineage
 from parcheck.script.rank.patching import caller, is_users, users_line, wrap
-from parcheck.script.recording import ASKED_FOR_LENGTH, DealtDraw, Draw, Plan, Recording
+from parcheck.script.recording import (
+    ASKED_FOR_LENGTH,
+    DealtDraw,
+    LoadedBatch,
+    Plan,
+    ScriptRecording,
+)
 
 FUNCTION = "the function"
 
@@ -39,7 +45,7 @@ class Loaders:
     def __init__(
         self,
         data: Data,
-        recording: Recording,
+        recording: ScriptRecording,
         plan: Plan | None,
         unwatched: Callable[[], AbstractContextManager[Any]],
     ):
@@ -120,9 +126,9 @@ class Loaders:
                 batch = trees.rebuild(batch, lambda _, v: v[...] if isinstance(v, Tensor) else v)
             tensors = _tensors(batch)
             copies = {at: tensor.detach().clone() for at, tensor in tensors.items()}
-        draw = Draw(current.source, site, number, {}, current.epoch)
+        draw = LoadedBatch(current.source, site, number, {}, current.epoch)
         draw.length, draw.batch_size = current.length, current.batch_size
-        origin = Origin(frozenset([Drawn(draw, copies, dealt.step if dealt else None)]))
+        origin = Lineage(frozenset([Drawn(draw, copies, dealt.step if dealt else None)]))
         for tensor in tensors.values():
             self._data.origins[tensor] = origin
         return batch

@@ -22,8 +22,8 @@ from parcheck.script.rank.steps import Steps
 from parcheck.script.rank.weights import EngineWeights
 from parcheck.script.recording import (
     SCHEDULES_BY_BATCH,
-    Piece,
     Plan,
+    StoredPiece,
 )
 
 _OVERFLOW = (
@@ -56,7 +56,7 @@ class Optimizers:
             lambda module: wrap(module.DeepSpeedEngine, "_take_model_step", self._engine_step),
         )
 
-    def _gradients(self, weights: Iterable[Tensor], clipped: bool) -> dict[str, Piece | None]:
+    def _gradients(self, weights: Iterable[Tensor], clipped: bool) -> dict[str, StoredPiece | None]:
         """Record these gradients. At one rank, the ranks' own then take their place."""
         assert self._steps.step is not None
         if self._steps.step.rescaling and math.isnan(self._steps.step.rescaling[1]):

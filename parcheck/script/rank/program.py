@@ -22,14 +22,14 @@ from parcheck.launch.messages import Error
 from parcheck.launch.rank import Rank
 from parcheck.script import CannotTell
 from parcheck.script.rank import switches
-from parcheck.script.rank.devices import Devices
+from parcheck.script.rank.devices import DeviceStandIn
 from parcheck.script.rank.folder import View
 from parcheck.script.rank.groups import Groups
 from parcheck.script.rank.loaders import Loaders
 from parcheck.script.rank.optimizers import Optimizers
 from parcheck.script.rank.patching import when_imported
 from parcheck.script.rank.steps import Steps
-from parcheck.script.recording import Recorded, Recording, RunScript, Stepped
+from parcheck.script.recording import Recorded, RunScript, ScriptRecording, Stepped
 from parcheck.watch import recorder
 
 # A few steps that are run several times are nothing to log.
@@ -47,12 +47,12 @@ def main(rank: Rank) -> NoReturn:
 class _Run:
     def __init__(self, rank: Rank, job: RunScript):
         self._rank, self._job = rank, job
-        self._recording = Recording()
+        self._recording = ScriptRecording()
         self._process = os.getpid()
         self._has_reported = False
         self._on_cpu = rank.device.type == "cpu"
         gpus = 0 if self._on_cpu else torch.cuda.device_count()
-        self._devices = Devices(gpus, job.world, job.pretend_gpus, self._recording)
+        self._devices = DeviceStandIn(gpus, job.world, job.pretend_gpus, self._recording)
         self._steps = Steps(
             job,
             rank.rank,

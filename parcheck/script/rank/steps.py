@@ -16,12 +16,12 @@ from parcheck import torch_private
 from parcheck.layouts import Grid, Placement, Replicate, dtensor
 from parcheck.script import CannotTell
 from parcheck.script.rank import switches
-from parcheck.script.rank.activations import Activations, numbers
+from parcheck.script.rank.activations import MeanSquares, numbers
 from parcheck.script.rank.data import Data
-from parcheck.script.rank.follower import Follower
+from parcheck.script.rank.follower import RankFollower
 from parcheck.script.rank.models import Models, is_a, is_wrapper
 from parcheck.script.rank.weights import EngineWeights, Weights
-from parcheck.script.recording import NO_STEP, Piece, Recording, RunScript, Step
+from parcheck.script.recording import NO_STEP, RunScript, ScriptRecording, ScriptStep, StoredPiece
 from parcheck.script.store import Store
 
 # After this many backward passes with no optimizer step, there will be none.
@@ -41,7 +41,7 @@ class Steps:
         job: RunScript,
         rank: int,
         world: int,
-        recording: Recording,
+        recording: ScriptRecording,
         stop: Callable[[str], NoReturn],
         on_begin: Callable[[], None],
         done: Callable[[], None],
@@ -53,14 +53,14 @@ class Steps:
         self._store = Store(job.store, job.most_bytes)
         self.models = Models()
         self.weights = Weights()
-        self._activations = Activations(self.models, recording)
+        self._activations = MeanSquares(self.models, recording)
         self.data = Data(self._store, recording)
-        self.follower = job.plan and Follower(job.plan, self._store, self.models, self.data)
+        self.follower = job.plan and RankFollower(job.plan, self._store, self.models, self.data)
         self._gradients_only = bool(job.plan and job.plan.gradients_only)
-        self.step: Step | None = None
+        self.step: ScriptStep | None = None
         self.has_stepped = False
         self._generation = 0
-        self.unclipped: dict[str, Piece | None] = {}
+        self.unclipped: dict[str, StoredPiece | None] = {}
         self.counts: Counter[int] = Counter()  # of steps, by optimizer
         self._calls = 0  # how many modules are within a call
 
@@ -126,7 +126,7 @@ class Steps:
             self._begin_step()
 
     def _begin_step(self) -> None:
-        self.step, self.has_stepped, self._generation = Step(), False, self.models.generation
+        self.step, self.has_stepped, self._generation = ScriptStep(), False, self.models.generation
         self._activations.clear()
         self._on_begin()
         with self.unwatched():
@@ -159,7 +159,7 @@ class Steps:
         self.recording.states.append(state)
         self.recording.buffers, self.recording.ties = models.buffers, models.ties
 
-    def piece(self, tensor: Tensor, keep: bool = True) -> Piece:
+    def piece(self, tensor: Tensor, keep: bool = True) -> StoredPiece:
         with torch.no_grad():
             if dtensor.is_dtensor(tensor):
                 where, layout = dtensor.place(
@@ -169,7 +169,7 @@ class Steps:
                 where, layout = Placement(tuple(tensor.shape)), repr(Replicate())
             keep = keep and not self._job.data_only
             key = self._store.put(dtensor.local(tensor.detach())) if keep else ""
-        return Piece(key, where.encode(), layout)
+        return StoredPiece(key, where.encode(), layout)
 
     def _backward(self, losses: list[Tensor], run: Callable[[], Any]) -> Any:
         with self.unwatched():

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 from parcheck.watch.analysis.exchanges import CONNECTING, Exchange, Exchanges, Lane
-from parcheck.watch.analysis.mismatches import Finding, ranks_text
+from parcheck.watch.analysis.mismatches import Hazard, ranks_text
 from parcheck.watch.log import Call, Stillness
 
 Node = int | Lane
@@ -34,7 +34,7 @@ class Deadlock(NamedTuple):
     finished: Set[int]
     exchanges: Exchanges
 
-    def finding(self) -> Finding:
+    def finding(self) -> Hazard:
         path = self._path()
         ranks = [_rank(node) for node in path]
         if path[-1] in self.needs:
@@ -67,7 +67,7 @@ class Deadlock(NamedTuple):
             fix = _rule_of_nccl(path, needs) or fix
         width = max(9, *(len(ranks_text(ranks)) + 1 for ranks in alike.values()))
         lines = [f"  {ranks_text(ranks):{width}} {text}" for text, ranks in alike.items()]
-        return Finding("deadlock", "\n".join([headline, *lines, f"  {'cause':{width}} {fix}"]))
+        return Hazard("deadlock", "\n".join([headline, *lines, f"  {'cause':{width}} {fix}"]))
 
     def _path(self) -> list[Node]:
         """From a waiting node to one that is repeated or has finished."""

@@ -8,7 +8,7 @@ from parcheck.watch.analysis.exchanges import Exchange
 from parcheck.watch.log import Call, Shapes
 
 
-class Finding(NamedTuple):
+class Hazard(NamedTuple):
     cause: str
     message: str
     differs: str = ""  # what the ranks' calls disagree on, if that is the fault
@@ -54,7 +54,7 @@ def _differs(rank: int, mine: Call, other: int, theirs: Call) -> str | None:
     return "memory order" if mine.order != theirs.order else None
 
 
-def explain(exchange: Exchange, what: str) -> Finding:
+def explain(exchange: Exchange, what: str) -> Hazard:
     first = next(iter(exchange.calls.values()))
     subject = "message" if first.is_p2p else "collective"
     headline = (
@@ -88,4 +88,4 @@ def explain(exchange: Exchange, what: str) -> Finding:
         for rank, call in sorted(exchange.calls.items())
         if call.handling
     ]
-    return Finding(cause, "\n".join([headline, *lines]), what)
+    return Hazard(cause, "\n".join([headline, *lines]), what)

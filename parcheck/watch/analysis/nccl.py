@@ -20,7 +20,7 @@ _STREAM = 0  # code that runs on a CPU has only the one
 _BITWISE = ("BAND", "BOR", "BXOR")
 
 
-class Replay:
+class NcclModel:
     """The calls of the groups on which gloo stands in for NCCL."""
 
     def __init__(self, world: int):

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from parcheck import torch_private
-from parcheck.watch.guards.regions import Region
+from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.ops import Collective
 from parcheck.watch.recording import operations, sites
 
@@ -33,7 +33,7 @@ class _Buffer:
     def __init__(self, tensor: torch.Tensor):
         self.tensor = tensor
         is_plain = tensor.layout is torch.strided and not tensor.is_conj() and not tensor.is_neg()
-        self.region = Region.of(tensor) if is_plain else Region(0, 0)
+        self.region = AddressRange.of(tensor) if is_plain else AddressRange(0, 0)
         self.size = self.region.end - self.region.start
         self.guarded = 0 < self.size == tensor.nbytes and not self.region.shape
         self.copy: torch.Tensor | None = None
@@ -110,7 +110,7 @@ class AsyncBuffers:
             buffer.version = torch_private.version(buffer.tensor)
         return result
 
-    def holds(self, region: Region, *, wholly: bool = False) -> bool:
+    def holds(self, region: AddressRange, *, wholly: bool = False) -> bool:
         if any(region.within(buffer.region) for buffer in self._kept):
             return False
         meets = region.within if wholly else region.overlaps
@@ -157,7 +157,7 @@ class AsyncBuffers:
 
     def _is_comparable(self, buffer: _Buffer) -> bool:
         on_own_stream = torch_private.current_stream(buffer.tensor.device) == self.call.stream
-        return on_own_stream and Region.of(buffer.tensor) == buffer.region
+        return on_own_stream and AddressRange.of(buffer.tensor) == buffer.region
 
     def deliver(self) -> None:
         """The call is complete: put its result where the user expects it."""

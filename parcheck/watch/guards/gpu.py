@@ -23,7 +23,7 @@ _REPORTS = {
 }
 
 
-class Gpu:
+class GpuActivity:
     def __init__(self) -> None:
         self._report: Callable[..., None] | None = None
         self._switch = torch_private.trace_gpu(

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from parcheck import torch_private
 from parcheck.watch.guards.buffers import AsyncBuffers
-from parcheck.watch.guards.regions import Region
+from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
 from parcheck.watch.recording import operations
@@ -70,7 +70,7 @@ class Handles:
         __tracebackhide__ = True
         for use in uses:
             for buffers in tuple(self._filling.get(use.storage, ())):
-                if buffers.holds(Region.of(use.tensor), wholly=use.partly):
+                if buffers.holds(AddressRange.of(use.tensor), wholly=use.partly):
                     buffers.used(name)
 
     def follow(self, handle: Handle, work: dist.Work | None) -> None:
@@ -86,7 +86,7 @@ class Handles:
             return
         for tensor, storage in with_storage([collective.inputs, collective.outputs]):
             for buffers in tuple(self._filling.get(storage, ())):
-                if buffers.holds(Region.of(tensor)):
+                if buffers.holds(AddressRange.of(tensor)):
                     if not self._in_order(buffers, collective.call):
                         buffers.used(collective.call.op)
                     self.complete_earlier(collective.call, self._writer.calls)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from parcheck.watch.guards.regions import Region
+from parcheck.watch.guards.regions import AddressRange
 
 Clock = dict["Stream", int]
 HOST = "the host"
@@ -34,7 +34,7 @@ Stream = int | str | Communicator
 class Access(NamedTuple):
     stream: Stream
     time: int  # from `StreamOrder.launch`
-    region: Region
+    region: AddressRange
     writes: bool
     partly: bool = False  # only some elements of the region, and we do not know which
     what: str = ""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _STEPS_TO_SOLVE = 10_000
 
 
-class Region(NamedTuple):
+class AddressRange(NamedTuple):
     """The addresses from a tensor's first byte to its last."""
 
     start: int
@@ -24,11 +24,11 @@ class Region(NamedTuple):
     strides: tuple[int, ...] = ()
 
     @staticmethod
-    def of(tensor: Tensor) -> Region:
+    def of(tensor: Tensor) -> AddressRange:
         """The tensor must be strided."""
         start, size = tensor.data_ptr(), tensor.itemsize
         if tensor.is_contiguous() or not tensor.numel():
-            return Region(start, start + tensor.nbytes)
+            return AddressRange(start, start + tensor.nbytes)
         dims = [(1, size)]
         for stride, length in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
             if stride * size == dims[-1][0] * dims[-1][1]:
@@ -37,12 +37,14 @@ class Region(NamedTuple):
                 dims.append((stride * size, length))
         end = start + sum(stride * (length - 1) for stride, length in dims) + 1
         strides, shape = zip(*reversed(dims), strict=True)
-        return Region(start, end, shape, strides) if len(dims) > 1 else Region(start, end)
+        return (
+            AddressRange(start, end, shape, strides) if len(dims) > 1 else AddressRange(start, end)
+        )
 
-    def within(self, other: Region) -> bool:
+    def within(self, other: AddressRange) -> bool:
         return not other.shape and other.start <= self.start < self.end <= other.end
 
-    def overlaps(self, other: Region) -> bool:
+    def overlaps(self, other: AddressRange) -> bool:
         if max(self.start, other.start) >= min(self.end, other.end):
             return False
         if not self.shape and not other.shape:

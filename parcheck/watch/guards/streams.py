@@ -16,7 +16,7 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 from parcheck import torch_private
-from parcheck.watch.guards.gpu import Gpu
+from parcheck.watch.guards.gpu import GpuActivity
 from parcheck.watch.guards.races import (
     DEFAULT_STREAM,
     HOST,
@@ -27,7 +27,7 @@ from parcheck.watch.guards.races import (
     Stream,
     StreamOrder,
 )
-from parcheck.watch.guards.regions import Region
+from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
 from parcheck.watch.recording import operations, sites
@@ -51,7 +51,7 @@ class _Thread(threading.local):
 class StreamGuard:
     """The guard of one test. It does nothing until `start`."""
 
-    def __init__(self, gpu: Gpu, rank: int, fail: Callable[[str, str], NoReturn]):
+    def __init__(self, gpu: GpuActivity, rank: int, fail: Callable[[str, str], NoReturn]):
         self.is_on = False
         self._gpu = gpu
         self._rank = rank
@@ -183,7 +183,7 @@ class StreamGuard:
                     by = HOST
                 if not where:
                     name, where = operations.what(name), operations.where()
-                access = Access(by, time, Region.of(tensor), writes, partly, name, where)
+                access = Access(by, time, AddressRange.of(tensor), writes, partly, name, where)
                 races += self._memory.races(address, tensor.untyped_storage().nbytes(), access)
         for race in races:
             if not (race.first.where.startswith(_TRUSTED) and where.startswith(_TRUSTED)):

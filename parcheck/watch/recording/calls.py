@@ -21,7 +21,7 @@ from parcheck.watch.recording import groups, sites
 from parcheck.watch.recording.writer import LogWriter
 
 
-class Recording:
+class CallLogger:
     def __init__(self, writer: LogWriter, streams: StreamGuard | None, guards_async: bool):
         self.writer = writer
         self.streams = streams

@@ -33,7 +33,7 @@ class StandIns:
 stand_ins = StandIns()
 
 
-class Group(NamedTuple):
+class WatchedGroup(NamedTuple):
     name: str
     ranks: tuple[int, ...]
     label: str
@@ -45,7 +45,7 @@ class Group(NamedTuple):
     described: dict[Any, Call]
 
 
-_groups: WeakKeyDictionary[dist.ProcessGroup, Group] = WeakKeyDictionary()
+_groups: WeakKeyDictionary[dist.ProcessGroup, WatchedGroup] = WeakKeyDictionary()
 
 
 def identity() -> tuple[int, int]:
@@ -53,7 +53,7 @@ def identity() -> tuple[int, int]:
     return dist.get_rank(), dist.get_world_size()
 
 
-def of(boxed: Any) -> Group | None:
+def of(boxed: Any) -> WatchedGroup | None:
     group = torch_private.unbox_group(boxed)
     known = _groups.get(group)
     if known is None:
@@ -66,7 +66,7 @@ def of(boxed: Any) -> Group | None:
         backends = {device: "nccl" if "nccl" in name else name for device, name in pairs}
         communicators = {device: _communicator(group, device, n) for device, n in backends.items()}
         name, me = group.group_name, group.rank()
-        known = _groups[group] = Group(
+        known = _groups[group] = WatchedGroup(
             name, ranks, label, me, identity(), backends, communicators, {}
         )
     return known

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from parcheck import torch_private
-from parcheck.watch.guards.gpu import Gpu
+from parcheck.watch.guards.gpu import GpuActivity
 from parcheck.watch.recording import groups, operations
-from parcheck.watch.recording.calls import Recording
+from parcheck.watch.recording.calls import CallLogger
 
 Around = Callable[..., Any]
 
@@ -24,7 +24,7 @@ Around = Callable[..., Any]
 class Hooks:
     blind_spots: list[str] = field(default_factory=list)
     sees_waits: bool = False
-    gpu: Gpu | None = None
+    gpu: GpuActivity | None = None
 
     def attempt(self, install: Callable[[], Any], unseen: str) -> bool:
         try:
@@ -37,8 +37,8 @@ class Hooks:
             return False
         return True
 
-    def install(self, current: Callable[[], Recording | None]) -> None:
-        def to(method: Callable[[Recording], Around]) -> Around:
+    def install(self, current: Callable[[], CallLogger | None]) -> None:
+        def to(method: Callable[[CallLogger], Around]) -> Around:
             def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
                 __tracebackhide__ = True
                 if recording := current():
@@ -67,7 +67,7 @@ class Hooks:
             torch_private.on_group_with_backend(groups.stand_ins.note_backend)
 
         def streams() -> None:
-            gpu = Gpu()
+            gpu = GpuActivity()
             torch_private.wrap_stream_use(to(lambda r: r.use_stream))
             self.gpu = gpu
 
