@@ -7,7 +7,15 @@ from types import CodeType
 
 import pytest
 
+from parcheck.checks import scope
+
 SUITES = Path(__file__).parents[2] / "suites"
+
+
+@pytest.fixture
+def no_search():
+    """For a test of which tensors are wrong: the search for why takes most of its time."""
+    scope.current().search = False
 
 
 @pytest.fixture

@@ -102,6 +102,7 @@ BREAKAGES = {
 }  # fmt: skip
 
 
+@pytest.mark.usefixtures("no_search")
 @pytest.mark.parametrize("name", BREAKAGES)
 def test_the_suite_fails(ctx, mutate, suite, name):
     function, old, new, (module, test, *arguments), wrong = BREAKAGES[name]

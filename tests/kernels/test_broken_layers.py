@@ -18,7 +18,7 @@ from parcheck.kernels import (
 from parcheck.kernels.layers import vocabulary
 
 DTYPES = ["float32", "float16", "bfloat16"]
-pytestmark = pytest.mark.dist_test(world=4, dtype=DTYPES)
+pytestmark = [pytest.mark.dist_test(world=4, dtype=DTYPES), pytest.mark.usefixtures("no_search")]
 
 BLOCK = "test_block", "test_block", False, True
 LM_HEAD = "test_heads", "test_lm_head", 32, 53, 3.0, True, True

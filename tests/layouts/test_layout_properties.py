@@ -187,7 +187,7 @@ def test_a_sequence_of_layouts_matches_values_not_axes():
     with pytest.raises(UsageError, match="never mesh axes"):
         trees.broadcast([Shard(0), Shard(1)], (torch.ones(2),), "input_layouts")
     found = trees.broadcast({"a": Shard(0)}, {"a": (1, 2), "b": 3}, "input_layouts")
-    assert found == {("a", "0"): Shard(0), ("a", "1"): Shard(0), ("b",): Replicate()}
+    assert found == {("a", "0"): Shard(0), ("a", "1"): Shard(0), ("b",): as_layout(None)}
 
 
 def test_spans_are_found_from_values():

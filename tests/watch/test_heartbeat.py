@@ -1,6 +1,7 @@
 """A host that waits for its GPU is told from one that is only slow."""
 
 import os
+import sys
 import threading
 import time
 
@@ -39,7 +40,8 @@ def test_only_one_long_tensor_operation_may_be_a_wait_for_the_gpu(host):
     writer, main = LogWriter(-1, (0, 1), sees_waits=True), heartbeat._MainThread()
     writer.has_queued = True
     (reading, writing), is_over, looks = os.pipe(), threading.Event(), []
-    others, x = {t.ident for t in threading.enumerate()} - {threading.get_ident()}, Stuck(reading)
+    # Under xdist there are threads that `threading` does not list.
+    others, x = set(sys._current_frames()) - {threading.get_ident()}, Stuck(reading)
 
     def look():
         ignored = {*others, threading.get_ident()}
