@@ -10,7 +10,7 @@ from parcheck.kernels import all_reduce, gather
 
 pytestmark = pytest.mark.dist_test(world=[2, 4], dtype=["float32", "bfloat16"])
 
-WIDTH, HEAD, VOCABULARY, NEW_TOKENS = 64, 8, 256, 8
+WIDTH, HEAD, VOCABULARY, NEW_TOKENS = 96, 4, 264, 8  # 24 heads, to fit every world
 LAYOUTS = {
     **dict.fromkeys(["text", "embedding", "positions"], Replicate()),
     **dict.fromkeys(["query", "key", "value", "unembedding"], Shard(1)),
