@@ -59,6 +59,12 @@ def visit(browser, stored):
     assert trouble == []
 
 
+def resize(page, width, height):
+    """The page learns of a new size with its next frame, before that is drawn."""
+    page.set_viewport_size({"width": width, "height": height})
+    page.evaluate("new Promise(requestAnimationFrame)")
+
+
 def open_cell(page, name):
     page.locator("#matrix tr", has_text=name).locator(".cell").first.click()
     expect(page.locator("#details h2")).to_contain_text(name)
@@ -259,7 +265,7 @@ def test_the_matrix_keeps_its_headers_and_names_in_sight(visit, width, opened):
         for dtype in DTYPES
     ]
     page = visit(Results([run_info()], cells))
-    page.set_viewport_size({"width": width, "height": 600})
+    resize(page, width, 600)
     row = page.locator("#matrix tr", has_text="test_40")
     last = row.locator(".cell").last
     last.click() if opened else last.focus()
@@ -362,7 +368,7 @@ def test_light_and_dark_follow_the_system_and_the_button(visit):
 
 def test_a_phone_does_not_scroll_sideways(visit):
     page = visit()
-    page.set_viewport_size({"width": 360, "height": 700})
+    resize(page, 360, 700)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
     details = open_cell(page, "test_norm")
     assert details.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
