@@ -8,6 +8,7 @@ import gc
 import importlib
 import os
 import sys
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
@@ -262,6 +263,14 @@ def set_default_device(device: torch.device | None) -> None:
     torch.set_default_device(device)
     if device is None:  # torch 2.8 leaves a None there, on which get_default_device fails
         del torch._GLOBAL_DEVICE_CONTEXT.device_context
+
+
+def keep_libraries_at_exit() -> None:
+    """Or torch unregisters its thousands of Python kernels, one by one, as the process ends."""
+    registry = weakref.finalize._registry  # type: ignore[attr-defined]
+    for finalizer, entry in list(registry.items()):
+        if getattr(entry.func, "__module__", "") == torch.library.__name__:
+            finalizer.atexit = False
 
 
 def is_bad_fork() -> bool:

@@ -234,6 +234,7 @@ class Rank:
         pkgutil.resolve_name(self.spec.program.entry)(self)
 
     def leave(self, error: str = "") -> NoReturn:
+        torch_private.keep_libraries_at_exit()
         atexit._run_exitfuncs()
         self.take_output()
         self.link.send(Stopped(error))

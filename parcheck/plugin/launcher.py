@@ -112,6 +112,8 @@ class Launcher:
             self._server = ForkServer(self._shared_folder)
             self._server.preload([_ENTRY, *self._settings.preload], required=True)
             self._server.preload(preloads.of_plugins(self._config))
+            if self._settings.watch:
+                self._server.preload(["parcheck.watch.preloaded"])
         return self._server
 
     def pools(self, files: list[str], worlds: set[int]) -> Pools:

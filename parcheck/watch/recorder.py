@@ -27,7 +27,17 @@ from parcheck.watch.recording.calls import CallLogger
 from parcheck.watch.recording.hooks import Hooks
 from parcheck.watch.recording.writer import LogWriter
 
-__all__ = ["aside", "begin", "end", "forbidden", "gated", "has_sent", "install", "paused"]
+__all__ = [
+    "aside",
+    "begin",
+    "end",
+    "forbidden",
+    "gated",
+    "has_sent",
+    "install",
+    "paused",
+    "register_kernels",
+]
 
 
 class _Process:
@@ -45,6 +55,13 @@ class _Process:
 
 
 _process = _Process()
+
+
+def register_kernels() -> None:
+    """The slow part of watching, ahead of time. They pass every call on until `install`."""
+    if _intercept():
+        operations.install()
+        operations.intercept()
 
 
 def install(folder: Path, *, guard_async: bool = True, guard_streams: bool = True) -> None:

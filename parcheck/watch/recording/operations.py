@@ -59,12 +59,13 @@ _custom_ops_last_time: list[int] = []  # how many there were
 
 def install() -> None:
     if not _libraries:
+        key = torch_private.claim_operation_key()
         torch_private.wrap_backward(_backward)
-        _libraries.append(torch_private.claim_operation_key())
+        _libraries.append(key)
 
 
-def _intercept() -> None:
-    """Only when it is first needed, since aten has thousands. Other ops show by their insides."""
+def intercept() -> None:
+    """aten has thousands, so this takes a while. Other ops show by their insides."""
     if not _intercepted:
         _intercepted.update(f"aten::{name}" for name in _SKIPPED.split())
         names = set(torch_private.op_names("aten")) - _intercepted
@@ -85,7 +86,7 @@ def start(observer: Observer, *, first: bool = False) -> None:
     if not _libraries:
         return
     if observer not in _observers:
-        _intercept()
+        intercept()
         _observers.insert(0 if first else len(_observers), observer)
     _refresh()
     # The engine gives every node the thread's state as it was when backward() was called.
