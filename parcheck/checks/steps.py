@@ -61,16 +61,7 @@ class Loop:
         loss = self._loss(batch, returned)
         gradients = self._weights.gradients(self._weights.rename(self._trainer.grads()), self._own)
         results = gather(group, [*loss, *gradients])
-        # Only now: an engine may put off gathering them until the forward pass.
-        shown = self._weights.rename(getattr(self._trainer, "compute_params", dict)())
-        computing = gather(
-            group,
-            [
-                LocalShard.unplaced(Subject("weight", n), shown[n], group)
-                for n in self._weights.layouts
-                if n in shown
-            ],
-        )
+        computing = self._computing()  # only now: an engine may gather them in the forward pass
 
         counts = self._step_counts()
         info = self._trainer.step() or StepInfo()
@@ -143,6 +134,15 @@ class Loop:
         if found.state or torch_private.has_stepped(getattr(self._trainer, "optimizer", None)):
             found.schedule_position = getattr(scheduler, "last_epoch", 0)
         return found
+
+    def _computing(self) -> dict[Subject, Sharded]:
+        """The weights that compute, where they are not the masters."""
+        if isinstance(self._trainer, ModuleTrainer):
+            return {}
+        shown = self._weights.rename(getattr(self._trainer, "compute_params", dict)())
+        names = [name for name in self._weights.layouts if name in shown]
+        shards = [LocalShard.unplaced(Subject("weight", n), shown[n], self._group) for n in names]
+        return gather(self._group, shards)
 
     def _optimizer_state(self) -> dict[str, Any]:
         shown: Any = getattr(self._trainer, "optimizer_state", None)
