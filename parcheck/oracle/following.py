@@ -22,7 +22,7 @@ from parcheck.layouts import Layout, Placement, trees
 from parcheck.layouts.cuts import Shape
 from parcheck.layouts.kinds import full_shape
 from parcheck.observation import Observation
-from parcheck.oracle import state
+from parcheck.oracle import state, unwritten
 from parcheck.oracle.fitting import best_fit, placed
 from parcheck.oracle.reference import Reference, reference, run, weights_of
 from parcheck.oracle.runs import Oracle
@@ -122,6 +122,10 @@ class FollowedState:
             onward = replace(oracle, buffers=dict(oracle.buffers) | moved)
             found = _with_state(found, reference(onward, seen))
             found.earlier |= {Subject("buffer", name): each for name, each in moved.items()}
+        for subject, began in found.earlier.items():
+            if sharded := found.state.get(subject):
+                truth, before = found.baselines[subject].truth, seen.before[subject]
+                found.state[subject] = unwritten.as_oracles(sharded, before, truth, began)
         self.carried = found.carried
         return found
 
@@ -150,12 +154,9 @@ class FollowedState:
             return after, None
         start, before = own.get(subject.of), seen.before.get(subject)
         earlier = (before, start) if before and start is not None else None
-        return best_fit(
-            after,
-            truth,
-            [seen.declared.get(subject.of), self.layouts.get(subject.of, [None])[0]],
-            earlier,
-        )
+        known = [seen.declared.get(subject.of), self.layouts.get(subject.of, [None])[0]]
+        fit = best_fit(after, truth, known, earlier)
+        return fit or (earlier and unwritten.fit_of_writes(after, truth, *earlier))
 
 
 _BY_ORACLE = WeakIdKeyDictionary()

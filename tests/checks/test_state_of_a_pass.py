@@ -288,6 +288,45 @@ def test_nan_where_nothing_is_written_yet(ctx):
     assert wrong(check, lambda x, _: x.cos(), in_tensor, (x, cache), **ROWS)
 
 
+class Decoder(nn.Module):
+    """Its cache starts as one from torch.empty may: with other values in every copy."""
+
+    def __init__(self, heads, seed, shift=0, scale=1.0, reach=0):
+        super().__init__()
+        junk = torch.randn(heads, 8, 4, generator=torch.Generator().manual_seed(seed))
+        junk[0, 6], junk[1, 7] = 1e30, torch.nan
+        self.register_buffer("keys", junk)
+        self.shift, self.scale, self.reach = shift, scale, reach
+
+    def forward(self, x, position):
+        self.keys[:, position + self.shift] = self.scale * x
+        return self.keys[:, : position + self.reach].sum(1) + x
+
+
+@pytest.mark.parametrize("heads", [4, 2], ids=["replicated", "sharded"])
+def test_a_cache_is_judged_by_what_is_written(ctx, heads):
+    layouts = {"input_layouts": (Shard(0), None), "output_layouts": Shard(0)} if heads == 2 else {}
+
+    def decode(steps, declared=None, **fault):
+        model, oracle = Decoder(heads, 1 + ctx.rank, **fault), Decoder(4, 0)
+        for position in range(steps):
+            inputs = ctx.randn(4, 4, requires_grad=False), position
+            check(
+                model.to(ctx.device),
+                oracle.to(ctx.device),
+                inputs,
+                param_layouts=declared,
+                **layouts,
+            )
+
+    decode(3)
+    assert verdicts("buffer keys") == ["pass"] * 3 * (ctx.rank == 0)
+    declared = {"keys": Shard(0)} if heads == 2 else None
+    assert wrong(decode, 1, declared, shift=1).tensors == ("buffer keys",)
+    assert wrong(decode, 1, declared, scale=1.001).tensors == ("buffer keys",)
+    assert "output" in wrong(decode, 1, reach=2).tensors
+
+
 def test_a_module_as_a_cache_among_the_inputs(ctx):
     def decode(x, cache, scale=1.0):
         cache(scale * x)
