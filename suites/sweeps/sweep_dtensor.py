@@ -8,7 +8,7 @@ from parcheck import Mismatch, dist_test
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("name", OPERATIONS)
-@dist_test(world=2, dtype="float32")
+@dist_test(world=2, dtype="float32", timeout=30)
 def test_operation(ctx, name, shape):
     """A wrong value under any placement comes first, and otherwise the first that torch refuses."""
     refusals = []

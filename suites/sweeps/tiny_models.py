@@ -30,6 +30,7 @@ SIZES = {
     ".*position_embeddings": 64,
     "sliding_window|attention_chunk_size": 6,
 }
+NEEDED = "head_dim|.*experts(_per_tok)?"  # some configs leave these None, and then cannot run
 SETTLED = {"use_cache": False, "initializer_range": 0.1}
 
 
@@ -65,10 +66,8 @@ def tiny(architecture, flipped=()):
             options[name] = not value
         elif type(value) is float and re.search("drop|jitter", name):
             options[name] = 0.0
-        elif type(value) is int and (
-            rule := next((r for r in SIZES if re.fullmatch(r, name)), None)
-        ):
-            options[name] = SIZES[rule]
+        elif type(value) is int or (value is None and re.fullmatch(NEEDED, name)):
+            options[name] = next((SIZES[r] for r in SIZES if re.fullmatch(r, name)), value)
     config = config_class(architecture)(**options)
     with torch.device("meta"):
         count = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
