@@ -29,6 +29,7 @@ class Variation(Struct, frozen=True):
     lengths: tuple[tuple[int, int], ...] = ()  # every dimension of the first length gets the second
     values: str = ""  # a key of VALUES
     draw: int = 0  # added to the seed
+    in_float64: bool = False  # a control, which is never a finding and so has no spelling
 
     def __str__(self) -> str:
         words = [f"world={'x'.join(map(str, self.mesh))}"] * bool(self.mesh)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import pytest
+from msgspec.structs import replace
 
 from parcheck.errors import UsageError
 from parcheck.explore.search import Explorer, Trial
@@ -18,13 +19,14 @@ from parcheck.launch.failure import Failure, failure_of
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin.marker import Variant
 from parcheck.plugin.reporting import run_results
-from parcheck.results import Cell
+from parcheck.results import Cell, Comparison
 
 _LOUD = ("exception", "assertion", "crash", "timeout")
 _IMPRECISE = ("precision", "discrete-flip")
 # A result this near its limit has only lost precision. So has one that is this little off,
 # relatively, on values that were made hard to round.
 _NEAR, _SLIGHT = 8.0, 0.01
+_ROUNDED_AWAY = 1e-4  # of an error: float64's roundings are 2e-9 of float32's
 _STRAINING = ("large", "very-negative", "negative", "by-shard")
 _OF_FIXED_VALUES = ("tensor", "distinct")  # assertions that were written for the test's own inputs
 _MOST_LISTED = 6
@@ -60,7 +62,12 @@ def explore(
             attempt = run(other, dataclasses.replace(cell, rerun=command(variation)), variation)
         except UsageError:  # the machine cannot hold that world
             return Trial("dropped")
-        return _trial(variation, attempt)
+        trial = _trial(variation, attempt)
+        if trial.result == "silent" and _may_cancel(variation, trial):
+            control = vary(replace(variation, in_float64=True))
+            if _was_rounding(trial, control):
+                trial.result = "imprecise"
+        return trial
 
     if only := config.getoption("parcheck_only"):
         trial = vary(Variation.parse(only))
@@ -109,14 +116,38 @@ def _trial(variation: Variation, attempt: Attempt) -> Trial[Ending]:
     elif variation != Variation() and (
         cause in _IMPRECISE
         or (wrong and all(each.used < _NEAR for each in wrong))
-        or (
-            wrong
-            and variation.values in _STRAINING
-            and all(c.used * c.detects < _SLIGHT for c in wrong)
-        )
+        or (wrong and variation.values in _STRAINING and all(map(_is_slight, wrong)))
     ):
         trial.result = "imprecise"
     return trial
+
+
+def _is_slight(wrong: Comparison) -> bool:
+    """A gradient that should be zero has no relative error: the run in float64 decides."""
+    has_size = wrong.detects > 0 or wrong.kind != "gradient"
+    return has_size and wrong.used * wrong.detects < _SLIGHT
+
+
+def _errors(trial: Trial[Ending]) -> dict[tuple[str, str], float]:
+    """Of the comparisons that failed, by kind and name."""
+    results = run_results(trial.details.attempt).values() if trial.details else ()
+    wrong = (c for result in results for c in result.comparisons if c.verdict == "fail")
+    return {(each.kind, each.name): each.error for each in wrong}
+
+
+def _may_cancel(variation: Variation, trial: Trial[Ending]) -> bool:
+    """Behind a saturated softmax the true gradient is all but zero, and a rounding dwarfs it."""
+    errors = _errors(trial)
+    is_strained = variation.values in _STRAINING and not variation.in_float64
+    is_finite = all(map(math.isfinite, errors.values()))
+    return is_strained and is_finite and {kind for kind, _ in errors} == {"gradient"}
+
+
+def _was_rounding(trial: Trial[Ending], control: Trial[Ending]) -> bool:
+    """A fault's error stays when the same code runs in float64."""
+    before, left = _errors(trial), _errors(control)
+    has_shrunk = all(error < _ROUNDED_AWAY * max(before.values()) for error in left.values())
+    return control.result == "passed" or (bool(left) and has_shrunk)
 
 
 def _summary(explorer: Explorer[Ending]) -> list[str]:

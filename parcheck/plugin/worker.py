@@ -118,6 +118,8 @@ class Worker:
         if variation.mesh:
             axes = tuple(zip(variant.axes, variation.mesh, strict=True)) if variant.mesh else ()
             variant = replace(variant, world=self._rank.world, mesh=axes)
+        if variation.in_float64:
+            variant = replace(variant, dtype="float64")
         seed = self._settings.seed + variation.draw
         self._seed = seed + (self._rank.rank if variant.rng == "per_rank" else 0)
         self._job, self._result, self._unrecorded = job, RunResult(), []

@@ -63,3 +63,32 @@ def test_even_rows_only(ctx):
 @dist_test(world=3)
 def test_always_wrong(ctx):
     check(lambda x: x.sum(0), lambda x: x.sum(0), ctx.randn(24, 40), input_layouts=Shard(0))
+
+
+class Softmax(torch.autograd.Function):
+    """As flash attention's, its backward subtracts two sums that agree but for their rounding."""
+
+    @staticmethod
+    def forward(saved, scores, values, cap):
+        weights = scores.softmax(1)
+        saved.save_for_backward(weights, values, out := weights @ values)
+        saved.cap = cap
+        return out
+
+    @staticmethod
+    def backward(saved, upstream):
+        weights, values, out = saved.saved_tensors
+        shift = (upstream * out).sum(1, keepdim=True).clamp(max=saved.cap)
+        return weights * (upstream @ values.T - shift), None, None
+
+
+@twins
+@dist_test(world=1)
+def test_saturated(ctx, bug):
+    def parallel(query, keys):
+        return Softmax.apply(query @ keys.T, keys, 50 if bug else torch.inf)
+
+    def oracle(query, keys):
+        return (query @ keys.T).softmax(1) @ keys
+
+    check(parallel, oracle, (ctx.randn(4, 4), ctx.randn(4, 4).detach()))
