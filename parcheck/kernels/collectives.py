@@ -147,7 +147,8 @@ def _keep_own(whole: Tensor, dim: int, group: Group, sizes: list[int]) -> Tensor
 def _join(piece: Tensor, dim: int, group: Group, sizes: list[int]) -> Tensor:
     own = _padded(piece, dim, max(sizes))
     pieces = [own] * len(sizes)
-    if len(sizes) > 1 and own.numel():
+    # Also with nothing to send: if `sizes` is wrong, the others must not be left waiting.
+    if len(sizes) > 1:
         pieces = [own.new_empty(own.shape) for _ in sizes]
         dist.all_gather(pieces, own, group=group)
     return torch.cat([p.narrow(dim, 0, size) for p, size in zip(pieces, sizes, strict=True)], dim)

@@ -1,6 +1,7 @@
 """What the suites leave out: refusals, autocast, and how ring attention uses time and memory."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -145,3 +146,11 @@ def test_tensors_with_no_elements(ctx):
     out = k.reduce_scatter(k.all_reduce(k.all_gather(k.copy(empty), 1)), 1)
     out.sum().backward()
     assert out.shape == empty.grad.shape == (0, 2)
+
+
+def test_a_rank_with_no_tokens_joins_the_gather(ctx, monkeypatch):
+    """It cannot know that the others have none either, and they would wait for it."""
+    layer = k.ColumnParallelLinear(8, 8, sequence_parallel=True, device=ctx.device)
+    monkeypatch.setattr(dist, "all_gather", spy := Mock(wraps=dist.all_gather))
+    assert layer(torch.ones(2, 0, 8, device=ctx.device)).shape == (2, 0, 2)
+    spy.assert_called_once()
