@@ -143,7 +143,7 @@ def _headline(first: Comparison, others: Sequence[Comparison]) -> str:
     if first.kind == "gradient" and {c.verdict for c in forward} & {"pass", "fail"} == {"pass"}:
         is_one_number = all(math.prod(each.shape) == 1 for each in forward)
         fine = f"the {forward[0].name} matches; " if is_one_number else "forward matches; "
-    wrong = "cannot be verified" if first.cause == "blind" else "is wrong"
+    wrong = "cannot be verified" if first.cause in ("blind", "missing-golden") else "is wrong"
     if first.kind == "weight":
         return f"{step}the parameter {first.name.removeprefix('weight ')} {wrong} from the start"
     article = "" if first.kind == "golden" or first.name.startswith("output ") else "the "

@@ -152,7 +152,7 @@ class _Account:
         errors = self._errors
         return group_by(self._raisers, lambda rank: (errors[rank].type, *errors[rank].frames))
 
-    def _traceback(self, ranks: list[int], first: bool) -> str:
+    def _traceback(self, ranks: list[int], first: bool, told: str = "") -> str:
         error, world = self._errors[ranks[0]], self._attempt.world
         who = name_ranks(ranks)
         if len(ranks) == world > 1:
@@ -164,7 +164,10 @@ class _Account:
         if not first:
             title = f"{who} also raised {error.type}, which may be a consequence"
         if error.ours:  # the message is the whole story, and the same on all ranks
-            parts = [error.summary, error.stack and f"raised on {who}:\n{error.stack}"]
+            # The watcher's finding is the same message, with the rank in its first line.
+            is_told = told and all(line in told for line in error.summary.splitlines())
+            parts = ["" if is_told else error.summary]
+            parts.append(error.stack and f"raised on {who}:\n{error.stack}")
         else:
             said = self._summary(ranks[0]).removeprefix(error.type).removeprefix(": ")
             parts = [
@@ -182,7 +185,7 @@ class _Account:
         """Everything that the failure's own text leaves out."""
         attempt = self._attempt
         told = 1 if self._raisers and failure.unraised is None else 0
-        parts = [self._traceback(ranks, first=False) for ranks in self._alike()[told:]]
+        parts = [self._traceback(ranks, False, failure.text) for ranks in self._alike()[told:]]
         parts += self._later_errors()
         for ranks in group_by(self._echoes, lambda rank: self._errors[rank].type):
             parts.append(f"{name_ranks(ranks)} failed as a consequence: {self._summary(ranks[0])}")

@@ -198,7 +198,7 @@ def _print_warnings(console: Console, cells: list[Cell]) -> None:
     if warnings := list(overview.by_warning(cells).items()):
         print_heading(console, "Warnings")
     for warning, warned in first_few(console, warnings, 5, indent=2):
-        print_prose(console, one_line(warning), 2, "yellow")
+        print_prose(console, one_line(warning.partition("\n")[0]), 2, "yellow")
         print_name(console, warned[0].nodeid, _and_others(warned))
 
 

@@ -154,3 +154,8 @@ def test_a_mismatch_that_a_passing_test_expected_is_not_its_margin():
 )
 def test_a_test_has_as_few_rows_as_keep_its_cells_apart(first, second, variants):
     assert [row.variant for row in lay_out([cell(**first), cell(**second)]).rows] == variants
+
+
+def test_a_warning_of_several_lines_is_summed_up_by_its_first():
+    text = printed([cell(warnings=["it ignores tags\n  rank 0    send"])])
+    assert "it ignores tags\n" in text and "rank 0" not in text

@@ -83,6 +83,11 @@ def test_fault_is_named(cells, name):
             assert re.search(pattern, cell.message), cell.message
 
 
+def test_a_finding_that_the_ranks_raise_too_is_told_once(cells):
+    told = [cell.message for cell in cells if name_of(cell) == "read_through_the_base"]
+    assert {message.count("Keep the handle") for message in told} == {1}
+
+
 def test_the_report_has_each_ranks_last_calls(cells):
     (cell,) = (cell for cell in cells if name_of(cell) == "other_root")
     assert "root 0" in cell.ranks[0].collectives[-1]
