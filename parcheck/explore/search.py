@@ -84,7 +84,7 @@ class Explorer(Generic[T]):
         if found.values:
             return f"with {VALUES[found.values]}"
         world = math.prod(found.mesh or self.mesh)
-        for old, new in found.lengths:
+        for old, new in found.lengths if len(self.mesh) == 1 else ():
             results = [
                 (dict(each.lengths).get(old, old), math.prod(each.mesh or self.mesh), trial.result)
                 for each, trial in {Variation(): Trial[T]("passed"), **self.tried}.items()

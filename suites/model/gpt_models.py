@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -38,7 +39,9 @@ class ParallelGPT(nn.Module):
         losses = kernels.vocab_parallel_cross_entropy(
             logits, targets, reduction="none", vocabulary=VOCABULARY, group=self.tp
         )
-        return losses.mean()  # over all positions, of which every rank has as many
+        # The ranks' losses are averaged, so each divides by their mean number of positions.
+        everyones = kernels.all_reduce(torch.tensor(losses.numel(), device=losses.device))
+        return losses.sum() / (everyones / dist.get_world_size())
 
 
 class PlainGPT(nn.Module):

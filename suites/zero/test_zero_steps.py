@@ -21,7 +21,7 @@ from zero_case import (
 )
 
 from parcheck import Flat, Replicate, Shard, assert_close, check, dist_test
-from parcheck.kernels import LossScale, ZeroOptimizer
+from parcheck.kernels import LossScale, ZeroOptimizer, all_reduce
 
 pytestmark = dist_test(world=WORLDS, dtype=DTYPES)
 masters_or_not = pytest.mark.parametrize("masters", [True, False], ids=["masters", "no_masters"])
@@ -139,9 +139,12 @@ def test_golden_updates(ctx):
         build = partial(ZeroOptimizer, optimizer=SGD, stage=2) if sharded else SGD
         optimizer = build(model.parameters())
         backward = optimizer.backward if sharded else torch.Tensor.backward
+        rows = torch.tensor(len(x), device=x.device)
+        mean_rows = all_reduce(rows) / ctx.world if sharded else rows  # as ZeRO averages over ranks
         for _ in range(2):
             optimizer.zero_grad()
-            backward(squared_error(model, (x, target)))
+            errors = (model(x) - target).float().square()
+            backward(errors.sum() / mean_rows / target.size(1) ** 0.5)
             optimizer.step()
         trained = model.state_dict()
         return {name: trained[name] - weights[name] for name in weights if "unused" not in name}
