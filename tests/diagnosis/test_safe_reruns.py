@@ -97,7 +97,7 @@ def test_a_rank_that_acts_otherwise_the_second_time(ctx, talk, upset):
             parallel, torch.tanh, ctx.randn(6, 6), input_layouts=Shard(0), output_layouts=Shard(0)
         )
     assert caught.value.cause == "unexplained"
-    assert ("gave up" in str(caught.value)) == (upset != "nothing" or talk is chain)
+    assert ("gave up" in str(caught.value)) == (upset != "nothing")
     assert kernels.all_reduce(torch.ones((), device=ctx.device)) == ctx.world
 
 

@@ -39,6 +39,14 @@ class LooseEnds:
         self._unmatched: dict[tuple[Any, ...], deque[tuple[int, Half]]] = defaultdict(deque)
         self._works: list[dist.Work] = []
 
+    @property
+    def are_none(self) -> bool:
+        return not any(self._unmatched.values())
+
+    def are_awaited(self, halves: Mapping[int, Half]) -> bool:
+        """Whether each of these calls meets an earlier one, so that it may block."""
+        return all(self._partner(rank, half) for rank, half in halves.items())
+
     def admit(self, halves: Mapping[int, Half]) -> bool:
         """Enter these calls, unless one does not fit the earlier call that it would meet."""
         for rank, half in halves.items():
