@@ -26,16 +26,15 @@ class Claim(Enum):
         pieces be uneven."""
     ORACLE_NAN = "The oracle itself gives NaN in float64, so nothing can match it."
     NON_FINITE = """{count} of {total} elements are NaN or infinite where the oracle's are
-        not{ranks}{rows}. Look for a buffer that is not wholly written, a row with everything
-        masked, or an overflow."""
+        not{ranks}{rows}."""
     ON_RANKS = ", on {members:ranks}"
     FILLING_ROWS = ", filling rows {rows:numbers} of dim {dim}"
     COMPLEX = "One side is complex, and the other real."
     COPIES_LAST_BITS = "The ranks' copies differ in their last bits."
     LAST_BITS = "It differs in the last bits only, but must be equal."
     ZEROS = "It is all zeros."
-    NO_GRADIENT = """It is zero or missing: nothing flows back to it. Is there a detach, or a
-        collective that autograd does not know?"""
+    NO_GRADIENT = """It is zero or missing. Is there a detach, a collective that autograd does not
+        know, or code that clears it or keeps it elsewhere?"""
 
     # Replicas and sums.
     PARTIAL_SUM = """Each rank holds a partial sum: added up over {axes:axes} they match the
@@ -49,7 +48,8 @@ class Claim(Enum):
     REPLICAS_APART = "Ranks that should hold the same values do not{which}."
     RIGHT_AND_WRONG = ": it is right on {right:ranks}, wrong on {wrong:ranks}"
     SEED_ALIKE = "Seed the ranks alike or broadcast their weights, or pass load=True."
-    STEPPED_APART = "The gradients were right, so the ranks clipped or stepped differently."
+    STEPPED_APART = """The gradients were right, so the ranks clipped, stepped or shared the new
+        weights differently."""
     IDENTICAL_SHARDS = """{members:ranks} hold pieces with the same values, where the oracle's
         differ. Do they share a random seed, or take the same slice?"""
     SLICE_OF_TERM = """Each rank holds its slice of its own partial sum: the oracle on each shard
@@ -77,12 +77,12 @@ class Claim(Enum):
     NOT_AVERAGED = "It is summed, not averaged: if that is meant, leave grad_average= out."
     SAY_AVERAGED = "If it is meant to be averaged, as by DDP and FSDP, say {options:or_}."
     WHOLE_TERMS = "Each rank's term is as large as the whole: is it reduced already, or a mean?"
-    TOO_LARGE = "Is there a sum that should be a mean, or a reduction done twice?"
-    TOO_SMALL = "Is there a mean that should be a sum, or a division done twice?"
+    TOO_LARGE = "Is there a sum too many, or a division too few?"
+    TOO_SMALL = "Is there a division too many, or a sum too few?"
     PART_TIMES = "It is as if the output of {name}, which goes into it, were {factor:times} itself."
     OFF_BY_PART = """It is off by {times:.4g} times the output of {name}, so that output has the
         wrong weight in it."""
-    REDUCED_TWICE = "Is it reduced by itself and again by its caller?"
+    REDUCED_TWICE = "Does every rank put all of it into a sum over the ranks?"
     OFFSET = "Every element is off by {offset:.4g}."
     ROW_OFFSET = """It is off by the same amounts in every row: they vary along {dims:and_}
         only{known}."""
@@ -99,29 +99,31 @@ class Claim(Enum):
     BLOCKS_REVERSED = "its {count} blocks of dim {dim} are in reverse, over {axes:axes}."
     REVERSED = "dim {dim} is reversed."
     ROWS_MOVED = "along dim {dim} it holds the oracle's rows {rows:slices}."
-    SHARDS_MOVED = "Whole shards have changed places: check the order of the ranks."
+    ROWS_MISTAKEN = """Along dim {dim} it holds the oracle's rows {rows:slices}, so some are there
+        twice and others not at all. Check where each piece starts."""
+    SHARDS_MOVED = (
+        "Whole blocks have changed places: check the order of the ranks, or of fused parts."
+    )
     DIMS_SWAPPED = "it is the oracle's permute{order}, in the shape that it had before."
-    SORTED = "sorted, they match the oracle's. Look for a reshape that should be a transpose."
+    SORTED = "sorted, they match the oracle's."
     MISREAD = """The code takes its piece of {name} for one of {layout}: with the values moved
         about in that way, the oracle gives this result."""
 
     # Places in a tensor.
     SOME_RANKS = "It is wrong on {wrong:ranks} only, and right on {right:ranks}."
-    BY_RANK = "Look for an offset, a position or an index that depends on the rank."
     ONE_ROW = "Only row {rows:numbers} of dim {dim} is wrong ({count} of {length}{ranks})."
     SOME_ROWS = "Only rows {rows:numbers} of dim {dim} are wrong ({count} of {length}{ranks})."
     REMAINDER = "That is the remainder of {length} // {count}: integer division drops it."
-    AT_EDGES = """They lie at the shard boundaries ({edges:numbers}): look for a missing halo or
-        carry, or a mask that is off by one."""
-    OFF_EDGES = "They do not follow the shard boundaries: look at masks, lengths and padding."
+    AT_EDGES = """They lie at the shard boundaries ({edges:numbers}): look at what should cross
+        them, and at what should not."""
     AT_ENDS = """They lie at the outer boundary of the first or last shard, which has no neighbour
-        there: look at its halo and padding."""
+        there."""
 
     # Shards taken alone.
     SHARD_ALONE = "It is what the oracle gives on each rank's shard alone."
-    NO_CARRY = "Do positions restart on each shard, or is nothing carried over from the others?"
-    SPANS_SHARDS = """Look for something that should span the shards and is taken on one: a count,
-        mean, norm, maximum or softmax."""
+    NO_CARRY = "So nothing of the other shards, or of its own place among them, reaches it."
+    SPANS_SHARDS = """Look for something that should span the shards and is taken on one, such as a
+        count, mean, norm, maximum, softmax or position."""
     MEAN_OF_MEANS = """It is the mean of the oracle's results on each shard{each} alone, not its
         result on the whole."""
     UNEQUAL = """The shards count unequally ({counts:commas} {what}): add up sums and counts over
@@ -133,7 +135,8 @@ class Claim(Enum):
 
     # Precision.
     SHORT_MANTISSAS = """It is {dtype}, but its values have short mantissas, and its relative error
-        is only {error:.1e}. Was it reduced in 16 bits? If that is meant, say compute_dtype=."""
+        is only {error:.1e}. Was it held in 16 bits on its way?"""
+    MEANT_NARROW = "If that is meant, say compute_dtype=."
     ONE_CAST = """The line {site} rounds values to 16 bits, and with that line alone in float32 the
         code is right. Keep it in float32, or say compute_dtype= if 16 bits are meant."""
     FLIP = """A rounding tips a discrete choice (top-k, argmax, a threshold) the other way: with the
@@ -157,8 +160,8 @@ class Claim(Enum):
     REWEIGHTED = "The micro-batches count with the weights {weights:commas}, not 1/{count} each."
     OVERWRITTEN = "Is the running gradient overwritten on every pass?"
     DIVIDED = "Is the running gradient divided on every pass, or reduced on every pass?"
-    WRONG_NORM = """The gradients are right, but this is not their norm. Does it count each of their
-        elements once?"""
+    WRONG_NORM = """The gradients are right, but this is not their norm. Look at which elements it
+        counts, how often, and how it combines them."""
     SUMMED_NORMS = """The ranks' own norms are {how}. Add up their squares, and take the root of
         that."""
     OWN_NORM = """Each rank clips by the norm of its own gradients alone. Add up the squares over
@@ -166,6 +169,8 @@ class Claim(Enum):
     OVERCOUNTED_NORM = """Replicated gradients are counted once for each rank in the norm. Count
         each element once."""
     NORM_ON_SOME = "It is right on some ranks only, so they clip differently and drift apart."
+    SCALED_UP = """Gradients whose norm is below the limit are scaled up to it. Clamp the factor at
+        1."""
     UNCLIPPED = "The step is that of the unclipped gradients."
     EACH_CLIPPED = "Each tensor is clipped by its own norm, not by that of all."
     STEP_ON_SHARDS = """It is the step that the optimizer takes on each rank's shard alone. This
@@ -198,13 +203,15 @@ class Claim(Enum):
     RATE = "a learning rate of {rate:.6g} in place of {own:.6g}"
     SCHEDULE_AT = """That is the rate of the oracle's schedule at step {position}, and this is step
         {step}: check how often the schedule is stepped, and that its position is restored."""
-    OR_GRADIENT = "A gradient that became {factor:times} itself inside the step would give it too."
+    OR_FACTOR = "Anything else that makes the step {factor:times} itself would give it too."
     SETTING = "{name} {value} in place of {own}"
     STATE_LOST = "its state lost: no moments, and no step count"
     MOMENTS_LOST = "its moments lost, and its step count kept"
     MOMENT_LOST = "its moment {key} lost"
     COUNT_LOST = "its step count lost, and its moments kept"
     COUNT_OFF = "its step count off by {by:+}"
+    UNCORRECTED = "no bias correction"
+    STATE_ROUNDED = "its state rounded to {dtype}"
     OVER_RESUME = "This is the first step after resume=: check what it saves and loads."
     NONE_FOR_ZERO = "a gradient of None where the oracle's is zero"
     ZERO_FOR_NONE = "a gradient of zero where the oracle's is None"
@@ -213,13 +220,14 @@ class Claim(Enum):
     # The stage, where nothing more is known.
     ANOTHER_STEP = """No known fault fits. The gradient matches, and the oracle's optimizer takes
         another step from it: so look at what happens after backward."""
-    AFTER_FORWARD = """No known fault fits. The outputs match, so look in the backward pass, and at
-        what is done to the gradients after it."""
+    AFTER_FORWARD = """No known fault fits. The outputs match, so look at how the gradients flow
+        back, and at what is done to them afterwards."""
     AFTER_LOSS = """No known fault fits. The loss matches, but it is all that was compared of the
-        forward pass. Look first in the backward pass, and at what is done to the gradients."""
+        forward pass. Look first at how the gradients flow back, and at what is done to them."""
     NO_FIT = "No known fault fits the numbers."
     NOT_RESTORED = "It is not what it was before resume=: check what that saves and loads."
-    BUILD_ALIKE = "Build both sides from the same values, or pass load=True."
+    BUILD_ALIKE = """Look at how it is made, cut and loaded. If that is not under test, pass
+        load=True."""
 
     # The first wrong module.
     AT_MODULE = "At {module}, {fact:clause}"
@@ -228,9 +236,10 @@ class Claim(Enum):
     BEFORE_CALL = "{caller} is the first to go wrong, in its own code before it calls {module}."
     LEAVES_FIRST = "In backward, the gradient that leaves {module} is the first to go wrong."
     REACHES_FIRST = "In backward, the gradient that reaches {module} is the first to go wrong."
-    OWN_CODE = "Look in {caller}'s own code."
+    OWN_CODE = "That is in {caller}'s own code."
+    OUTER_CODE = "That is in the code around the submodules."
     WEIGHT_FIRST = "In backward, {module} is the first whose weights get a wrong gradient."
-    ALL_RIGHT = "Every submodule's {kind} is right: look in the outermost module."
+    ALL_RIGHT = "Every submodule's {kind} is right: look in the code around them."
     OUTPUT_UNSUMMED = "The output of {module} is {layout}, and is never summed."
     GRADIENT_UNSUMMED = "The gradient that leaves {module} is {layout}, and is never summed."
     ADDED_IN = "It goes wrong where the output of {module} is used."
@@ -240,11 +249,17 @@ class Claim(Enum):
         `{code}`."""
     STOPS_IN_BACKWARD = """In backward, the values first stop matching the oracle's at {site}
         ({operation}): `{code}`."""
+    STOPS_SHORT = """The oracle has these values too, on its way, so a step or a term may be
+        missing. They come from {site} ({operation}): `{code}`."""
+    LEFT_BEHIND = """Earlier steps matched, so it may also be something that they left behind, on
+        the way through {ranges:commas}."""
+    STEP_CODE = """Steps are not traced. In your own code, setting one up and taking it runs through
+        {ranges:commas}."""
     LINES_AFTER = """That is only a hint, as correct code may take other steps than the oracle. From
         the last matching values to the wrong result it runs through {ranges:commas}."""
 
     # A search that was cut short.
     OUT_OF_TIME = "It ran out of time, so not every known fault was tried."
-    RERUN_DIFFERS = """It made no use of reruns, in which the parallel side gave other values. They
-        make new random draws, and have no micro-batches or DDP hooks."""
+    RERUN_DIFFERS = """It made no use of reruns, in which the parallel side gave other values. Does
+        it draw random numbers, or keep state from one pass to the next?"""
     RERUN_FAILED = "It gave up running the parallel side again, which raised or fell out of step."

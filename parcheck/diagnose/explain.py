@@ -6,11 +6,12 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
 from parcheck.diagnose import evidence, wording
-from parcheck.diagnose.claims import Fact
+from parcheck.diagnose.claims import Claim, Fact
 from parcheck.diagnose.findings import Cause, Finding, Onset
 from parcheck.diagnose.from_reruns import first_line, first_module
 from parcheck.diagnose.from_reruns.requests import Reruns
@@ -19,6 +20,7 @@ from parcheck.diagnose.search import FailedRun, Search, best_effort
 from parcheck.diagnose.wrong_tensor import PASS, Clues, WrongTensor
 from parcheck.judge.case import Subject
 from parcheck.judge.outcome import Outcome
+from parcheck.observation import LOSS
 from parcheck.oracle import state
 from parcheck.results import Evidence
 
@@ -26,14 +28,20 @@ _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a
 _MOST_SEARCHED = 1 << 23  # elements: a second or two, after which no further failure gets one
 _BLUNT_LOSS = 1e-4  # a loss that hides more than this says little about the forward pass
 _OF_THE_LOOP = (Cause.ACCUMULATION, Cause.WRONG_UPDATE)  # no module is at fault
+_OF_THE_STEP = ("norm", "update", "replicas", "computing", "resumed")  # kinds of result
+_TRACED = (*PASS, "buffer", "input")
+_TELL_NOTHING = (Cause.UNEXPLAINED, Cause.SOME_ROWS)
 # These say how a result is wrong, but not where in the code, so a line is looked for too.
 _SYMPTOMS = (
     Cause.CONSTANT_OFFSET,
+    Cause.LOCAL_STATISTIC,
     Cause.NON_FINITE,
     Cause.PERMUTED,
     Cause.REPLICAS_DIFFER,
+    Cause.SCALED,
     Cause.SOME_RANKS,
     Cause.SOME_ROWS,
+    Cause.WRONG_CHOICE,
 )
 
 
@@ -47,15 +55,21 @@ def explain(
 
 
 class Diagnosis:
-    """At first, what the values show. Failures go by their names."""
+    """At first, what the values show. Failures go by their names.
 
-    def __init__(self, outcomes: Sequence[Outcome], context: FailedRun | None):
+    `stepping` are the functions that set up, take and resume the ranks' optimizer step.
+    """
+
+    def __init__(
+        self, outcomes: Sequence[Outcome], context: FailedRun | None, stepping: Sequence[Any] = ()
+    ):
         self._context, self._records = context, [outcome.record for outcome in outcomes]
         self._failed = {outcome.record.name: outcome for outcome in outcomes if outcome.failed}
         self._wrongs: dict[str, WrongTensor] = {}
         self._findings: dict[str, Finding] = {}
         self._module = self._line = Onset([])
         self._setbacks: list[Fact] = []
+        self._stepping = stepping
         searched = 0
         for number, (name, outcome) in enumerate(self._failed.items()):
             # Some causes show as soon as the tensors are compared.
@@ -67,6 +81,8 @@ class Diagnosis:
         self.leading = self._clearest()
         if given := self.leading.record.evidence:  # replay knows the place of a wrong draw
             self._module, self._line = Onset([], given.first_module), Onset([], line=given.line)
+        if self.leading.record.kind in _OF_THE_STEP:
+            self._line = first_line.of_step(stepping, Claim.STEP_CODE)
         self._record()
 
     def _clearest(self) -> Outcome:
@@ -77,8 +93,9 @@ class Diagnosis:
         def doubt(outcome: Outcome) -> tuple[bool, bool]:
             if not (found := self._findings.get(outcome.record.name)):
                 return (not outcome.record.cause,) * 2
-            # One number shows no pattern, so a loss gives way to any gradient that does.
-            return not found.proven, kind == "loss" and found.cause == Cause.UNEXPLAINED
+            # One number shows no pattern, so a loss gives way to a gradient that does. But which
+            # rows of a gradient a wrong forward pass spoils says nothing of the fault.
+            return not found.proven, kind == "loss" and found.cause in _TELL_NOTHING
 
         return min((each for each in self._failed.values() if each.record.kind in kinds), key=doubt)
 
@@ -96,15 +113,24 @@ class Diagnosis:
             wrong, self.leading = self._wrongs[nearer.name], self._failed[nearer.name]
             search = replace(search, wrong=wrong)
             found = self._module.finding or diagnose(wrong)
+        if wrong.kind == "gradient" and LOSS.name in self._failed and not self._module.finding:
+            self._module = Onset([])  # its place in backward would lead away from the forward pass
         self._findings |= {each.name: found for each in (wrong.subject, *found.covers)}
-        self._line = Onset([], line=found.line)
-        is_symptom = found.cause in _SYMPTOMS or (
-            found.cause == Cause.SCALED and wrong.kind != "gradient"
-        )
-        if (is_symptom or not found.proven) and wrong.kind in (*PASS, "buffer"):
-            self._line = search.recall(first_line.onset) or self._line
+        if wrong.kind not in _OF_THE_STEP:
+            self._line = Onset([], line=found.line)
+        if (found.cause in _SYMPTOMS or not found.proven) and wrong.kind in _TRACED:
+            self._line = self._traced(search, found)
         self._setbacks = [claim() for claim in search.setbacks]
         self._record()
+
+    def _traced(self, search: Search, found: Finding) -> Onset:
+        # The way back from a wrong loss is shorter than that from its gradients.
+        search = replace(search, wrong=self._wrongs.get(LOSS.name, search.wrong))
+        onset = search.recall(first_line.onset) or Onset([])
+        if (search.seen.step or 0) > 1 and (search.seen.resumed or not found.proven):
+            left = first_line.of_step(self._stepping, Claim.LEFT_BEHIND)
+            onset = Onset([*onset.facts, *left.facts], line=onset.line or left.line)
+        return replace(onset, line=found.line or onset.line)
 
     def _record(self) -> None:
         """Write what is known into the records."""
@@ -149,7 +175,13 @@ class Diagnosis:
             or only_loss * (detects or 0) > _BLUNT_LOSS
         ):
             detects = None
-        clues = Clues(detects, only_loss, resumed=seen.resumed)
+        cut = {
+            whole
+            for each, (own, *_) in seen.placements.items()
+            for whole, part in zip(own.full_shape, own.shape, strict=False)
+            if each.kind == "input" and part != whole and subject.of not in oracle.parameters
+        }
+        clues = Clues(detects, only_loss, resumed=seen.resumed, cut_lengths=cut)
         given = {seen.inputs.name(at): each.detach() for at, each in seen.inputs.tensors.items()}
         if subject.kind == "buffer":
             starts = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)

@@ -65,6 +65,7 @@ HYPOTHESES: list[Cheap | Costly] = [
     Cheap(factors.any_factor, of_one_value=True),
     Cheap(order.permuted, of_one_value=True),
     Cheap(replicas.identical_shards, of_one_value=True),
+    Cheap(order.mistaken_rows, of_one_value=True),
     Cheap(factors.bias, of_one_value=True),
     Cheap(factors.any_offset, of_one_value=True),
     # The oracle, fed as the ranks may have been.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
@@ -36,6 +36,7 @@ class Clues:
     averaged: tuple[str, ...] | None = None  # grad_average's axes, if it applies to this tensor
     microbatches: int = 1
     known: Mapping[str, Tensor] = field(default_factory=dict)  # full inputs and weights, by name
+    cut_lengths: Collection[int] | None = None  # of the dims along which inputs are cut, if known
     resumed: bool = False  # the step is the first after resume=
     start: Tensor | None = None  # a buffer or a cache, as it was before the pass
     # Of the parameter that a gradient belongs to.

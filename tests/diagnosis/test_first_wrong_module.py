@@ -209,11 +209,11 @@ def test_under_ddp(ctx):
     check(parallel, oracle, ctx.randn(8, WIDTH), grad_average=True, **ROWS)
 
 
-def test_fsdp_is_not_rerun_but_its_convention_is_named(ctx):
+def test_fsdp_runs_once_more_and_its_convention_is_named(ctx):
     oracle = plain_mlp(ctx)
     parallel = fully_shard(copy.deepcopy(oracle), mesh=ctx.mesh)
     calls = []
     parallel.register_forward_hook(lambda *_: calls.append(1))
     mismatch = failure(check, parallel, oracle, ctx.randn(8, WIDTH), **ROWS)
     assert mismatch.cause == "scaled" and "grad_average=True" in str(mismatch)
-    assert len(calls) == 1
+    assert len(calls) == 2

@@ -193,7 +193,7 @@ def test_rows_inside_a_shard(s):
     wrong.narrow(s.dim, 2, 2).mul_(-0.5)
     found = s.named_whole(wrong, Shard(s.dim, axis=s.axis))
     assert found.cause == "some-rows" and f"rows 2, 3 of dim {s.dim}" in found.words
-    assert "do not follow" in found.words
+    assert "boundar" not in found.words
 
 
 @seeded

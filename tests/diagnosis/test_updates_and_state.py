@@ -56,7 +56,7 @@ SETTINGS = [
     (ADAMW, {"eps": 3e-6}, "eps 3e-06 in place of 1e-08"),
     (MOMENTUM, {"momentum": 0.0}, "momentum 0.0 in place of 0.9"),
     (MOMENTUM, {"nesterov": True}, "nesterov True"),
-    (MOMENTUM, {"lr": 0.2}, "A gradient that became 2 times itself"),
+    (MOMENTUM, {"lr": 0.2}, "makes the step 2 times itself"),
 ]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from parcheck.layouts import dtensor
 
 # These keep the real weights elsewhere, and gather them in hooks of their own.
-_ENGINES = ("torch.distributed.fsdp", "deepspeed", "fairscale.nn.data_parallel", "torch.jit")
+_FSDP = "torch.distributed.fsdp"
+_ENGINES = (_FSDP, "deepspeed", "fairscale.nn.data_parallel", "torch.jit")
 
 
 def bare(parallel: Any) -> Any:
@@ -25,14 +26,21 @@ def bare(parallel: Any) -> Any:
     return parallel
 
 
-def can_rerun(parallel: Any) -> bool:
-    if not isinstance(parallel, nn.Module):
-        return True
-    kinds = {kind for module in bare(parallel).modules() for kind in type(module).__mro__}
+def can_rerun(parallel: Any, in_place: bool = False) -> bool:
+    """`parallel` is a function, a module or a Trainer."""
+    modules = [each for root in _roots(parallel) for each in bare(root).modules()]
+    kinds = {kind for module in modules for kind in type(module).__mro__}
+    # FSDP2 is as before after a pass. The others count passes, or keep their gradients apart.
     return not any(
         kind.__module__.startswith(_ENGINES) or "DistributedDataParallel" in kind.__name__
         for kind in kinds
+        if not (in_place and kind.__module__.startswith(_FSDP) and kind.__name__.startswith("FSDP"))
     )
+
+
+def _roots(parallel: Any) -> list[nn.Module]:
+    held = [parallel] if callable(parallel) else getattr(parallel, "__dict__", {}).values()
+    return [each for each in held if isinstance(each, nn.Module)]
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -47,17 +55,48 @@ def isolated(
 
     `values` replace the contents of parameters, by their id.
     """
-    with ExitStack() as stack:
-        stack.enter_context(_same_random_state())
-        if "torch._dynamo" in sys.modules:  # hooks and other dtypes would compile it anew
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+    with _undisturbed(parallel):
         if not isinstance(parallel, nn.Module):
             return work()
-        stack.enter_context(_same_attributes(parallel))
         holder = _Holder(parallel)
         tensors = [*holder.named_parameters(), *holder.named_buffers()]
         twins = {name: _stand_in(own, wide, values.get(id(own))) for name, own in tensors}
         return torch.func.functional_call(holder, twins, (work,))
+
+
+def in_place(
+    parallel: Any, work: Callable[[], Any], own: Collection[Tensor], values: Mapping[int, Tensor]
+) -> Any:
+    """Call `work` on the real tensors, so with their hooks. `own` get their contents back after."""
+    held = [*own, *(each.grad for each in own if each.is_leaf and each.grad is not None)]
+    saved = [(data, data.clone()) for each in held for data in _memory(each)]
+    # A Trainer has cleared the gradients in its own way, and may need them to stay its views.
+    with _undisturbed(parallel, clears=isinstance(parallel, nn.Module)):
+        try:
+            for each in (each for each in own if id(each) in values):
+                for data in _memory(each):
+                    data.copy_(values[id(each)])
+            return work()
+        finally:
+            for data, before in saved:
+                for still in _memory(data):
+                    still.copy_(before)
+
+
+def _memory(tensor: Tensor) -> list[Tensor]:
+    """This rank's data, unless an engine has freed it: touching that would crash the rank."""
+    data = dtensor.local(tensor.detach()).data
+    return [data] if data.untyped_storage().nbytes() else []
+
+
+@contextmanager
+def _undisturbed(parallel: Any, clears: bool = True) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(_same_random_state())
+        if "torch._dynamo" in sys.modules:  # hooks and other dtypes would compile it anew
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_same_attributes(parallel, clears))
+        yield
 
 
 class _Holder(nn.Module):
@@ -85,15 +124,18 @@ def _stand_in(own: Tensor, wide: bool, value: Tensor | None) -> Tensor:
 
 
 @contextmanager
-def _same_attributes(root: nn.Module) -> Iterator[None]:
+def _same_attributes(parallel: Any, clears: bool) -> Iterator[None]:
     """Counters, caches and generators go back to what they were, and real gradients stay out."""
-    attributes = [(vars(module), dict(vars(module))) for module in root.modules()]
+    roots = _roots(parallel)
+    owners = [module for root in roots for module in root.modules()]
+    owners += [parallel] * (not callable(parallel) and hasattr(parallel, "__dict__"))  # a Trainer
+    attributes = [(vars(owner), dict(vars(owner))) for owner in owners]
     held = [value for _, saved in attributes for value in saved.values()]
     lists = [(value, list(value)) for value in held if type(value) is list]
     dicts = [(value, dict(value)) for value in held if type(value) is dict]
     generators = [(each, each.get_state()) for each in held if isinstance(each, torch.Generator)]
-    gradients = [(weight, weight.grad) for weight in root.parameters()]
-    for weight, _ in gradients:
+    gradients = [(weight, weight.grad) for root in roots for weight in root.parameters()]
+    for weight, _ in gradients if clears else ():
         weight.grad = None
     try:
         yield

@@ -17,10 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 from parcheck.checks import scope
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
+from parcheck.checks.parameters import settled_parameters
 from parcheck.checks.passes import Pass
-from parcheck.checks.reruns.isolation import bare, can_rerun, isolated, widen
+from parcheck.checks.reruns.isolation import bare, can_rerun, in_place, isolated, widen
 from parcheck.checks.reruns.lockstep import Lockstep
 from parcheck.checks.reruns.rounding import RerunPrecision
+from parcheck.checks.trainer import Trainer
 from parcheck.checks.transfer import LocalShard, gather, scatter
 from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
 from parcheck.diagnose.from_reruns.operations import OperationTrace, OperationTracer, under_test
@@ -37,12 +39,14 @@ _RECORDING = Subject("recording", "operations")
 
 @dataclass
 class RerunServer:
-    """`run` is the pass that failed, or None where an engine owns it."""
+    """`run` is the pass that failed, or None where it cannot be repeated."""
 
     run: Pass | None
     # On the root, the weights and buffers to start from.
     before: Mapping[Subject, Sharded] = field(default_factory=dict)
     loss_weight: float = 1.0  # turns this rank's gradients of activations into the oracle's
+    loop: Callable[[], list[LocalShard]] | None = None  # a training step's own passes
+    trainer: Trainer | None = None  # the user's own, which `run` cannot call
     _wide_choices: Sequence[Tensor] = ()
 
     def serve(self, group: Group, number: int, explain: Callable[[Reruns | None], Any]) -> Any:
@@ -50,17 +54,30 @@ class RerunServer:
         # A check inside the parallel code would talk across our votes, and a vote that fails
         # inside a batch of NCCL sends would leave that batch open.
         nested = scope.current().checks > number + 1
-        queued = recorder.has_sent() is not False and torch.cuda.is_initialized()
-        able = self.run is not None and can_rerun(self.run.parallel) and not (nested or queued)
-        if not all(group.channel.all_gather(able)):
+        on_gpu = torch.cuda.is_initialized()
+        is_safe = self.run is not None and not (
+            nested or (on_gpu and recorder.has_sent() is not False)
+        )
+        parallel = self.run and self.run.parallel
+        # On a GPU, an engine that is given up halfway through a pass may leave streams waiting.
+        has_tensors = not on_gpu and (self.trainer is not None or isinstance(parallel, nn.Module))
+        own = [
+            self.trainer is None and can_rerun(parallel),
+            has_tensors and can_rerun(parallel, True),
+        ]
+        said = group.channel.all_gather([is_safe and each for each in own])
+        has_stand_ins, may_be_in_place = map(all, zip(*said, strict=True))
+        if not (has_stand_ins or may_be_in_place):
             return group.on_root(lambda: explain(None))
 
         def ask(change: Change) -> Rerun | None:
+            if change.in_place and not may_be_in_place:
+                return None
             return self._rerun(Change.decode(group.channel.broadcast(asdict(change))))
 
         def lead() -> Any:
             try:
-                return explain(ask)
+                return explain(Reruns(ask, only_in_place=not has_stand_ins))
             finally:
                 group.channel.broadcast(None)
 
@@ -72,14 +89,17 @@ class RerunServer:
         assert self.run is not None
         run, group = copy.copy(self.run), self.run.group
         buffers = Buffers(group, run.parameters)
-        own = run.parameters.of(run.parallel) | buffers.of(run.parallel)
         pieces = scatter(group, self.before)
-        weights = {id(own[s.of]): piece for s, piece in pieces.items() if s.of in own}
-        run.after_backward = partial(_as_ddp_would, run.parallel, run.after_backward)
-        run.parallel = bare(run.parallel)
+        if not change.in_place:
+            run.after_backward = partial(_as_ddp_would, run.parallel, run.after_backward)
+            run.parallel = bare(run.parallel)
         lockstep, rounding = Lockstep(group), RerunPrecision(change, self._wide_choices)
-        trace, operations = Activations(change.spots), OperationTracer()
+        trace, operations = Activations(change.spots), OperationTracer(copies=change.in_place)
         modules, functions = self._modules(run) if change.spots else {}, set[str]()
+
+        def state() -> list[LocalShard]:
+            caches = [] if self.loop else run.inputs.afterwards(run.pieces)
+            return [*buffers.shards(buffers.of(run.parallel)), *caches]
 
         def work() -> list[LocalShard]:
             with rounding, operations if change.record else nullcontext(), torch.enable_grad():
@@ -91,14 +111,30 @@ class RerunServer:
                     if name and name == change.sum_before:
                         node.register_prehook(partial(_summed, lockstep, change.sum_over))
                 gradients = run.backward(roots, is_rerun=True) if run.upstream else []
-                return [*outputs, *gradients, *buffers.shards(buffers.of(run.parallel))]
+                return [*outputs, *gradients, *state()]
+
+        def real_work() -> list[LocalShard]:
+            with operations, torch.enable_grad():
+                found = self.loop() if self.loop else _whole_pass(run)
+            found = [each for each in [*found, *state()] if each.subject.name == change.record]
+            operations.finish([each.piece for each in found])  # before it is put back
+            return [
+                replace(s, piece=s.piece if s.piece is None else s.piece.clone()) for s in found
+            ]
 
         shards = None
         with best_effort(), ExitStack() as stack:
             stack.enter_context(scope.entered(scope.Scope()))
             stack.enter_context(recorder.paused())
             stack.enter_context(recorder.gated(lockstep.gate))
-            shards = isolated(run.parallel, partial(under_test, work), change.wide, weights)
+            own = self._tensors(buffers)
+            weights = {id(own[s]): piece for s, piece in pieces.items() if s in own}
+            if change.in_place:
+                shards = in_place(
+                    run.parallel, partial(under_test, real_work), own.values(), weights
+                )
+            else:
+                shards = isolated(run.parallel, partial(under_test, work), change.wide, weights)
         if not lockstep.finish(shards is not None) or shards is None:
             return None
         if change.wide:
@@ -127,6 +163,20 @@ class RerunServer:
         recordings = list(map(OperationTrace.unpacked, outlines, flats[_RECORDING].pieces))
         return Rerun(results, activations, recordings, *rest)
 
+    def _tensors(self, buffers: Buffers) -> dict[Subject, Tensor]:
+        """This rank's side of what `before` has."""
+        run = self.run
+        assert run is not None
+        held = {"weight": run.parameters.of(run.parallel), "buffer": buffers.of(run.parallel)}
+        if self.trainer is not None:
+            held["weight"] = run.parameters.rename(self.trainer.params())
+            held["computing"] = run.parameters.rename(
+                getattr(self.trainer, "compute_params", dict)()
+            )
+        return {
+            Subject(kind, name): each for kind, own in held.items() for name, each in own.items()
+        }
+
     def _modules(self, run: Pass) -> dict[str, nn.Module]:
         """The parallel side's submodules under the oracle's names, which their parameters tell."""
         oracle, names = run.parameters.oracle, run.parameters.names
@@ -142,6 +192,13 @@ class RerunServer:
         with best_effort():
             return {n: each for n, each in submodules(run.parallel, rename).items() if n in known}
         return {}
+
+
+def _whole_pass(run: Pass) -> list[LocalShard]:
+    outputs = run.shards_of(run.forward())
+    if not run.upstream:
+        settled_parameters(run.parallel)
+    return outputs + (run.backward(run.roots(), is_rerun=True) if run.upstream else [])
 
 
 def _summed(

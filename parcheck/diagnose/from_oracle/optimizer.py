@@ -24,6 +24,7 @@ from parcheck.diagnose.from_oracle.updates import replay
 from parcheck.diagnose.from_values.factors import ratio
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor
+from parcheck.judge.case import dtype_name
 
 _SAMPLE = 4096  # elements on which a setting is fitted, if the optimizer is element-wise
 _STARTS = [0.0, 0.5, 0.8, 0.9, 0.95, 0.99, 0.999, *(10.0**-n for n in range(1, 11))]  # usual values
@@ -31,7 +32,9 @@ _ITERATIONS, _NUDGE = 8, 1e-6  # of Gauss-Newton, and its relative step for a de
 _AHEAD = 32  # steps of the schedule past the failed one, among which its rate is looked for
 _ANOTHER_RATE = 0.05  # relative: nobody sets a rate closer than this to the one that is meant
 _SAME = 1e-5  # relative: two learning rates, or a replay and the truth, that count as equal
+_ROUND = 1e-4  # relative: a number this close to one of two digits is that number
 _AS_GOOD = 1.5  # times the best fit's error: the noise cannot tell such fits apart
+_FOR_EVER = 10**7  # steps, after which Adam's bias correction is 1
 _MECHANICS = {"lr", "initial_lr", "foreach", "fused", "capturable", "differentiable"}
 
 
@@ -187,7 +190,15 @@ def _lost_state(search: Search, record: _Record) -> Iterator[_Guess]:
             step.state |= {**fresh, "step": torch.zeros(())} | step.state
             step.state["step"] = step.state["step"] + by
 
+    def narrow(dtype: torch.dtype, step: _Step) -> None:
+        for key in step.state.keys() - {"step"} if step.is_last else ():
+            step.state[key] = step.state[key].float().to(dtype).to(step.state[key])
+
     advice = [Claim.OVER_RESUME()] * search.seen.resumed
+    for dtype in (torch.bfloat16, torch.float16):
+        yield _Guess(
+            partial(narrow, dtype), [Claim.STATE_ROUNDED(dtype=dtype_name(dtype)), *advice]
+        )
     yield _Guess(
         lambda step: step.state.clear() if step.is_last else None, [Claim.STATE_LOST(), *advice]
     )
@@ -197,6 +208,7 @@ def _lost_state(search: Search, record: _Record) -> Iterator[_Guess]:
     yield _Guess(partial(lose, lambda key: key == "step"), [Claim.COUNT_LOST(), *advice])
     for by in (1, -1):
         yield _Guess(partial(miscount, by), [Claim.COUNT_OFF(by=by), *advice])
+    yield _Guess(partial(miscount, _FOR_EVER), [Claim.UNCORRECTED()])
     for key in sorted(record.keys - {"step"}):
         yield _Guess(partial(lose, key.__eq__), [Claim.MOMENT_LOST(key=key), *advice])
 
@@ -205,10 +217,10 @@ def _rate(search: Search, record: _Record, other: _Guess) -> Iterator[_Guess]:
     """Updates are linear in the learning rate, so one trial rate gives the fit."""
     wrong, name = search.wrong, search.wrong.subject.of
 
-    def alter(rate: float, step: _Step, factor: float = 1.0) -> None:
+    def alter(rate: float, step: _Step) -> None:
         other.alter(step)
         if step.is_last and step.gradient is not None:
-            step.settings["lr"], step.gradient = rate, step.gradient * factor
+            step.settings["lr"] = rate
 
     own = record.rates[len(record.steps[name]) - 1]
     rate = ratio(wrong.actual, record.update(name, partial(alter, 1.0)))
@@ -221,13 +233,18 @@ def _rate(search: Search, record: _Record, other: _Guess) -> Iterator[_Guess]:
     # Any small error that is nearly a factor would fit a rate close to the oracle's.
     if math.isclose(rate, own, rel_tol=_SAME if at else _ANOTHER_RATE):
         return
+    # Without a schedule, a rate that nobody would write down is some other factor in the step.
+    written = (rate, rate / own, own / rate) if own else (rate,)
+    is_round = any(math.isclose(each, float(f"{each:.2g}"), rel_tol=_ROUND) for each in written)
+    if len(set(record.rates)) == 1 and not is_round:
+        return
     facts = [Claim.RATE(rate=rate, own=own)]
     if other.facts:
         facts = [Claim.BOTH(one=other.facts[0], other=facts[0]), *other.facts[1:]]
     if at and len(record.steps[name]) not in at:
         facts.append(Claim.SCHEDULE_AT(position=at[0], step=len(record.steps[name])))
-    elif own and _repaired(record, wrong, partial(alter, own, factor=rate / own)) is not None:
-        facts.append(Claim.OR_GRADIENT(factor=rate / own))
+    elif own:
+        facts.append(Claim.OR_FACTOR(factor=rate / own))
     yield _Guess(partial(alter, rate), facts)
 
 

@@ -208,7 +208,8 @@ def cut_otherwise(search: Search) -> Finding | None:
     for layout, misread in islice(_misreadings(search), MOST_RUNS // 2):
         outputs = _outputs(search, {subject: each.full() for subject, each in misread.items()})
         fact = Claim.MISREAD(name=next(iter(misread)).of, layout=layout)
-        if found := search.predicted(outputs, Cause.PERMUTED, fact, Claim.CUT_FUSED()):
+        advice = [Claim.CUT_FUSED()] * ("Packed" in layout and next(iter(misread)).kind == "weight")
+        if found := search.predicted(outputs, Cause.PERMUTED, fact, *advice):
             return found
     return None
 

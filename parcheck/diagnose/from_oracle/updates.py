@@ -128,7 +128,11 @@ def clipped_otherwise(search: Search) -> Finding | None:
     right = updates.clipping(_true_norm(gradients, 0))
     own = {w: updates.clipping(_norm([gradients[w.subject.of].full()])) for w in wrongs}
     predictions = {wrong.subject: wrong.truth * own[wrong] / right for wrong in wrongs}
-    return search.predicted(predictions, Cause.CLIPPING, Claim.EACH_CLIPPED())
+    if found := search.predicted(predictions, Cause.CLIPPING, Claim.EACH_CLIPPED()):
+        return found
+    raised = updates.clip / _true_norm(gradients, 0) / right
+    predictions = {wrong.subject: wrong.truth * raised for wrong in wrongs}
+    return search.predicted(predictions, Cause.CLIPPING, Claim.SCALED_UP())
 
 
 def on_shards(search: Search) -> Finding | None:

@@ -21,17 +21,32 @@ from parcheck.judge.case import Case, dtype_name
 
 _GONE = 0.05  # of a 16-bit limit: what float32 may leave of an error that was only rounding
 _FLOAT32 = 1e-5  # a generous relative noise, as no float32 oracle has been run
+_FUTILE = {Claim.RERUN_FAILED, Claim.RERUN_DIFFERS}  # no rerun on stand-ins follows these
 _MOST_RERUNS = 6  # for one hypothesis
 
 
 def rerun(search: Search, **changes: Any) -> Rerun | None:
     names = [wrong.subject.name for wrong in search.failures if wrong.kind in PASS]
+    is_futile = search.setbacks.keys() & _FUTILE
+    if search.reruns is None or search.reruns.only_in_place or is_futile or not search.has_time():
+        return None
+    again = search.reruns.ask(Change(names, **changes))
+    if again is None and not changes.keys() - {"spots", "backward", "record"}:
+        search.setbacks[Claim.RERUN_FAILED] = None  # with nothing changed, so it would fail again
+    return again
+
+
+def in_place(search: Search, record: str) -> Rerun | None:
+    """The last resort, where stand-ins cannot be used or leave out a hook or the micro-batches."""
     if search.reruns is None or not search.has_time():
         return None
-    again = search.reruns(Change(names, **changes))
-    if again is None and not changes.keys() - {"spots", "backward", "record"}:
-        search.reruns = None  # with nothing changed, so it would only fail again
-        search.setbacks[Claim.RERUN_FAILED] = None
+    again = search.reruns.ask(
+        Change([record] * (search.wrong.kind in PASS), record=record, in_place=True)
+    )
+    if again is None or not _is_same(again, search.wrong):
+        return None
+    for setback in _FUTILE:
+        search.setbacks.pop(setback, None)
     return again
 
 
@@ -42,16 +57,22 @@ def used(again: Rerun, wrong: WrongTensor) -> float:
 
 def control(search: Search, **changes: Any) -> Rerun | None:
     """A rerun that only looks. It counts if the same wrong values come back."""
-    again, wrong = rerun(search, **changes), search.wrong
-    if again is None or wrong.subject not in again.results:
+    again = rerun(search, **changes)
+    if again is None or _is_same(again, search.wrong):
         return again
+    search.setbacks[Claim.RERUN_DIFFERS] = None
+    return None
+
+
+def _is_same(again: Rerun, wrong: WrongTensor) -> bool:
+    if wrong.subject not in again.results:
+        return True
     case = Case.judged(again.results[wrong.subject], wrong.given.baseline)
     if not math.isfinite(wrong.given.measure.error + case.measure.error):
-        return None if case.measure.passes else again
-    if case.actual is None or not wrong.fits(wrong.minus(case.sharded.full(wrong.case.members))):
-        search.reruns, search.setbacks[Claim.RERUN_DIFFERS] = None, None
-        return None
-    return again
+        return not case.measure.passes
+    return case.actual is not None and wrong.fits(
+        wrong.minus(case.sharded.full(wrong.case.members))
+    )
 
 
 def _wide(search: Search) -> Rerun | None:

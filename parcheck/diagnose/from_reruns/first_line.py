@@ -10,16 +10,17 @@ import linecache
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from parcheck.diagnose.claims import Claim
 from parcheck.diagnose.findings import Onset
-from parcheck.diagnose.from_reruns import experiments
+from parcheck.diagnose.from_reruns import experiments, source
 from parcheck.diagnose.from_reruns.operations import (
     MOST_ELEMENTS,
     RESULT,
@@ -28,21 +29,20 @@ from parcheck.diagnose.from_reruns.operations import (
     OperationTracer,
     under_test,
 )
-from parcheck.diagnose.search import Search
-from parcheck.diagnose.wrong_tensor import axis_sets
+from parcheck.diagnose.search import Search, best_effort
+from parcheck.diagnose.wrong_tensor import PASS, axis_sets
 from parcheck.layouts import Grid
 from parcheck.observation import LOSS
 from parcheck.oracle.matching import Sought, covered, locate, paste, rows_of
-from parcheck.watch.recording.sites import short
 
 _FLOAT32_NOISE = 1e-6  # relative, where no float32 oracle has been run to measure it
 _LOOSEST = 100  # times the noise: a fault may start out far smaller than it ends
 _LEAST_FILL = -1e4  # what masks fill with, at least; it would hide every other element's error
-_MOST_RANGES = 6  # in a message; the first are the likeliest
 _REDUCTIONS = (torch.sum, torch.mean, torch.amax, torch.amin)
 # These allocate or copy, so their lines would seldom be the ones to mend.
 _PLUMBING = re.compile(
     r"(new_)?(empty|zero|one|full)s?(_like)?|_to_copy|clone|copy|lift_fresh.*|scalar_tensor"
+    r"|send|recv"
 )
 
 
@@ -54,24 +54,31 @@ def onset(search: Search) -> Onset | None:
     record, wide = wrong.subject.name, None
     if (
         experiments.narrow_dtype(wrong)
-        and wrong.kind != "buffer"
+        and wrong.kind in PASS
         and search.recall(experiments.control)
     ):
         wide = experiments.rerun(search, wide=True, record=record)
         wide = None if not wide or experiments.used(wide, wrong) <= 1 else wide
-    again = wide or experiments.control(search, record=record)
+    again = (
+        wide or experiments.control(search, record=record) or experiments.in_place(search, record)
+    )
     if not again or not all(RESULT in each.operations for each in again.recordings):
         return None
     with OperationTracer() as recorder:
         finished = under_test(lambda: search.oracle_on({}, {}))
-    results = [finished.outputs, finished.gradients, finished.input_gradients, finished.buffers]
+    results = [finished.outputs, finished.gradients, finished.input_gradients]
+    results += [finished.buffers, finished.caches]
     noise = _FLOAT32_NOISE if wide else wrong.baseline.noise / (wrong.baseline.size or math.inf)
     # Halfway from the noise to the error, in orders of magnitude.
     tolerance = min(_LOOSEST * noise, math.sqrt(noise * wrong.relative_error))  # NaN never wins
     loss = search.seen.results.get(LOSS)
     values = _OracleValues(recorder.finish(results), wrong.grid, tolerance)
     walk = _Walk(again.recordings, values, loss.placements[0].weight if loss else 1.0)
-    return walk.onset() if values.by_size else None
+    return (
+        walk.onset(wrong.kind == "gradient", not search.from_values(wrong).proven)
+        if values.by_size
+        else None
+    )
 
 
 def _comparable(tensor: Tensor) -> Tensor:
@@ -185,44 +192,49 @@ class _Walk:
     def _times(self) -> dict[str, float]:
         return {key: at for each in self._recordings for at, key in enumerate(each.operations)}
 
-    def onset(self) -> Onset | None:
+    def onset(self, is_gradient: bool, may_stop_short: bool) -> Onset | None:
         passed, right = self._back_from({RESULT}, self._is_known)
-        suspects = sorted(
-            (k for k in passed if self._operations[k].lines), key=self._times.__getitem__
-        )
-        if not suspects:
-            return None
         # What has also gone into a right value, as a mask into an earlier layer, is less suspect.
         cleared = self._back_from(right, lambda *_: False)[0]
+        named = suspects = self._in_order(passed)
+        if may_stop_short and not suspects and all(self._operations[k].is_view for k in passed):
+            named = self._in_order(cleared)[-1:]
+        if not named:
+            return None
 
         def innocence(key: str) -> tuple[bool, bool]:
             operation = self._operations[key]
             return operation.is_view or bool(_PLUMBING.fullmatch(operation.name)), key in cleared
 
-        first = self._operations[min(suspects, key=innocence)]
-        line, later = first.lines[0], [each for k in suspects for each in self._operations[k].lines]
+        first = self._operations[min(named, key=innocence)]
+        lines, line = [*first.lines, *self._lines(named)], first.lines[0]
+        spans = source.around(
+            [each for each in lines if not each.is_kernel] or lines,
+            self._lines(right),
+            self._lines(self._operations),
+            is_gradient or not suspects,
+        )
         code = linecache.getline(line.file, line.number).strip()
         claim = Claim.STOPS_IN_BACKWARD if first.is_backward else Claim.STOPS_MATCHING
-        ranges = Claim.LINES_AFTER(ranges=self._ranges([*first.lines, *later], right))
+        claim = claim if suspects else Claim.STOPS_SHORT
+        ranges = Claim.LINES_AFTER(ranges=source.listed(spans))
         return Onset(
             [claim(site=line.site, operation=first.name, code=code), ranges], line=line.site
         )
 
-    def _ranges(self, lines: list[Line], right: set[str]) -> list[str]:
-        """For each function, from after its last right operation: offsets are worked out there."""
-        numbers = defaultdict(list)
-        for line in [each for each in lines if not each.is_kernel] or lines:
-            numbers[line.file, line.function].append(line.number)
-        found = []
-        for (file, function), own in numbers.items():
-            before = [
-                line.number
-                for key in right
-                for line in self._operations[key].lines
-                if (line.file, line.function) == (file, function) and line.number < min(own)
-            ]
-            start = min(max([function, *before]) + 1, *own)
-            found.append(f"{short(file)}:{start}" + f"-{max(own)}" * (max(own) > start))
-        return found[:_MOST_RANGES] + [f"{len(found) - _MOST_RANGES} more functions"] * (
-            len(found) > _MOST_RANGES
-        )
+    def _in_order(self, keys: set[str]) -> list[str]:
+        return sorted((k for k in keys if self._operations[k].lines), key=self._times.__getitem__)
+
+    def _lines(self, keys: Iterable[str]) -> list[Line]:
+        """Of every rank, since they may take different branches."""
+        held = (each.operations.get(key) for key in keys for each in self._recordings)
+        return list(dict.fromkeys(line for each in held if each for line in each.lines))
+
+
+def of_step(functions: Sequence[Any], claim: Claim) -> Onset:
+    """A step is not taken again, so all that is known is which of the user's functions took it."""
+    with best_effort():
+        if spans := source.of_functions(functions):
+            line = Line(spans[0].file, spans[0].first, spans[0].first)
+            return Onset([claim(ranges=source.listed(spans))], line=line.site)
+    return Onset([])

@@ -156,7 +156,7 @@ class _Walk:
         else:  # it happened in the code between two modules
             caller = self.oracle.caller(culprit.spot)
             facts = [(Claim.REACHES_FIRST if self.backward else Claim.INPUT_FIRST)(module=module)]
-            facts.append(Claim.OWN_CODE(caller=caller or "the outermost module"))
+            facts.append(Claim.OWN_CODE(caller=caller) if caller else Claim.OUTER_CODE())
             if caller and not self.backward:
                 facts = [Claim.BEFORE_CALL(caller=caller, module=module)]
             module = caller or module
@@ -168,7 +168,10 @@ class _Walk:
         for each in self.passed[-_NEARBY // 2 :]:
             if each.truth is not None and each.spot.side == self.taken:
                 known[f"the {what} of {each.spot.module}"] = each.truth
-        wrongs = [WrongTensor(case, Clues(known=known)) for case in culprit.cases[:_READINGS]]
+        wrongs = [
+            WrongTensor(case, Clues(known=known, cut_lengths=self.search.wrong.clues.cut_lengths))
+            for case in culprit.cases[:_READINGS]
+        ]
         # Terms with a bias in each are also replicas that lack a sum. Did they stay apart?
         apart = len(self.search.wrong.case.versions) > 1
 

@@ -88,11 +88,13 @@ class _Storage:
 class OperationTracer(torch_private.DispatchMode):
     """Copies a tensor only when it is about to be overwritten, so async results are seen complete.
 
-    A pass that is too large leaves an empty recording.
+    With `copies` it copies each as it is read, for memory that is freed or refilled unseen. A pass
+    that is too large leaves an empty recording.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, copies: bool = False) -> None:
         super().__init__()
+        self._copies = copies
         self.recording, self._room = OperationTrace(), MOST_ELEMENTS
         self._storages: dict[int, _Storage] = defaultdict(_Storage)
         self._alive: list[Tensor] = []  # so that no address is used twice
@@ -127,7 +129,7 @@ class OperationTracer(torch_private.DispatchMode):
         return result
 
     def finish(self, results: Iterable[Any]) -> OperationTrace:
-        if self._room >= 0:
+        if self._room >= 0 and RESULT not in self.recording.operations:
             reads = list(map(self._read, _plain(list(results))))
             self.recording.operations[RESULT] = TracedOperation(RESULT, [], reads, True, True)
         return self.recording
@@ -139,7 +141,9 @@ class OperationTracer(torch_private.DispatchMode):
         storage, geometry = self._storage(tensor), _geometry(tensor)
         if geometry not in storage.read:
             storage.read[geometry] = len(self.recording.tensors)
-            self.recording.tensors.append(tensor.detach())
+            self.recording.tensors.append(
+                tensor.detach().clone() if self._copies else tensor.detach()
+            )
             self._alive.append(tensor)
             self._room -= tensor.numel()
         return storage.read[geometry], storage.views.get(geometry, storage.writer)
@@ -170,6 +174,7 @@ def _plain(values: list[Any]) -> list[Tensor]:
         and each.layout == torch.strided
         and not (each.is_meta or each.is_complex())
         and each.numel()
+        and each.untyped_storage().nbytes()  # FSDP frees it under its tensors
     ]
 
 
@@ -187,6 +192,8 @@ def _lines(frame: FrameType | None) -> list[Line]:
     found: list[Line] = []
     while frame is not None and frame.f_code is not under_test.__code__:
         code = frame.f_code
+        if code is torch.autograd.backward.__code__:  # the line that calls it tells nothing
+            break
         if sites.owner_of(code.co_filename) in (sites.Owner.USER, sites.Owner.LIBRARY):
             found.append(Line(code.co_filename, frame.f_lineno, code.co_firstlineno))
         frame = frame.f_back

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.autograd.function import BackwardCFunction
 
@@ -25,6 +25,7 @@ class Change:
     record: str = ""  # bring back every operation that led to the result of this name
     sum_before: str = ""  # sum the gradients that reach this autograd function...
     sum_over: Sequence[str] = ()  # ...over these axes
+    in_place: bool = False  # on the real parameters, with their hooks and the real training loop
 
     @classmethod
     def decode(cls, data: dict[str, Any]) -> Change:
@@ -43,7 +44,9 @@ class Rerun:
     functions: list[list[str]]  # the autograd functions in its graph
 
 
-Reruns = Callable[[Change], Rerun | None]  # None if a rank raised, or the ranks fell out of step
+class Reruns(NamedTuple):
+    ask: Callable[[Change], Rerun | None]  # None if a rank raised, or the ranks fell out of step
+    only_in_place: bool  # an engine owns the parameters, so they can have no stand-ins
 
 
 def function_name(node: Any) -> str:

@@ -71,16 +71,31 @@ def _regathered(wrong: WrongTensor) -> Reorderings:
             yield torch.cat(blocks[::-1], dim), reverse, []
 
 
-def _rows_moved(wrong: WrongTensor) -> Reorderings:
+def mistaken_rows(wrong: WrongTensor) -> Finding | None:
+    """Weights cut at the wrong offsets. No line can be traced for them, so this must say more."""
+    for dim, distances in _row_distances(wrong) if wrong.kind in ("weight", "resumed") else ():
+        sources = distances.argmin(1)
+        if wrong.explains(wrong.minus(wrong.truth.index_select(dim, sources))):
+            return Finding(Cause.PERMUTED, [Claim.ROWS_MISTAKEN(dim=dim, rows=sources.tolist())])
+    return None
+
+
+def _row_distances(wrong: WrongTensor) -> Iterator[tuple[int, Tensor]]:
+    """For each dimension, from each of its rows to each of the oracle's."""
     values, full = wrong.actual, wrong.truth
     for dim, length in enumerate(full.shape):
         are_telling = full.numel() >= LEAST_FOR_FIT * length or _is_sharp(wrong)
-        if not 1 < length <= _MOST_ROWS or not are_telling:
-            continue
-        ours, theirs = (t.movedim(dim, 0).reshape(length, -1) for t in (values, full))
-        step = math.ceil(ours.size(1) * length**2 / _MOST_WORK)
-        mode = "donot_use_mm_for_euclid_dist"  # the other loses half the digits
-        sources = _paired(torch.cdist(ours[:, ::step], theirs[:, ::step], compute_mode=mode))
+        if 1 < length <= _MOST_ROWS and are_telling:
+            ours, theirs = (t.movedim(dim, 0).reshape(length, -1) for t in (values, full))
+            step = math.ceil(ours.size(1) * length**2 / _MOST_WORK)
+            mode = "donot_use_mm_for_euclid_dist"  # the other loses half the digits
+            yield dim, torch.cdist(ours[:, ::step], theirs[:, ::step], compute_mode=mode)
+
+
+def _rows_moved(wrong: WrongTensor) -> Reorderings:
+    values, full = wrong.actual, wrong.truth
+    for dim, distances in _row_distances(wrong):
+        sources, length = _paired(distances), len(distances)
         repaired = values.index_select(dim, torch.tensor(sources, device=full.device).argsort())
         if sources == list(range(length))[::-1] and length > 2:
             yield repaired, Claim.REVERSED(dim=dim), []

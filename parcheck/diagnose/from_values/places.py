@@ -49,7 +49,7 @@ def confined(wrong: WrongTensor) -> Finding | None:
         )
         if rows is None:
             ranks = Claim.SOME_RANKS(wrong=members, right={*wrong.case.members} - {*members})
-            return Finding(Cause.SOME_RANKS, [ranks, Claim.BY_RANK()], proven=False)
+            return Finding(Cause.SOME_RANKS, [ranks], proven=False)
     if rows is None:
         return None
     claim = Claim.SOME_ROWS if len(rows.wrong) > 1 else Claim.ONE_ROW
@@ -126,18 +126,18 @@ def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
         if length > count and rows.wrong == list(range(length // count * count, length)):
             return [Claim.REMAINDER(length=length, count=count)]
     own = edges_of(owners, rows.dim, everywhere=False)
-    # A gathered result has no shards of its own, but it was made of some.
+    # A gathered result has no shards of its own, but it may have been made of some.
     gathered = [list(range(0, length, -(-length // count)))[1:] for count in counts]
     spans, ends = stretches(rows.wrong), [0, length]
-    cuts = [own] if own else gathered
+    was_cut = wrong.clues.cut_lengths is None or length in wrong.clues.cut_lengths
+    cuts = [own] if own else gathered * was_cut
     # The tensor's own ends are boundaries too: the first rank's halo is padding.
-    for edges in [*cuts, ends, *([0, *each, length] for each in cuts)]:
+    for edges in [*cuts, ends, *([0, *each, length] for each in cuts)] if cuts else ():
         reach = min(_HALO, max(1, _NEAR_EDGE * length / (len(cuts[0] if cuts else ()) + 1)))
         touching = all(any(a <= e <= b + 1 for e in edges) for a, b in spans)
         if touching and all(any(abs(row + 0.5 - e) < reach for e in edges) for row in rows.wrong):
             return [Claim.AT_ENDS() if edges is ends else Claim.AT_EDGES(edges=edges)]
-    touches = any(a <= e <= b + 1 for a, b in spans for edges in (ends, *cuts) for e in edges)
-    return [] if touches else [Claim.OFF_EDGES()]
+    return []
 
 
 def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:

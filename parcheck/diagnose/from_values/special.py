@@ -111,7 +111,9 @@ def short_mantissas(wrong: WrongTensor) -> Finding | None:
     if not any(_end_early(torch.cat(held) * n) for n in {1, terms, *wrong.grid.sizes}):
         return None
     fact = Claim.SHORT_MANTISSAS(dtype=dtype_name(sharded.dtype), error=error)
-    return Finding(Cause.PRECISION, [fact], proven=False)  # a rerun can show the cast, or its lack
+    advice = [Claim.MEANT_NARROW()] * (wrong.kind not in ("weight", "resumed"))
+    # A rerun can show the cast, or its lack.
+    return Finding(Cause.PRECISION, [fact, *advice], proven=False)
 
 
 def _end_early(values: Tensor) -> bool:

@@ -1,0 +1,161 @@
+"""From the lines of suspect operations to ranges of source that a reader can go through.
+
+An offset, a scale or a flag is worked out in plain Python, which no trace of tensors shows. So the
+ranges also take in the lines that set what the suspect lines read.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import linecache
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from parcheck.diagnose.from_reruns.operations import Line
+from parcheck.watch.recording import sites
+
+_MOST_RANGES = 8  # in a message; the first are the likeliest
+_FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+_SCOPES = (*_FUNCTIONS, ast.ClassDef)
+_ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
+
+
+class Span(NamedTuple):
+    file: str
+    first: int
+    last: int
+
+
+def listed(spans: Iterable[Span]) -> list[str]:
+    """Those that touch are joined, in the place of the earlier."""
+    joined: list[Span] = []
+    for file, first, last in spans:
+        near = [s for s in joined if s.file == file and first - 1 <= s.last and s.first <= last + 1]
+        at = joined.index(near[0]) if near else len(joined)
+        joined = [each for each in joined if each not in near]
+        ends = [first, last, *(end for each in near for end in each[1:])]
+        joined.insert(at, Span(file, min(ends), max(ends)))
+    words = [f"{sites.short(file)}:{a}" + f"-{b}" * (b > a) for file, a, b in joined]
+    more = len(words) - _MOST_RANGES
+    return words[:_MOST_RANGES] + [f"{more} more places"] * (more > 0)
+
+
+def around(
+    suspects: Sequence[Line], right: Collection[Line], traced: Collection[Line], goes_on: bool
+) -> list[Span]:
+    """In each function, from the line of its last `right` value to its last suspect line.
+
+    That first line counts, since a value may be the oracle's and yet not the one that is needed. A
+    range `goes_on` to the next right value where later lines matter, as they do to a gradient.
+    """
+    numbers = defaultdict(list)
+    for line in suspects:
+        numbers[line.file, line.function].append(line.number)
+    sources = {file: _Source(file, traced) for file, _ in numbers}
+    spans, settings = [], []
+    for (file, function), own in numbers.items():
+        source, first, last = sources[file], min(own), max(own)
+        known = [each.number for each in right if (each.file, each.function) == (file, function)]
+        first = max((n for n in known if n < first), default=min(function + 1, first))
+        if goes_on:
+            last = min((n for n in known if n > last), default=source.end_of(function, last))
+        spans.append(span := source.widened(function, first, last))
+        settings += source.settings(span, goes_on)
+    return spans + settings
+
+
+class _Source:
+    def __init__(self, file: str, traced: Collection[Line]):
+        self._file, self._traced = file, {line.number for line in traced if line.file == file}
+        tree = ast.parse("".join(linecache.getlines(file)))
+        self._nodes: list[Any] = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
+
+    def _holding(self, number: int, kinds: Any) -> list[Any]:
+        """The outermost first."""
+        nodes = (node for node in self._nodes if isinstance(node, kinds))
+        return [node for node in nodes if node.lineno <= number <= node.end_lineno]
+
+    def end_of(self, function: int, number: int) -> int:
+        inside = [each for each in self._holding(number, _FUNCTIONS) if each.lineno >= function]
+        return int(inside[0].end_lineno) if inside else number
+
+    def widened(self, function: int, first: int, last: int) -> Span:
+        """To whole statements, and to the end of a loop, whose last lines prepare its next turn."""
+        simple = (*_ASSIGNMENTS, ast.Expr, ast.Return)
+        begun, going = (
+            self._holding(first, simple),
+            self._holding(last, (*simple, ast.For, ast.While)),
+        )
+        first = min([first, *(node.lineno for node in begun if node.lineno > function)])
+        last = max([last, *(node.end_lineno for node in going if node.lineno > function)])
+        return Span(self._file, first, last)
+
+    def settings(self, span: Span, with_backward: bool) -> list[Span]:
+        """The code outside the trace on which these lines depend, the nearest first."""
+        found = [span]
+        for _, first, last in found:  # it grows
+            nodes = [node for node in self._nodes if first <= node.lineno <= last]
+            called = [node.func for node in nodes if isinstance(node, ast.Call)]
+            read = _names(set(nodes) - set(called), ast.Load)
+            setters = [n for n in self._assignments(first) if read & _names(ast.walk(n), ast.Store)]
+            for node in [*setters, *self._definitions(_names(called, ast.Load), with_backward)]:
+                setting = Span(self._file, node.lineno, node.end_lineno)
+                is_new = setting not in found and not span.first <= node.lineno <= span.last
+                if is_new and self._traced.isdisjoint(range(setting.first, setting.last + 1)):
+                    found.append(setting)
+        return found[1:]
+
+    def _definitions(self, called: set[str], with_backward: bool) -> Iterator[Any]:
+        """Of these functions. A backward that hands its gradient on leaves no trace either."""
+        for node in (node for node in self._nodes if isinstance(node, ast.FunctionDef)):
+            names = {node.name, f"self.{node.name}"}
+            if with_backward and node.name == "backward":
+                names = {f"{each.name}.apply" for each in self._holding(node.lineno, ast.ClassDef)}
+            if names & called:
+                yield node
+
+    def _assignments(self, number: int) -> Iterator[Any]:
+        """Of variables in the functions around this line, and of attributes in its class."""
+        for scope in reversed(self._holding(number, _SCOPES)):
+            for node in (node for node in ast.walk(scope) if isinstance(node, _ASSIGNMENTS)):
+                if isinstance(scope, ast.ClassDef):
+                    yield from [node] * any(
+                        "." in name for name in _names(ast.walk(node), ast.Store)
+                    )
+                elif self._holding(node.lineno, (ast.FunctionDef, ast.ClassDef))[-1:] == [scope]:
+                    yield node
+
+
+def _names(nodes: Iterable[ast.AST], use: type) -> set[str]:
+    named = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
+    return {ast.unparse(node) for node in named if isinstance(node.ctx, use)}
+
+
+def of_functions(functions: Iterable[Any]) -> list[Span]:
+    """The user's own among these, and the methods and functions that they call by name."""
+    found: list[Span] = []
+    pending = list(functions)
+    for each in pending:  # it grows
+        each = each.func if isinstance(each, partial) else each
+        owner = each if isinstance(each, type) else getattr(each, "__self__", None)
+        function = inspect.unwrap(
+            vars(each).get("__init__", id) if isinstance(each, type) else each
+        )
+        code = getattr(function, "__code__", None)
+        if code is None or sites.owner_of(code.co_filename) is not sites.Owner.USER:
+            continue
+        if not linecache.getlines(code.co_filename):  # as for a dataclass's own __init__
+            continue
+        lines, first = inspect.getsourcelines(code)
+        if (span := Span(code.co_filename, first, first + len(lines) - 1)) not in found:
+            found.append(span)
+            scope = inspect.getclosurevars(getattr(function, "__func__", function))
+            pending += filter(
+                inspect.isfunction, [*scope.nonlocals.values(), *scope.globals.values()]
+            )
+            methods = (inspect.getattr_static(owner, name, None) for name in code.co_names)
+            pending += [method.__get__(owner) for method in methods if inspect.isfunction(method)]
+    return found
