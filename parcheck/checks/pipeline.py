@@ -62,6 +62,7 @@ class Check:
         self._began = time.monotonic()
         self.followed, self.replaying = FollowedState(), Replaying()
         self.outcomes: list[Outcome] = []
+        self.stepping: list[Any] = []  # what a wrong update's message may point to
         self._history: list[Observation] = []
         self._probed: Any = None
 
@@ -136,7 +137,7 @@ class Check:
         self, outcomes: Sequence[Outcome], context: FailedRun | None, server: RerunServer
     ) -> Mismatch:
         """The verdict is with the controller before anything is run again to find its cause."""
-        diagnosis = cache(lambda: Diagnosis(outcomes, context))
+        diagnosis = cache(lambda: Diagnosis(outcomes, context, self.stepping))
         seconds = _SEARCH_SECONDS + _SEARCH_TIMES * (time.monotonic() - self._began)
 
         def worded() -> list[Any]:

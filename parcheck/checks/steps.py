@@ -102,15 +102,25 @@ class Loop:
         )
 
     def server(self, batch: LocalInputs, step: Observation) -> RerunServer:
-        """A rerun takes the step's batch as one micro-batch, and has no optimizer."""
+        """A rerun has no optimizer. On stand-ins, it takes the batch as one micro-batch."""
         trainer, shards_of = self._trainer, partial(self._loss, batch)
-        draws_otherwise = self._accumulate > 1 and self._replaying.drew
-        if not isinstance(trainer, ModuleTrainer) or draws_otherwise:
+        if self._accumulate > 1 and self._replaying.drew:
             return RerunServer(None)
-        module, loss, after_backward = trainer.module, trainer.loss, trainer.after_backward
-        run = Pass(self._group, module, loss, batch, self._weights, shards_of, after_backward)
+
+        def loop() -> list[LocalShard]:
+            with self._replaying.as_before():
+                loss = shards_of(trainer.backward(_split(batch.pieces()[0][0], self._accumulate)))
+            return loss + self._weights.gradients(self._weights.rename(trainer.grads()), self._own)
+
+        run = Pass(self._group, trainer, None, batch, self._weights, shards_of, None)
         run.upstream, run.as_before = {(): _ONE}, self._replaying.as_before
-        return RerunServer(run, step.before, shards_of(None)[0].placement.weight)
+        weight = shards_of(None)[0].placement.weight
+        if not isinstance(trainer, ModuleTrainer):
+            used = {Subject("computing", s.of): each for s, each in step.computing.items()}
+            return RerunServer(run, step.before | used, weight, loop, trainer)
+        run.parallel, run.call = trainer.module, trainer.loss
+        run.after_backward = trainer.after_backward
+        return RerunServer(run, step.before, weight, loop)
 
     def arrival(self) -> Arrival:
         """On the root, the state that the optimizer has from earlier steps, if any."""

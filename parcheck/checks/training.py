@@ -145,6 +145,9 @@ def check_training(
     this.group.on_root(lambda: _require_scalar(this.probe(single, first, loop.current, True)))
     this.replaying.begin(this.group)
     updates = Updates(single, optimizer, clip, scheduler, loop.arrival())
+    steppers = [trainer, getattr(trainer, "optimizer", None)]
+    this.stepping = [*(getattr(each, "step", None) for each in steppers), parallel_clip]
+    this.stepping += [parallel_optimizer, parallel_scheduler, *map(type, steppers)]
 
     def train(loop: Loop, batches: Iterable[LocalInputs]) -> list[StepInfo]:
         __tracebackhide__ = True
@@ -168,6 +171,7 @@ def check_training(
 
     infos = train(loop, inputs[: len(inputs) // 2] if resume else inputs)
     if resume is not None:
+        this.stepping.insert(0, resume)
         rates: list[list[float]] = []
         restored, first_later = rates, len(this.outcomes)
         if isinstance(trainer, ModuleTrainer):
