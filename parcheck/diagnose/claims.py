@@ -191,6 +191,8 @@ class Claim(Enum):
         the parallel side write to a copy?"""
     OTHER_BUFFERS = """The ranks began with other values than the oracle in {names:commas}, and with
         theirs the oracle gives this result. Is a buffer cast, or not filled after `to_empty`?"""
+    BUFFERS_DIFFER = """Some rank began with other values than the oracle in {names:commas}. That
+        was not tested as the cause."""
     ANOTHER_WEIGHT = "It has the values of the oracle's {name}. Check the names and layer offsets."
     MOVED_TIMES = "Its change in this pass is {factor:times} the oracle's."
     LOCAL_BATCH = """It is what the oracle's becomes on {whose} shard of the batch alone.

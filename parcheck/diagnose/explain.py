@@ -13,6 +13,7 @@ from torch import Tensor
 from parcheck.diagnose import evidence, wording
 from parcheck.diagnose.claims import Claim, Fact
 from parcheck.diagnose.findings import Cause, Finding, Onset
+from parcheck.diagnose.from_oracle import loop
 from parcheck.diagnose.from_reruns import first_line, first_module
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.hypotheses import diagnose
@@ -68,6 +69,7 @@ class Diagnosis:
         self._wrongs: dict[str, WrongTensor] = {}
         self._findings: dict[str, Finding] = {}
         self._module = self._line = Onset([])
+        self._buffers: list[Fact] = []
         self._setbacks: list[Fact] = []
         self._stepping = stepping
         searched = 0
@@ -120,6 +122,7 @@ class Diagnosis:
             self._line = Onset([], line=found.line)
         if (found.cause in _SYMPTOMS or not found.proven) and wrong.kind in _TRACED:
             self._line = self._traced(search, found)
+            self._buffers = search.recall(loop.differing_buffers) or []
         self._setbacks = [claim() for claim in search.setbacks]
         self._record()
 
@@ -160,7 +163,8 @@ class Diagnosis:
         return self._line.line
 
     def message(self, setting: str, rerun: str) -> str:
-        notes = {"module": self._module.facts, "line": self._line.facts, "search": self._setbacks}
+        notes = {"module": self._module.facts, "line": self._line.facts}
+        notes |= {"buffers": self._buffers, "search": self._setbacks}
         return wording.message(self.leading, self._records, setting, rerun, notes)
 
     def _clues(self, subject: Subject) -> Clues:

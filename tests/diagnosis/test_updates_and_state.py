@@ -253,6 +253,14 @@ def test_a_constant_buffer_that_differs(ctx):
     assert_said("wrong-buffer", "in 1.running_var", check, parallel, oracle, ctx.randn(12, 8))
 
 
+def test_a_buffer_that_was_never_filled_is_pointed_out(ctx):
+    oracle = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).to(ctx.device).eval()
+    (parallel := copy.deepcopy(oracle))[1].running_var.fill_(-1 - ctx.rank)
+    with pytest.raises(Mismatch, match=r"buffers +some rank .* in 1.running_var\. ") as caught:
+        check(parallel, oracle, ctx.randn(12, 8))
+    assert caught.value.cause == "non-finite"
+
+
 def test_a_weight_under_another_layers_name(ctx):
     oracle = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)).to(ctx.device)
     parallel = nn.Sequential(*(copy.deepcopy(oracle[0]) for _ in oracle))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice
 
 import torch
 
-from parcheck.diagnose.claims import Claim
+from parcheck.diagnose.claims import Claim, Fact
 from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_oracle.shards import MOST_RUNS, by_microbatch
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
@@ -37,20 +38,42 @@ def stale_weights(search: Search) -> Finding | None:
     return None
 
 
-def other_buffers(search: Search) -> Finding | None:
-    """A buffer that no pass changes is never compared, so only its effect shows."""
-    oracle, theirs = search.context.oracle, dict[str, torch.Tensor]()
+def _unlike_oracles(search: Search) -> dict[str, dict[int, torch.Tensor]]:
+    """By buffer and member, those that began with the oracle's shape and other values."""
+    oracle, found = search.context.oracle, dict[str, dict[int, torch.Tensor]]()
     for name, own in (state.buffers(oracle.target) | dict(oracle.buffers)).items():
         held = search.seen.before.get(Subject("buffer", name))
-        piece = held.pieces[0] if held and len(set(map(id, held.pieces))) == 1 else None
-        if own is not None and piece is not None and piece.shape == own.shape:
-            theirs |= {} if piece.to(own).equal(own) else {name: piece.to(own)}
+        for member, piece in enumerate(held.pieces if held else ()):
+            if own is None or piece is None or piece.shape != own.shape:
+                continue
+            if not piece.to(own).equal(own):
+                found.setdefault(name, {})[member] = piece.to(own)
+    return found
+
+
+def _few(names: Collection[str]) -> list[str]:
+    return [*names][:_NAMED] + ["more"] * (len(names) > _NAMED)
+
+
+def differing_buffers(search: Search) -> list[Fact]:
+    """No cause, since a rank may hold its own offset in one. But `to_empty` leaves them so."""
+    names = _unlike_oracles(search)
+    return [Claim.BUFFERS_DIFFER(names=_few(names))] if names else []
+
+
+def other_buffers(search: Search) -> Finding | None:
+    """A buffer that no pass changes is never compared, so only its effect shows."""
+    oracle = search.context.oracle
+    theirs = {
+        name: pieces[0]
+        for name, pieces in _unlike_oracles(search).items()
+        if len(pieces) == len(search.seen.grid) and all(map(pieces[0].equal, pieces.values()))
+    }
     if not theirs:
         return None
     changed = replace(oracle, buffers=dict(oracle.buffers) | theirs)
     results = results_of(run(changed, search.seen, True, {}, search.weights), search.seen)
-    names = [*theirs][:_NAMED] + ["more"] * (len(theirs) > _NAMED)
-    return search.predicted(results, Cause.WRONG_BUFFER, Claim.OTHER_BUFFERS(names=names))
+    return search.predicted(results, Cause.WRONG_BUFFER, Claim.OTHER_BUFFERS(names=_few(theirs)))
 
 
 def not_cleared(search: Search) -> Finding | None:
