@@ -45,15 +45,30 @@ def test_fault_of_dtensor(ctx, name, shape):
     check_operation(ctx, name, SHAPES[shape], [Shard(0)] * len(placements_of(name)[0]))
 
 
-@pytest.mark.parametrize(
-    ("architecture", "plan"),
-    [
-        ("gemma2", "fsdp"),
-        ("mixtral", "ep"),
-        pytest.param("apertus", "tp", marks=fault_of("transformers", "5.27")),
-    ],
-)
+@pytest.mark.parametrize(("architecture", "plan"), [("gemma2", "fsdp"), ("mixtral", "ep")])
 def test_architecture(ctx, tmp_path, architecture, plan):
     import tiny_models  # it skips the test where transformers is too old
 
     tiny_models.check_plan(ctx, tmp_path, tiny_models.tiny(architecture), plan)
+
+
+@fault_of("transformers", "5.27")
+@pytest.mark.parametrize(
+    ("architecture", "plan", "flipped"),
+    [
+        ("apertus", "tp", ""),
+        ("apertus1p5_text", "tp", ""),
+        ("glm4_moe", "tp", "use_qk_norm"),
+        ("phi", "tp", "qk_layernorm"),
+        ("hrm_text", "tp", ""),
+        ("bailing_hybrid", "fsdp", ""),
+        ("kimi_linear", "fsdp", ""),
+        ("olmo_hybrid", "fsdp", ""),
+        ("falcon_h1", "fsdp", ""),
+        ("doge", "fsdp", "is_moe"),
+    ],
+)
+def test_fault_of_transformers(ctx, tmp_path, architecture, plan, flipped):
+    import tiny_models
+
+    tiny_models.check_plan(ctx, tmp_path, tiny_models.tiny(architecture, [flipped]), plan)
