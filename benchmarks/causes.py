@@ -31,7 +31,9 @@ def place(cell):
     if is_marked(*cell.line.rsplit(":", 1)):
         return "the line"
     ranges = re.findall(r"(\S+\.py):(\d+)(?:-(\d+))?", cell.message.partition("through")[2])
-    return "in the range" if any(is_marked(*each) for each in ranges) else "not in the range"
+    if not any(is_marked(*each) for each in ranges):
+        return "not in the range"
+    return "in a listed function" if "steps are not traced" in cell.message else "in the range"
 
 
 def main(show_messages):
@@ -45,7 +47,7 @@ def main(show_messages):
         name = re.sub(r".*::test_|\[.*", "", cell.test)
         first = labels.get(name, {"cause": cell.cause, "label": "unlabelled"})
         label = first["label"] if first["cause"] == cell.cause else f"was {first['cause']}"
-        print(f"{name:<56}{cell.cause or cell.status:<20}{place(cell):<18}{label}")
+        print(f"{name:<56}{cell.cause or cell.status:<20}{place(cell):<22}{label}")
         if show_messages:
             print(cell.message.partition("\n  rerun")[0], end="\n\n")
     failed = [each.test for each in cells if "twin]" in each.test and each.status == "fail"]
