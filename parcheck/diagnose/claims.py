@@ -47,7 +47,8 @@ class Claim(Enum):
     BUT_BIAS = ", but for a bias, which every rank has in full"
     REPLICAS_APART = "Ranks that should hold the same values do not{which}."
     RIGHT_AND_WRONG = ": it is right on {right:ranks}, wrong on {wrong:ranks}"
-    SEED_ALIKE = "Seed the ranks alike or broadcast their weights, or pass load=True."
+    SEED_ALIKE = """Is it seeded, loaded or broadcast alike on every rank? If that is not under
+        test, pass load=True."""
     STEPPED_APART = """The gradients were right, so the ranks clipped, stepped or shared the new
         weights differently."""
     IDENTICAL_SHARDS = """{members:ranks} hold pieces with the same values, where the oracle's
@@ -63,8 +64,9 @@ class Claim(Enum):
     # Factors and offsets.
     TIMES = "It is {factor:times} the oracle's."
     MEANINGS = "Note that {meanings:and_}."
-    MAY_BE_TWO = """That may come from {axes:axes} having 2 ranks{also}, or from something else:
+    MAY_BE_TWO = """That may come from {axes:or_} having 2 ranks{also}, or from something else:
         another size would tell."""
+    AXES = "{axes:axes}"
     OR_MICROBATCHES = ", from the 2 micro-batches"
     TIMES_ANY = "It is {factor:times} the oracle's, which is no axis's size."
     TIMES_MICROBATCHES = """It is {factor:times} the oracle's, and there are {count} micro-batches.
@@ -121,9 +123,10 @@ class Claim(Enum):
 
     # Shards taken alone.
     SHARD_ALONE = "It is what the oracle gives on each rank's shard alone."
+    ONE_SHARD = """It is what the oracle gives on the shard of {members:ranks} alone, so the other
+        ranks' shards add nothing to it."""
     NO_CARRY = "So nothing of the other shards, or of its own place among them, reaches it."
-    SPANS_SHARDS = """Look for something that should span the shards and is taken on one, such as a
-        count, mean, norm, maximum, softmax or position."""
+    SPANS_SHARDS = "Look for what should span the shards, and is taken on one."
     MEAN_OF_MEANS = """It is the mean of the oracle's results on each shard{each} alone, not its
         result on the whole."""
     UNEQUAL = """The shards count unequally ({counts:commas} {what}): add up sums and counts over
@@ -251,8 +254,8 @@ class Claim(Enum):
         `{code}`."""
     STOPS_IN_BACKWARD = """In backward, the values first stop matching the oracle's at {site}
         ({operation}): `{code}`."""
-    STOPS_SHORT = """The oracle has these values too, on its way, so a step or a term may be
-        missing. They come from {site} ({operation}): `{code}`."""
+    STOPS_SHORT = """The oracle has these values too, on its way, whole or as the ranks' shares. So
+        a step or a term may be missing. They come from {site} ({operation}): `{code}`."""
     LEFT_BEHIND = """Earlier steps matched, so it may also be something that they left behind, on
         the way through {ranges:commas}."""
     STEP_CODE = """Steps are not traced. In your own code, setting one up and taking it runs through

@@ -236,3 +236,42 @@ def test_weights_that_are_cut_at_the_wrong_offsets(ctx):
     own.weight.data.copy_(oracle.weight[5 * ctx.rank :][:6])
     layouts = {"output_layouts": Shard(1), "param_layouts": Shard(0)}
     assert "rows 0:6, 5:11" in words_of(check, own, oracle, data(ctx, 4, 8), **layouts)
+
+
+def test_replicas_that_agree_on_one_ranks_shard(ctx):
+    def parallel(x):
+        return kernels.all_reduce(x.square().sum(0) * (ctx.rank == 0))
+
+    oracle, x = (lambda x: x.square().sum(0)), data(ctx, 8, 16)
+    words = words_of(check, parallel, oracle, x, input_layouts=Shard(0))
+    assert "on the shard of rank 0 alone" in words and "each rank's" not in words
+
+
+@pytest.mark.dist_test(mesh={"dp": 2, "cp": 2}, world=4)
+def test_a_factor_of_two_names_every_axis_of_that_size(ctx):
+    words = words_of(check, lambda x: x.sin() / 2, torch.sin, data(ctx, 8, 8))
+    assert '"dp" or "cp" having 2 ranks' in words
+
+
+def test_a_shard_of_one_row_has_no_boundary_to_blame(ctx):
+    def parallel(x):
+        return torch.stack([x[0].cos(), x[1].sin()])
+
+    layouts = {"input_layouts": Shard(1), "output_layouts": None}
+    words = words_of(
+        check, lambda x: parallel(kernels.gather(x, 1)), torch.sin, data(ctx, 2, 2, 16), **layouts
+    )
+    assert "some-rows" in words and "boundar" not in words
+
+
+def test_a_buffer_that_lacks_its_reduction_gets_lines(ctx):
+    class Calibrated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("largest", torch.zeros((), device=ctx.device))
+
+        def forward(self, x):
+            self.largest.copy_(x.abs().max())  # fault
+            return x.sin()
+
+    assert_held(words_of(check, Calibrated(), Calibrated(), data(ctx, 8, 8), **ROWS), most=3)

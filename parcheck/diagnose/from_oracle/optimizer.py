@@ -245,6 +245,7 @@ def _rate(search: Search, record: _Record, other: _Guess) -> Iterator[_Guess]:
         facts.append(Claim.SCHEDULE_AT(position=at[0], step=len(record.steps[name])))
     elif own:
         facts.append(Claim.OR_FACTOR(factor=rate / own))
+    facts += [Claim.OVER_RESUME()] * (search.seen.resumed and not other.facts)
     yield _Guess(partial(alter, rate), facts)
 
 

@@ -68,7 +68,18 @@ def shard_alone(search: Search) -> Finding | None:
         fit = all(pieces[m].shape == placements[m].shape for m in members)
         return fit and wrong.explains(wrong.minus(assemble(placements, pieces, members)))
 
+    def holds_own(member: int) -> bool:
+        piece, placement = wrong.sharded.pieces[member], placements[member]
+        if piece is None or piece.shape != alone[member].shape:
+            return piece is None
+        left = placement.take(wrong.truth) + (piece - alone[member].to(piece.device))
+        placement.put(repaired := wrong.truth.clone(), left)
+        return wrong.fits(repaired)
+
     if are_held(alone):
+        # Replicas that agree cannot each have the result of their own shard.
+        if not all(holds_own(m) for m in range(len(placements)) if m not in members):
+            return Finding(Cause.LOCAL_STATISTIC, [Claim.ONE_SHARD(members=members)])
         if where := wrong.recall(confined):
             return Finding(where.cause, [*where.facts, Claim.SHARD_ALONE(), Claim.NO_CARRY()])
         is_mean = placements[0].weight < 1

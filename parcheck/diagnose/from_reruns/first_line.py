@@ -74,11 +74,8 @@ def onset(search: Search) -> Onset | None:
     loss = search.seen.results.get(LOSS)
     values = _OracleValues(recorder.finish(results), wrong.grid, tolerance)
     walk = _Walk(again.recordings, values, loss.placements[0].weight if loss else 1.0)
-    return (
-        walk.onset(wrong.kind == "gradient", not search.from_values(wrong).proven)
-        if values.by_size
-        else None
-    )
+    may_stop_short = wrong.kind not in PASS or not search.from_values(wrong).proven
+    return walk.onset(wrong.kind == "gradient", may_stop_short) if values.by_size else None
 
 
 def _comparable(tensor: Tensor) -> Tensor:
@@ -91,6 +88,7 @@ class _OracleValues:
 
     def __init__(self, recording: OperationTrace, grid: Grid, tolerance: float):
         self._grid, self._tolerance = grid, tolerance
+        self.operations = {each.name for each in recording.operations.values()}
         self.by_size: dict[int, list[tuple[float, Tensor]]] = defaultdict(list)
         for tensor in recording.tensors:
             self.by_size[tensor.numel()].append((float(_comparable(tensor).norm()), tensor))
@@ -204,7 +202,10 @@ class _Walk:
 
         def innocence(key: str) -> tuple[bool, bool]:
             operation = self._operations[key]
-            return operation.is_view or bool(_PLUMBING.fullmatch(operation.name)), key in cleared
+            # An arange that the oracle has no use for cannot match, right or wrong.
+            is_aid = not operation.reads and operation.name not in self._values.operations
+            is_plumbing = operation.is_view or bool(_PLUMBING.fullmatch(operation.name))
+            return is_aid or is_plumbing, key in cleared
 
         first = self._operations[min(named, key=innocence)]
         lines, line = [*first.lines, *self._lines(named)], first.lines[0]

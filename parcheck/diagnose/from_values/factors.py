@@ -51,8 +51,7 @@ def named_factor(wrong: WrongTensor) -> Finding | None:
     ]
     if named:
         factor = min(named, key=lambda each: abs(fitted / each[0] - 1))[0]
-        first, *rest = [meaning for other, meaning in named if other == factor][:2]
-        meanings = [first, *(each for each in rest if each.claim is Claim.AXIS_SIZE)]
+        meanings = _meanings(named, factor)
         meanings += [Claim.MICROBATCHES()] * (count > 1 and factor in (count, 1 / count))
         facts = _with_meaning(Claim.TIMES(factor=factor), factor, meanings)
         facts += _advice(wrong, factor)
@@ -88,11 +87,18 @@ def _named_factors(grid: Grid, ratios: bool) -> Iterator[tuple[float, Fact]]:
         yield from ((each, Claim.AXIS_SQUARED(axes=axes)) for each in (size**2, 1 / size**2))
 
 
+def _meanings(named: Sequence[tuple[float, Fact]], factor: float) -> list[Fact]:
+    """The simplest, and every axis of that size: nothing tells them apart."""
+    first, *rest = [meaning for other, meaning in named if other == factor]
+    return [first, *(each for each in rest if each.claim is Claim.AXIS_SIZE)]
+
+
 def _with_meaning(times: Fact, factor: float, meanings: list[Fact]) -> list[Fact]:
     """A factor of 2 has too many other sources to be put down to an axis of that size."""
     if 2 in (factor, 1 / factor) and meanings[0].claim is Claim.AXIS_SIZE:
         also = Claim.OR_MICROBATCHES() if Claim.MICROBATCHES() in meanings else None
-        return [times, Claim.MAY_BE_TWO(axes=meanings[0].values["axes"], also=also)]
+        axes = [Claim.AXES(**each.values) for each in meanings if each.claim is Claim.AXIS_SIZE]
+        return [times, Claim.MAY_BE_TWO(axes=axes, also=also)]
     return [times, Claim.MEANINGS(meanings=meanings)]
 
 
@@ -119,10 +125,13 @@ def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
     fitted = 1 + ratio(wrong.error, part)
     if not (abs(fitted) > _ABSENT and wrong.explains(values - (fitted - 1) * part)):
         return None
-    factor, meaning = min(_named_factors(wrong.grid, True), key=lambda each: abs(each[0] - fitted))
+    named = list(_named_factors(wrong.grid, True))
+    factor = min((each for each, _ in named), key=lambda each: abs(each - fitted))
     if not wrong.explains(values - (factor - 1) * part):
         return Finding(Cause.SCALED, [Claim.OFF_BY_PART(name=name, times=fitted - 1)])
-    facts = _with_meaning(Claim.PART_TIMES(name=name, factor=factor), factor, [meaning])
+    facts = _with_meaning(
+        Claim.PART_TIMES(name=name, factor=factor), factor, _meanings(named, factor)
+    )
     return Finding(Cause.SCALED, facts + [Claim.REDUCED_TWICE()] * (factor > 1))
 
 

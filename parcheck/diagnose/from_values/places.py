@@ -130,7 +130,8 @@ def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
     gathered = [list(range(0, length, -(-length // count)))[1:] for count in counts]
     spans, ends = stretches(rows.wrong), [0, length]
     was_cut = wrong.clues.cut_lengths is None or length in wrong.clues.cut_lengths
-    cuts = [own] if own else gathered * was_cut
+    # In shards of two rows, every row lies at a boundary.
+    cuts = [each for each in ([own] if own else gathered * was_cut) if length > 2 * (len(each) + 1)]
     # The tensor's own ends are boundaries too: the first rank's halo is padding.
     for edges in [*cuts, ends, *([0, *each, length] for each in cuts)] if cuts else ():
         reach = min(_HALO, max(1, _NEAR_EDGE * length / (len(cuts[0] if cuts else ()) + 1)))
