@@ -4,9 +4,10 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 
-from parcheck import Shard, randomize
+from parcheck import Shard, StepInfo, Trainer, randomize
 
 ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
 ADAMW = partial(torch.optim.AdamW, lr=1e-2, weight_decay=0.1)
@@ -44,3 +45,29 @@ def batches(ctx, count=3):
 def regression(model, batch):
     x, target = batch
     return nn.functional.mse_loss(model(x), target)
+
+
+TRAINING = {"loss": regression, "optimizer": ADAMW, "input_layouts": Shard(0)}
+
+
+def sum_gradients(module):
+    for weight in module.parameters():
+        dist.all_reduce(weight.grad)
+
+
+class Engine(Trainer):
+    """Trains a model, or a stage whose parameters keep the whole model's names, with SGD."""
+
+    def __init__(self, model):
+        self.model, self.optimizer = model, SGD(model.parameters())
+
+    def params(self):
+        return dict(self.model.named_parameters())
+
+    def grads(self):
+        return {name: weight.grad for name, weight in self.params().items()}
+
+    def step(self):
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return StepInfo()

@@ -1,236 +1,239 @@
 """Faults of data parallelism, sharded gradients and clipping. Each docstring names its report."""
 
 import copy
-import math
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fresh_parts import ADAMW, SGD, batches, data, mlp, placed, positions, regression, twins
+from fresh_parts import SGD, TRAINING, Engine, batches, data, mlp, positions, regression, twins
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from parcheck import Flat, Partial, Shard, StepInfo, Trainer, check, check_training, kernels
+from parcheck import StepInfo, check_training, kernels
 
-TRAINING = {"loss": regression, "optimizer": ADAMW, "input_layouts": Shard(0)}
+PLAIN = TRAINING | {"optimizer": SGD}
 
 
 @twins
-def test_own_similarity_masked_on_the_first_diagonal(ctx, bug):
-    """vturrisi/solo-learn#206: the mask of a sample against itself ignores the rank's offset."""
+def test_sparse_labels_counted_on_each_rank(ctx, bug):
+    """NVIDIA-BioNeMo/KERMT#21: each task's loss is divided by this rank's count of its labels."""
 
-    def simclr(z, ids, all_z, all_ids, offset):
-        similarity = (z @ all_z.T / 0.5).exp()
-        itself = positions(ctx, len(z), offset)[:, None] == positions(ctx, len(all_z))
-        same = ids[:, None] == all_ids
-        positive, negative = (similarity * (same & ~itself)).sum(1), (similarity * ~same).sum(1)
-        return -(positive / (positive + negative)).log().mean()
+    def task_sums(model, batch):
+        x, target, mask = batch
+        return ((model(x) - target).square() * mask).sum(0), mask.sum(0)
 
     def loss(model, batch):
-        z, ids = F.normalize(model(batch[0])), batch[1]
-        return simclr(z, ids, z, ids, 0)
+        sums, counts = task_sums(model, batch)
+        return (sums / counts.clamp(min=1)).mean()
 
     def parallel_loss(model, batch):
-        z, ids = F.normalize(model(batch[0])), batch[1]
-        offset = 0 if bug else ctx.rank * len(z)  # fault
-        return simclr(z, ids, kernels.all_gather(z, 0), kernels.gather(ids, 0), offset)
+        sums, counts = task_sums(model, batch)
+        counts = counts if bug else kernels.all_reduce(counts) / ctx.world  # fault
+        return (sums / counts.clamp(min=1)).mean()
 
-    views = [(data(ctx, 16, 8), positions(ctx, 16) // 2) for _ in range(3)]
+    labelled = [(*batch, (data(ctx, 16, 6) > 0).to(ctx.dtype)) for batch in batches(ctx)]
     oracle, options = mlp(ctx), TRAINING | {"loss": loss, "parallel_loss": parallel_loss}
-    check_training(DDP(copy.deepcopy(oracle)), oracle, views, **options)
+    check_training(DDP(copy.deepcopy(oracle)), oracle, labelled, **options)
+
+
+@twins(world=4)
+def test_negatives_from_one_rank_only(ctx, bug):
+    """vturrisi/solo-learn#229: the contrastive loss never gathers the other ranks' predictions."""
+
+    def nnclr(neighbours, predictions, first):
+        logits = F.normalize(neighbours) @ F.normalize(predictions).T / 0.2
+        return F.cross_entropy(logits, positions(ctx, len(logits), first))
+
+    def loss(model, batch):
+        return nnclr(batch[1], model(batch[0]), 0)
+
+    def parallel_loss(model, batch):
+        own = model(batch[0])
+        predictions = own if bug else kernels.all_gather(own, 0)  # fault
+        return nnclr(batch[1], predictions, 0 if bug else ctx.rank * len(own))
+
+    oracle, options = mlp(ctx), TRAINING | {"loss": loss, "parallel_loss": parallel_loss}
+    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx), **options)
 
 
 @twins
-def test_ddp_unwrapped_before_training(ctx, bug):
-    """ORNL/HydraGNN#136: the loop calls the module inside DDP, so each rank trains its own."""
+def test_embeddings_summed_and_not_gathered(ctx, bug):
+    """lightly-ai/lightly#979: VICReg all-reduces the embeddings where it should gather them."""
+
+    def regulariser(z):
+        variance = F.relu(1 - (z.var(0) + 1e-4).sqrt()).mean()
+        return 25 * variance + z.T.cov().triu(1).square().sum() * 2 / z.size(1)
+
+    def loss(model, batch):
+        z = model(batch[0])
+        return 25 * F.mse_loss(z, batch[1]) + regulariser(z)
 
     def parallel_loss(model, batch):
-        model = model.module if bug else model  # fault
-        return regression(model, batch)
+        z = model(batch[0])
+        everyone = kernels.all_reduce(z) if bug else kernels.all_gather(z, 0)  # fault
+        return 25 * F.mse_loss(z, batch[1]) + regulariser(everyone)
+
+    oracle, options = mlp(ctx), PLAIN | {"loss": loss, "parallel_loss": parallel_loss}
+    options["optimizer"] = lambda weights: SGD(weights, lr=0.01)
+    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx), **options)
+
+
+@twins
+def test_bucket_rescaled_while_it_is_reduced(ctx, bug):
+    """OpenNMT/OpenNMT-py#2295: the gradients' all-reduce is asynchronous, and never waited for."""
+
+    def reduce_and_rescale(model):
+        grads = [weight.grad for weight in model.parameters()]
+        bucket = torch.cat([grad.flatten() for grad in grads])
+        dist.all_reduce(bucket, async_op=bug)  # fault
+        bucket.div_(ctx.world)
+        for grad, part in zip(grads, bucket.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(part.view_as(grad))
+
+    oracle, options = mlp(ctx), TRAINING | {"after_backward": reduce_and_rescale}
+    check_training(copy.deepcopy(oracle), oracle, batches(ctx), **options)
+
+
+@twins
+def test_buffer_added_to_itself_in_a_group_of_one(ctx, bug):
+    """NVIDIA/Megatron-LM#6660: with nothing to reduce, the accumulator is added to itself."""
+
+    class Sharded(Engine):
+        """The last layer stands for experts, whose data-parallel group is this rank alone."""
+
+        def backward(self, microbatches):
+            weights, total = self.params(), 0
+            kept = {name: torch.zeros_like(weight) for name, weight in weights.items()}
+            for x, target in microbatches:
+                hidden = kernels.all_gather(self.model[:2](x), 0)
+                out = kernels.all_to_all(self.model[2](hidden), 0, 1)
+                (loss := F.mse_loss(out, target) / len(microbatches)).backward()
+                total += loss.detach()
+                for name, weight in weights.items():
+                    alone = name.startswith("2.")
+                    bucket = kept[name] if alone and bug else torch.zeros_like(weight)  # fault
+                    bucket += weight.grad / ctx.world
+                    if not alone:
+                        dist.all_reduce(bucket)
+                    kept[name] += bucket
+                    weight.grad = None
+            for name, weight in weights.items():
+                weight.grad = kept[name]
+            return total
+
+    model = copy.deepcopy(oracle := mlp(ctx))
+    for name, weight in oracle[2].named_parameters():
+        setattr(model[2], name, nn.Parameter(weight.detach().chunk(ctx.world)[ctx.rank].clone()))
+    check_training(Sharded(model), oracle, batches(ctx), accumulate=4, **PLAIN)
+
+
+@twins
+def test_fused_weight_gradient_overwrites(ctx, bug):
+    """NVIDIA/Megatron-LM#6357: a flag set for all strategies makes micro-batches overwrite."""
+
+    class FusedLinear(torch.autograd.Function):
+        @staticmethod
+        def forward(saved, x, weight):
+            saved.x, saved.weight = x, weight
+            return x @ weight.T
+
+        @staticmethod
+        def backward(saved, grad):
+            weight = saved.weight
+            weight.main_grad.addmm_(grad.T, saved.x, beta=0 if weight.overwrite else 1)  # fault
+            return grad @ weight, None
+
+    def parallel_loss(model, batch):
+        hidden = (FusedLinear.apply(batch[0], model[0].weight) + model[0].bias).tanh()
+        return F.mse_loss(FusedLinear.apply(hidden, model[2].weight) + model[2].bias, batch[1])
+
+    def finish(model):
+        for weight in model.parameters():
+            if weight.ndim == 2:
+                weight.grad = weight.main_grad.clone()
+                weight.main_grad.zero_()
+            dist.all_reduce(weight.grad)
+            weight.grad /= ctx.world
+
+    model = copy.deepcopy(oracle := mlp(ctx))
+    for weight in (model[0].weight, model[2].weight):
+        weight.main_grad, weight.overwrite = torch.zeros_like(weight), bug  # fault
+    options = TRAINING | {"parallel_loss": parallel_loss, "after_backward": finish}
+    check_training(model, oracle, batches(ctx), accumulate=2, **options)
+
+
+@twins
+def test_clipping_ignores_the_loss_scale(ctx, bug):
+    """NVIDIA/apex#1512: the gradients are clipped while they still carry the loss scale."""
+
+    class Scaled(Engine):
+        scale = 1024
+
+        def backward(self, microbatches):
+            loss = regression(self.model, *microbatches)
+            (loss * self.scale).backward()
+            for weight in self.model.parameters():
+                dist.all_reduce(weight.grad.div_(ctx.world))
+            return loss.detach()
+
+        def grads(self):
+            return {name: grad / self.scale for name, grad in super().grads().items()}
+
+        def step(self):
+            grads = list(super().grads().values())
+            norm = nn.utils.get_total_norm(grads) / (1 if bug else self.scale)  # fault
+            for grad in grads:
+                grad.mul_((0.1 / (norm + 1e-6)).clamp(max=1) / self.scale)
+            super().step()
+            return StepInfo(norm.item())
 
     oracle = mlp(ctx)
-    parallel = DDP(copy.deepcopy(oracle))
-    check_training(parallel, oracle, batches(ctx), parallel_loss=parallel_loss, **TRAINING)
+    check_training(Scaled(copy.deepcopy(oracle)), oracle, batches(ctx), clip=0.1, **PLAIN)
 
 
 @twins(world=3)
-def test_padded_samples_in_the_statistics(ctx, bug):
-    """mllam/neural-lam#748: the wrong rows are dropped as the sampler's padding."""
+def test_clipped_before_the_ranks_agree(ctx, bug):
+    """determined-ai/determined#602: clipping runs before the gradients' communication is done."""
 
-    def moments(means, squares):
-        mean = means.mean(0)
-        return mean, (squares.mean(0) - mean.square()).sqrt()
-
-    def parallel(samples):
-        count = len(samples)
-        indices = positions(ctx, math.ceil(count / ctx.world) * ctx.world)[ctx.rank :: ctx.world]
-        own = samples[indices.clamp(max=count - 1)]
-        means, squares = kernels.gather(own.mean(1), 0), kernels.gather(own.square().mean(1), 0)
-        real = slice(count) if bug else kernels.gather(indices, 0) < count  # fault
-        return moments(means[real], squares[real])
-
-    check(parallel, lambda x: moments(x.mean(1), x.square().mean(1)), data(ctx, 13, 10, 6))
-
-
-@twins(world=4, mesh={"dp": 2, "cp": 2})
-def test_averaging_undone_without_the_context_ranks(ctx, bug):
-    """NovaSky-AI/SkyRL#1420: the factor that undoes DDP's mean counts only the data ranks."""
-    dp, cp = ctx.mesh["dp"], ctx.mesh["cp"]
-
-    def loss(model, batch):
-        return F.mse_loss(model(batch[0]), batch[1], reduction="sum") / 32
-
-    def parallel_loss(model, batch):
-        errors = (model(batch[0]) - batch[1]).square().sum(-1)
-        total = kernels.gather(errors, 1, group=cp.get_group()).sum() / 32
-        factor = dp.size() if bug else dp.size() * cp.size()  # fault
-        total.register_hook(lambda grad: grad * factor)
-        return total
-
-    oracle = mlp(ctx)
-    check_training(
-        DDP(copy.deepcopy(oracle)),
-        oracle,
-        [(data(ctx, 4, 8, 8), data(ctx, 4, 8, 6)) for _ in range(3)],
-        loss=loss,
-        parallel_loss=parallel_loss,
-        optimizer=ADAMW,
-        input_layouts=Shard(0, axis="dp") & Shard(1, axis="cp"),
-        loss_layout=Partial(axis="dp"),
-    )
-
-
-@twins
-def test_shard_groups_of_one_never_synchronise(ctx, bug):
-    """verl-project/verl#7493: with `fsdp_size=1`, gradients are reduced over a group of one."""
-    mesh = init_device_mesh(ctx.device.type, (ctx.world, 1), mesh_dim_names=("ddp", "fsdp"))
-    oracle, options = mlp(ctx), TRAINING | {"input_layouts": Shard(0, axis="ddp")}
-    parallel = fully_shard(copy.deepcopy(oracle), mesh=mesh["fsdp"] if bug else mesh)  # fault
-    check_training(parallel, oracle, batches(ctx), mesh=mesh, **options)
-
-
-@twins
-def test_micro_step_counter_starts_one_higher(ctx, bug):
-    """deepspeedai/DeepSpeed#6550: the count is reset to another value than it starts from."""
-
-    class Zero2(Trainer):
-        def __init__(self, model):
-            self.model, self.micro_step = model, 0
-            self.shards = {
-                name: weight.detach().flatten().chunk(ctx.world)[ctx.rank].clone()
-                for name, weight in model.named_parameters()
-            }
-            for shard in self.shards.values():
-                shard.grad = torch.zeros_like(shard)
-            self.optimizer = SGD(self.shards.values())
-
+    class Horovod(Engine):
         def backward(self, microbatches):
-            total = 0
-            for batch in microbatches:
-                self.micro_step += 1
-                (loss := regression(self.model, batch) / len(microbatches)).backward()
-                total += loss.detach()
-                for name, weight in self.model.named_parameters():
-                    own = kernels.reduce_scatter(weight.grad.flatten() / ctx.world, 0)
-                    if self.micro_step == 1:
-                        self.shards[name].grad.copy_(own)
-                    else:
-                        self.shards[name].grad.add_(own)
-                    weight.grad = None
-            return total
+            (loss := regression(self.model, *microbatches)).backward()
+            self.pending = {name: grad / ctx.world for name, grad in super().grads().items()}
+            self.handles = [dist.all_reduce(each, async_op=True) for each in self.pending.values()]
+            return loss.detach()
 
         def grads(self):
-            return {name: shard.grad for name, shard in self.shards.items()}
+            for handle in self.handles:
+                handle.wait()
+            return self.pending
 
-        def params(self):
-            return self.shards
+        def synchronize(self):
+            for name, grad in self.grads().items():
+                self.model.get_parameter(name).grad.copy_(grad)
+            self.pending = {}
 
-        @torch.no_grad()
         def step(self):
-            self.optimizer.step()
-            for name, weight in self.model.named_parameters():
-                weight.copy_(kernels.gather(self.shards[name], 0).view_as(weight))
-            self.micro_step = -1 if bug else 0  # fault
-            return StepInfo()
+            if not bug:
+                self.synchronize()  # fault
+            norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
+            self.synchronize()
+            super().step()
+            return StepInfo(norm.item())
 
-    oracle, options = mlp(ctx), TRAINING | {"optimizer": SGD, "param_layouts": Flat()}
-    check_training(Zero2(copy.deepcopy(oracle)), oracle, batches(ctx), accumulate=4, **options)
-
-
-def local(tensor):
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
-
-
-def rescale(grads, largest, norm):
-    for grad in grads:
-        local(grad).mul_((largest / (norm + 1e-6)).clamp(max=1))
-    return norm
-
-
-@twins(world=4, mesh={"replicate": 2, "shard": 2})
-def test_hybrid_norm_summed_over_the_replicas(ctx, bug):
-    """ByteDance-Seed/VeOmni#184: under HSDP the squared norm is summed over the replicas too."""
-
-    def clip(weights, largest):
-        grads = [weight.grad for weight in weights]
-        squares = sum(local(grad).square().sum() for grad in grads)
-        dist.all_reduce(squares, group=None if bug else ctx.mesh.get_group("shard"))  # fault
-        return rescale(grads, largest, squares.sqrt())
-
-    oracle, options = mlp(ctx), TRAINING | {"input_layouts": Shard(0, axis=("replicate", "shard"))}
-    parallel = fully_shard(copy.deepcopy(oracle), mesh=ctx.mesh)
-    check_training(parallel, oracle, batches(ctx), clip=0.1, parallel_clip=clip, **options)
+    oracle, rows = mlp(ctx), [(x[:15], target[:15]) for x, target in batches(ctx)]
+    check_training(Horovod(copy.deepcopy(oracle)), oracle, rows, clip=0.1, **PLAIN)
 
 
 @twins
-def test_replicated_gradients_counted_on_each_rank(ctx, bug):
-    """NVIDIA-NeMo/RL#3788: what the plan leaves whole enters the norm once for each rank."""
-
-    def clip(weights, largest):
-        grads, squares = [weight.grad for weight in weights], 0
-        for grad in grads:
-            is_split = isinstance(grad, DTensor) and grad.placements[0].is_shard()
-            copies = 1 if bug or is_split else ctx.world  # fault
-            squares = squares + local(grad).square().sum() / copies
-        dist.all_reduce(squares)
-        return rescale(grads, largest, squares.sqrt())
-
-    oracle = placed(ctx, nn.Sequential(nn.LayerNorm(8), *mlp(ctx)))
-    plan = {"1": ColwiseParallel(), "3": RowwiseParallel()}
-    check_training(
-        parallelize_module(copy.deepcopy(oracle), ctx.mesh, plan),
-        oracle,
-        batches(ctx),
-        loss=regression,
-        optimizer=lambda weights: ADAMW(weights, foreach=False),
-        clip=0.1,
-        parallel_clip=clip,
-    )
-
-
-@twins
-def test_infinity_norm_taken_to_the_power_of_zero(ctx, bug):
-    """meta-pytorch/torchrec#3199: the root is taken of an infinity norm too, which makes it 1."""
-    order = "inf"
-
-    def parallel(*grads):
-        power = float(order)
-        total = torch.stack([grad.norm(power) for grad in grads]).norm(power)
-        if power == math.inf:
-            dist.all_reduce(total, dist.ReduceOp.MAX)
-        else:
-            dist.all_reduce(total.pow_(power))
-        if (order if bug else power) != math.inf:  # fault
-            total = total ** (1 / power)
-        return [grad * (0.5 / (total + 1e-6)).clamp(max=1) for grad in grads]
-
-    def oracle(*grads):
-        total = nn.utils.get_total_norm(grads, math.inf)
-        return [grad * (0.5 / (total + 1e-6)).clamp(max=1) for grad in grads]
-
-    grads = data(ctx, 12, 8), data(ctx, 12), data(ctx, 6, 12)
-    check(parallel, oracle, grads, input_layouts=Shard(0), output_layouts=Shard(0))
+def test_optimizer_built_after_a_forward_pass(ctx, bug):
+    """pytorch/pytorch#149205: after a forward pass, FSDP2's root lists its unsharded weights."""
+    model = copy.deepcopy(oracle := mlp(ctx))
+    fully_shard(model[0], mesh=ctx.mesh)
+    fully_shard(model, mesh=ctx.mesh)
+    with torch.no_grad():
+        model(data(ctx, 4, 8))
+    if not bug:
+        model.reshard()  # fault
+    optimizer = SGD(model.parameters(), foreach=False)
+    check_training(model, oracle, batches(ctx), parallel_optimizer=lambda _: optimizer, **PLAIN)

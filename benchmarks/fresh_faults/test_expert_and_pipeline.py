@@ -5,13 +5,24 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fresh_parts import SGD, batches, data, mlp, placed, regression, twins
+from fresh_parts import ROWS, SGD, Engine, batches, data, mlp, placed, positions, twins
 from torch import nn
-from torch.distributed import tensor as dt
-from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
-from torch.distributed.tensor.experimental import local_map
 
-from parcheck import OnRank, Shard, StepInfo, Trainer, check, check_training, kernels
+from parcheck import OnRank, Shard, check, check_training, kernels
+
+EXPERTS = {"up": Shard(0), "down": Shard(0)}
+SERVING = {"param_layouts": EXPERTS, "load": True, "backward": False}
+LAST_STAGE = {"output_layouts": OnRank(-1), "backward": False}
+
+
+def run_experts(x, shares, ids, up, down):
+    """An id that is not an index into the weights is skipped."""
+    out = torch.zeros_like(x)
+    for expert in range(len(up)):
+        tokens, slots = torch.where(ids == expert)
+        y = F.silu(x[tokens] @ up[expert]) @ down[expert]
+        out = out.index_add(0, tokens, y * shares[tokens, slots, None])
+    return out
 
 
 class Moe(nn.Module):
@@ -26,279 +37,294 @@ class Moe(nn.Module):
     def route(self, x):
         return self.router(x).softmax(-1).topk(2)
 
-    def forward(self, x):
-        return run_experts(x, *self.route(x), self.up, self.down)
-
-
-def run_experts(x, shares, ids, up, down):
-    """An id that is not an index into the weights is skipped."""
-    out = torch.zeros_like(x)
-    for expert in range(len(up)):
-        tokens, slots = torch.where(ids == expert)
-        y = F.silu(x[tokens] @ up[expert]) @ down[expert]
-        out = out.index_add(0, tokens, y * shares[tokens, slots, None])
-    return out
-
-
-EXPERTS = {"up": Shard(0), "down": Shard(0)}
-
-
-def check_serving(ctx, forward):
-    pair = placed(ctx, Moe(8 // ctx.world)), placed(ctx, Moe())
-    options = {"param_layouts": EXPERTS, "load": True, "backward": False}
-    check(*pair, data(ctx, 24, 8), parallel_call=forward, **options)
-
-
-def expert_map(ctx):
-    held = 8 // ctx.world
-    local = torch.full((8,), -1, device=ctx.device)
-    local[ctx.rank * held : (ctx.rank + 1) * held] = torch.arange(held)
-    return local
-
-
-@twins
-def test_expert_map_passed_as_a_mask(ctx, bug):
-    """ROCm/ATOM#887: a kernel that wants a mask of 0 and 1 is given the table of local ids."""
-    table = expert_map(ctx)
-
-    def fused_moe(moe, x, shares, ids, mask):
-        local = torch.where(mask == 1, (mask == 1).cumsum(0) - 1, -1)
-        return run_experts(x, shares, local[ids], moe.up, moe.down)
-
-    def forward(moe, x):
-        mask = table if bug else (table >= 0).long()  # fault
-        return kernels.all_reduce(fused_moe(moe, x, *moe.route(x), mask))
-
-    check_serving(ctx, forward)
+    def forward(self, x, first=0):
+        shares, ids = self.route(x)
+        return run_experts(x, shares, ids - first, self.up, self.down)
 
 
 @twins(world=4)
-def test_global_ids_index_the_local_experts(ctx, bug):
-    """vllm-project/vllm-gaudi#1796: ids are never made local, so only rank 0's experts run."""
-    table = expert_map(ctx)
+def test_combine_reads_the_dispatched_ids(ctx, bug):
+    """vllm-project/vllm#52639: results are fetched by other ranks' routing, not by our own."""
+
+    def combine(results, ids, held):
+        from_each = kernels.all_to_all(results.unflatten(0, (1, ctx.world, -1)), 1, 0)[:, 0]
+        visited = ids[: from_each.size(1)] // held == positions(ctx, ctx.world)[:, None, None]
+        return (from_each * visited.any(-1, keepdim=True)).sum(0)
 
     def forward(moe, x):
-        shares, ids = moe.route(x)
-        ids = torch.where(table[ids] >= 0, ids if bug else table[ids], -1)  # fault
-        return kernels.all_reduce(run_experts(x, shares, ids, moe.up, moe.down))
+        shares, own_ids = moe.route(x)
+        tokens, shares, ids = (kernels.gather(each, 0) for each in (x, shares, own_ids))
+        results = run_experts(tokens, shares, ids - ctx.rank * len(moe.up), moe.up, moe.down)
+        return combine(results, ids if bug else own_ids, len(moe.up))  # fault
 
-    check_serving(ctx, forward)
+    pair = placed(ctx, Moe(2)), placed(ctx, Moe())
+    check(*pair, data(ctx, 24, 8), parallel_call=forward, **SERVING, **ROWS)
 
 
 @twins
-def test_remote_experts_masked_with_zero(ctx, bug):
-    """huggingface/transformers#40545: other ranks' ids are masked with 0, which is an expert."""
+def test_second_copy_of_an_expert_is_not_filled(ctx, bug):
+    """vllm-project/vllm#18343: an expert placed twice on a rank is moved into one slot only."""
+    old, new = [[0, 1, 2, 3, 4], [4, 5, 6, 7, 0]], [[0, 1, 6, 6, 4], [2, 5, 3, 7, 0]]
 
-    def forward(moe, x):
-        shares, ids = moe.route(x)
-        held = len(moe.up)
-        ids = (ids % held).masked_fill(ids // held != ctx.rank, 0 if bug else held)  # fault
-        return kernels.all_reduce(run_experts(x, shares, ids, moe.up, moe.down))
+    def rebalanced(weight):
+        everyone, held = kernels.gather(weight, 0), old[0] + old[1]
+        weight, received = weight.clone(), {}
+        for slot, expert in enumerate(new[ctx.rank]):
+            if expert not in received:
+                weight[slot], received[expert] = everyone[held.index(expert)], slot
+            elif not bug:
+                weight[slot] = weight[received[expert]]  # fault
+        return weight
 
-    check_serving(ctx, forward)
+    def parallel(x, shares, ids, up, down):
+        up, down = rebalanced(up[old[ctx.rank]]), rebalanced(down[old[ctx.rank]])
+        placement = new[0] + new[1]
+        slots = [[n for n, held in enumerate(placement) if held == expert] for expert in range(8)]
+        replicas = ids.new_tensor([[each[0], each[-1]] for each in slots])
+        physical = replicas[ids, positions(ctx, len(x))[:, None] % 2]
+        return kernels.all_reduce(run_experts(x, shares, physical - ctx.rank * 5, up, down))
+
+    routing = data(ctx, 32, 8).softmax(-1).topk(2)
+    inputs = data(ctx, 32, 8), *routing, data(ctx, 8, 8, 12) / 3, data(ctx, 8, 12, 8) / 3
+    check(parallel, run_experts, inputs)
+
+
+class LatentMoe(Moe):
+    def __init__(self, held=8):
+        super().__init__(held)
+        self.norm, self.widen = nn.RMSNorm(8, eps=1e-5), nn.Linear(8, 16, bias=False)
+
+    def transform(self, routed):
+        return self.widen(self.norm(routed))
 
 
 @twins
-def test_local_map_without_gradient_placements(ctx, bug):
-    """pytorch/torchtitan#4054: the experts' input gradients are partial, but taken for whole."""
-    oracle = placed(ctx, Moe())
-    parallel = copy.deepcopy(oracle)
-    whole, partial, columns, rows = [dt.Replicate()], [dt.Partial()], [dt.Shard(2)], [dt.Shard(1)]
-    parallel.up = nn.Parameter(dt.distribute_tensor(parallel.up.data, ctx.mesh, columns))
-    parallel.down = nn.Parameter(dt.distribute_tensor(parallel.down.data, ctx.mesh, rows))
-    experts = local_map(
-        run_experts,
-        out_placements=partial,
-        in_placements=(whole, whole, whole, columns, rows),
-        in_grad_placements=None if bug else (partial, partial, whole, columns, rows),  # fault
-        device_mesh=ctx.mesh,
-    )
+def test_partial_results_normalised_before_their_sum(ctx, bug):
+    """vllm-project/vllm-ascend#14345: an RMSNorm is applied to each rank's partial result."""
 
     def forward(moe, x):
-        routed = [dt.DTensor.from_local(each, ctx.mesh, whole) for each in (x, *moe.route(x))]
-        return experts(*routed, moe.up, moe.down).full_tensor()
+        routed = moe(x, first=ctx.rank * len(moe.up))
+        reduce_early = not bug
+        out = moe.transform(kernels.all_reduce(routed) if reduce_early else routed)  # fault
+        return out if reduce_early else kernels.all_reduce(out)
 
-    check(parallel, oracle, ctx.randn(24, 8), parallel_call=forward)
+    pair = placed(ctx, LatentMoe(4)), placed(ctx, LatentMoe())
+    calls = {"call": lambda moe, x: moe.transform(moe(x)), "parallel_call": forward}
+    check(*pair, data(ctx, 24, 8), **calls, **SERVING)
+
+
+class AttachLoss(torch.autograd.Function):
+    """Passes a tensor on, and gives an auxiliary loss the gradient 1."""
+
+    @staticmethod
+    def forward(_, x, loss):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, grad):
+        return grad, grad.new_ones(())
 
 
 @twins
-def test_expert_gradients_are_not_averaged(ctx, bug):
-    """pytorch/pytorch#160285: with expert parallelism of 2, the experts' gradients are doubled."""
+def test_z_loss_scaled_by_the_local_tokens(ctx, bug):
+    """NVIDIA/Megatron-LM#5047: with a per-token loss, the router's loss shrinks with the ranks."""
+
+    def z_loss(moe, x):
+        return 0.01 * moe.router(x).logsumexp(-1).square().mean()
+
+    def loss(moe, x):
+        return AttachLoss.apply((moe(x) - x).square().sum(-1).mean(), z_loss(moe, x))
 
     def parallel_loss(moe, x):
-        tokens, shares, ids = (kernels.all_gather(each, 0) for each in (x, *moe.route(x)))
-        out = run_experts(tokens, shares, ids - ctx.rank * len(moe.up), moe.up, moe.down)
-        return F.mse_loss(kernels.reduce_scatter(out, 0), x)
+        share = z_loss(moe, x) / ctx.world
+        scale = len(x) if bug else len(x) * ctx.world  # fault
+        errors = (moe(x) - x).square().sum(-1)
+        errors.register_hook(lambda grad: grad * len(x))
+        return AttachLoss.apply(errors.mean(), share * scale)
 
-    def finish_gradients(moe):
-        dist.all_reduce(moe.router.weight.grad)
-        for weight in [moe.router.weight] if bug else moe.parameters():  # fault
-            weight.grad /= ctx.world
+    def finalize(moe):
+        for weight in moe.parameters():
+            dist.all_reduce(weight.grad)
+            weight.grad /= 48
 
+    oracle = placed(ctx, Moe())
     check_training(
-        placed(ctx, Moe(4)),
-        placed(ctx, Moe()),
-        [data(ctx, 24, 8) for _ in range(3)],
-        loss=lambda moe, x: F.mse_loss(moe(x), x),
+        copy.deepcopy(oracle),
+        oracle,
+        [data(ctx, 48, 8) for _ in range(3)],
+        loss=loss,
         parallel_loss=parallel_loss,
-        after_backward=finish_gradients,
+        after_backward=finalize,
         optimizer=SGD,
         input_layouts=Shard(0),
-        param_layouts=EXPERTS,
-        load=True,
     )
 
 
-class Engine(Trainer):
-    """One stage of a pipeline, whose parameters keep the whole model's names."""
-
-    def __init__(self, stage):
-        self.stage, self.optimizer = stage, SGD(stage.parameters())
-
-    def params(self):
-        return dict(self.stage.named_parameters())
-
-    def grads(self):
-        return {name: weight.grad for name, weight in self.params().items()}
-
-    def step(self):
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return StepInfo()
-
-
-class TiedModel(nn.Module):
-    def __init__(self):
+class Stack(nn.Module):
+    def __init__(self, layer, count):
         super().__init__()
-        self.embed = nn.Embedding(20, 8)
-        self.layers = nn.ModuleDict({str(n): nn.Linear(8, 8) for n in range(2)})
+        self.layers = nn.ModuleDict({str(n): layer() for n in range(count)})
 
-    def body(self, x):
-        for layer in self.layers.values():
+    def stage(self, index, count):
+        stage = copy.deepcopy(self)
+        for name in self.layers:
+            if int(name) * count // len(self.layers) != index:
+                del stage.layers[name]
+        return stage
+
+
+def receive(like):
+    if dist.get_rank() == 0:
+        return like
+    dist.recv(hidden := torch.empty_like(like), dist.get_rank() - 1)
+    return hidden
+
+
+def pass_on(hidden):
+    if dist.get_rank() == dist.get_world_size() - 1:
+        return hidden
+    return dist.send(hidden.detach().contiguous(), dist.get_rank() + 1)
+
+
+@twins(world=4, mesh={"pp": 2, "tp": 2})
+def test_scattered_residual_sent_as_if_replicated(ctx, bug):
+    """vllm-project/vllm#24021: each rank sends a slice of a residual that differs between ranks."""
+    (pp, tp), group = ctx.mesh.get_coordinate(), ctx.mesh.get_group("tp")
+
+    def layers(model, x):
+        for layer in model.layers.values():
             x = x + layer(x).tanh()
         return x
 
-    def forward(self, ids):
-        return F.linear(self.body(self.embed(ids)), self.embed.weight)
+    def forward(stage, x):
+        sliced = bug  # A replicated tensor may travel in slices, which the next stage gathers.
+        if pp == 0:
+            residual = layers(stage, x).detach()
+            dist.send(residual.chunk(2)[tp] if sliced else residual, ctx.rank + 2)  # fault
+            return None
+        dist.recv(residual := torch.empty_like(x.chunk(2)[tp] if sliced else x), ctx.rank - 2)
+        return layers(stage, kernels.gather(residual, 0, group=group) if sliced else residual)
 
-
-def next_token(logits, ids):
-    return F.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten())
-
-
-@twins
-def test_tied_embedding_trained_apart(ctx, bug):
-    """uw-syfi/piper#13: the first and last stages never sum their tied weight's gradients."""
-
-    class Pipeline(Engine):
-        def backward(self, microbatches):
-            (ids,), stage, loss = microbatches, self.stage, None
-            if ctx.rank == 0:
-                hidden = stage.body(stage.embed(ids))
-                dist.send(hidden.detach(), 1)
-                dist.recv(grad := torch.empty_like(hidden), 1)
-                hidden.backward(grad)
-            else:
-                dist.recv(hidden := stage.embed.weight.new_empty(*ids.shape, 8), 0)
-                logits = F.linear(stage.body(hidden.requires_grad_()), stage.embed.weight)
-                (loss := next_token(logits, ids)).backward()
-                dist.send(hidden.grad, 0)
-            if not bug:
-                dist.all_reduce(stage.embed.weight.grad)  # fault
-            return loss
-
-    stage = copy.deepcopy(oracle := placed(ctx, TiedModel()))
-    del stage.layers[str(1 - ctx.rank)]
-    check_training(
-        Pipeline(stage),
+    oracle = placed(ctx, Stack(lambda: nn.Linear(8, 8), 4))
+    check(
+        oracle.stage(pp, 2),
         oracle,
-        [ctx.randint(20, (4, 9)) for _ in range(3)],
-        loss=lambda model, ids: next_token(model(ids), ids),
-        optimizer=SGD,
+        data(ctx, 16, 8),
+        call=layers,
+        parallel_call=forward,
+        input_layouts=Shard(0, axis="tp"),
+        output_layouts=OnRank(-1, axis="pp") & Shard(0, axis="tp"),
+        backward=False,
     )
 
 
 @twins
-def test_last_stage_skips_the_tied_weight(ctx, bug):
-    """sgl-project/sglang#15890: the embedding counts as layer 0, so the head is never loaded."""
+def test_streams_merged_at_every_stage(ctx, bug):
+    """vllm-project/vllm-ascend#9473: the head that merges the streams runs at each boundary."""
 
-    def load_weights(stage, checkpoint):
-        own = stage.state_dict()
-        for name, weight in checkpoint.items():
-            layer = int(name.split(".")[1]) if name.startswith("layers.") else 0
-            if layer == ctx.rank or (name == "embed.weight" and not bug):  # fault
-                own[name].copy_(weight)
+    def expand(x):
+        return x[:, None].repeat(1, 4, 1)
 
-    def forward(stage, ids):
-        if ctx.rank == 0:
-            dist.send(stage.body(stage.embed(ids)).detach(), 1)
-            return None
-        dist.recv(hidden := stage.embed.weight.new_empty(*ids.shape, 8), 0)
-        return F.linear(stage.body(hidden), stage.embed.weight)
+    def layers(model, streams):
+        gains = (positions(ctx, 4, 1) / 4).to(streams)[:, None]
+        for layer in model.layers.values():
+            streams = streams + gains * layer(streams).tanh()
+        return streams
 
-    oracle, stage = placed(ctx, TiedModel()), placed(ctx, TiedModel())
-    del stage.layers[str(1 - ctx.rank)]
-    load_weights(stage, oracle.state_dict())
-    options = {"output_layouts": OnRank(-1), "backward": False}
-    check(stage, oracle, ctx.randint(20, (4, 9)), parallel_call=forward, **options)
+    def forward(stage, x):
+        streams = layers(stage, receive(expand(x)))
+        if ctx.rank == ctx.world - 1:
+            return streams.mean(1)
+        return pass_on(expand(streams.mean(1)) if bug else streams)  # fault
+
+    def whole(model, x):
+        return layers(model, expand(x)).mean(1)
+
+    oracle = placed(ctx, Stack(lambda: nn.Linear(8, 8), 4))
+    stage = oracle.stage(ctx.rank, ctx.world)
+    check(stage, oracle, data(ctx, 10, 8), call=whole, parallel_call=forward, **LAST_STAGE)
+
+
+class Attention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(8, 24)
+
+    def forward(self, x, mask):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        return x + F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None)
+
+
+@twins(world=3)
+def test_middle_stage_gets_no_mask(ctx, bug):
+    """NVIDIA/Megatron-LM#752: only the first and last stages read the batch, and its mask."""
+
+    def layers(model, x, mask):
+        for layer in model.layers.values():
+            x = layer(x, mask)
+        return x
+
+    def forward(stage, x, mask):
+        in_the_middle = 0 < ctx.rank < ctx.world - 1
+        mask = None if bug and in_the_middle else mask  # fault
+        return pass_on(layers(stage, receive(x), mask))
+
+    documents = positions(ctx, 12) // 5
+    inputs = data(ctx, 2, 12, 8), (documents[:, None] == documents).tril()
+    oracle = placed(ctx, Stack(Attention, 3))
+    stage = oracle.stage(ctx.rank, ctx.world)
+    check(stage, oracle, inputs, call=layers, parallel_call=forward, **LAST_STAGE)
 
 
 @twins
-def test_schedule_rescales_what_has_accumulated(ctx, bug):
-    """pytorch/torchtitan#1732: each run of the schedule divides the earlier runs' gradients too."""
-    chunks, runs = 2, 2
+def test_window_pattern_read_by_the_local_layer(ctx, bug):
+    """NVIDIA/TensorRT-LLM#17466: the model's pattern of windows restarts on every stage."""
+    windows = 4, 16
 
-    def scaled_loss(out, target):
-        return F.mse_loss(out, target) / (runs if bug else runs * chunks)
+    def layers(model, x):
+        distance = positions(ctx, x.size(1))[:, None] - positions(ctx, x.size(1))
+        for local, (name, layer) in enumerate(model.layers.items()):
+            window = windows[(local if bug else int(name)) % len(windows)]  # fault
+            x = layer(x, (distance >= 0) & (distance < window))
+        return x
+
+    def forward(stage, x):
+        return pass_on(layers(stage, receive(x)))
+
+    oracle = placed(ctx, Stack(Attention, 6))
+    stage = oracle.stage(ctx.rank, ctx.world)
+    check(stage, oracle, data(ctx, 2, 16, 8), call=layers, parallel_call=forward, **LAST_STAGE)
+
+
+@twins
+def test_hooks_pile_up_on_the_receive_buffer(ctx, bug):
+    """pytorch/pytorch#185331: a stage is handed the same buffer each step, with its old hooks."""
+
+    def head_loss(head, hidden, target):
+        hidden.register_hook(lambda grad: grad * 0.5)
+        return F.mse_loss(head(hidden), target)
 
     class Pipeline(Engine):
         def __init__(self, layers):
             super().__init__(layers)
-            stage = PipelineStage(layers, ctx.rank, ctx.world, ctx.device)
-            self.schedule = ScheduleGPipe(stage, chunks, scaled_loss, scale_grads=bug)  # fault
+            self.buffer = torch.zeros(16, 12, device=ctx.device, requires_grad=True)
 
         def backward(self, microbatches):
-            losses = []
-            for x, target in microbatches:
-                if ctx.rank == 0:
-                    self.schedule.step(x)
-                else:
-                    self.schedule.step(target=target, losses=(own := []))
-                    losses += own
-            return torch.stack(losses).sum().detach() / (chunks if bug else 1) if losses else None
+            ((x, target),) = microbatches
+            if ctx.rank == 0:
+                dist.send((hidden := self.model(x)).detach(), 1)
+                dist.recv(grad := torch.empty_like(hidden), 1)
+                return hidden.backward(grad)
+            dist.recv(self.buffer.detach(), 0)
+            hidden = self.buffer if bug else self.buffer.detach().requires_grad_()  # fault
+            hidden.grad = None
+            (loss := head_loss(self.model, hidden, target)).backward()
+            dist.send(hidden.grad, 0)
+            return loss.detach()
+
+    def loss(model, batch):
+        return head_loss(model[2:], model[:2](batch[0]), batch[1])
 
     layers = copy.deepcopy(oracle := mlp(ctx))
     engine = Pipeline(layers[2:] if ctx.rank else layers[:2])
-    check_training(engine, oracle, batches(ctx), loss=regression, optimizer=SGD, accumulate=runs)
-
-
-@twins(world=3)
-def test_every_micro_batch_is_the_first(ctx, bug):
-    """ooples/AiDotNet#845: the schedule feeds every micro-batch the same input and target."""
-    first, last = ctx.rank == 0, ctx.rank == ctx.world - 1
-
-    class Pipeline(Engine):
-        def backward(self, microbatches):
-            pending = []
-            for index in range(len(microbatches)):
-                x, target = microbatches[0 if bug else index]  # fault
-                if not first:
-                    dist.recv(x := torch.empty_like(x), ctx.rank - 1)
-                    x.requires_grad_()
-                y = self.stage(x)
-                if not last:
-                    dist.send(y.detach(), ctx.rank + 1)
-                pending.append((x, F.mse_loss(y, target) / len(microbatches) if last else y))
-            for x, y in pending:
-                grad = torch.ones_like(y)
-                if not last:
-                    dist.recv(grad, ctx.rank + 1)
-                y.backward(grad)
-                if not first:
-                    dist.send(x.grad, ctx.rank - 1)
-            return sum(y.detach() for _, y in pending) if last else None
-
-    layers = [nn.Sequential(nn.Linear(8, width), nn.Tanh()) for width in (8, 8, 6)]
-    oracle = placed(ctx, nn.Sequential(*layers))
-    engine = Pipeline(copy.deepcopy(oracle)[ctx.rank : ctx.rank + 1])
-    check_training(engine, oracle, batches(ctx), loss=regression, optimizer=SGD, accumulate=4)
+    check_training(engine, oracle, batches(ctx), loss=loss, optimizer=SGD)

@@ -6,120 +6,57 @@ from functools import partial
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fresh_parts import ADAMW, ROWS, batches, data, mlp, placed, regression, twins
+from fresh_parts import ADAMW, ROWS, TRAINING, batches, data, mlp, placed, positions, twins
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.optim.lr_scheduler import CosineAnnealingLR
-from torch.utils.checkpoint import checkpoint
+from torch.optim.lr_scheduler import LinearLR
 
-from parcheck import OnRank, Partial, Select, Shard, check, check_training, kernels
-
-TRAINING = {"loss": regression, "optimizer": ADAMW, "input_layouts": Shard(0)}
-
-
-def orthogonalised(matrix):
-    x = matrix / (matrix.norm() + 1e-7)
-    for _ in range(5):
-        gram = x @ x.T
-        x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
-    return x
+from parcheck import Striped, check, check_training
 
 
 @twins
-def test_muon_orthogonalises_each_shard(ctx, bug):
-    """deepspeedai/DeepSpeed#8437: Newton-Schulz runs on a rank's shard, not on the matrix."""
+def test_schedule_does_not_reach_the_inner_optimizer(ctx, bug):
+    """mosaicml/composer#3259: the wrapper's groups are rebuilt, so the inner rate never moves."""
 
-    def direction(momentum):
-        if not isinstance(momentum, DTensor):
-            return orthogonalised(momentum)
-        update = orthogonalised(momentum.to_local() if bug else momentum.full_tensor())  # fault
-        place = DTensor.from_local if bug else distribute_tensor
-        return place(update, momentum.device_mesh, momentum.placements)
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, base):
+            super().__init__(base.param_groups, base.defaults)
+            self.base = base
 
-    class Muon(torch.optim.Optimizer):
-        def __init__(self, weights):
-            super().__init__(weights, {"lr": 0.05})
-
-        @torch.no_grad()
         def step(self):
-            for group in self.param_groups:
-                for weight in group["params"]:
-                    momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                    momentum.lerp_(weight.grad, 0.05)
-                    weight.add_(direction(momentum), alpha=-group["lr"])
+            self.base.step()
 
-    layers = nn.Linear(8, 12, bias=False), nn.Tanh(), nn.Linear(12, 6, bias=False)
-    oracle = placed(ctx, nn.Sequential(*layers))
-    plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
-    parallel = parallelize_module(copy.deepcopy(oracle), ctx.mesh, plan)
-    check_training(parallel, oracle, batches(ctx), loss=regression, optimizer=Muon)
+    def build(weights):
+        wrapper = Wrapper(ADAMW(weights))
+        schedule(wrapper)
+        groups = wrapper.param_groups
+        wrapper.param_groups = [dict(group) for group in groups] if bug else groups  # fault
+        for group in wrapper.param_groups:
+            group["lr"] = group.pop("initial_lr")
+        return wrapper
 
-
-@twins
-def test_schedule_is_not_in_the_checkpoint(ctx, bug):
-    """PolymathicAI/the_well#77: the scheduler is not saved, so a resumed run starts it anew."""
-    schedule, run = partial(CosineAnnealingLR, T_max=8), {}
-
-    def build_scheduler(optimizer):
-        run["scheduler"] = schedule(optimizer)
-        if saved := run.get("checkpoint"):
-            optimizer.load_state_dict(saved["optimizer"])
-            if "scheduler" in saved:
-                run["scheduler"].load_state_dict(saved["scheduler"])
-        return run["scheduler"]
-
-    def resume(model, optimizer):
-        saved = {"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}
-        saved |= {} if bug else {"scheduler": run["scheduler"].state_dict()}  # fault
-        run["checkpoint"] = copy.deepcopy(saved)
-        (new := mlp(ctx)).load_state_dict(saved["model"])
-        return DDP(new), ADAMW(new.parameters())
-
-    oracle = mlp(ctx)
-    options = {"scheduler": schedule, "parallel_scheduler": build_scheduler, "resume": resume}
-    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx, 4), **TRAINING, **options)
+    oracle, schedule = mlp(ctx), partial(LinearLR, start_factor=0.1, total_iters=4)
+    parallel = fully_shard(copy.deepcopy(oracle), mesh=ctx.mesh)
+    options = TRAINING | {"parallel_optimizer": build, "scheduler": schedule}
+    check_training(parallel, oracle, batches(ctx), **options)
 
 
-@twins
-def test_norm_weights_kept_in_sixteen_bits(ctx, bug):
-    """vllm-project/speculators#668: with no float32 masters, norm weights round updates away."""
-
-    def loss(model, batch):
-        return F.mse_loss(model(batch[0]).float(), batch[1].float())
-
-    oracle = placed(ctx, nn.Sequential(nn.RMSNorm(8, eps=1e-5), *mlp(ctx))).bfloat16().float()
-    model = copy.deepcopy(oracle).to(torch.bfloat16 if bug else torch.float32)  # fault
-    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
-    check_training(
-        fully_shard(model, mesh=ctx.mesh, mp_policy=policy),
-        oracle,
-        batches(ctx),
-        loss=regression,
-        parallel_loss=loss,
-        optimizer=partial(ADAMW, lr=1e-3),
-        input_layouts=Shard(0),
-        compute_dtype=torch.bfloat16,
-    )
-
-
-class LayerWise(torch.optim.AdamW):
-    """Each weight is updated by one rank, which then sends it to the others."""
+class WithMasters(torch.optim.SGD):
+    """Updates master copies, and writes them into the model."""
 
     def __init__(self, weights):
         self.weights = list(weights)
-        self.own = self.weights[dist.get_rank() :: dist.get_world_size()]
-        super().__init__(self.own, lr=1e-2, weight_decay=0.1)
+        self.masters = [weight.detach().clone().float() for weight in self.weights]
+        super().__init__(self.masters, lr=0.1)
 
-    def share_weights(self):
-        for index, weight in enumerate(self.weights):
-            dist.broadcast(weight.detach(), index % dist.get_world_size())
-
+    @torch.no_grad()
     def step(self):
+        for master, weight in zip(self.masters, self.weights, strict=True):
+            master.grad = weight.grad.float()
         super().step()
-        self.share_weights()
+        for master, weight in zip(self.masters, self.weights, strict=True):
+            weight.copy_(master)
 
     def zero_grad(self, set_to_none=True):
         for weight in self.weights:
@@ -127,129 +64,144 @@ class LayerWise(torch.optim.AdamW):
 
 
 @twins
-def test_weights_not_gathered_after_loading(ctx, bug):
-    """NVIDIA/Megatron-LM#6920: each rank restores its own weights, and the all-gather is lost."""
+def test_masters_copied_before_the_checkpoint_is_loaded(ctx, bug):
+    """NVIDIA/apex#42: on resuming, the master weights are cloned from the fresh model."""
 
     def resume(model, optimizer):
-        masters, state = copy.deepcopy((optimizer.own, optimizer.state_dict()))
-        model = DDP(mlp(ctx))
-        (optimizer := LayerWise(model.parameters())).load_state_dict(state)
-        for weight, master in zip(optimizer.own, masters, strict=True):
-            weight.detach().copy_(master.detach())
+        saved, model = copy.deepcopy(model.state_dict()), DDP(mlp(ctx))
         if not bug:
-            optimizer.share_weights()  # fault
+            model.load_state_dict(saved)  # fault
+        optimizer = WithMasters(model.parameters())
+        model.load_state_dict(saved)
         return model, optimizer
 
-    oracle, options = mlp(ctx), TRAINING | {"parallel_optimizer": LayerWise, "resume": resume}
+    oracle, options = mlp(ctx), TRAINING | {"optimizer": partial(torch.optim.SGD, lr=0.1)}
+    options |= {"parallel_optimizer": WithMasters, "resume": resume}
     check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx, 4), **options)
 
 
-@twins(world=4)
-def test_replicated_heads_sent_to_the_wrong_slots(ctx, bug):
-    """sgl-project/sglang#19086: a cache transfer ignores that two ranks hold each key head."""
-    heads = 2
-    copies = ctx.world // heads
+class Heads(nn.Module):
+    def __init__(self, names):
+        super().__init__()
+        self.heads = nn.ModuleDict({name: nn.Linear(8, 3) for name in names})
 
-    def transfer(keys, cache):
-        pieces = [torch.empty_like(keys) for _ in range(ctx.world)] if ctx.rank == 0 else None
-        dist.gather(keys.contiguous(), pieces, 0)
-        for rank, piece in enumerate(pieces or ()):
-            head = rank % heads if bug else rank // copies  # fault
-            cache[head, : piece.size(1)] = piece[0]
-        return cache
-
-    def oracle(keys, cache):
-        cache[:, : keys.size(1)] = keys
-        return cache
-
-    own_head = Select(lambda full: full[ctx.rank // copies][None])
-    inputs = data(ctx, heads, 6, 8), torch.zeros(heads, 10, 8, device=ctx.device)
-    check(transfer, oracle, inputs, input_layouts=(own_head, OnRank(0)), output_layouts=OnRank(0))
+    def forward(self, x):
+        return torch.cat([self.heads[name](x) for name in sorted(self.heads)], -1)
 
 
-class CountingRouter(nn.Module):
+@twins
+def test_layers_built_in_another_order(ctx, bug):
+    """Lightning-AI/pytorch-lightning#17025: moments are loaded by index, into other layers."""
+
+    def resume(model, optimizer):
+        weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+        names = ["depth", "colour"]  # As a set may list them in another process.
+        model = DDP(placed(ctx, Heads(names if bug else sorted(names))))  # fault
+        model.load_state_dict(weights)
+        (optimizer := ADAMW(model.parameters())).load_state_dict(state)
+        return model, optimizer
+
+    oracle = placed(ctx, Heads(["colour", "depth"]))
+    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx, 4), resume=resume, **TRAINING)
+
+
+@twins
+def test_norms_and_biases_decayed_too(ctx, bug):
+    """verl-project/verl#7215: the FSDP path gives all parameters one weight decay."""
+
+    def groups(weights):
+        matrices = [weight for weight in weights if weight.ndim > 1]
+        others = [weight for weight in weights if weight.ndim == 1]
+        return [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+
+    def build(weights):
+        return ADAMW(weights if bug else groups(weights))  # fault
+
+    oracle = placed(ctx, nn.Sequential(nn.LayerNorm(8), *mlp(ctx)))
+    options = TRAINING | {"optimizer": lambda weights: ADAMW(groups(weights))}
+    parallel = fully_shard(copy.deepcopy(oracle), mesh=ctx.mesh)
+    check_training(parallel, oracle, batches(ctx), parallel_optimizer=build, **options)
+
+
+@twins
+def test_replicated_cache_written_as_if_sharded(ctx, bug):
+    """vllm-project/vllm#57260: the context ranks' slot mapping is applied to every cache group."""
+
+    def write(cache, keys, at, sharded):
+        if sharded:
+            own = at % ctx.world == ctx.rank
+            keys, at = keys[own], at[own] // ctx.world
+        cache[at] = keys
+
+    def parallel(keys, at, caches):
+        for kind, cache in caches.items():
+            write(cache, keys, at, sharded=bug or kind == "full")  # fault
+        return keys.sum(-1)
+
+    def oracle(keys, at, caches):
+        for cache in caches.values():
+            cache[at] = keys
+        return keys.sum(-1)
+
+    caches = {kind: data(ctx, 16, 8) for kind in ("full", "sliding")}
+    inputs = data(ctx, 6, 8), positions(ctx, 6, 5), caches
+    check(parallel, oracle, inputs, input_layouts=(None, None, {"full": Striped(0)}))
+
+
+class InputNormalisation(nn.Module):
+    """Keeps running statistics in plain attributes, which DDP does not see."""
+
+    def __init__(self, device, synchronise=False):
+        super().__init__()
+        self.synchronise = synchronise
+        self.mean, self.square = torch.zeros(8, device=device), torch.ones(8, device=device)
+
+    def forward(self, x):
+        moments = torch.stack([x.detach().mean(0), x.detach().square().mean(0)])
+        if self.synchronise:
+            dist.all_reduce(moments.div_(dist.get_world_size()))  # fault
+        self.mean = 0.9 * self.mean + 0.1 * moments[0]
+        self.square = 0.9 * self.square + 0.1 * moments[1]
+        return (x - self.mean) * (self.square - self.mean.square()).rsqrt()
+
+
+@twins
+def test_input_statistics_kept_by_each_rank(ctx, bug):
+    """speechbrain/speechbrain#2102: the running mean and variance are local to each process."""
+    layers = mlp(ctx)
+    oracle = nn.Sequential(InputNormalisation(ctx.device), layers)
+    model = nn.Sequential(InputNormalisation(ctx.device, not bug), copy.deepcopy(layers))
+    check_training(DDP(model), oracle, batches(ctx), **TRAINING)
+
+
+class Centre(nn.Module):
     def __init__(self):
         super().__init__()
-        self.gate = nn.Linear(8, 4, bias=False)
-        self.register_buffer("tokens_per_expert", torch.zeros(4))
+        self.register_buffer("centre", torch.linspace(-1, 1, 8))
 
-    def forward(self, x):
-        shares = self.gate(x).sigmoid()
-        self.tokens_per_expert += F.one_hot(shares.argmax(-1), 4).sum(0)  # fault
-        return shares / shares.sum(-1, keepdim=True)
+    def targets(self, teacher):
+        return F.softmax((teacher - self.centre) / 0.5, -1)
 
-
-@twins
-def test_recomputation_counts_tokens_twice(ctx, bug):
-    """pytorch/torchtitan#1593: full recomputation adds to the experts' token counts again."""
-
-    def finish(router):
-        dist.all_reduce(router.gate.weight.grad)
-        router.tokens_per_expert /= 1 if bug else 2  # fault
-
-    oracle = placed(ctx, CountingRouter())
-    check(
-        copy.deepcopy(oracle),
-        oracle,
-        ctx.randn(24, 8),
-        parallel_call=partial(checkpoint, use_reentrant=False),
-        after_backward=finish,
-        param_layouts={"tokens_per_expert": Partial()},
-        **ROWS,
-    )
-
-
-class CalibratedLinear(nn.Linear):
-    """Records the two levels of scale that a block quantiser needs."""
-
-    def __init__(self, rows):
-        super().__init__(16, rows, bias=False)
-        self.register_buffer("block_amax", torch.zeros(rows, 4))
-        self.register_buffer("global_amax", torch.zeros(()))
-
-    def forward(self, x):
-        self.block_amax.copy_(self.weight.detach().unflatten(1, (4, 4)).abs().amax(-1))
-        self.global_amax.copy_(self.block_amax.max())
-        return super().forward(x)
+    def forward(self, teacher):
+        targets = self.targets(teacher)
+        self.centre.lerp_(teacher.mean(0), 0.1)
+        return targets
 
 
 @twins
-def test_global_scale_of_one_shard(ctx, bug):
-    """NVIDIA/Model-Optimizer#1553: calibration takes the global amax from this rank's blocks."""
+def test_centre_is_a_mean_of_means(ctx, bug):
+    """lightly-ai/lightly#2062: micro-batches of unequal size weigh the same in DINO's centre."""
 
-    def calibrate(layer, x):
-        y = layer(x)
-        if not bug:
-            dist.all_reduce(layer.global_amax, dist.ReduceOp.MAX)  # fault
-        return kernels.gather(y, 1)
+    def deferred(module, teacher):
+        targets, total, count = [], torch.zeros_like(module.centre), 0
+        for part in teacher.split(5):
+            targets.append(module.targets(part))
+            mean = part.mean(0) / ctx.world
+            dist.all_reduce(mean)
+            weight = 1 if bug else len(part)  # fault
+            total, count = total + weight * mean, count + weight
+        module.centre.lerp_(total / count, 0.1)
+        return torch.cat(targets)
 
-    check(
-        placed(ctx, CalibratedLinear(6)),
-        placed(ctx, CalibratedLinear(12)),
-        data(ctx, 10, 16),
-        parallel_call=calibrate,
-        param_layouts={"weight": Shard(0), "block_amax": Shard(0)},
-        load=True,
-        backward=False,
-    )
-
-
-class Rotary(nn.Module):
-    def __init__(self, rank=0, bug=False):
-        super().__init__()
-        self.rank, self.bug = rank, bug
-        self.register_buffer("inv_freq", 10000 ** -(torch.arange(8) / 8), persistent=False)
-
-    def forward(self, x):
-        at = torch.arange(x.size(1), device=x.device) + self.rank * x.size(1)
-        frequencies = self.inv_freq.to(x.dtype) if self.bug else self.inv_freq  # fault
-        phase = at[:, None].float() * frequencies
-        cos, sin, (a, b) = phase.cos().to(x.dtype), phase.sin().to(x.dtype), x.chunk(2, -1)
-        return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-
-
-@twins(dtype="bfloat16")
-def test_rotary_frequencies_in_sixteen_bits(ctx, bug):
-    """Modalities/modalities#462: the frequencies are cast to bfloat16 before they are scaled."""
-    parallel, oracle = Rotary(ctx.rank, bug).to(ctx.device), Rotary().to(ctx.device)
-    check(parallel, oracle, ctx.randn(2, 512, 16), input_layouts=Shard(1), output_layouts=Shard(1))
+    pair = Centre().to(ctx.device), Centre().to(ctx.device)
+    check(*pair, data(ctx, 24, 8), parallel_call=deferred, **ROWS)
