@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 from parcheck.report import store
@@ -41,7 +42,8 @@ def main(show_messages):
         command = [sys.executable, "-m", "parcheck", "run", str(FOLDER), "--out", out]
         subprocess.run(command, capture_output=True, check=False)
         cells = store.load(Path(out) / store.FILE_NAME).cells
-    with (FOLDER / "labels.csv").open(newline="") as file:
+    labels = {}
+    with suppress(FileNotFoundError), (FOLDER / "labels.csv").open(newline="") as file:
         labels = {row["fault"]: row for row in csv.DictReader(file)}
     for cell in (each for each in cells if "fault]" in each.test):
         name = re.sub(r".*::test_|\[.*", "", cell.test)

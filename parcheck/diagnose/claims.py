@@ -1,4 +1,7 @@
-"""Every sentence that a diagnosis can say. `wording.py` fills in the values, last of all."""
+"""Every sentence that a diagnosis can say. `wording.py` fills in the values, last of all.
+
+A guess at the reason does not belong here: on faults that it was not written from, it misleads.
+"""
 
 from __future__ import annotations
 
@@ -52,7 +55,7 @@ class Claim(Enum):
     STEPPED_APART = """The gradients were right, so the ranks clipped, stepped or shared the new
         weights differently."""
     IDENTICAL_SHARDS = """{members:ranks} hold pieces with the same values, where the oracle's
-        differ. Do they share a random seed, or take the same slice?"""
+        differ."""
     SLICE_OF_TERM = """Each rank holds its slice of its own partial sum: the oracle on each shard
         alone gives these, and they add up to its result. A reduce-scatter is missing."""
     SUM_IN_BACKWARD = """The backward of {function} uses only this rank's gradient: with the ranks'
@@ -102,10 +105,8 @@ class Claim(Enum):
     REVERSED = "dim {dim} is reversed."
     ROWS_MOVED = "along dim {dim} it holds the oracle's rows {rows:slices}."
     ROWS_MISTAKEN = """Along dim {dim} it holds the oracle's rows {rows:slices}, so some are there
-        twice and others not at all. Check where each piece starts."""
-    SHARDS_MOVED = (
-        "Whole blocks have changed places: check the order of the ranks, or of fused parts."
-    )
+        twice and others not at all."""
+    SHARDS_MOVED = "Whole blocks have changed places."
     DIMS_SWAPPED = "it is the oracle's permute{order}, in the shape that it had before."
     SORTED = "sorted, they match the oracle's."
     MISREAD = """The code takes its piece of {name} for one of {layout}: with the values moved
@@ -156,15 +157,14 @@ class Claim(Enum):
 
     # The training loop.
     STALE = """It is what the oracle gives with the weights{part} as they were a step earlier: the
-        updated weights arrive late. Gather them before the next forward pass."""
+        updated ones have not reached this pass."""
     OF_PART = " of {name}"
     NOT_CLEARED = """It is the oracle's plus the last step's: gradients are not cleared between
         steps."""
     REWEIGHTED = "The micro-batches count with the weights {weights:commas}, not 1/{count} each."
-    OVERWRITTEN = "Is the running gradient overwritten on every pass?"
-    DIVIDED = "Is the running gradient divided on every pass, or reduced on every pass?"
-    WRONG_NORM = """The gradients are right, but this is not their norm. Look at which elements it
-        counts, how often, and how it combines them."""
+    OVERWRITTEN = "So the last pass replaces what the earlier ones have accumulated."
+    DIVIDED = "So each pass scales what the earlier ones have accumulated."
+    WRONG_NORM = "The gradients are right, but this is not their norm."
     SUMMED_NORMS = """The ranks' own norms are {how}. Add up their squares, and take the root of
         that."""
     OWN_NORM = """Each rank clips by the norm of its own gradients alone. Add up the squares over
@@ -179,24 +179,21 @@ class Claim(Enum):
     STEP_ON_SHARDS = """It is the step that the optimizer takes on each rank's shard alone. This
         optimizer is not element-wise: gather the whole tensor for it, or reduce its statistics."""
     UNCHANGED = "The gradient is right, but the weight did not change."
-    PARTLY_UNCHANGED = """{count} of {total} elements did not change, and the others are right. Are
-        the other ranks' shards gathered after the step, and the last one whole?"""
+    PARTLY_UNCHANGED = "{count} of {total} elements did not change, and the others are right."
 
     # Parameters and state.
     FROZEN_ON_RANKS = """The parameter {name} is frozen (requires_grad=False) on {members:ranks},
         but the oracle trains it."""
     FROZEN_IN_ORACLE = """The parameter {name} is frozen (requires_grad=False) in the oracle, but
-        the ranks give it a gradient. Does sharding make new parameters, and forget the flag?"""
+        the ranks give it a gradient."""
     TIED = "The parameters {names:and_} are tied into one on the ranks, but separate in the oracle."
-    BUFFER_UNMOVED = """It still has the values that it had before the pass, and the oracle's
-        moves. Is it updated on a copy, or is the module in eval mode?"""
-    INPUT_UNMOVED = """It still has the values that it was given, and the oracle writes to it. Does
-        the parallel side write to a copy?"""
+    BUFFER_UNMOVED = "It still has the values that it had before the pass, and the oracle's moves."
+    INPUT_UNMOVED = "It still has the values that it was given, and the oracle writes to it."
     OTHER_BUFFERS = """The ranks began with other values than the oracle in {names:commas}, and with
-        theirs the oracle gives this result. Is a buffer cast, or not filled after `to_empty`?"""
+        theirs the oracle gives this result."""
     BUFFERS_DIFFER = """Some rank began with other values than the oracle in {names:commas}. That
         was not tested as the cause."""
-    ANOTHER_WEIGHT = "It has the values of the oracle's {name}. Check the names and layer offsets."
+    ANOTHER_WEIGHT = "It has the values of the oracle's {name}."
     MOVED_TIMES = "Its change in this pass is {factor:times} the oracle's."
     LOCAL_BATCH = """It is what the oracle's becomes on {whose} shard of the batch alone.
         Reduce the statistics over the ranks before they are applied."""
@@ -207,7 +204,7 @@ class Claim(Enum):
     BOTH = "{one}, and {other}"
     RATE = "a learning rate of {rate:.6g} in place of {own:.6g}"
     SCHEDULE_AT = """That is the rate of the oracle's schedule at step {position}, and this is step
-        {step}: check how often the schedule is stepped, and that its position is restored."""
+        {step}."""
     OR_FACTOR = "Anything else that makes the step {factor:times} itself would give it too."
     SETTING = "{name} {value} in place of {own}"
     STATE_LOST = "its state lost: no moments, and no step count"

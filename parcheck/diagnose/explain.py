@@ -35,6 +35,7 @@ _TELL_NOTHING = (Cause.UNEXPLAINED, Cause.SOME_ROWS)
 # These say how a result is wrong, but not where in the code, so a line is looked for too.
 _SYMPTOMS = (
     Cause.CONSTANT_OFFSET,
+    Cause.IDENTICAL_SHARDS,
     Cause.LOCAL_STATISTIC,
     Cause.NON_FINITE,
     Cause.PERMUTED,

@@ -275,3 +275,17 @@ def test_a_buffer_that_lacks_its_reduction_gets_lines(ctx):
             return x.sin()
 
     assert_held(words_of(check, Calibrated(), Calibrated(), data(ctx, 8, 8), **ROWS), most=3)
+
+
+def test_a_namesake_in_another_function_is_left_out(ctx):
+    def slope():
+        return 2  # fault
+
+    def parallel(x):
+        return (x * slope()).tanh()
+
+    def outer(x):
+        return parallel(x) + 1  # other tests have a `parallel` too
+
+    words = words_of(check, outer, lambda x: x.tanh() + 1, data(ctx, 8, 8))
+    assert_held(words, most=5)

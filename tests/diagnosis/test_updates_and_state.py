@@ -224,7 +224,7 @@ def test_a_cache_that_is_written_in_a_copy(ctx):
 
     inputs = [ctx.randn(*shape, requires_grad=False) for shape in [(4, 6), (4, 3, 6)]]
     arguments = check, lambda x, cache: decode(x, cache.clone()), decode, inputs
-    assert_said("stale-state", "write to a copy", *arguments, **ROWS)
+    assert_said("stale-state", "the oracle writes to it", *arguments, **ROWS)
 
 
 def test_a_step_that_only_made_the_state_is_counted(ctx):

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from parcheck.diagnose.claims import Claim, Fact
 from parcheck.diagnose.findings import Cause, Finding
+from parcheck.diagnose.from_values.factors import ratio
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.judge.case import Sharded
@@ -62,7 +63,8 @@ def wrong_norm(wrong: WrongTensor) -> Finding | None:
     # A norm that is right on some ranks is no miscount: the others did not take part.
     if min(v.used for v in wrong.case.versions) < min(1, wrong.case.measure.used / _FAR_BETTER):
         return Finding(Cause.REPLICAS_DIFFER, [Claim.NORM_ON_SOME()])
-    return Finding(Cause.CLIPPING, [Claim.WRONG_NORM()])
+    times = [Claim.TIMES(factor=ratio(wrong.actual, wrong.truth))] if wrong.truth.any() else []
+    return Finding(Cause.CLIPPING, [Claim.WRONG_NORM(), *times])
 
 
 def replay(

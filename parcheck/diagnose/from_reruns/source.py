@@ -101,20 +101,25 @@ class _Source:
             called = [node.func for node in nodes if isinstance(node, ast.Call)]
             read = _names(set(nodes) - set(called), ast.Load)
             setters = [n for n in self._assignments(first) if read & _names(ast.walk(n), ast.Store)]
-            for node in [*setters, *self._definitions(_names(called, ast.Load), with_backward)]:
+            defined = self._definitions(_names(called, ast.Load), first, with_backward)
+            for node in [*setters, *defined]:
                 setting = Span(self._file, node.lineno, node.end_lineno)
                 is_new = setting not in found and not span.first <= node.lineno <= span.last
                 if is_new and self._traced.isdisjoint(range(setting.first, setting.last + 1)):
                     found.append(setting)
         return found[1:]
 
-    def _definitions(self, called: set[str], with_backward: bool) -> Iterator[Any]:
-        """Of these functions. A backward that hands its gradient on leaves no trace either."""
+    def _definitions(self, called: set[str], number: int, with_backward: bool) -> Iterator[Any]:
+        """Of the functions that this line knows by these names."""
+        in_sight = set(self._holding(number, _SCOPES))
         for node in (node for node in self._nodes if isinstance(node, ast.FunctionDef)):
-            names = {node.name, f"self.{node.name}"}
-            if with_backward and node.name == "backward":
-                names = {f"{each.name}.apply" for each in self._holding(node.lineno, ast.ClassDef)}
-            if names & called:
+            outer = [each for each in self._holding(node.lineno, _SCOPES) if each is not node]
+            is_method = bool(outer) and isinstance(outer[-1], ast.ClassDef)
+            name = f"self.{node.name}" if is_method else node.name
+            # A backward that hands its gradient on leaves no trace either.
+            if with_backward and is_method and node.name == "backward":
+                name = f"{outer.pop().name}.apply"
+            if name in called and in_sight.issuperset(outer):
                 yield node
 
     def _assignments(self, number: int) -> Iterator[Any]:
