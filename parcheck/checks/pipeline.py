@@ -21,7 +21,7 @@ from parcheck.diagnose.explain import Diagnosis
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.search import FailedRun
 from parcheck.errors import HiddenBugWarning, Mismatch
-from parcheck.explore.inputs import refuse_overflow, varied
+from parcheck.explore.inputs import refuse_nan, refuse_overflow, varied
 from parcheck.judge.case import Sharded, Subject
 from parcheck.judge.outcome import Outcome
 from parcheck.layouts.trees import Layouts
@@ -100,6 +100,8 @@ class Check:
         def refer(dropout: bool, free: bool) -> Reference:
             own = replace(oracle, replay=replace(oracle.replay, dropout=dropout, free=free))
             made = self.followed.reference(own, observation, self.overrides.ignores, probed)
+            if self.scope.is_varied:
+                refuse_nan(each.truth for each in made.baselines.values())
             if updates is not None:
                 made.updates = updates.baselines(observation, made.unused)
                 made.minds_zero = updates.minds_zero

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -56,6 +56,12 @@ def refuse_overflow(returned: Any) -> None:
             raise UsageError("the oracle's own result is not finite for these values")
 
 
+def refuse_nan(truths: Iterable[Tensor]) -> None:
+    """As a mean over no labels is, once a batch is cut short."""
+    if any(bool(truth.isnan().any()) for truth in truths):
+        raise UsageError("the oracle's own result is NaN for these inputs")
+
+
 def refuse_unequal_shares(batch: Inputs, grid: Grid, variation: Variation | None) -> None:
     """A training check whose two sides share one loss takes a mean of the ranks' means."""
     for path, tensor in batch.tensors.items():
@@ -106,8 +112,10 @@ def _applies(kind: str, tensor: Tensor) -> bool:
         return False
     if tensor.is_floating_point():
         # Only signed, drawn values: probabilities, masks and scales have a range to keep to.
-        if kind.startswith(("repeated", "masked")) or tensor.itemsize < 2:
+        if kind.startswith("repeated") or tensor.itemsize < 2:
             return False
+        if kind == "masked":
+            return bool(tensor.isneginf().any())
         return bool(tensor.isfinite().all() and tensor.min() < 0 < tensor.max())
     if kind == "masked":
         return tensor.dtype == torch.bool or bool(tensor.min() < 0)

@@ -26,6 +26,7 @@ _IMPRECISE = ("precision", "discrete-flip")
 # A result this near its limit has only lost precision. So has one that is this little off,
 # relatively, on values that were made hard to round.
 _NEAR, _SLIGHT = 8.0, 0.01
+_CANCELLED = 0.25  # the most that cancellation is taken to leave wrong of an output
 _ROUNDED_AWAY = 1e-4  # of an error: float64's roundings are 2e-9 of float32's
 _STRAINING = ("large", "very-negative", "negative", "by-shard")
 _OF_FIXED_VALUES = ("tensor", "distinct")  # assertions that were written for the test's own inputs
@@ -101,7 +102,7 @@ def _trial(variation: Variation, attempt: Attempt) -> Trial[Ending]:
     outline = next((each.outline for each in results if each.outline), InputOutline())
     cause, words = (failure.cause, failure.headline.partition("\n")[0]) if failure else ("", "")
     trial = Trial[Ending]("silent", cause, words, outline, Ending(attempt, failure))
-    wrong = [c for result in results for c in result.comparisons if c.verdict == "fail"]
+    wrong = _wrong(trial)
     changes_inputs = bool(variation.lengths or variation.values)
     if any(result.skipped is not None for result in results) or cause in ("usage", "blind"):
         trial.result = "dropped"
@@ -128,26 +129,27 @@ def _is_slight(wrong: Comparison) -> bool:
     return has_size and wrong.used * wrong.detects < _SLIGHT
 
 
-def _errors(trial: Trial[Ending]) -> dict[tuple[str, str], float]:
-    """Of the comparisons that failed, by kind and name."""
+def _wrong(trial: Trial[Ending]) -> list[Comparison]:
     results = run_results(trial.details.attempt).values() if trial.details else ()
-    wrong = (c for result in results for c in result.comparisons if c.verdict == "fail")
-    return {(each.kind, each.name): each.error for each in wrong}
+    return [c for result in results for c in result.comparisons if c.verdict == "fail"]
 
 
 def _may_cancel(variation: Variation, trial: Trial[Ending]) -> bool:
-    """Behind a saturated softmax the true gradient is all but zero, and a rounding dwarfs it."""
-    errors = _errors(trial)
+    """Behind a saturated softmax the true gradient is all but zero, and a rounding dwarfs it.
+
+    An output that is wholly wrong has underflowed or overflowed, which float64 would hide.
+    """
+    wrong = _wrong(trial)
     is_strained = variation.values in _STRAINING and not variation.in_float64
-    is_finite = all(map(math.isfinite, errors.values()))
-    return is_strained and is_finite and {kind for kind, _ in errors} == {"gradient"}
+    is_finite = all(math.isfinite(each.error) for each in wrong)
+    is_near = all(c.kind == "gradient" or c.used * c.detects < _CANCELLED for c in wrong)
+    return is_strained and bool(wrong) and is_finite and is_near
 
 
 def _was_rounding(trial: Trial[Ending], control: Trial[Ending]) -> bool:
     """A fault's error stays when the same code runs in float64."""
-    before, left = _errors(trial), _errors(control)
-    has_shrunk = all(error < _ROUNDED_AWAY * max(before.values()) for error in left.values())
-    return control.result == "passed" or (bool(left) and has_shrunk)
+    allowed, left = _ROUNDED_AWAY * max(each.error for each in _wrong(trial)), _wrong(control)
+    return control.result == "passed" or (bool(left) and all(c.error < allowed for c in left))
 
 
 def _summary(explorer: Explorer[Ending]) -> list[str]:

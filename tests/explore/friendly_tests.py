@@ -92,3 +92,32 @@ def test_saturated(ctx, bug):
         return (query @ keys.T).softmax(1) @ keys
 
     check(parallel, oracle, (ctx.randn(4, 4), ctx.randn(4, 4).detach()))
+
+
+@twins
+@dist_test
+def test_masked_shard(ctx, bug):
+    def parallel(x, mask):
+        scores = x + mask
+        share = scores.exp().sum(1)
+        mean = (scores.softmax(1) * x).sum(1)
+        return all_reduce(share * (mean if bug else mean.nan_to_num(0))) / all_reduce(share)
+
+    def oracle(x, mask):
+        return ((x + mask).softmax(1) * x).sum(1)
+
+    mask = torch.zeros(5, 12, device=ctx.device)
+    mask[:, -2:] = -torch.inf
+    check(parallel, oracle, (ctx.randn(5, 12).detach().abs(), mask), input_layouts=Shard(1))
+
+
+@dist_test
+def test_variance_by_moments(ctx):
+    """It cancels on values far from zero, and the oracle's is NaN for one row."""
+
+    def parallel(x):
+        count = all_reduce(x.new_tensor(len(x)))
+        mean, square = all_reduce(torch.stack([x.sum(0), x.square().sum(0)])) / count
+        return (square - mean.square()) * count / (count - 1)
+
+    check(parallel, lambda x: x.var(0), ctx.randn(24, 1).detach(), input_layouts=Shard(0))

@@ -23,12 +23,13 @@ def test_hidden_faults_are_found_shrunk_and_reproduced(pytester):
     cells = json.loads((pytester.path / "reports/results.json").read_text())["cells"]
     cells = {cell["test"].partition("::")[2]: cell for cell in cells}
     failed = {name: cell["message"] for name, cell in cells.items() if cell["status"] != "pass"}
-    assert len(cells) == 10 and len(failed) == 5
+    assert len(cells) == 13 and len(failed) == 6
     assert "does not divide by the world" in failed["test_mean[hidden]"]
     assert "24=3" in failed["test_mean[hidden]"]
     assert "all negative" in failed["test_maximum[hidden]"]
     assert "with large values" in failed["test_saturated[hidden]"]
     assert "loses precision" in cells["test_saturated[right]"]["explored"][-1]
+    assert "values=masked" in failed["test_masked_shard[hidden]"]
     assert "at world 3" in failed["test_shift[hidden]"]
     assert "as written. Smallest failing case (world=2," in failed["test_always_wrong"]
     for report in (run.stdout.str(), (pytester.path / "reports/summary.md").read_text()):
