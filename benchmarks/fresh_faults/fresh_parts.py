@@ -50,9 +50,9 @@ def regression(model, batch):
 TRAINING = {"loss": regression, "optimizer": ADAMW, "input_layouts": Shard(0)}
 
 
-def sum_gradients(module):
+def average_gradients(module):
     for weight in module.parameters():
-        dist.all_reduce(weight.grad)
+        dist.all_reduce(weight.grad.div_(dist.get_world_size()))
 
 
 class Engine(Trainer):

@@ -5,235 +5,284 @@ import copy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fresh_parts import SGD, TRAINING, Engine, batches, data, mlp, positions, regression, twins
+from fresh_parts import (
+    SGD,
+    TRAINING,
+    Engine,
+    average_gradients,
+    batches,
+    data,
+    mlp,
+    placed,
+    positions,
+    regression,
+    twins,
+)
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from parcheck import StepInfo, check_training, kernels
+from parcheck import Shard, check, check_training, kernels
 
 PLAIN = TRAINING | {"optimizer": SGD}
 
 
 @twins
-def test_sparse_labels_counted_on_each_rank(ctx, bug):
-    """NVIDIA-BioNeMo/KERMT#21: each task's loss is divided by this rank's count of its labels."""
+def test_synchronisation_switched_on_after_the_forward_pass(ctx, bug):
+    """karpathy/build-nanogpt#30: DDP's flag is set before backward, but forward reads it."""
 
-    def task_sums(model, batch):
-        x, target, mask = batch
-        return ((model(x) - target).square() * mask).sum(0), mask.sum(0)
-
-    def loss(model, batch):
-        sums, counts = task_sums(model, batch)
-        return (sums / counts.clamp(min=1)).mean()
-
-    def parallel_loss(model, batch):
-        sums, counts = task_sums(model, batch)
-        counts = counts if bug else kernels.all_reduce(counts) / ctx.world  # fault
-        return (sums / counts.clamp(min=1)).mean()
-
-    labelled = [(*batch, (data(ctx, 16, 6) > 0).to(ctx.dtype)) for batch in batches(ctx)]
-    oracle, options = mlp(ctx), TRAINING | {"loss": loss, "parallel_loss": parallel_loss}
-    check_training(DDP(copy.deepcopy(oracle)), oracle, labelled, **options)
-
-
-@twins(world=4)
-def test_negatives_from_one_rank_only(ctx, bug):
-    """vturrisi/solo-learn#229: the contrastive loss never gathers the other ranks' predictions."""
-
-    def nnclr(neighbours, predictions, first):
-        logits = F.normalize(neighbours) @ F.normalize(predictions).T / 0.2
-        return F.cross_entropy(logits, positions(ctx, len(logits), first))
-
-    def loss(model, batch):
-        return nnclr(batch[1], model(batch[0]), 0)
-
-    def parallel_loss(model, batch):
-        own = model(batch[0])
-        predictions = own if bug else kernels.all_gather(own, 0)  # fault
-        return nnclr(batch[1], predictions, 0 if bug else ctx.rank * len(own))
-
-    oracle, options = mlp(ctx), TRAINING | {"loss": loss, "parallel_loss": parallel_loss}
-    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx), **options)
-
-
-@twins
-def test_embeddings_summed_and_not_gathered(ctx, bug):
-    """lightly-ai/lightly#979: VICReg all-reduces the embeddings where it should gather them."""
-
-    def regulariser(z):
-        variance = F.relu(1 - (z.var(0) + 1e-4).sqrt()).mean()
-        return 25 * variance + z.T.cov().triu(1).square().sum() * 2 / z.size(1)
-
-    def loss(model, batch):
-        z = model(batch[0])
-        return 25 * F.mse_loss(z, batch[1]) + regulariser(z)
-
-    def parallel_loss(model, batch):
-        z = model(batch[0])
-        everyone = kernels.all_reduce(z) if bug else kernels.all_gather(z, 0)  # fault
-        return 25 * F.mse_loss(z, batch[1]) + regulariser(everyone)
-
-    oracle, options = mlp(ctx), PLAIN | {"loss": loss, "parallel_loss": parallel_loss}
-    options["optimizer"] = lambda weights: SGD(weights, lr=0.01)
-    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx), **options)
-
-
-@twins
-def test_bucket_rescaled_while_it_is_reduced(ctx, bug):
-    """OpenNMT/OpenNMT-py#2295: the gradients' all-reduce is asynchronous, and never waited for."""
-
-    def reduce_and_rescale(model):
-        grads = [weight.grad for weight in model.parameters()]
-        bucket = torch.cat([grad.flatten() for grad in grads])
-        dist.all_reduce(bucket, async_op=bug)  # fault
-        bucket.div_(ctx.world)
-        for grad, part in zip(grads, bucket.split([grad.numel() for grad in grads]), strict=True):
-            grad.copy_(part.view_as(grad))
-
-    oracle, options = mlp(ctx), TRAINING | {"after_backward": reduce_and_rescale}
-    check_training(copy.deepcopy(oracle), oracle, batches(ctx), **options)
-
-
-@twins
-def test_buffer_added_to_itself_in_a_group_of_one(ctx, bug):
-    """NVIDIA/Megatron-LM#6660: with nothing to reduce, the accumulator is added to itself."""
-
-    class Sharded(Engine):
-        """The last layer stands for experts, whose data-parallel group is this rank alone."""
-
+    class Loop(Engine):
         def backward(self, microbatches):
-            weights, total = self.params(), 0
-            kept = {name: torch.zeros_like(weight) for name, weight in weights.items()}
-            for x, target in microbatches:
-                hidden = kernels.all_gather(self.model[:2](x), 0)
-                out = kernels.all_to_all(self.model[2](hidden), 0, 1)
-                (loss := F.mse_loss(out, target) / len(microbatches)).backward()
+            total = 0
+            for n, batch in enumerate(microbatches, 1):
+                if not bug:
+                    wrapped.require_backward_grad_sync = n == len(microbatches)  # fault
+                loss = regression(wrapped, batch) / len(microbatches)
+                wrapped.require_backward_grad_sync = n == len(microbatches)  # fault
+                loss.backward()
                 total += loss.detach()
-                for name, weight in weights.items():
-                    alone = name.startswith("2.")
-                    bucket = kept[name] if alone and bug else torch.zeros_like(weight)  # fault
-                    bucket += weight.grad / ctx.world
-                    if not alone:
-                        dist.all_reduce(bucket)
-                    kept[name] += bucket
-                    weight.grad = None
-            for name, weight in weights.items():
-                weight.grad = kept[name]
             return total
 
-    model = copy.deepcopy(oracle := mlp(ctx))
-    for name, weight in oracle[2].named_parameters():
-        setattr(model[2], name, nn.Parameter(weight.detach().chunk(ctx.world)[ctx.rank].clone()))
-    check_training(Sharded(model), oracle, batches(ctx), accumulate=4, **PLAIN)
-
-
-@twins
-def test_fused_weight_gradient_overwrites(ctx, bug):
-    """NVIDIA/Megatron-LM#6357: a flag set for all strategies makes micro-batches overwrite."""
-
-    class FusedLinear(torch.autograd.Function):
-        @staticmethod
-        def forward(saved, x, weight):
-            saved.x, saved.weight = x, weight
-            return x @ weight.T
-
-        @staticmethod
-        def backward(saved, grad):
-            weight = saved.weight
-            weight.main_grad.addmm_(grad.T, saved.x, beta=0 if weight.overwrite else 1)  # fault
-            return grad @ weight, None
-
-    def parallel_loss(model, batch):
-        hidden = (FusedLinear.apply(batch[0], model[0].weight) + model[0].bias).tanh()
-        return F.mse_loss(FusedLinear.apply(hidden, model[2].weight) + model[2].bias, batch[1])
-
-    def finish(model):
-        for weight in model.parameters():
-            if weight.ndim == 2:
-                weight.grad = weight.main_grad.clone()
-                weight.main_grad.zero_()
-            dist.all_reduce(weight.grad)
-            weight.grad /= ctx.world
-
-    model = copy.deepcopy(oracle := mlp(ctx))
-    for weight in (model[0].weight, model[2].weight):
-        weight.main_grad, weight.overwrite = torch.zeros_like(weight), bug  # fault
-    options = TRAINING | {"parallel_loss": parallel_loss, "after_backward": finish}
-    check_training(model, oracle, batches(ctx), accumulate=2, **options)
-
-
-@twins
-def test_clipping_ignores_the_loss_scale(ctx, bug):
-    """NVIDIA/apex#1512: the gradients are clipped while they still carry the loss scale."""
-
-    class Scaled(Engine):
-        scale = 1024
-
-        def backward(self, microbatches):
-            loss = regression(self.model, *microbatches)
-            (loss * self.scale).backward()
-            for weight in self.model.parameters():
-                dist.all_reduce(weight.grad.div_(ctx.world))
-            return loss.detach()
-
-        def grads(self):
-            return {name: grad / self.scale for name, grad in super().grads().items()}
-
-        def step(self):
-            grads = list(super().grads().values())
-            norm = nn.utils.get_total_norm(grads) / (1 if bug else self.scale)  # fault
-            for grad in grads:
-                grad.mul_((0.1 / (norm + 1e-6)).clamp(max=1) / self.scale)
-            super().step()
-            return StepInfo(norm.item())
-
-    oracle = mlp(ctx)
-    check_training(Scaled(copy.deepcopy(oracle)), oracle, batches(ctx), clip=0.1, **PLAIN)
+    wrapped = DDP(copy.deepcopy(oracle := mlp(ctx)))
+    check_training(Loop(wrapped.module), oracle, batches(ctx), accumulate=4, **PLAIN)
 
 
 @twins(world=3)
-def test_clipped_before_the_ranks_agree(ctx, bug):
-    """determined-ai/determined#602: clipping runs before the gradients' communication is done."""
+def test_rows_repeated_as_padding_keep_their_advantage(ctx, bug):
+    """verl-project/verl-omni#602: rows that are duplicated to fill the ranks enter the loss."""
 
-    class Horovod(Engine):
-        def backward(self, microbatches):
-            (loss := regression(self.model, *microbatches)).backward()
-            self.pending = {name: grad / ctx.world for name, grad in super().grads().items()}
-            self.handles = [dist.all_reduce(each, async_op=True) for each in self.pending.values()]
-            return loss.detach()
+    def terms(model, x, advantages):
+        return -model(x).log_softmax(-1)[:, 0] * advantages
 
-        def grads(self):
-            for handle in self.handles:
-                handle.wait()
-            return self.pending
+    def parallel_loss(model, batch):
+        x, advantages = batch
+        count, extra = len(x), -len(x) % ctx.world
+        padding = advantages[:extra] if bug else advantages.new_zeros(extra)  # fault
+        x, advantages = torch.cat([x, x[:extra]]), torch.cat([advantages, padding])
+        own = (each.chunk(ctx.world)[ctx.rank] for each in (x, advantages))
+        return kernels.all_reduce(terms(model, *own).sum() / count)
 
-        def synchronize(self):
-            for name, grad in self.grads().items():
-                self.model.get_parameter(name).grad.copy_(grad)
-            self.pending = {}
+    def sum_gradients(model):
+        for weight in model.parameters():
+            dist.all_reduce(weight.grad)
 
-        def step(self):
-            if not bug:
-                self.synchronize()  # fault
-            norm = nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
-            self.synchronize()
-            super().step()
-            return StepInfo(norm.item())
+    oracle = mlp(ctx)
+    check_training(
+        copy.deepcopy(oracle),
+        oracle,
+        [(x, target[:, 0]) for x, target in batches(ctx)],
+        loss=lambda model, batch: terms(model, *batch).mean(),
+        parallel_loss=parallel_loss,
+        after_backward=sum_gradients,
+        optimizer=SGD,
+    )
 
-    oracle, rows = mlp(ctx), [(x[:15], target[:15]) for x, target in batches(ctx)]
-    check_training(Horovod(copy.deepcopy(oracle)), oracle, rows, clip=0.1, **PLAIN)
+
+@twins(world=3)
+def test_batch_norm_backward_assumes_equal_batches(ctx, bug):
+    """pytorch/pytorch#36382: with uneven batches, backward takes a mean of the ranks' means."""
+
+    class SyncNorm(torch.autograd.Function):
+        @staticmethod
+        def forward(saved, x):
+            sums = torch.stack([torch.ones_like(x), x, x.square()]).sum(1)
+            dist.all_reduce(sums)
+            mean, square = sums[1:] / sums[0]
+            saved.count, saved.scale = sums[0], (square - mean.square() + 1e-5).rsqrt()
+            saved.save_for_backward(out := (x - mean) * saved.scale)
+            return out
+
+        @staticmethod
+        def backward(saved, grad):
+            (out,) = saved.saved_tensors
+            count = len(grad) * ctx.world if bug else saved.count  # fault
+            means = torch.stack([grad, grad * out]).sum(1) / count
+            dist.all_reduce(means)
+            return (grad - means[0] - out * means[1]) * saved.scale
+
+    def oracle(x):
+        return F.batch_norm(x, None, None, training=True)
+
+    rows = Shard(0, sizes=[3, 6, 11])
+    check(SyncNorm.apply, oracle, ctx.randn(20, 8), input_layouts=rows, output_layouts=rows)
+
+
+class Quantiser(nn.Module):
+    """Takes a step on its own codebook inside the forward pass."""
+
+    def __init__(self, synchronise=False):
+        super().__init__()
+        self.synchronise = synchronise
+        self.register_buffer("codebook", torch.linspace(-30, 30, 48).sin().view(6, 8))
+
+    def forward(self, x):
+        codes = torch.cdist(x, self.codebook).argmin(-1)
+        with torch.enable_grad():
+            codebook = self.codebook.clone().requires_grad_()
+            (grad,) = torch.autograd.grad(F.mse_loss(codebook[codes], x), codebook)
+        if self.synchronise:
+            dist.all_reduce(grad.div_(dist.get_world_size()))  # fault
+        self.codebook.sub_(grad, alpha=0.5)  # fault
+        return self.codebook[codes]
 
 
 @twins
-def test_optimizer_built_after_a_forward_pass(ctx, bug):
-    """pytorch/pytorch#149205: after a forward pass, FSDP2's root lists its unsharded weights."""
-    model = copy.deepcopy(oracle := mlp(ctx))
-    fully_shard(model[0], mesh=ctx.mesh)
-    fully_shard(model, mesh=ctx.mesh)
-    with torch.no_grad():
-        model(data(ctx, 4, 8))
+def test_inner_step_on_an_unsynchronised_gradient(ctx, bug):
+    """lucidrains/vector-quantize-pytorch#222: the codebook's own step uses the local gradient."""
+    pair = Quantiser(not bug).to(ctx.device), Quantiser().to(ctx.device)
+    check(*pair, data(ctx, 24, 8), input_layouts=Shard(0), output_layouts=Shard(0))
+
+
+@twins
+def test_micro_batch_losses_not_divided(ctx, bug):
+    """karpathy/nanoGPT#206: backward runs on a loss that is not divided by the micro-steps."""
+
+    class Loop(Engine):
+        def backward(self, microbatches):
+            losses = []
+            for n, batch in enumerate(microbatches, 1):
+                wrapped.require_backward_grad_sync = n == len(microbatches)
+                loss = regression(wrapped, batch)
+                (loss if bug else loss / len(microbatches)).backward()  # fault
+                losses.append(loss.detach())
+            return torch.stack(losses).mean()
+
+    wrapped = DDP(copy.deepcopy(oracle := mlp(ctx)))
+    check_training(Loop(wrapped.module), oracle, batches(ctx), accumulate=4, **PLAIN)
+
+
+@twins
+def test_every_backward_is_a_boundary(ctx, bug):
+    """allenai/open-instruct#1498: each backward pass resets ZeRO-2's accumulator."""
+
+    class Zero(Engine):
+        accumulated = None
+
+        def epilogue(self, boundary):
+            average_gradients(self.model)
+            fresh, earlier = super().grads(), self.accumulated or {}
+            self.accumulated = {name: grad + earlier.get(name, 0) for name, grad in fresh.items()}
+            self.model.zero_grad()
+            if boundary:
+                self.averaged, self.accumulated = self.accumulated, None
+
+        def backward(self, microbatches):
+            total = 0
+            for n, batch in enumerate(microbatches, 1):
+                (loss := regression(self.model, batch) / len(microbatches)).backward()
+                self.epilogue(boundary=bug or n == len(microbatches))  # fault
+                total += loss.detach()
+            for name, weight in self.params().items():
+                weight.grad = self.averaged[name]
+            return total
+
+    oracle = mlp(ctx)
+    check_training(Zero(copy.deepcopy(oracle)), oracle, batches(ctx), accumulate=2, **PLAIN)
+
+
+@twins(world=4)
+def test_gradient_of_exactly_a_bucket_is_not_reduced(ctx, bug):
+    """deepspeedai/DeepSpeed#4321: a parameter of exactly the bucket's size is never reduced."""
+    capacity = 72
+
+    def reduce(model):
+        grads = [weight.grad for weight in model.parameters()]
+        small = [grad for grad in grads if grad.numel() < capacity]
+        large = [grad for grad in grads if grad.numel() > capacity - (0 if bug else 1)]  # fault
+        for bucket in [small, *([grad] for grad in large)]:
+            flat = torch.cat([grad.flatten() for grad in bucket]) / ctx.world
+            dist.all_reduce(flat)
+            for grad, part in zip(bucket, flat.split([g.numel() for g in bucket]), strict=True):
+                grad.copy_(part.view_as(grad))
+
+    oracle = mlp(ctx)
+    check_training(copy.deepcopy(oracle), oracle, batches(ctx), after_backward=reduce, **TRAINING)
+
+
+def orthogonalised(grad):
+    x = grad / grad.norm()
+    for _ in range(5):
+        x = 1.5 * x - 0.5 * x @ x.T @ x
+    return x
+
+
+class Muon(torch.optim.Optimizer):
+    def __init__(self, weights):
+        super().__init__(weights, {"lr": 0.02})
+
+    def direction(self, weight):
+        return orthogonalised(weight.grad)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.sub_(self.direction(weight), alpha=group["lr"])
+
+
+@twins
+def test_muon_sees_a_half_reduced_gradient(ctx, bug):
+    """deepspeedai/DeepSpeed#7878: only a rank's own partition of the matrix has been reduced."""
+
+    class Partitioned(Muon):
+        def direction(self, weight):
+            return kernels.gather(orthogonalised(weight.grad).chunk(ctx.world)[ctx.rank], 0)
+
+    def reduce(model):
+        for weight in model.parameters():
+            own = kernels.reduce_scatter(weight.grad / ctx.world, 0)
+            weight.grad.chunk(ctx.world)[ctx.rank].copy_(own)
+            if not bug:
+                weight.grad.copy_(kernels.gather(own, 0))  # fault
+
+    layers = nn.Linear(8, 12, bias=False), nn.Tanh(), nn.Linear(12, 6, bias=False)
+    oracle = placed(ctx, nn.Sequential(*layers))
+    options = {"optimizer": Muon, "parallel_optimizer": Partitioned, "after_backward": reduce}
+    check_training(copy.deepcopy(oracle), oracle, batches(ctx), **TRAINING | options)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.mix = nn.Embedding(20, 8), nn.Linear(8, 8)
+        self.head = nn.Linear(8, 20, bias=False)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        return self.head(self.mix(self.embedding(tokens)).tanh())
+
+
+@twins
+def test_tie_lost_when_the_model_is_materialised(ctx, bug):
+    """huggingface/accelerate#3154: `to_empty`, module by module, unties a shared weight."""
+
+    def loss(model, tokens):
+        return F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+
+    oracle = placed(ctx, Tied())
+    with torch.device("meta"):
+        model = Tied()
+    for module in model.modules():
+        module.to_empty(device=ctx.device, recurse=False)  # fault
     if not bug:
-        model.reshard()  # fault
-    optimizer = SGD(model.parameters(), foreach=False)
-    check_training(model, oracle, batches(ctx), parallel_optimizer=lambda _: optimizer, **PLAIN)
+        model.head.weight = model.embedding.weight  # fault
+    model.load_state_dict(oracle.state_dict())
+    tokens = [(positions(ctx, 48, n).square() * 7 % 19).view(8, 6) for n in range(3)]
+    check_training(fully_shard(model, mesh=ctx.mesh), oracle, tokens, **PLAIN | {"loss": loss})
+
+
+@twins
+def test_clip_coefficient_computed_and_dropped(ctx, bug):
+    """paiml/aprender#2112: one trainer computes the clipping factor, and never applies it."""
+
+    def clip(weights, limit):
+        grads = [weight.grad.to_local() for weight in weights]
+        squares = sum(grad.square().sum() for grad in grads)
+        dist.all_reduce(squares)
+        scale = (limit / (squares.sqrt() + 1e-6)).clamp(max=1)
+        for grad in () if bug else grads:
+            grad.mul_(scale)  # fault
+        return squares.sqrt()
+
+    model = fully_shard(copy.deepcopy(oracle := mlp(ctx)), mesh=ctx.mesh)
+    check_training(model, oracle, batches(ctx), clip=0.1, parallel_clip=clip, **PLAIN)

@@ -1,207 +1,218 @@
 """Faults of optimizers, checkpoints, buffers and caches. Each docstring names its report."""
 
 import copy
-from functools import partial
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fresh_parts import ADAMW, ROWS, TRAINING, batches, data, mlp, placed, positions, twins
+from fresh_parts import ADAMW, ROWS, TRAINING, batches, data, mlp, positions, twins
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.optim.lr_scheduler import LinearLR
+from torch.optim.lr_scheduler import LambdaLR
 
-from parcheck import Striped, check, check_training
+from parcheck import OnRank, Select, Shard, check, check_training, kernels
+
+
+def adamw_update(weight, state, step, lr):
+    if "exp_avg" not in state:
+        state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(weight), torch.zeros_like(weight)
+    state["exp_avg"].lerp_(weight.grad, 0.1)
+    state["exp_avg_sq"].lerp_(weight.grad.square(), 0.001)
+    spread = (state["exp_avg_sq"] / (1 - 0.999**step)).sqrt() + 1e-8
+    weight.mul_(1 - lr * 0.1).addcdiv_(state["exp_avg"], spread, value=-lr / (1 - 0.9**step))
 
 
 @twins
-def test_schedule_does_not_reach_the_inner_optimizer(ctx, bug):
-    """mosaicml/composer#3259: the wrapper's groups are rebuilt, so the inner rate never moves."""
+def test_one_step_count_for_all_parameters(ctx, bug):
+    """deepspeedai/DeepSpeed#8471: the last active parameter's count corrects all the others."""
 
-    class Wrapper(torch.optim.Optimizer):
-        def __init__(self, base):
-            super().__init__(base.param_groups, base.defaults)
-            self.base = base
+    class Fused(torch.optim.Optimizer):
+        def __init__(self, weights):
+            super().__init__(weights, {"lr": 1e-2})
 
+        @torch.no_grad()
         def step(self):
-            self.base.step()
+            (group,) = self.param_groups
+            active = [weight for weight in group["params"] if weight.grad is not None]
+            for weight in active[-1:] if bug else active:  # fault
+                self.state[weight]["step"] = self.state[weight].get("step", 0) + 1
+            for weight in active:
+                step = self.state[active[-1] if bug else weight]["step"]  # fault
+                adamw_update(weight, self.state[weight], step, group["lr"])
 
-    def build(weights):
-        wrapper = Wrapper(ADAMW(weights))
-        schedule(wrapper)
-        groups = wrapper.param_groups
-        wrapper.param_groups = [dict(group) for group in groups] if bug else groups  # fault
-        for group in wrapper.param_groups:
-            group["lr"] = group.pop("initial_lr")
-        return wrapper
+    def loss(model, batch):
+        x, target, biased = batch
+        out = F.linear(model[:2](x), model[2].weight, model[2].bias if biased.all() else None)
+        return F.mse_loss(out, target)
 
-    oracle, schedule = mlp(ctx), partial(LinearLR, start_factor=0.1, total_iters=4)
-    parallel = fully_shard(copy.deepcopy(oracle), mesh=ctx.mesh)
-    options = TRAINING | {"parallel_optimizer": build, "scheduler": schedule}
-    check_training(parallel, oracle, batches(ctx), **options)
+    def reduce(model):
+        for weight in model.parameters():
+            if weight.grad is not None:
+                dist.all_reduce(weight.grad.div_(ctx.world))
 
-
-class WithMasters(torch.optim.SGD):
-    """Updates master copies, and writes them into the model."""
-
-    def __init__(self, weights):
-        self.weights = list(weights)
-        self.masters = [weight.detach().clone().float() for weight in self.weights]
-        super().__init__(self.masters, lr=0.1)
-
-    @torch.no_grad()
-    def step(self):
-        for master, weight in zip(self.masters, self.weights, strict=True):
-            master.grad = weight.grad.float()
-        super().step()
-        for master, weight in zip(self.masters, self.weights, strict=True):
-            weight.copy_(master)
-
-    def zero_grad(self, set_to_none=True):
-        for weight in self.weights:
-            weight.grad = None
+    steps = [(*batch, positions(ctx, 16) * 0 + n != 2) for n, batch in enumerate(batches(ctx, 4))]
+    oracle, options = mlp(ctx), {"loss": loss, "parallel_optimizer": Fused}
+    check_training(
+        copy.deepcopy(oracle), oracle, steps, after_backward=reduce, **TRAINING | options
+    )
 
 
 @twins
-def test_masters_copied_before_the_checkpoint_is_loaded(ctx, bug):
-    """NVIDIA/apex#42: on resuming, the master weights are cloned from the fresh model."""
+def test_moments_saved_from_padded_offsets(ctx, bug):
+    """NVIDIA/Megatron-LM#5077: offsets count the buckets' padding, which has been stripped."""
+
+    def saved_moments(weights, optimizer, key):
+        packed = torch.cat([optimizer.state[weight][key].flatten() for weight in weights])
+        start, moments = 0, []
+        for bucket in (weights[:2], weights[2:]):
+            for weight in bucket:
+                part = packed[start : start + weight.numel()]
+                moments.append(F.pad(part, (0, weight.numel() - len(part))).view_as(weight).clone())
+                start += weight.numel()
+            start += -start % (8 * ctx.world) if bug else 0  # fault
+        return moments
 
     def resume(model, optimizer):
-        saved, model = copy.deepcopy(model.state_dict()), DDP(mlp(ctx))
-        if not bug:
-            model.load_state_dict(saved)  # fault
-        optimizer = WithMasters(model.parameters())
-        model.load_state_dict(saved)
-        return model, optimizer
+        state = copy.deepcopy(optimizer.state_dict())
+        for key in ("exp_avg", "exp_avg_sq"):
+            for n, moment in enumerate(saved_moments(list(model.parameters()), optimizer, key)):
+                state["state"][n][key] = moment
+        new = DDP(copy.deepcopy(model.module))
+        (optimizer := ADAMW(new.parameters())).load_state_dict(state)
+        return new, optimizer
 
-    oracle, options = mlp(ctx), TRAINING | {"optimizer": partial(torch.optim.SGD, lr=0.1)}
-    options |= {"parallel_optimizer": WithMasters, "resume": resume}
-    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx, 4), **options)
-
-
-class Heads(nn.Module):
-    def __init__(self, names):
-        super().__init__()
-        self.heads = nn.ModuleDict({name: nn.Linear(8, 3) for name in names})
-
-    def forward(self, x):
-        return torch.cat([self.heads[name](x) for name in sorted(self.heads)], -1)
-
-
-@twins
-def test_layers_built_in_another_order(ctx, bug):
-    """Lightning-AI/pytorch-lightning#17025: moments are loaded by index, into other layers."""
-
-    def resume(model, optimizer):
-        weights, state = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
-        names = ["depth", "colour"]  # As a set may list them in another process.
-        model = DDP(placed(ctx, Heads(names if bug else sorted(names))))  # fault
-        model.load_state_dict(weights)
-        (optimizer := ADAMW(model.parameters())).load_state_dict(state)
-        return model, optimizer
-
-    oracle = placed(ctx, Heads(["colour", "depth"]))
+    oracle = mlp(ctx)
     check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx, 4), resume=resume, **TRAINING)
 
 
 @twins
-def test_norms_and_biases_decayed_too(ctx, bug):
-    """verl-project/verl#7215: the FSDP path gives all parameters one weight decay."""
+def test_step_count_read_from_a_rank_with_an_empty_group(ctx, bug):
+    """NVIDIA/TransformerEngine#3318: an empty group's count never moves, and is then loaded."""
 
-    def groups(weights):
-        matrices = [weight for weight in weights if weight.ndim > 1]
-        others = [weight for weight in weights if weight.ndim == 1]
-        return [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+    class Zero(torch.optim.Optimizer):
+        """Rank 0 owns the matrices, and rank 1 the biases."""
 
-    def build(weights):
-        return ADAMW(weights if bug else groups(weights))  # fault
+        def __init__(self, weights):
+            self.weights = list(weights)
+            own = [weight for weight in self.weights if 2 - weight.ndim == ctx.rank]
+            groups = [{"params": [each for each in own if each.ndim == ndim]} for ndim in (2, 1)]
+            super().__init__(groups, {"lr": 1e-2, "step": 0})
 
-    oracle = placed(ctx, nn.Sequential(nn.LayerNorm(8), *mlp(ctx)))
-    options = TRAINING | {"optimizer": lambda weights: ADAMW(groups(weights))}
-    parallel = fully_shard(copy.deepcopy(oracle), mesh=ctx.mesh)
-    check_training(parallel, oracle, batches(ctx), parallel_optimizer=build, **options)
+        @torch.no_grad()
+        def step(self):
+            for group in self.param_groups:
+                if bug and not group["params"]:  # fault
+                    continue
+                group["step"] += 1
+                for weight in group["params"]:
+                    adamw_update(weight, self.state[weight], group["step"], group["lr"])
+            for weight in self.weights:
+                dist.broadcast(weight, 2 - weight.ndim)
+
+        def zero_grad(self, set_to_none=True):
+            for weight in self.weights:
+                weight.grad = None
+
+    def resume(model, optimizer):
+        state = copy.deepcopy(optimizer.state_dict())
+        steps = [group["step"] for group in state["param_groups"]]
+        dist.broadcast_object_list(steps, 0)  # Only rank 0 writes what is not a tensor.
+        for group, step in zip(state["param_groups"], steps, strict=True):
+            group["step"] = step
+        new = DDP(copy.deepcopy(model.module))
+        (optimizer := Zero(new.parameters())).load_state_dict(state)
+        return new, optimizer
+
+    oracle, options = mlp(ctx), TRAINING | {"parallel_optimizer": Zero, "resume": resume}
+    check_training(DDP(copy.deepcopy(oracle)), oracle, batches(ctx, 4), **options)
 
 
-@twins
-def test_replicated_cache_written_as_if_sharded(ctx, bug):
-    """vllm-project/vllm#57260: the context ranks' slot mapping is applied to every cache group."""
+@twins(world=4)
+def test_schedule_sized_by_the_unsharded_loader(ctx, bug):
+    """huggingface/diffusers#8312: the steps are counted before the loader is sharded."""
+    samples, batch_size = 96, 4
 
-    def write(cache, keys, at, sharded):
-        if sharded:
-            own = at % ctx.world == ctx.rank
-            keys, at = keys[own], at[own] // ctx.world
-        cache[at] = keys
+    def linear_decay(optimizer, steps):
+        return LambdaLR(optimizer, lambda step: max(0, 1 - step / steps))
 
-    def parallel(keys, at, caches):
-        for kind, cache in caches.items():
-            write(cache, keys, at, sharded=bug or kind == "full")  # fault
-        return keys.sum(-1)
+    def schedule(optimizer):
+        steps = samples // batch_size // (1 if bug else ctx.world)  # fault
+        return linear_decay(optimizer, steps)
 
-    def oracle(keys, at, caches):
-        for cache in caches.values():
-            cache[at] = keys
-        return keys.sum(-1)
-
-    caches = {kind: data(ctx, 16, 8) for kind in ("full", "sliding")}
-    inputs = data(ctx, 6, 8), positions(ctx, 6, 5), caches
-    check(parallel, oracle, inputs, input_layouts=(None, None, {"full": Striped(0)}))
+    model = fully_shard(copy.deepcopy(oracle := mlp(ctx)), mesh=ctx.mesh)
+    options = TRAINING | {"scheduler": lambda optimizer: linear_decay(optimizer, samples // 16)}
+    check_training(model, oracle, batches(ctx), parallel_scheduler=schedule, **options)
 
 
-class InputNormalisation(nn.Module):
-    """Keeps running statistics in plain attributes, which DDP does not see."""
+class Codebook(nn.Module):
+    """Replaces each code that no vector chose by one of the vectors that fit worst."""
 
-    def __init__(self, device, synchronise=False):
+    def __init__(self, distributed=False, gather=False):
         super().__init__()
-        self.synchronise = synchronise
-        self.mean, self.square = torch.zeros(8, device=device), torch.ones(8, device=device)
+        self.distributed, self.gather = distributed, gather
+        codes = torch.linspace(-30, 30, 64).sin().view(8, 8)
+        self.register_buffer("codes", codes * torch.tensor([1, 1, 9, 1, 1, 9, 9, 1])[:, None])
 
     def forward(self, x):
-        moments = torch.stack([x.detach().mean(0), x.detach().square().mean(0)])
-        if self.synchronise:
-            dist.all_reduce(moments.div_(dist.get_world_size()))  # fault
-        self.mean = 0.9 * self.mean + 0.1 * moments[0]
-        self.square = 0.9 * self.square + 0.1 * moments[1]
-        return (x - self.mean) * (self.square - self.mean.square()).rsqrt()
+        errors, chosen = (x[:, None] - self.codes).square().sum(-1).min(-1)
+        out, counts = self.codes[chosen], chosen.bincount(minlength=len(self.codes))
+        if self.distributed:
+            dist.all_reduce(counts)
+        if self.gather:
+            x, errors = kernels.gather(x, 0), kernels.gather(errors, 0)  # fault
+        dead = (counts == 0).nonzero()[:, 0]
+        self.codes[dead] = x[errors.topk(len(dead)).indices]  # fault
+        return out
 
 
 @twins
-def test_input_statistics_kept_by_each_rank(ctx, bug):
-    """speechbrain/speechbrain#2102: the running mean and variance are local to each process."""
-    layers = mlp(ctx)
-    oracle = nn.Sequential(InputNormalisation(ctx.device), layers)
-    model = nn.Sequential(InputNormalisation(ctx.device, not bug), copy.deepcopy(layers))
-    check_training(DDP(model), oracle, batches(ctx), **TRAINING)
+def test_dead_codes_revived_from_the_local_batch(ctx, bug):
+    """lucidrains/vector-quantize-pytorch#17: each rank replaces dead codes by its own vectors."""
+    pair = Codebook(distributed=True, gather=not bug).to(ctx.device), Codebook().to(ctx.device)
+    check(*pair, data(ctx, 32, 8), **ROWS)
 
 
-class Centre(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("centre", torch.linspace(-1, 1, 8))
+@twins(dtype="bfloat16")
+def test_decode_writes_one_slot_too_far(ctx, bug):
+    """microsoft/onnxruntime-genai#2354: the past length includes the token being decoded."""
+    length = 10  # Of the sequence, with the new token.
 
-    def targets(self, teacher):
-        return F.softmax((teacher - self.centre) / 0.5, -1)
+    def decode(q, k, v, keys, values, past):
+        keys[:, :, past : past + 1], values[:, :, past : past + 1] = k, v
+        return F.scaled_dot_product_attention(q, keys[:, :, : past + 1], values[:, :, : past + 1])
 
-    def forward(self, teacher):
-        targets = self.targets(teacher)
-        self.centre.lerp_(teacher.mean(0), 0.1)
-        return targets
+    def parallel(*tensors):
+        heads = decode(*tensors, past=length if bug else length - 1)  # fault
+        return kernels.gather(heads, 1)
+
+    def oracle(*tensors):
+        return decode(*tensors, past=length - 1)
+
+    inputs = tuple(data(ctx, 2, 4, tokens, 8) for tokens in (1, 1, 1, 16, 16))
+    check(parallel, oracle, inputs, input_layouts=Shard(1))
 
 
-@twins
-def test_centre_is_a_mean_of_means(ctx, bug):
-    """lightly-ai/lightly#2062: micro-batches of unequal size weigh the same in DINO's centre."""
+@twins(world=4)
+def test_only_the_first_producer_sends_its_head(ctx, bug):
+    """vllm-project/vllm#52516: a rank with a replicated head is taken to hold the whole cache."""
+    replicas = ctx.world // 2
 
-    def deferred(module, teacher):
-        targets, total, count = [], torch.zeros_like(module.centre), 0
-        for part in teacher.split(5):
-            targets.append(module.targets(part))
-            mean = part.mean(0) / ctx.world
-            dist.all_reduce(mean)
-            weight = 1 if bug else len(part)  # fault
-            total, count = total + weight * mean, count + weight
-        module.centre.lerp_(total / count, 0.1)
-        return torch.cat(targets)
+    def parallel(q, cache):
+        senders = [0] if bug else list(range(0, ctx.world, replicas))  # fault
+        consumer = ctx.world - 1
+        if ctx.rank in senders:
+            dist.send(cache.contiguous(), consumer)
+        if ctx.rank != consumer:
+            return None
+        whole = cache.new_zeros(2, *cache.shape[1:])
+        for sender in senders:
+            dist.recv(whole[sender // replicas][None], sender)
+        return oracle(q, whole)
 
-    pair = Centre().to(ctx.device), Centre().to(ctx.device)
-    check(*pair, data(ctx, 24, 8), parallel_call=deferred, **ROWS)
+    def oracle(q, cache):
+        return F.scaled_dot_product_attention(q, *cache.chunk(2, -1))
+
+    head = Select(lambda full: full[ctx.rank // replicas][None])
+    inputs = data(ctx, 2, 3, 8), data(ctx, 2, 12, 16)
+    check(parallel, oracle, inputs, input_layouts=(None, head), output_layouts=OnRank(-1))

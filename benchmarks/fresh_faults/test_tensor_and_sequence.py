@@ -1,294 +1,302 @@
 """Faults of tensor and sequence parallelism. Each docstring names its report."""
 
 import copy
-import math
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from fresh_parts import data, placed, positions, sum_gradients, twins
+from fresh_parts import SGD, batches, data, mlp, placed, positions, regression, twins
 from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+from torch.distributed.tensor import Shard as Cut
 
-from parcheck import Packed, Replicate, Shard, check, kernels
+from parcheck import Partial, Shard, Striped, check, check_training, kernels
 
-SEQUENCE = {"input_layouts": Shard(1), "output_layouts": Shard(1)}
-
-
-@twins
-def test_fused_projection_gathered_rank_by_rank(ctx, bug):
-    """ndif-team/nnsight#719: gathering a fused QKV gives q0 k0 v0 q1 k1 v1, read as q, k, v."""
-
-    def whole(local, parts):
-        joined = kernels.gather(local, -1)
-        by_rank = joined.unflatten(-1, (ctx.world, parts, -1))
-        return joined if bug else by_rank.transpose(-3, -2).flatten(-3)  # fault
-
-    check(
-        placed(ctx, nn.Linear(16, 12)),
-        placed(ctx, nn.Linear(16, 24)),
-        data(ctx, 10, 16),
-        call=lambda qkv, x: qkv(x).chunk(3, -1),
-        parallel_call=lambda qkv, x: whole(qkv(x), 3).chunk(3, -1),
-        param_layouts=Packed(0, 3),
-        load=True,
-        backward=False,
-    )
+SEQUENCE = {"input_layouts": Shard(2), "output_layouts": Shard(2)}
+COLUMN_THEN_ROW = {"up.weight": Shard(0), "down.weight": Shard(1)}
 
 
-@twins
-def test_row_bias_added_on_every_rank(ctx, bug):
-    """Wenyueh/MinivLLM#80: each rank adds the row layer's bias before the all-reduce."""
-
-    class RowLinear(nn.Linear):
-        def forward(self, x):
-            bias = self.bias if bug or ctx.rank == 0 else None  # fault
-            result = F.linear(x, self.weight, bias)
-            dist.all_reduce(result)
-            return result
-
-    check(
-        placed(ctx, RowLinear(8, 12)),
-        placed(ctx, nn.Linear(16, 12)),
-        data(ctx, 10, 16),
-        input_layouts=Shard(1),
-        param_layouts={"weight": Shard(1), "bias": Replicate()},
-        load=True,
-        backward=False,
-    )
-
-
-def vocabulary_entropy(logits):
-    largest = logits.max(-1, keepdim=True).values
-    dist.all_reduce(largest, dist.ReduceOp.MAX)
-    weights = (logits - largest).exp()
-    sums = torch.stack([weights.sum(-1), (weights * logits).sum(-1)])
-    dist.all_reduce(sums)
-    return largest[:, 0] + sums[0].log() - sums[1] / sums[0]
-
-
-def entropy(logits):
-    return logits.logsumexp(-1) - (logits.softmax(-1) * logits).sum(-1)
-
-
-@twins
-def test_cross_entropy_overwrites_float32_logits(ctx, bug):
-    """NVIDIA/Megatron-LM#1594: `.float()` makes no copy, so the loss works in the logits."""
-
-    def cross_entropy(logits, labels):
-        work = logits.float() if bug else logits.float().clone()  # fault
-        largest = work.max(-1, keepdim=True).values
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
-        work -= largest
-        hot = labels[:, None] == positions(ctx, work.size(1), ctx.rank * work.size(1))
-        picked = (work * hot).sum(-1)
-        total = work.exp_().sum(-1)
-        dist.all_reduce(picked)
-        dist.all_reduce(total)
-        return total.log() - picked
-
-    def parallel(hidden, weight, labels):
-        logits = hidden @ weight.T
-        return cross_entropy(logits, labels), vocabulary_entropy(logits)
-
-    def oracle(hidden, weight, labels):
-        logits = hidden @ weight.T
-        return F.cross_entropy(logits, labels, reduction="none"), entropy(logits)
-
-    inputs = data(ctx, 12, 8), data(ctx, 20, 8), ctx.randint(20, (12,))
-    check(parallel, oracle, inputs, input_layouts=(None, Shard(0), None))
-
-
-@twins
-def test_entropy_chunked_along_the_vocabulary(ctx, bug):
-    """verl-project/verl#6446: with packed tokens, the dimension that is chunked is the words'."""
-
-    def chunked_entropy(logits, size=8):
-        result = logits.new_zeros(len(logits))
-        dim = 1 if bug else 0  # fault
-        for start in range(0, logits.size(dim), size):
-            part = vocabulary_entropy(logits.narrow(dim, start, size))
-            result[slice(None) if dim else slice(start, start + size)] = part
-        return result
-
-    check(chunked_entropy, entropy, data(ctx, 24, 32), input_layouts=Shard(1))
-
-
-@twins(world=4, dtype="bfloat16")
-def test_row_shard_crosses_a_quantisation_group(ctx, bug):
-    """vllm-project/vllm#42030: the kernel assumes that a row shard starts where a group does."""
-    group_size = 16
-
-    def matmul(x, codes, scales, groups):
-        return x @ (codes.to(x.dtype) * scales[groups])
-
-    def parallel(x, codes, scales):
-        start, rows = ctx.rank * len(codes), positions(ctx, len(codes))
-        start = start // group_size * group_size if bug else start  # fault
-        return kernels.all_reduce(matmul(x, codes, scales, (start + rows) // group_size))
-
-    def oracle(x, codes, scales):
-        return matmul(x, codes, scales, positions(ctx, len(codes)) // group_size)
-
-    inputs = data(ctx, 10, 96), ctx.randint(16, (96, 12)) - 8, data(ctx, 6, 12).abs() / 20 + 0.01
-    check(parallel, oracle, inputs, input_layouts=(Shard(1), Shard(0), Replicate()))
-
-
-@twins(world=4, dtype="bfloat16")
-def test_fused_reduce_scatter_averages(ctx, bug):
-    """vllm-project/vllm#33088: the fused matmul and reduce-scatter is asked for a mean."""
-
-    def matmul_reduce_scatter(x, weight, reduction):
-        own = kernels.reduce_scatter(x @ weight.T, 0)
-        return own / ctx.world if reduction == "avg" else own
-
-    def parallel(x, weight, residual):
-        branch = matmul_reduce_scatter(x, weight, "avg" if bug else "sum")  # fault
-        return F.rms_norm(residual + branch, (16,), eps=1e-6)
-
-    def oracle(x, weight, residual):
-        return F.rms_norm(residual + x @ weight.T, (16,), eps=1e-6)
-
-    inputs = data(ctx, 12, 32), data(ctx, 16, 32) / 6, data(ctx, 12, 16)
-    layouts = Shard(1), Shard(1), Shard(0)
-    check(parallel, oracle, inputs, input_layouts=layouts, output_layouts=Shard(0))
-
-
-def linear_attention(q, k, v, position_ids=None):
-    """Over (heads, tokens, head). A document starts where the position is 0."""
-    seen = torch.ones(q.size(1), q.size(1), dtype=torch.bool, device=q.device).tril()
-    if position_ids is not None:
-        documents = (position_ids == 0).cumsum(0)
-        seen = seen & (documents[:, None] == documents)
-    return (q @ k.mT * seen) @ v
-
-
-@twins
-def test_document_boundaries_never_arrive(ctx, bug):
-    """hiyouga/LlamaFactory#10787: no positions are passed on, so state crosses documents."""
-
-    def attention_with_cp(q, k, v, **kwargs):
-        position_ids = kwargs.get("position_ids")
-        if position_ids is not None:
-            position_ids = kernels.gather(position_ids, 0)
-        q, k, v = (kernels.all_to_all(each, 0, 1) for each in (q, k, v))
-        return kernels.all_to_all(linear_attention(q, k, v, position_ids), 1, 0)
-
-    def layer(q, k, v, position_ids):
-        extras = {} if bug else {"position_ids": position_ids}  # fault
-        return attention_with_cp(q, k, v, **extras)
-
-    packed = torch.cat([positions(ctx, length) for length in (5, 7, 4)])
-    inputs = *(ctx.randn(4, 16, 8) for _ in range(3)), packed
-    layouts = Shard(1), Shard(1), Shard(1), Shard(0)
-    check(layer, linear_attention, inputs, input_layouts=layouts, output_layouts=Shard(1))
-
-
-class ShortConvolution(nn.Module):
-    def __init__(self):
+class Block(nn.Module):
+    def __init__(self, hidden=32):
         super().__init__()
-        self.conv, self.out = nn.Conv1d(8, 8, 4, groups=8), nn.Linear(8, 8)
+        self.up, self.down = nn.Linear(16, hidden, bias=False), nn.Linear(hidden, 16, bias=False)
 
-    def history(self, x):
-        return torch.zeros_like(x[:, :3])
+    def forward(self, x, residual):
+        out = self.down(F.silu(self.up(x)))
+        return out if residual is None else out + residual
+
+
+@twins(dtype="bfloat16")
+def test_residual_fused_in_before_the_sum(ctx, bug):
+    """mirage-project/mirage#722: every rank adds the residual before the all-reduce."""
+
+    def forward(block, x, residual):
+        out = block(x, residual if bug or ctx.rank == 0 else None)  # fault
+        dist.all_reduce(out)
+        return out
+
+    pair = placed(ctx, Block(16)), placed(ctx, Block())
+    options = {"param_layouts": COLUMN_THEN_ROW, "load": True, "backward": False}
+    check(*pair, (data(ctx, 10, 16), data(ctx, 10, 16)), parallel_call=forward, **options)
+
+
+class Adapted(nn.Module):
+    def __init__(self, ranks=1):
+        super().__init__()
+        self.base = nn.Linear(24 // ranks, 16, bias=False)
+        self.lora_a = nn.Linear(24 // ranks, 4, bias=False)
+        self.lora_b = nn.Linear(4, 16 // ranks, bias=False)
 
     def forward(self, x):
-        padded = torch.cat([self.history(x), x], 1)
-        return self.out(F.silu(self.conv(padded.mT).mT))
+        return self.base(x) + self.lora_b(self.lora_a(x))
 
 
 @twins
-def test_convolution_restarts_at_each_shard(ctx, bug):
-    """PrimeIntellect-ai/prime-rl#3003: the causal convolution gets no tail from the rank before."""
+def test_whole_delta_added_to_a_partial_result(ctx, bug):
+    """NVIDIA-NeMo/Megatron-Bridge#5635: the adapter gathers a delta that is later summed."""
 
-    class Parallel(ShortConvolution):
-        def previous_tail(self, x):
-            tails = kernels.all_gather(x[None, :, -3:], 0)
-            return F.pad(tails, (0, 0, 0, 0, 0, 0, 1, 0))[ctx.rank]
+    def delta(layer, x):
+        own = layer.lora_b(kernels.copy(kernels.all_reduce(layer.lora_a(x))))
+        margins = ctx.rank * own.size(-1), (ctx.world - 1 - ctx.rank) * own.size(-1)
+        return kernels.gather(own, -1) if bug else F.pad(own, margins)  # fault
 
-        def history(self, x):
-            return super().history(x) if bug else self.previous_tail(x)  # fault
+    def forward(layer, x):
+        return kernels.all_reduce(layer.base(x) + delta(layer, x))
 
-    pair = placed(ctx, Parallel()), placed(ctx, ShortConvolution())
-    check(*pair, ctx.randn(2, 24, 8), after_backward=sum_gradients, load=True, **SEQUENCE)
+    pair = placed(ctx, Adapted(ctx.world)), placed(ctx, Adapted())
+    layouts = {"lora_b.weight": Shard(0), "*": Shard(1)}
+    options = {"input_layouts": Shard(1), "param_layouts": layouts, "load": True}
+    check(*pair, ctx.randn(10, 24), parallel_call=forward, **options)
 
 
 @twins(world=4)
-def test_prefix_length_from_the_padded_count(ctx, bug):
-    """sgl-project/sglang#23415: the cached prefix is the total less the padded new tokens."""
+def test_greedy_token_is_a_local_index(ctx, bug):
+    """tenstorrent/tt-xla#5004: an argmax over vocabulary-sharded logits is a local index."""
 
-    def attend(q, k, v, first):
-        seen = positions(ctx, q.size(1), first)[:, None] >= positions(ctx, k.size(1))
-        return F.scaled_dot_product_attention(q, k, v, seen)
+    def greedy(head, hidden):
+        logits = head(hidden)
+        best, tokens = logits.max(-1, keepdim=True)
+        tokens = tokens if bug else tokens + ctx.rank * logits.size(-1)  # fault
+        winner = kernels.gather(best, -1).argmax(-1, keepdim=True)
+        return kernels.gather(tokens, -1).gather(-1, winner)[:, 0]
 
-    def parallel(q, k, v):
-        new = q.size(1)
-        padded = F.pad(q, (0, 0, 0, -new % ctx.world))
-        prefix = max(k.size(1) - (padded.size(1) if bug else new), 0)  # fault
-        own = padded.chunk(ctx.world, 1)[ctx.rank]
-        return kernels.gather(attend(own, k, v, prefix + ctx.rank * own.size(1)), 1)[:, :new]
-
-    inputs = data(ctx, 2, 14, 8), data(ctx, 2, 19, 8), data(ctx, 2, 19, 8)
-    check(parallel, lambda q, k, v: attend(q, k, v, k.size(1) - q.size(1)), inputs)
-
-
-@twins
-def test_heads_padded_without_their_ratio(ctx, bug):
-    """vllm-project/vllm-omni#5716: query and key heads are padded apart, and pair up wrongly."""
-
-    def attend(q, k, v):
-        return F.scaled_dot_product_attention(q[None], k[None], v[None], enable_gqa=True)[0]
-
-    def scatter_heads(x, count):
-        return kernels.all_to_all(F.pad(x, (0, 0, 0, 0, 0, count - len(x))), 0, 1)
-
-    def ulysses(q, k, v):
-        def rounded(count):
-            return math.ceil(count / ctx.world) * ctx.world
-
-        keys = rounded(len(k))
-        queries = rounded(len(q)) if bug else keys * (len(q) // len(k))  # fault
-        out = attend(scatter_heads(q, queries), scatter_heads(k, keys), scatter_heads(v, keys))
-        return kernels.all_to_all(out, 1, 0)[: len(q)]
-
-    inputs = ctx.randn(12, 10, 8), ctx.randn(3, 10, 8), ctx.randn(3, 10, 8)
-    check(ulysses, attend, inputs, **SEQUENCE)
+    check(
+        placed(ctx, nn.Linear(16, 10)),
+        placed(ctx, nn.Linear(16, 40)),
+        data(ctx, 12, 16),
+        call=lambda head, hidden: head(hidden).argmax(-1),
+        parallel_call=greedy,
+        param_layouts=Shard(0),
+        load=True,
+        backward=False,
+    )
 
 
 @twins
-def test_gradient_reduced_into_a_copy(ctx, bug):
-    """pytorch/pytorch#120582: a strided output buffer is copied, and the result thrown away."""
+def test_partial_gradient_clipped_by_its_local_norm(ctx, bug):
+    """NVIDIA-NeMo/Automodel#3477: the clipping helper takes a Partial gradient for a whole one."""
 
-    def reduce_scatter(buffer, pieces):
-        buffer = buffer.contiguous()
-        total = torch.stack(pieces)
-        dist.all_reduce(total)
-        return buffer.copy_(total[ctx.rank])
+    def parallel_loss(model, batch):
+        x, target = (DTensor.from_local(each, ctx.mesh, [Cut(0)]) for each in batch)
+        return (model(x) - target).square().mean().full_tensor()
 
-    class AllGather(torch.autograd.Function):
-        @staticmethod
-        def forward(_, x):
-            pieces = [torch.empty_like(x) for _ in range(ctx.world)]
-            dist.all_gather(pieces, x)
-            return tuple(pieces)
+    def clip(weights, limit):
+        weights = list(weights)
+        for weight in () if bug else weights:
+            weight.grad = weight.grad.redistribute(placements=weight.placements)  # fault
+        grads = [weight.grad.to_local() for weight in weights]
+        norm = nn.utils.get_total_norm(grads)
+        for grad in grads:
+            grad.mul_((limit / (norm + 1e-6)).clamp(max=1))
+        return norm
 
-        @staticmethod
-        def backward(_, *grads):
-            buffer = torch.zeros_like(grads[ctx.rank])
-            result = reduce_scatter(buffer, grads)
-            return buffer if bug else result  # fault
+    model = copy.deepcopy(oracle := mlp(ctx))
+    for layer in (model[0], model[2]):
+        for name, weight in list(layer.named_parameters()):
+            setattr(layer, name, nn.Parameter(distribute_tensor(weight, ctx.mesh, [Replicate()])))
+    options = {"loss": regression, "parallel_loss": parallel_loss, "input_layouts": Shard(0)}
+    options |= {"optimizer": SGD, "clip": 0.1, "parallel_clip": clip}
+    check_training(model, oracle, batches(ctx), **options)
 
-    def attend(qkv, x, gather=lambda piece: [piece]):
-        q, k, v = (each.contiguous() for each in qkv(x).chunk(3, -1))
-        keys, values = torch.cat([piece.mT for piece in gather(k)], 2), torch.cat(gather(v), 1)
-        return (q @ keys / 3).softmax(-1) @ values
 
-    oracle = placed(ctx, nn.Linear(8, 24, bias=False))
+@twins
+def test_residual_stream_copied_from_a_partial_sum(ctx, bug):
+    """sgl-project/sglang#8631: residual and norm are taken before the ranks' terms are summed."""
+
+    def forward(norm, hidden, residual):
+        hidden = hidden + residual if ctx.rank == 0 else hidden.clone()
+        if not bug:
+            dist.all_reduce(hidden)  # fault
+        residual, hidden = hidden.clone(), norm(hidden)
+        if bug:
+            dist.all_reduce(hidden)
+        return hidden, residual
+
+    oracle = placed(ctx, nn.RMSNorm(16, eps=1e-6))
     check(
         copy.deepcopy(oracle),
         oracle,
-        ctx.randn(2, 12, 8),
-        call=attend,
-        parallel_call=lambda qkv, x: attend(qkv, x, AllGather.apply),
-        after_backward=sum_gradients,
-        **SEQUENCE,
+        (data(ctx, 10, 16), data(ctx, 10, 16)),
+        call=lambda norm, hidden, residual: (norm(hidden + residual), hidden + residual),
+        parallel_call=forward,
+        input_layouts=(Partial(), None),
+        backward=False,
     )
+
+
+@twins
+def test_packed_roll_uses_unpadded_boundaries(ctx, bug):
+    """NVIDIA/Megatron-LM#4494: the roll finds local documents by their unpadded lengths."""
+    real, padded = [0, 7, 18, 24], [0, 8, 20, 26]
+
+    def oracle(x):
+        documents = x.tensor_split(padded[1:-1])
+        return torch.cat([F.pad(each[1:], (0, 0, 0, 1)) for each in documents])
+
+    def parallel(x):
+        bounds = [each // ctx.world for each in (real if bug else padded)]  # fault
+        rolled = []
+        for document in x.tensor_split(bounds[1:-1]):
+            following = kernels.all_gather(document[None], 0).roll(-1, 0)[ctx.rank]
+            if ctx.rank == ctx.world - 1:
+                following = F.pad(following[1:], (0, 0, 0, 1))
+            rolled.append(following)
+        return torch.cat(rolled)
+
+    check(parallel, oracle, ctx.randn(26, 8), input_layouts=Striped(0), output_layouts=Striped(0))
+
+
+def rotate(x, at):
+    half = x.size(-1) // 2
+    angles = at[:, None] * 100 ** -(torch.arange(half).to(x) / half)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * angles.cos() - b * angles.sin(), a * angles.sin() + b * angles.cos()], -1)
+
+
+@twins(world=4)
+def test_rotary_positions_of_a_round_robin_split(ctx, bug):
+    """sgl-project/sglang#28463: a strided share of the tokens is rotated by wrong positions."""
+
+    def oracle(q, k, v):
+        at = positions(ctx, q.size(2))
+        return F.scaled_dot_product_attention(rotate(q, at), rotate(k, at), v, is_causal=True)
+
+    def parallel(q, k, v):
+        local = positions(ctx, q.size(2))
+        at = local if bug else local * ctx.world + ctx.rank  # fault
+        return kernels.ring_attention(
+            rotate(q, at), rotate(k, at), v, causal=True, layout="striped"
+        )
+
+    inputs = tuple(data(ctx, 1, 2, 24, 8) for _ in range(3))
+    check(parallel, oracle, inputs, input_layouts=Striped(2), output_layouts=Striped(2))
+
+
+def attend(q, k, v):
+    scores = q @ k.mT / q.size(-1) ** 0.5
+    return scores.softmax(-1) @ v, scores.logsumexp(-1, keepdim=True)
+
+
+def merge(parts):
+    outs, sums = (torch.stack(each) for each in zip(*parts, strict=True))
+    return (outs * sums.softmax(0)).sum(0), sums.logsumexp(0)
+
+
+def from_previous(x):
+    rank, world = dist.get_rank(), dist.get_world_size()
+    send = dist.P2POp(dist.isend, x.contiguous(), (rank + 1) % world)
+    receive = dist.P2POp(dist.irecv, received := x.new_empty(x.shape), (rank - 1) % world)
+    for work in dist.batch_isend_irecv([send, receive]):
+        work.wait()
+    return received
+
+
+@twins
+def test_replicated_text_travels_round_the_ring(ctx, bug):
+    """sgl-project/sglang#33327: replicated text is rotated as if sharded, and counts twice."""
+
+    def oracle(q, image, text):
+        return F.scaled_dot_product_attention(q, *torch.cat([text, image], 2).chunk(2, -1))
+
+    def parallel(q, image, text):
+        block = torch.cat([text, image], 2)
+        parts = [attend(q, *block.chunk(2, -1))]
+        block = block if bug else image  # fault
+        for _ in range(ctx.world - 1):
+            block = from_previous(block)
+            parts.append(attend(q, *block.chunk(2, -1)))
+        return merge(parts)[0]
+
+    inputs = data(ctx, 1, 2, 16, 8), data(ctx, 1, 2, 16, 16), data(ctx, 1, 2, 5, 16)
+    layouts = Shard(2), Shard(2), None
+    check(parallel, oracle, inputs, input_layouts=layouts, output_layouts=Shard(2))
+
+
+@twins(world=3)
+def test_padding_keys_are_attended_to(ctx, bug):
+    """ByteDance-Seed/VeOmni#1139: the sequence is padded for Ulysses, and nothing masks that."""
+
+    def parallel(q, k, v):
+        length = q.size(2)
+        pieces = (kernels.split(F.pad(x, (0, 0, 0, -length % ctx.world)), 2) for x in (q, k, v))
+        q, k, v = (kernels.all_to_all(x, 1, 2) for x in pieces)
+        mask = None if bug else positions(ctx, k.size(2))[None] < length  # fault
+        out = kernels.all_to_all(F.scaled_dot_product_attention(q, k, v, mask), 2, 1)
+        return kernels.gather(out, 2)[:, :, :length]
+
+    inputs = tuple(ctx.randn(2, 6, 16, 8) for _ in range(3))
+    check(parallel, F.scaled_dot_product_attention, inputs)
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, exchange=False):
+        super().__init__()
+        self.qkv, self.out, self.exchange = nn.Linear(16, 48), nn.Linear(16, 16), exchange
+
+    def forward(self, x):
+        qkv = self.qkv(x).unflatten(-1, (3, 4, 4)).permute(2, 0, 3, 1, 4)
+        qkv = kernels.all_to_all(qkv, 2, 3) if self.exchange else qkv  # fault
+        heads = F.scaled_dot_product_attention(*qkv)
+        heads = kernels.all_to_all(heads, 2, 1) if self.exchange else heads
+        return self.out(heads.transpose(1, 2).flatten(2))
+
+
+@twins
+def test_attention_stays_within_its_shard(ctx, bug):
+    """ByteDance-Seed/VeOmni#1158: one path never does Ulysses' all-to-all."""
+    pair = placed(ctx, SelfAttention(exchange=not bug)), placed(ctx, SelfAttention())
+    options = {"input_layouts": Shard(1), "output_layouts": Shard(1), "load": True}
+    check(*pair, ctx.randn(2, 12, 16), backward=False, **options)
+
+
+@twins
+def test_ring_backward_reads_the_first_block_again(ctx, bug):
+    """NVIDIA-NeMo/Automodel#3157: each step of backward reads the keys saved at step 0."""
+
+    class Ring(torch.autograd.Function):
+        @staticmethod
+        def forward(saved, q, k, v):
+            block, parts = torch.stack([k, v]), [attend(q, k, v)]
+            for _ in range(ctx.world - 1):
+                block = from_previous(block)
+                parts.append(attend(q, *block))
+            out, sums = merge(parts)
+            saved.save_for_backward(q, k, v, out, sums)
+            return out
+
+        @staticmethod
+        def backward(saved, grad):
+            q, own_k, own_v, out, sums = saved.saved_tensors
+            block, scale = torch.stack([own_k, own_v]), q.size(-1) ** -0.5
+            dq, dblock = torch.zeros_like(q), torch.zeros_like(block)
+            for _ in range(ctx.world):
+                k, v = (own_k, own_v) if bug else block  # fault
+                p = (q @ k.mT * scale - sums).exp()
+                dscores = p * (grad @ v.mT - (grad * out).sum(-1, keepdim=True)) * scale
+                dq += dscores @ k
+                dblock = from_previous(dblock + torch.stack([dscores.mT @ q, p.mT @ grad]))
+                block = from_previous(block)
+            return dq, *dblock
+
+    inputs = tuple(ctx.randn(2, 2, 16, 8) for _ in range(3))
+    check(Ring.apply, F.scaled_dot_product_attention, inputs, **SEQUENCE)
