@@ -162,13 +162,9 @@ class Claim(Enum):
     NOT_CLEARED = """It is the oracle's plus the last step's: gradients are not cleared between
         steps."""
     REWEIGHTED = "The micro-batches count with the weights {weights:commas}, not 1/{count} each."
-    OVERWRITTEN = "So the last pass replaces what the earlier ones have accumulated."
-    DIVIDED = "So each pass scales what the earlier ones have accumulated."
     WRONG_NORM = "The gradients are right, but this is not their norm."
-    SUMMED_NORMS = """The ranks' own norms are {how}. Add up their squares, and take the root of
-        that."""
-    OWN_NORM = """Each rank clips by the norm of its own gradients alone. Add up the squares over
-        the ranks."""
+    SUMMED_NORMS = "The ranks' own norms are {how}, which is not the norm of the whole."
+    OWN_NORM = "Each rank clips by the norm of its own gradients alone."
     OVERCOUNTED_NORM = """Replicated gradients are counted once for each rank in the norm. Count
         each element once."""
     NORM_ON_SOME = "It is right on some ranks only, so they clip differently and drift apart."

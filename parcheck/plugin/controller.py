@@ -94,6 +94,7 @@ class Controller:
         attempt, failure = self._run(item, variant, cell)
         if self._config.getoption("parcheck_tries") and attempt.results:
             attempt, failure = self._explore(item, variant, cell, (attempt, failure))
+            attempt.seconds = time.time() - start
         failure = reporting.fill(cell, item, failure, attempt)
         if _asks_for_reruns(item):
             reporting.notify(item, _NO_RERUNS)

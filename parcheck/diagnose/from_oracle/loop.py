@@ -13,14 +13,12 @@ from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_oracle.shards import MOST_RUNS, by_microbatch
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.search import Search
-from parcheck.diagnose.wrong_tensor import axis_sets
 from parcheck.judge.case import Subject
 from parcheck.oracle import state
 from parcheck.oracle.reference import results_of, run, weights_of
 
 _ALIKE = 0.1  # weights that differ by less are one factor, which says nothing of micro-batches
 _NAMED = 4  # buffers in a message
-_LOST = 0.02  # of the last micro-batch's weight: one that counts less does not count
 
 
 def stale_weights(search: Search) -> Finding | None:
@@ -100,13 +98,5 @@ def reweighted(search: Search) -> Finding | None:
     if weights.max() - weights.min() < _ALIKE * weights.abs().max():
         return None
     fact = Claim.REWEIGHTED(weights=[f"{round(w, 3) + 0:g}" for w in weights.tolist()], count=count)
-    only_last = weights[:-1].abs().max() < _LOST * weights[-1].abs()
     sums = {wrong.subject: part @ weights.to(part) for wrong, part in parts.items()}
-    # What is done to the running gradient on every pass weighs each by a power of one number.
-    ratios = weights[1:] / weights[:-1]
-    sizes = [count, *map(search.wrong.grid.size, axis_sets(search.wrong.grid))]
-    is_repeated = any(
-        ((ratios**sign / n - 1).abs() < _LOST).all() for n in sizes for sign in (1, -1)
-    )
-    advice = [Claim.OVERWRITTEN()] if only_last else [Claim.DIVIDED()] * is_repeated
-    return search.predicted(sums, Cause.ACCUMULATION, fact, *advice)
+    return search.predicted(sums, Cause.ACCUMULATION, fact)
