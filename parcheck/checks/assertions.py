@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -27,6 +28,7 @@ from parcheck.layouts.trees import Layouts
 from parcheck.results import Comparison
 
 _TENSOR = Subject("tensor", "tensor")
+_EMPTY = "the tensor is empty on every rank, so any code would pass."
 
 
 def few_roundings(full: Tensor, dtype: torch.dtype | None, terms: int) -> Baseline:
@@ -131,6 +133,8 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
                 outcome = outcome.because("replicas-differ", words)
             if outcome.failed:
                 return [outcome]
+        if not any(math.prod(shape) for _, _, shape in said):
+            return [Outcome.noted(subject, "weak", _EMPTY)]
         return [_passed(subject, piece)]  # perhaps the same values in other bits, such as -0.0
 
     this.settle(compare)
@@ -153,6 +157,8 @@ def assert_distinct(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -> 
         if twins:
             words = "ranks {} and {} hold the same values. Do they share a random seed?"
             return [Outcome.failure(subject, "identical-shards", words.format(*twins[0]))]
+        if not any(values for values, _ in said):
+            return [Outcome.noted(subject, "weak", _EMPTY)]
         return [_passed(subject, piece)]
 
     this.settle(compare)

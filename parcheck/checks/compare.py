@@ -14,6 +14,7 @@ from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name, judge
 from parcheck.judge.outcome import Outcome
 from parcheck.layouts.pieces import widened
 from parcheck.observation import NORM, Observation
+from parcheck.oracle import state
 from parcheck.oracle.fitting import best_fit
 from parcheck.oracle.reference import Reference
 from parcheck.oracle.updates import spacing
@@ -34,6 +35,10 @@ _UNPAIRED = (
     'or map it with names=; declare its layout, as in param_layouts={{"{0}": Shard(0)}}; or, in a '
     "Trainer, show it in named_buffers(). ignore= leaves it out."
 )
+_RANKS_OWN = (
+    "the ranks change the buffer {0}, and the oracle does not. If it is scratch space, leave it "
+    'out with ignore="{0}".'
+)
 
 
 def compare(observation: Observation, reference: Reference, overrides: Overrides) -> list[Outcome]:
@@ -48,6 +53,7 @@ def compare(observation: Observation, reference: Reference, overrides: Overrides
             *_computing_weights(observation, overrides),
             *_results(observation, reference, overrides),
             *_state(reference, overrides),
+            *_ranks_own_state(observation, reference, overrides),
         ],
         reference.coarsest,
     )
@@ -124,6 +130,25 @@ def _state(reference: Reference, overrides: Overrides) -> list[Outcome]:
         )
         outcomes.append(Outcome.noted(Subject("state", "the buffers"), "weak", words))
     return outcomes
+
+
+def _ranks_own_state(
+    seen: Observation, reference: Reference, overrides: Overrides
+) -> Iterator[Outcome]:
+    """A buffer that only the ranks change is scratch space or a fault: nothing shows which."""
+    alone = [s for s in seen.before if s.kind == "buffer" and s not in reference.state]
+    kept = state.registered(reference.oracle.target) if alone else ()
+    for subject in (s for s in alone if s.of in kept and not overrides.ignores(s)):
+        pairs = zip(seen.before[subject].pieces, seen.after[subject].pieces, strict=True)
+        if any(_is_overwritten(old, new) for old, new in pairs):
+            yield Outcome.noted(subject, "weak", _RANKS_OWN.format(subject.of))
+
+
+def _is_overwritten(old: Tensor | None, new: Tensor | None) -> bool:
+    """Not by a cast, nor by a table that has grown."""
+    if old is None or new is None or old is new or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    return not state.same_bits(old, new)
 
 
 def _allow_own_dtype(baseline: Baseline, sharded: Sharded, reference: Reference) -> None:

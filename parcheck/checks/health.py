@@ -21,7 +21,7 @@ from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Layout, Replicate, dtensor, trees
 from parcheck.layouts.cuts import Elements
 from parcheck.observation import Inputs, Observation, by_name
-from parcheck.oracle import Oracle, state
+from parcheck.oracle import Oracle
 from parcheck.oracle.guards import graph_nodes
 from parcheck.watch import recorder
 
@@ -45,7 +45,6 @@ def of_pass(
     declared = {out.subject.name: (returned.get(out.path), out.layout) for out in outputs.compared}
     yield from of_dtensors(seen.grid, declared | _weights(run.parameters, run.parallel))
     yield from _of_idle(outcomes, oracle)
-    yield from _of_restless(seen, oracle, outcomes)
     if len(seen.grid) == 1:
         return
     yield from _of_any(seen, oracle)
@@ -97,22 +96,6 @@ def _of_idle(outcomes: Sequence[Outcome], oracle: Oracle) -> Iterator[str]:
         yield (
             f"no input exercised {_listed(idle, 8)}: the oracle's gradient is None or zero, so "
             "any code would pass there. Use inputs that reach them, or leave them out with ignore=."
-        )
-
-
-def _of_restless(seen: Observation, oracle: Oracle, outcomes: Sequence[Outcome]) -> Iterator[str]:
-    compared, moved = {each.record.name for each in outcomes}, []
-    for subject, before in seen.before.items():
-        pairs = zip(before.pieces, seen.after[subject].pieces, strict=True)
-        if subject.name not in compared and any(
-            old is not new and old is not None and new is not None and old.shape == new.shape
-            for old, new in pairs
-        ):
-            moved.append(subject.of)
-    if moved := [name for name in moved if name in state.registered(oracle.target)]:
-        yield (
-            f"the ranks change {_listed(moved, 4)}, and the oracle does not, so that is not "
-            "compared. Unless it is scratch space, check a second pass too."
         )
 
 

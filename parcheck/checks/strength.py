@@ -99,8 +99,8 @@ def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outco
         )
     if not evidence:
         raise UsageError(
-            "there is nothing to compare: the oracle's results are all empty or zero, as those of "
-            "almost any code would be. Use inputs and weights that give other values "
+            "there is nothing to compare: the oracle's results are all empty, zero or infinite, as "
+            "those of almost any code would be. Use inputs and weights that give other values "
             "(parcheck.randomize redraws constant weights)"
         )
     if all(each.record.verdict == "blind" for each in evidence):

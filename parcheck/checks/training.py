@@ -227,7 +227,7 @@ def _skips(infos: Sequence[StepInfo]) -> Iterator[Outcome]:
         yield Outcome.failure(WEIGHTS, "blind", words)
         return
     later = skipped[skipped.index(False) :]
-    if skipped[-2:] == [True, True] or (sum(later) >= 2 and 2 * sum(later) >= len(later)):
+    if skipped[-2:] == [True, True] or (sum(later) >= 2 and 4 * sum(later) >= len(later)):
         words = (
             f"{sum(skipped)} of {len(skipped)} steps were skipped, and the run keeps skipping. "
             "Are its gradients NaN for another reason than the loss scale?"

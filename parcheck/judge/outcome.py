@@ -17,12 +17,13 @@ class Outcome:
 
     record: Comparison
     case: Case | None = None
-    is_evidence: bool = True  # zeros against zeros are none, nor are empty tensors
+    is_evidence: bool = True  # a tensor that is empty, all zero or nowhere finite is none
     dtype: torch.dtype | None = None  # the precision that was expected
 
     @classmethod
     def of(cls, case: Case) -> Outcome:
-        is_evidence = case.baseline.size > 0 or bool(case.baseline.truth.bool().any())
+        truth = case.baseline.truth
+        is_evidence = case.baseline.size > 0 or bool(truth.bool().any() and truth.isfinite().any())
         return cls(
             case.record(), None if case.measure.passes else case, is_evidence, case.baseline.dtype
         )

@@ -93,7 +93,7 @@ def test_a_wrong_start_is_not_followed(ctx):
     assert error.tensors[0] == "output"
 
 
-def test_nor_is_a_buffer_that_the_oracle_leaves_alone(ctx):
+def test_nor_is_a_buffer_that_the_oracle_leaves_alone(ctx, records):
     model, oracle = centred(ctx)
     oracle.eval()
     assert "step 2" in str(wrong(train, ctx, model, oracle))
@@ -204,6 +204,13 @@ def test_a_cache_among_the_inputs(ctx, decode):
         (name,) = wrong(check, faulty, decode, (x, cache), **ROWS).tensors
         assert name.startswith("input 1") and name.endswith(" afterwards")
     check(lambda x, _: x.cos(), decode, (x, cache), ignore="input 1", **ROWS)
+
+
+@pytest.mark.parametrize(("ignore", "expected"), [(None, ["weak"]), ("mean", [])])
+def test_a_buffer_that_only_the_ranks_change_is_weak(ctx, records, ignore, expected):
+    model, oracle = centred(ctx)
+    check(model, oracle.eval(), (ctx.randn(8, 6),), grad_average=True, ignore=ignore, **ROWS)
+    assert ctx.rank or verdicts("buffer mean") == expected
 
 
 def test_an_input_may_be_the_ranks_scratch(ctx):

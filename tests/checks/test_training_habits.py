@@ -170,7 +170,8 @@ def test_masters_must_reach_the_weights_that_compute(ctx, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "is_weak"), [("xx...", False), ("..x.x", False), ("...xx", True), (".x.x", True)]
+    ("pattern", "is_weak"),
+    [("xx...", False), ("x..x.", False), ("...xx", True), (".x.x", True), ("..x..x.", True)],
 )
 def test_a_run_that_keeps_skipping_is_weak(ctx, records, pattern, is_weak):
     class Skipping(ZeroTrainer):

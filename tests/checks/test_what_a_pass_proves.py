@@ -19,6 +19,7 @@ from parcheck import (
     Shard,
     UsageError,
     assert_close,
+    assert_distinct,
     assert_replicated,
     check,
     dist_test,
@@ -37,11 +38,19 @@ def test_no_evidence_is_refused(ctx):
         lambda: check(torch.cos, sin, x, ignore="output"),
         lambda: check(torch.cos, sin, empty),
         lambda: check(lambda x: 0 * x, lambda x: x - x, x),
+        lambda: check(lambda x: x - torch.inf, lambda x: 2 * x - torch.inf, x.detach()),
         lambda: assert_close(empty, empty),
     ]:
         with pytest.raises(UsageError, match="nothing to compare"):
             call()
     assert_close(0 * x, 0 * x)
+
+
+@dist_test(world=2)
+@pytest.mark.parametrize("claim", [assert_replicated, assert_distinct])
+def test_a_claim_about_empty_tensors_is_weak(ctx, records, claim):
+    claim(ctx.randn(0, 6))
+    assert ctx.rank or verdicts("tensor") == ["weak"]
 
 
 @dist_test
