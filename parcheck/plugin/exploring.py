@@ -124,9 +124,8 @@ def _trial(variation: Variation, attempt: Attempt) -> Trial[Ending]:
 
 
 def _is_slight(wrong: Comparison) -> bool:
-    """A gradient that should be zero has no relative error: the run in float64 decides."""
-    has_size = wrong.detects > 0 or wrong.kind != "gradient"
-    return has_size and wrong.used * wrong.detects < _SLIGHT
+    """A result that should be zero has no relative error: the run in float64 decides."""
+    return wrong.detects > 0 and wrong.used * wrong.detects < _SLIGHT
 
 
 def _wrong(trial: Trial[Ending]) -> list[Comparison]:

@@ -32,6 +32,17 @@ def test_maximum(ctx, bug):
     check(parallel, lambda x: x.amax(1), ctx.randn(5, 60).detach(), input_layouts=Shard(1))
 
 
+@dist_test
+def test_zero_is_due(ctx):
+    def parallel(x):
+        largest = x.amax(1)
+        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        return largest.abs()
+
+    x = ctx.randn(5, 60).detach()
+    check(parallel, lambda x: x.amax(1).relu(), x, input_layouts=Shard(1))
+
+
 @twins
 @dist_test
 def test_shift(ctx, bug):

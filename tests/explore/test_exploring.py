@@ -23,10 +23,11 @@ def test_hidden_faults_are_found_shrunk_and_reproduced(pytester):
     cells = json.loads((pytester.path / "reports/results.json").read_text())["cells"]
     cells = {cell["test"].partition("::")[2]: cell for cell in cells}
     failed = {name: cell["message"] for name, cell in cells.items() if cell["status"] != "pass"}
-    assert len(cells) == 13 and len(failed) == 6
+    assert len(cells) == 14 and len(failed) == 7
     assert "does not divide by the world" in failed["test_mean[hidden]"]
     assert "24=3" in failed["test_mean[hidden]"]
     assert "all negative" in failed["test_maximum[hidden]"]
+    assert "all negative" in failed["test_zero_is_due"]
     assert "with large values" in failed["test_saturated[hidden]"]
     assert "loses precision" in cells["test_saturated[right]"]["explored"][-1]
     assert "values=masked" in failed["test_masked_shard[hidden]"]
