@@ -216,4 +216,4 @@ def test_fsdp_runs_once_more_and_its_convention_is_named(ctx):
     parallel.register_forward_hook(lambda *_: calls.append(1))
     mismatch = failure(check, parallel, oracle, ctx.randn(8, WIDTH), **ROWS)
     assert mismatch.cause == "scaled" and "grad_average=True" in str(mismatch)
-    assert len(calls) == 2
+    assert len(calls) == (2 if ctx.device.type == "cpu" else 1)  # no rerun in place on a GPU

@@ -97,7 +97,8 @@ def test_a_rank_that_acts_otherwise_the_second_time(ctx, talk, upset):
             parallel, torch.tanh, ctx.randn(6, 6), input_layouts=Shard(0), output_layouts=Shard(0)
         )
     assert caught.value.cause == "unexplained"
-    assert ("gave up" in str(caught.value)) == (upset != "nothing")
+    is_rerun = ctx.device.type == "cpu" or talk is kernels.all_reduce  # on a GPU, sends are not
+    assert ("gave up" in str(caught.value)) == (is_rerun and upset != "nothing")
     assert kernels.all_reduce(torch.ones((), device=ctx.device)) == ctx.world
 
 

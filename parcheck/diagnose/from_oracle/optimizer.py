@@ -187,7 +187,8 @@ def _lost_state(search: Search, record: _Record) -> Iterator[_Guess]:
     def miscount(by: int, step: _Step) -> None:
         if step.is_last:
             fresh = {key: torch.zeros_like(step.weight) for key in record.keys}
-            step.state |= {**fresh, "step": torch.zeros(())} | step.state
+            count = torch.zeros((), device=step.weight.device)  # where a fused Adam needs it
+            step.state |= {**fresh, "step": count} | step.state
             step.state["step"] = step.state["step"] + by
 
     def narrow(dtype: torch.dtype, step: _Step) -> None:
