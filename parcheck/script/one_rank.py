@@ -17,6 +17,10 @@ class OneRank:
         advice = "If it needs other arguments there, give them with --one-rank-args."
         return self._run(how, steps, advice, data_only=True)
 
+    def with_another_seed(self) -> ScriptRecording:
+        advice = "That run shows which of its first weights are random."
+        return self._run("with another seed", 1, advice, data_only=True, another_seed=True)
+
     def following(self, how: str, plan: Plan, steps: int = 0) -> ScriptRecording:
         """For the plan's steps, or for `steps` of each optimizer."""
         advice = (

@@ -150,7 +150,8 @@ class RunScript(Job, kw_only=True):
     private_folder: str
     batches: str = ""
     pretend_gpus: bool = False
-    data_only: bool = False  # keep no weights or gradients
+    data_only: bool = False  # keep no gradients, and only the first weights
+    another_seed: bool = False  # in place of the script's own
     plan: Plan | None = None
 
 

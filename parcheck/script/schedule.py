@@ -10,6 +10,7 @@ from dataclasses import replace
 from parcheck.judge.case import Subject
 from parcheck.judge.outcome import Outcome
 from parcheck.script import CannotTell
+from parcheck.script.dealing import Dealer
 from parcheck.script.recording import ASKED_FOR_LENGTH, SCHEDULES_BY_BATCH, ScriptRecording
 
 RATE = Subject("schedule", "learning rate")
@@ -18,20 +19,16 @@ _SAME = 1e-9  # relative: rates are Python floats, and a cosine starts very flat
 # A schedule made from a loader's length rounds that length, and so drifts by this share at most of
 # what the larger batch changes.
 _ROUNDED_LENGTH = 0.35
+_SCALING_POWERS = (-1, -0.5, 0, 0.5, 1)  # of the world or the batch, by which people scale a rate
 _DIVIDES_A_LENGTH = re.compile(r"len\([\w.]+\)\s*/")
 
 Rates = list[float]
 
 
-def compare_rates(
-    ranks: Sequence[ScriptRecording],
-    followed: ScriptRecording,
-    own: ScriptRecording,
-    has_grown: bool,
-    source: str,
-) -> Outcome:
+def compare_rates(dealer: Dealer, followed: ScriptRecording, source: str) -> Outcome:
     """`followed` had the ranks' batches and epochs, and `own` the script's own at one rank."""
-    ratios = set()
+    ranks, own, has_grown = dealer.ranks, dealer.own, dealer.growth != 1
+    ratios: dict[str, str] = {}  # each with the first parameter that has it
     for name in {name: None for step in followed.steps for name in step.rates}:
         theirs = {tuple(rates) for rank in ranks if (rates := _rates(rank, name))}
         if len(theirs) > 1:
@@ -48,7 +45,7 @@ def compare_rates(
         if ratio is not None and extra and is_flat and SCHEDULES_BY_BATCH not in ranks[0].seen:
             raise CannotTell(f"{extra} The rate does not change in so few steps: raise --steps.")
         if ratio is not None and (ratio == 1 or not extra or by_design or is_flat):
-            ratios.add(f"{ratio:.4g}")
+            ratios.setdefault(f"{ratio:.4g}", name)
             continue
         words = f"it is {_listed(rates)} on the ranks, and {_listed(expected)} at one rank."
         if has_grown and not extra and _DIVIDES_A_LENGTH.search(source):
@@ -58,7 +55,13 @@ def compare_rates(
             )
         advice = extra or "The schedule advances with the world."
         return Outcome.failure(RATE, "schedule", f"{words} {advice} Advance it once a step.")
-    scaled = ", ".join(sorted(ratios - {"1"}))
+    sizes = (len(ranks), len(dealer.replicas), float(dealer.growth))
+    by_size = {f"{size**power:.4g}" for size in sizes for power in _SCALING_POWERS}
+    if len(ratios) > 1 and ratios.keys() - by_size:
+        each = ", and ".join(f"{ratio} times for {name}" for ratio, name in [*ratios.items()][:3])
+        words = f"against one rank's it is {each}. Check each weight's group."
+        return Outcome.failure(RATE, "wrong-update", words)
+    scaled = ", ".join(sorted(ratios.keys() - {"1"}))
     outcome = Outcome.noted(RATE, "pass")
     note = f"The learning rate is {scaled} times that at one rank in every step." * bool(scaled)
     return replace(outcome, record=replace(outcome.record, note=note))

@@ -18,6 +18,7 @@ from parcheck.script.recording import ASKED_FOR_GPUS, NO_STEP
 from parcheck.script.runs import ScriptRun, ScriptRunner
 from parcheck.script.samples import compare_samples
 from parcheck.script.schedule import compare_rates
+from parcheck.script.start import unlike_one_rank
 from parcheck.script.store import Store
 from parcheck.script.training import Training
 
@@ -60,7 +61,10 @@ def _reach(runner: ScriptRunner, findings: Findings, device: str) -> None:
     one_rank, store = OneRank(runner), Store(runner.store, runner.most_bytes)
     own = one_rank.on_own_data("on its own data")
     structure.refuse_unpaired(ranks, own)
-    if not findings.add(list(structure.compare_start(ranks, own, store))):
+    start = list(structure.compare_start(ranks, own, store))
+    if not any(outcome.failed for outcome in start):
+        start = list(unlike_one_rank(ranks, own, store, one_rank)) or start
+    if not findings.add(start):
         return
     dealer = Dealer(ranks, own, store)
     if not findings.add([compare_samples(dealer, store, one_rank)]):
@@ -68,9 +72,7 @@ def _reach(runner: ScriptRunner, findings: Findings, device: str) -> None:
     training = Training(request, dealer, one_rank, store, findings, torch.device(device))
     if not all(training.step_matches(step) for step in range(findings.steps)):
         return
-    rates = compare_rates(
-        ranks, training.baselines.truth, own, dealer.growth != 1, request.source()
-    )
+    rates = compare_rates(dealer, training.baselines.truth, request.source())
     findings.notes += filter(None, [rates.record.note])
     if findings.add([rates]):
         _refuse_blind(findings.comparisons)

@@ -86,6 +86,8 @@ class _Run:
         # New processes would each have a seed of their own, where forks all have the server's.
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed((job.seed * job.world + rank.rank + 2**20) % 2**32)
+        if job.another_seed:
+            switches.reseed((job.seed + 2**21) % 2**32)
         sys.dont_write_bytecode = True
         self._devices.install()
         Groups(rank, self._devices, self._recording, self._stop, self._steps.end_step).install()

@@ -167,7 +167,7 @@ class Steps:
                 )
             else:
                 where, layout = Placement(tuple(tensor.shape)), repr(Replicate())
-            keep = keep and not self._job.data_only
+            keep = keep and not (self._job.data_only and self.recording.states)
             key = self._store.put(dtensor.local(tensor.detach())) if keep else ""
         return StoredPiece(key, where.encode(), layout)
 

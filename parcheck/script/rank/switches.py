@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.nn.functional import all_reduce
+from torch.overrides import TorchFunctionMode
 
 from parcheck import torch_private
 from parcheck.script.rank.patching import named_arguments, wrap
@@ -60,6 +63,29 @@ def full_precision(note: Note, on_cpu: bool) -> None:
         torch.set_float32_matmul_precision("highest")
         torch.backends.cudnn.allow_tf32 = False
         note("TF32 was switched off.")
+
+
+def reseed(seed: int) -> None:
+    """Draw from this seed, whatever seeds the script sets."""
+
+    def seeded(original: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(seed)
+
+    wrap([torch, torch.random], "manual_seed", seeded)
+    for name in ("manual_seed", "manual_seed_all"):
+        wrap(torch.cuda, name, seeded)
+    for module in (random, np.random):
+        wrap(module, "seed", seeded)
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        set_seed(seed)
+    _DefaultGenerator().__enter__()
+
+
+class _DefaultGenerator(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(
+            *args, **{k: None if k == "generator" else v for k, v in (kwargs or {}).items()}
+        )
 
 
 def _sync_batch_norm(_: Any, module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
