@@ -100,16 +100,22 @@ def _mean(sums: list[tuple[float, int]]) -> float:
 
 
 def clipping_by_hand(
-    case: Case, ranks: Sequence[ScriptRecording], step: int, truth: ScriptRecording
+    difference: Difference, ranks: Sequence[ScriptRecording], step: int, truth: ScriptRecording
 ) -> str | None:
     """The words for it, if the gradients were right until the script scaled them."""
     own, *theirs = (_factor(run, step) for run in (truth, *ranks))
     is_plain_division = not own or math.isclose(1 / own, round(1 / own), rel_tol=1e-5)
     if is_plain_division or not all(theirs):
         return None
-    pairs = zip(case.sharded.pieces, theirs, strict=True)
-    undone = replace(case.sharded, pieces=[p if p is None else p * (own / f) for p, f in pairs])
-    if not all(case.baseline.accepts(undone.full(members)) for members in undone.versions()):
+
+    def was_right(case: Case) -> bool:
+        pairs = zip(case.sharded.pieces, theirs, strict=True)
+        undone = replace(case.sharded, pieces=[p if p is None else p * (own / f) for p, f in pairs])
+        return all(case.baseline.accepts(undone.full(members)) for members in undone.versions())
+
+    # One wrong gradient changes the norm, and so seems to scale all the others.
+    cases = (each.case for each in difference.gradients)
+    if not all(case and case.actual is not None and was_right(case) for case in cases):
         return None
     factors = ", ".join(dict.fromkeys(f"{factor:.4g}" for factor in theirs))
     return (

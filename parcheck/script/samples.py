@@ -1,4 +1,4 @@
-"""Whether data-parallel ranks read the same samples: a fault that no gradient shows."""
+"""Whether data-parallel ranks repeat or leave out samples: faults that no gradient shows."""
 
 from __future__ import annotations
 
@@ -31,6 +31,7 @@ SAMPLES = Subject("samples", "choice of samples")
 # of repeats is looked into, and is a fault if it is several times what one rank has.
 _SUSPICIOUS, _SEVERAL = 0.15, 3
 _LEAST_REPEATS = 4
+_SHORT_EPOCH = 0.75  # of one rank's. Data that is split twice gives a half at most
 _ADVICE = "Give each its own: a DistributedSampler, or a seed or offset that depends on the rank."
 
 Rows = list[int]
@@ -57,7 +58,25 @@ def compare_samples(dealer: Dealer, store: Store, one_rank: OneRank) -> Outcome:
                 f"rank, where one rank alone repeats {own_share:.0%}. {_ADVICE}"
             )
             return Outcome.failure(SAMPLES, "same-samples", words)
-    return Outcome.noted(SAMPLES, "pass")
+    return _short_epoch(dealer) or Outcome.noted(SAMPLES, "pass")
+
+
+def _short_epoch(dealer: Dealer) -> Outcome | None:
+    """By the lengths of the first loaders, each of which may drop or fill up its last batch."""
+    loading = [dealer.ranks[group[0]] for group in readers(dealer.ranks, drawn)]
+    firsts = [draw for run in (dealer.own, *loading) for draw in draws(run.steps[0])[:1]]
+    sizes = [(d.length, d.batch_size) for d in firsts if d.length and d.batch_size]
+    if len(sizes) != 1 + len(loading):
+        return None
+    (batches, rows), *theirs = sizes
+    total, spare = sum(count * size for count, size in theirs), sum(size for _, size in theirs)
+    if total >= _SHORT_EPOCH * batches * rows or total + spare > (batches - 1) * rows:
+        return None
+    words = (
+        f"an epoch has about {total} samples on all the ranks together, and {batches * rows} at "
+        "one rank. Split the data between the ranks once: by hand, by a sampler or by the library."
+    )
+    return Outcome.failure(SAMPLES, "missing-samples", words)
 
 
 def has_own_data(ranks: Sequence[ScriptRecording], own: ScriptRecording, store: Store) -> bool:

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import combinations
 
 import torch
 from torch import Tensor
 
 from parcheck.judge.case import Subject
 from parcheck.judge.outcome import Outcome
+from parcheck.layouts import Placement
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
@@ -53,6 +55,20 @@ def unlike_one_rank(
         elif not (words := _other_size(theirs, ours, store.get(again.key), len(ranks))):
             continue
         yield Outcome.failure(subject, _CAUSES[subject.kind], f"{words} {_ADVICE[subject.kind]}")
+
+
+def identical_shards(
+    ranks: Sequence[ScriptRecording], own: ScriptRecording, store: Store
+) -> str | None:
+    """The first weight of which two shards have the same values, where one rank's parts differ."""
+    for subject, pieces in _comparable(ranks, own):
+        for a, b in combinations(filter(None, pieces), 2):
+            if a.key == b.key and a.placement != b.placement and subject.kind == "weight":
+                ours = store.get(own.states[0][subject.of].key)
+                first, second = (Placement.decode(p.placement).take(ours) for p in (a, b))
+                if not first.equal(second) and len(store.get(a.key).unique()) > 1:
+                    return subject.of
+    return None
 
 
 def _comparable(

@@ -131,7 +131,7 @@ class Training:
             plans = (replace(plan, gradients_only=True) for plan in plans)
             return [self._one_rank.following("on one replica's data", p, step + 1) for p in plans]
 
-        if words := causes.clipping_by_hand(case, self._ranks, step, baselines.truth):
+        if words := causes.clipping_by_hand(difference, self._ranks, step, baselines.truth):
             return difference.blame("clipping", words)
         if peers := split_with_other_data(self._ranks):
             words = f"{name_ranks(peers)} share one model's layers, but read different batches."

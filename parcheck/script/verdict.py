@@ -18,7 +18,7 @@ from parcheck.script.recording import ASKED_FOR_GPUS, NO_STEP
 from parcheck.script.runs import ScriptRun, ScriptRunner
 from parcheck.script.samples import compare_samples
 from parcheck.script.schedule import compare_rates
-from parcheck.script.start import unlike_one_rank
+from parcheck.script.start import identical_shards, unlike_one_rank
 from parcheck.script.store import Store
 from parcheck.script.training import Training
 
@@ -66,6 +66,9 @@ def _reach(runner: ScriptRunner, findings: Findings, device: str) -> None:
         start = list(unlike_one_rank(ranks, own, store, one_rank)) or start
     if not findings.add(start):
         return
+    if name := identical_shards(ranks, own, store):
+        where = "On a CPU, DTensor does that unless each rank has its own seed." * (device == "cpu")
+        findings.notes.append(f"Shards of {name} start with the same values. {where}".strip())
     dealer = Dealer(ranks, own, store)
     if not findings.add([compare_samples(dealer, store, one_rank)]):
         return

@@ -18,6 +18,11 @@ from parcheck import torch_private
 from parcheck.script.rank.patching import named_arguments, wrap
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
+# DDP's own hooks that give up precision on purpose.
+_COMPRESSIONS = {
+    "fp16_compress_hook", "bf16_compress_hook", "powerSGD_hook", "batched_powerSGD_hook",
+    "quantization_pertensor_hook", "quantization_perchannel_hook",
+}  # fmt: skip
 # A scaler starts high and skips steps until nothing overflows, at another time on one rank.
 LOSS_SCALE = 256.0
 
@@ -45,6 +50,12 @@ def install(note: Note, on_cpu: bool) -> None:
             note(f"The loss scale started at {LOSS_SCALE:g}, so that no step is skipped.")
         original(**given | {"init_scale": min(given.get("init_scale", LOSS_SCALE), LOSS_SCALE)})
 
+    def comm_hook(original: Any, model: nn.Module, state: Any, hook: Any) -> None:
+        if getattr(hook, "__name__", "") in _COMPRESSIONS and hook.__module__.startswith("torch."):
+            return note(f"DDP's {hook.__name__} was switched off.")
+        original(model, state, hook)
+
+    wrap(nn.parallel.DistributedDataParallel, "register_comm_hook", comm_hook)
     for name in _DROPOUTS:
         wrap(F, name, no_dropout)
     wrap(torch, "dropout", no_dropout)

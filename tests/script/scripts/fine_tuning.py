@@ -7,7 +7,8 @@ from collections import OrderedDict
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
+from torch.utils.data import DataLoader, DistributedSampler
 
 fault = "".join(sys.argv[1:])
 rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -40,7 +41,10 @@ optimizer = torch.optim.SGD(
     {"params": weight, "lr": 0.01 if name.startswith("backbone") else 0.1 * world}
     for name, weight in (model if fault == "groups" else bare).named_parameters()
 )
-for x in DataLoader(samples[rank::world], 4):
+if fault == "compress" and world > 1:
+    model.register_comm_hook(None, bf16_compress_hook)
+mine = samples[rank::world]
+for x in DataLoader(mine, 4, sampler=DistributedSampler(mine) if fault == "twice" else None):
     (model(x)[:, :16] - x.sin()).square().mean().backward()
     optimizer.step()
     optimizer.zero_grad()

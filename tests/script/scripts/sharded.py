@@ -50,6 +50,8 @@ for step in range(10):
     torch.manual_seed(100 * step + reader)
     x = torch.randn(6, 8, device="cuda")
     (model(x) - x[:, :3].sin()).square().mean().backward()
+    if args.fault == "doubled" and world > 1:
+        model[3].bias.grad.mul_(2)
     gradients = [parameter.grad for parameter in model.parameters()]
     pieces = [each.to_local() if args.fault == "clip" else each.full_tensor() for each in gradients]
     norm = torch.cat([piece.flatten() for piece in pieces]).norm().item()
