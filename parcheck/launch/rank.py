@@ -37,6 +37,7 @@ from parcheck.launch.messages import (
     unpack,
 )
 from parcheck.launch.output import STACK_SIGNAL, OutputFiles
+from parcheck.launch.state import full_precision
 from parcheck.streams import outlive_reader
 
 # The supervisor bounds every wait, and lets a debugger take its time; the backend need not.
@@ -87,8 +88,7 @@ class Rank:
         threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
         torch.set_num_threads(max(1, int(threads)) if threads.isdigit() else 1)
         torch_private.unfreeze_backend_flags()
-        torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = False
+        full_precision()
 
     def dump_stacks_to_file(self) -> None:
         faulthandler.enable(self._stack_file)

@@ -39,6 +39,20 @@ _BACKEND_FLAGS = (
 )
 
 
+def full_precision() -> None:
+    """Switch off the shortcuts that a GPU takes for some shapes only, and so on one side only.
+
+    TF32 rounds float32 operands to 11 bits. cuBLAS may add the parts of a long 16-bit product in
+    16 bits, which moves GPT-2's gradients by 5% at one batch size and not at another.
+    """
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.cudnn.allow_tf32 = False
+    matmul = torch.backends.cuda.matmul
+    matmul.allow_bf16_reduced_precision_reduction = False
+    matmul.allow_fp16_reduced_precision_reduction = False
+    matmul.allow_fp16_accumulation = False
+
+
 def _attribute(owner: Any, name: str) -> Switch:
     return partial(getattr, owner, name), partial(setattr, owner, name)
 

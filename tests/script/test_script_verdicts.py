@@ -2,6 +2,8 @@ from importlib.util import find_spec
 
 import pytest
 
+from parcheck.launch.devices import has_gpu_files
+
 TRAINING = {"weight", "loss", "gradient", "update", "samples", "schedule"}
 
 
@@ -34,6 +36,12 @@ def test_correct_scripts_pass(script, words, says):
     assert (answer.code, answer.cell["status"]) == (0, "pass"), answer.text
     assert answer.kinds("pass") >= TRAINING
     assert says in answer.text
+
+
+@pytest.mark.skipif(not has_gpu_files(), reason="needs a GPU")
+def test_a_matmul_whose_kernel_depends_on_the_batch_is_no_difference(script):
+    answer = script("--world 4 --steps 1 vocabulary.py")
+    assert answer.cell["status"] == "pass", answer.text
 
 
 @pytest.mark.parametrize(

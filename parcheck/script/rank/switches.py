@@ -15,6 +15,7 @@ from torch.distributed.nn.functional import all_reduce
 from torch.overrides import TorchFunctionMode
 
 from parcheck import torch_private
+from parcheck.launch import state
 from parcheck.script.rank.patching import named_arguments, wrap
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout")
@@ -69,11 +70,10 @@ def install(note: Note, on_cpu: bool) -> None:
 
 
 def full_precision(note: Note, on_cpu: bool) -> None:
-    """TF32 rounds float32 products to 11 bits, which would hide small faults."""
+    """Again at each step, as the script may have made its own choice."""
     if not on_cpu:
-        torch.set_float32_matmul_precision("highest")
-        torch.backends.cudnn.allow_tf32 = False
-        note("TF32 was switched off.")
+        state.full_precision()
+        note("TF32 and 16-bit sums inside matmuls were switched off.")
 
 
 def reseed(seed: int) -> None:

@@ -28,6 +28,8 @@ def flags():
         torch.get_float32_matmul_precision(),
         torch.backends.cuda.matmul.allow_tf32,
         torch.backends.cudnn.allow_tf32,
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction,
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction,
         torch.backends.cuda.flash_sdp_enabled(),
         os.environ.get("RANK"),
     )
@@ -35,7 +37,7 @@ def flags():
 
 @pytest.mark.parametrize("way", ["old", "new", "flag", "none"])
 def test_flags(ctx, way):
-    clean = (torch.float32, "cpu", True, False, False, False, "highest", False, False, True)
+    clean = (torch.float32, "cpu", True, False, False, False, "highest", *[False] * 4, True)
     assert flags() == (*clean, str(ctx.rank))
     torch.set_default_dtype(torch.float64)
     torch.set_default_device("meta")
@@ -51,6 +53,7 @@ def test_flags(ctx, way):
         torch.backends.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "tf32"
     if way == "flag":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
         torch.backends.disable_global_flags()  # as importing torch's test utilities does
 
 
