@@ -21,7 +21,7 @@ from parcheck.oracle.replay.deviations import Unmatched
 from parcheck.recordings import Event, Recording
 from parcheck.results import Evidence
 
-DRAWS = Subject("draw", "random draws")
+DRAWS = Subject("draw", "randomness")
 _CAUSES = {"draw": "wrong-draw", "replicas": "replicas-differ"}
 
 

@@ -23,8 +23,10 @@ SDPA: Callable[..., Tensor] = F.scaled_dot_product_attention
 _ANY_BACKEND = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-def substitutes(wide: torch.dtype | None, tf32: bool = False) -> dict[Any, Handler]:
-    """For a run that is widened to `wide`, or for one in the oracle's own dtype."""
+def substitutes(
+    wide: torch.dtype | None, tf32: bool = False, own: torch.dtype | None = None
+) -> dict[Any, Handler]:
+    """For a run that is widened to `wide`, or for one in the oracle's `own` dtype."""
     found: dict[Any, Handler] = {SDPA: _any_backend if wide else _within_memory}
     if tf32 and not wide:  # as matmuls, which can be given TF32
         found[SDPA] = lambda _, *args, **kwargs: attention(*args, **kwargs)
@@ -33,6 +35,8 @@ def substitutes(wide: torch.dtype | None, tf32: bool = False) -> dict[Any, Handl
     if wide:
         found |= dict.fromkeys(torch_private.spellings("_scaled_mm"), _scaled_mm)
         found |= dict.fromkeys(torch_private.spellings("_grouped_mm"), _grouped_mm)
+    if wide and own != torch.float64:
+        found |= dict.fromkeys([F.rms_norm, *torch_private.spellings("rms_norm")], _rms_norm)
     return found
 
 
@@ -157,6 +161,18 @@ def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
     in_use = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
     listed = indices.new_zeros(*counts.shape, max(blocks, indices.size(-1)), dtype=torch.int32)
     return listed.scatter_add(-1, indices.long() * in_use, in_use.int()) > 0
+
+
+def _rms_norm(
+    function: Callable[..., Tensor],
+    input: Tensor,
+    normalized_shape: list[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """The default eps is smaller in float64, and the difference would count as rounding."""
+    eps = torch.finfo(torch.float32).eps if eps is None else eps
+    return function(input, normalized_shape, weight, eps)
 
 
 def _scaled_mm(

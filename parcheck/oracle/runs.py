@@ -266,9 +266,8 @@ class Run:
                     widening.narrowed = oracle.ladder.narrowed
                 elif oracle.tf32:
                     stack.enter_context(TensorFloat32())
-                stack.enter_context(
-                    Interception(self.playback.handlers(fused.substitutes(wide, oracle.tf32)))
-                )
+                substitutes = fused.substitutes(wide, oracle.tf32, oracle.ladder.own)
+                stack.enter_context(Interception(self.playback.handlers(substitutes)))
                 yield
         except UsageError:
             raise

@@ -105,6 +105,8 @@ def test_the_lines_of_a_ring_hold_its_fault(ctx):
             k = passed_on(k)
         return total.log()
 
+    if ctx.device.type != "cpu":
+        pytest.skip("on a GPU, code that sends is not run again")
     inputs = [ctx.randn(12, 4, requires_grad=False) for _ in "qk"]
     rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
     mismatch = failure(check, ring, lambda q, k: (q @ k.mT).logsumexp(-1), inputs, **rows)

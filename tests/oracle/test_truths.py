@@ -102,3 +102,16 @@ def test_tf32_is_named_and_can_be_declared(ctx, passes):
     with pytest.raises(Mismatch, match='compute_dtype="tf32"') as caught:
         check(product, torch.matmul, inputs, **INNER)
     assert caught.value.cause == "precision"
+
+
+@dist_test(world=2, dtype=["float32", "bfloat16", "float64"])
+@pytest.mark.parametrize("norm", [torch.nn.functional.rms_norm, torch.rms_norm], ids=["F", "torch"])
+def test_the_default_eps_of_rms_norm_is_not_noise(ctx, norm, passes):
+    quiet = ctx.randn(8, 64).detach() * 3e-4  # its mean square is about float32's eps
+
+    def oracle(x):
+        return norm(x, (64,))
+
+    passes(oracle, oracle, (quiet,), **ROWS, backward=False)
+    with pytest.raises(Mismatch):
+        check(lambda x: norm(x, (64,), eps=1.6e-7), oracle, (quiet,), **ROWS, backward=False)

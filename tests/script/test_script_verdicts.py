@@ -22,7 +22,7 @@ def needs(package, *values):
         ("--local-batch-norm images.py", "each rank has its own statistics"),
         ("fine_tuning.py", "with another seed"),
         ("fine_tuning.py compress", "bf16_compress_hook was switched off"),
-        ("sharded.py", "Shards of 0.weight start with the same values"),
+        ("--device cpu sharded.py", "Shards of 0.weight start with the same values"),
         ("odd.py", "from __main__:get_batch"),
         needs("accelerate", "libraries.py trainer", "16 samples a step"),
         needs("accelerate", "libraries.py accelerate", "clipped gradients"),

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from parcheck import torch_private
-from parcheck.script.rank.patching import caller, is_users, named_arguments, wrap
+from parcheck.script.rank.patching import caller, is_torchs, is_users, named_arguments, wrap
 from parcheck.script.recording import ASKED_FOR_GPUS, ScriptRecording
 
 STOOD_IN = "The CPU stood in for CUDA, with gloo for NCCL. CUDA's autocast was off."
@@ -56,7 +56,7 @@ class DeviceStandIn(TorchFunctionMode):
             return device
         if self._gpus:
             return f"cuda:{int(index) % self._gpus}" if index else "cuda"
-        if "/torch/" not in caller() or "/torch/nn/" in caller():  # torch names CUDA now and then
+        if not is_torchs(caller()) or is_torchs(caller(), "nn/"):  # torch names CUDA now and then
             self.note(STOOD_IN)
         return "cpu"
 
@@ -123,7 +123,7 @@ class DeviceStandIn(TorchFunctionMode):
 
         def around(original: Any, *args: Any, **kwargs: Any) -> Any:
             # Libraries may count on a GPU for each rank, as those that there are stand in.
-            if not (is_users(caller()) or (self._gpus and "/torch/" not in caller())):
+            if not (is_users(caller()) or (self._gpus and not is_torchs(caller()))):
                 return original(*args, **kwargs)
             if is_question and not (self._gpus or self._pretend):
                 self._recording.seen.add(ASKED_FOR_GPUS)

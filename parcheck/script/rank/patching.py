@@ -12,6 +12,8 @@ from pathlib import Path
 from types import FrameType, ModuleType
 from typing import Any
 
+import torch
+
 from parcheck import torch_private
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]) + "/", "<")
@@ -72,6 +74,11 @@ def users_frames() -> Iterator[FrameType]:
 def users_line() -> str:
     frame = next(users_frames(), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else ""
+
+
+def is_torchs(file: str, part: str = "") -> bool:
+    """By where torch is installed, since any folder may be named after it."""
+    return file.startswith(f"{torch.__path__[0]}/{part}")
 
 
 def caller() -> str:
