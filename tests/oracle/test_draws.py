@@ -160,6 +160,24 @@ FAULTS = {
 }
 
 
+@pytest.mark.parametrize(
+    "last", [drop, lambda x: attend(*[x[:, None]] * 3)], ids=["drop", "attend"]
+)
+def test_a_draw_that_ends_a_recomputation_is_blamed_only_if_it_is_new(ctx, last):
+    def cause(factor, **options):
+        def parallel(x):
+            x = x * factor - x.detach() * (factor - 1)
+            return checkpoint(last, x, use_reentrant=False, **options)
+
+        with pytest.raises(Mismatch) as caught:
+            check(parallel, last, ctx.randn(6, 8, 24), **ROWS)
+        return caught.value.cause
+
+    apart(ctx)
+    assert cause(1, preserve_rng_state=False) == "wrong-draw"
+    assert cause(2) == "scaled"
+
+
 def twice(x):
     return drop(drop(x).sin())
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from parcheck.oracle import fused
 from parcheck.oracle.interception import without_autocast
@@ -128,7 +129,7 @@ class AttentionDropout(Draw):
             shown = torch.zeros_like(value) if value.is_cuda else _widened(value, width)
             torch.diagonal(local(shown)[..., start:, :], 0, -2, -1).fill_(1)
             set_random_state(before)
-            with torch.set_grad_enabled(result.requires_grad), _as(result):
+            with torch.set_grad_enabled(result.requires_grad), _as(result), _unsaved():
                 shown.requires_grad_(value.requires_grad)
                 parts.append(local(self._function(**given | flat | {"value": shown})) != 0)
         return torch.cat(parts, -1)[..., : self._length]
@@ -168,6 +169,11 @@ def _as(result: Tensor) -> torch.autocast:
     """The autocast, if any, under which the call gave this result."""
     is_half = result.element_size() == 2
     return torch.autocast(result.device.type, result.dtype if is_half else None, enabled=is_half)
+
+
+def _unsaved() -> saved_tensors_hooks:
+    """Keeps our own calls from the user's hooks, such as a checkpoint's."""
+    return saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
 
 
 class NoiseLike(Draw):

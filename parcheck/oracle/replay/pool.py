@@ -192,7 +192,8 @@ class Candidates:
     def redrawn(self) -> Iterator[Deviation]:
         for entry in self._recomputed:
             firsts = [e for e in self._by_kind.get(entry.event.kind, []) if e.rank == entry.rank]
-            if firsts and all(first.digest != entry.digest for first in firsts):
+            is_restored = entry.event.state in {first.event.state for first in firsts} - {""}
+            if firsts and not is_restored and all(e.digest != entry.digest for e in firsts):
                 words = (
                     f"the {entry.event.kind} at {entry.event.line} draws new numbers when it is "
                     "recomputed, so the gradients are those of another forward pass. Save and "

@@ -58,7 +58,17 @@ class Recorder(Listener):
         is_off = draw.is_dropout and not self._dropout
         with aside():
             before, size = random_state(), draw.size
-        result = draw.omit() if is_off else call()
+        state = ""
+        if draw.generator is None and not is_off:
+            with aside():
+                state = digest([before[-1 if draw.values.is_cuda else 0]])
+        try:
+            result = draw.omit() if is_off else call()
+        except Exception as error:
+            if state and torch_private.ends_recomputation(error):  # its state has to tell
+                with aside():
+                    self._keep_draw(draw, draw.all_kept(), state)
+            raise
         if self.drawn + size > MOST_DRAWN:
             self.recording.is_whole = False
             return result
@@ -67,17 +77,18 @@ class Recorder(Listener):
             after = random_state()
             set_random_state(before)
             try:
-                event = self._keep(draw, draw.all_kept() if is_off else draw.read(result))
-                event.is_draw, event.rate = True, draw.rate
-                event.recomputed = torch_private.in_backward()
-                if draw.generator is None and not is_off:
-                    event.state = digest([before[-1 if draw.values.is_cuda else 0]])
+                self._keep_draw(draw, draw.all_kept() if is_off else draw.read(result), state)
             finally:
                 set_random_state(after)
             if not torch_private.in_backward():  # recomputation rewinds the generators
                 self._note_unseen(before)
                 self._expected = after
         return result
+
+    def _keep_draw(self, draw: Draw, outcome: Tensor, state: str) -> None:
+        event = self._keep(draw, outcome)
+        event.is_draw, event.rate, event.state = True, draw.rate, state
+        event.recomputed = torch_private.in_backward()
 
     def _keep(self, operation: Operation, outcome: Tensor) -> Event:
         values = operation.values.clone(memory_format=torch.contiguous_format)
