@@ -45,6 +45,9 @@ def full_precision() -> None:
     TF32 rounds float32 operands to 11 bits. cuBLAS may add the parts of a long 16-bit product in
     16 bits, which moves GPT-2's gradients by 5% at one batch size and not at another.
     """
+    for inherited in (torch.backends, torch.backends.cudnn):
+        if hasattr(inherited, "fp32_precision"):  # since torch 2.9
+            inherited.fp32_precision = "none"  # type: ignore[attr-defined]
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
     matmul = torch.backends.cuda.matmul

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, coarsest
+from parcheck.judge.limits import FLOAT32
 from parcheck.layouts.pieces import widened
 from parcheck.oracle.updates import HYPERPARAMETER_ROUNDING, least_for_norm, spacing
 from parcheck.script.recording import ScriptRecording, StoredPiece
@@ -23,7 +25,10 @@ _JUMP = 4  # times what that jitter explains without a tip
 
 
 class Baselines:
-    """`follow(seed, size)` runs the script at one rank, jittered unless the seed is None."""
+    """`follow(seed, size)` runs the script at one rank, jittered unless the seed is None.
+
+    A sum over a step's data has `terms` parts on the ranks, and at most `length` terms in all.
+    """
 
     def __init__(
         self,
@@ -31,10 +36,14 @@ class Baselines:
         store: Store,
         dtype: torch.dtype,
         terms: int,
+        length: int,
         device: torch.device,
     ):
         self._follow, self._store = cache(follow), store
         self._dtype, self._terms, self.device = dtype, terms, device
+        # Jitter is far below the last bit of a long sum, and so leaves its roundings as they were.
+        # Another order of the terms does not: they add up as a random walk.
+        self._reordering = min(torch.finfo(dtype).eps, FLOAT32) / 4 * math.sqrt(length)
         self.truth, self.jittered = self._follow(None, 1), self._follow(0, 1)
         self.allows_ties = False
 
@@ -60,7 +69,9 @@ class Baselines:
         rounds = iter([(0, 1), *((seed,) for seed in range(2, SECOND_OPINIONS + 1))])
 
         dtype = stored and coarsest(stored, self._dtype)
-        baseline = Baseline(widened(truth), dtype, self._terms, resample=resample)
+        baseline = Baseline(
+            widened(truth), dtype, self._terms, least=self._reordering, resample=resample
+        )
         baseline.observe(sample(0))
         if self.allows_ties and not baseline.exact:
             smooth = _JUMP * _TIPPING * baseline.noise

@@ -124,6 +124,13 @@ def clipping_by_hand(
     )
 
 
+def clips_before_reducing(case: Case, ranks: Sequence[ScriptRecording], step: int) -> bool:
+    """Whether copies that differ when they are clipped are the same when they are stepped."""
+    stepped = [rank.steps[step].clipped.get(case.sharded.subject.of) for rank in ranks]
+    keys = {piece.key for piece in stepped if piece}
+    return all(stepped) and len(keys) == 1 and copies_differ(case)
+
+
 def _factor(run: ScriptRecording, step: int) -> float:
     before, after = run.steps[step].rescaling or (0, 0)
     return after / before if before and math.isfinite(after) else 0.0

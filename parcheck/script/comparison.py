@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -25,6 +27,7 @@ _NEGLIGIBLE = 0.05
 _BEYOND_DOUBT = 200
 _FEW, _TERMS = 16, 8
 _WRONG_CLIP = "the gradients are right, but are clipped otherwise than at one rank."
+_NO_UPDATE = "in a step where one rank makes none either, as at a learning rate of 0"
 _OTHER_LOSS = "the gradients match, so the ranks only share the loss out in their own way"
 
 
@@ -46,6 +49,7 @@ class StepComparison:
         stepped = [self._truth.gradients, *(each.gradients for each in self._steps)]
         names = dict.fromkeys(name for each in stepped for name, piece in each.items() if piece)
         self.names = [name for name in baselines.truth.states[0] if name in names]
+        self._distance = 0.0  # of the ranks' gradients from one rank's, as one vector; relative
 
     def outcomes(self, unpaired_buffers: dict[str, str]) -> list[Outcome]:
         """A stage is compared only if those before it are right."""
@@ -74,6 +78,10 @@ class StepComparison:
         for outcome, limit in zip(outcomes, limits, strict=True):
             if outcome.record.verdict == "blind" and limit < _NEGLIGIBLE * statistics.median(sizes):
                 outcome.record.verdict, outcome.record.detects = "pass", 0.0
+        roots = [math.sqrt(math.prod(outcome.record.shape)) for outcome in outcomes]
+        errors = (outcome.record.error for outcome in outcomes)
+        error, size = (math.hypot(*map(operator.mul, roots, rms)) for rms in (errors, sizes))
+        self._distance = error / size if size else 0.0
         return [self._loss(any(outcome.failed for outcome in outcomes)), *outcomes]
 
     def _allowing_cancellation(self, outcome: Outcome, largest: float) -> Outcome:
@@ -102,7 +110,7 @@ class StepComparison:
     def _loss(self, gradients_failed: bool) -> Outcome:
         """The ranks' losses may be meant to be averaged or added. Only gradients show which."""
         baseline, world = self._baselines.of(self._step, LOSS), len(self._ranks)
-        baseline.least = torch.finfo(baseline.dtype or torch.float32).eps
+        baseline.least = max(baseline.least, torch.finfo(baseline.dtype or torch.float32).eps)
         losses = [sum(each.loss for each in step.microbatches) for step in self._steps]
         peers = len(self._ranks[0].model_peers) or 1
         weights = (1 / world, 1 / peers, 1.0)
@@ -149,8 +157,10 @@ class StepComparison:
         for name in filter(self._truth.clipped.__contains__, self.names):
             subject = Subject("clipped gradient", name)
             if held := self.gradient(subject):
-                outcome = Outcome.of(_judged(held, self._baselines.of(self._step, subject)))
-                yield outcome.because("clipping", _WRONG_CLIP)
+                baseline = self._baselines.of(self._step, subject)
+                if not self._truth.norms:  # the script took the norm, of one rank's own gradients
+                    baseline.least = max(baseline.least, self._distance)
+                yield Outcome.of(_judged(held, baseline)).because("clipping", _WRONG_CLIP)
         if all(len(step.norms) == len(self._truth.norms) for step in self._steps):
             for at, pieces in enumerate(zip(*(step.norms for step in self._steps), strict=True)):
                 subject = replace(NORM, of=NORM.of + f" #{at + 1}" * bool(at))
@@ -163,8 +173,8 @@ class StepComparison:
             before, after = (self._state(subject, self._step + n) for n in (0, 1))
             baseline = self._baselines.of(self._step, subject, before.full())
             outcome = Outcome.of(_judged(difference(subject, before, after), baseline))
-            if not baseline.size and not outcome.failed:  # as at a learning rate of 0
-                outcome = Outcome.noted(subject, "ignored", "one rank leaves it as it is too")
+            if not baseline.size and not outcome.failed:
+                outcome = Outcome.noted(subject, "ignored", _NO_UPDATE)
             yield outcome
             may_drift = len(after.versions()) > 1 and not outcome.failed
             if may_drift and (gradient := self.gradient(Subject("gradient", name))):

@@ -77,6 +77,7 @@ class Dealer:
         self.joined = Fraction(len(first), len(own.steps[0].microbatches))  # into each micro-batch
         self.rows = _rows(first)
         self.growth = Fraction(self.rows, _rows(own.steps[0].microbatches))
+        self.values = sum(map(_most_values, first))  # of a step's largest tensor of data
 
     def plan(
         self,
@@ -229,6 +230,10 @@ def _interleaved(by_rank: Iterable[list[Item]]) -> list[Item]:
 
 def _rows(pool: Sequence[Microbatch]) -> int:
     return sum(first.shape[0] if (first := samples(each)) else 0 for each in pool) or 1
+
+
+def _most_values(microbatch: Microbatch) -> int:
+    return max((math.prod(each.shape) for each in microbatch.arguments), default=1)
 
 
 def _numbered(microbatch: Microbatch) -> dict[str, Argument]:

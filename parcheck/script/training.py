@@ -34,6 +34,9 @@ _BATCH_NORM = (
     "BatchNorm takes its statistics from each rank's own samples, and all else matches. Use "
     "SyncBatchNorm, or accept it with --local-batch-norm."
 )
+_EARLY_CLIP = (
+    "each rank clips its own gradients, and they are reduced afterwards. Reduce them first."
+)
 _MEAN_OF_MEANS = (
     "it is the mean of what each rank's batch gives alone, and not what they give together. "
     "Reduce sums and counts (of tokens, say) over the ranks, then divide."
@@ -70,7 +73,8 @@ class Training:
             return self._one_rank.following(how, jittered)
 
         terms = len(self._ranks) * len(self._ranks[0].steps[0].microbatches)
-        self.baselines = Baselines(follow, self._store, self._dtype, terms, self._device)
+        length = self._dealer.values
+        self.baselines = Baselines(follow, self._store, self._dtype, terms, length, self._device)
 
     def step_matches(self, step: int) -> bool:
         outcomes, findings = self._outcomes(step), self._findings
@@ -133,6 +137,8 @@ class Training:
 
         if words := causes.clipping_by_hand(difference, self._ranks, step, baselines.truth):
             return difference.blame("clipping", words)
+        if causes.clips_before_reducing(case, self._ranks, step):
+            return difference.blame("clipping", _EARLY_CLIP)
         if peers := split_with_other_data(self._ranks):
             words = f"{name_ranks(peers)} share one model's layers, but read different batches."
             return difference.blame("different-samples", f"{words} Give them the same.")

@@ -46,6 +46,7 @@ class Groups:
         for name in ("spawn", "start_processes"):
             wrap(torch.multiprocessing, name, lambda *_, **__: self._refuse(_OWN_PROCESSES))
         when_imported("accelerate.state", self._accelerate)
+        when_imported("transformers.training_args", self._trainer)
         # On a CPU DeepSpeed spends a minute compiling an all-reduce that only inference uses.
         when_imported("deepspeed.comm.torch", lambda m: wrap(m, "build_shm_op", lambda _: None))
         for package in ("lightning.pytorch", "pytorch_lightning"):
@@ -106,6 +107,12 @@ class Groups:
             original(instance, cpu or (self._on_cpu and self._rank.world > 1), **kwargs)
 
         wrap(state.PartialState, "__init__", on_cpu)
+
+    def _trainer(self, training_args: Any) -> None:
+        """Without a GPU, Trainer refuses bf16=True and tf32=True."""
+        for name in ("is_torch_bf16_gpu_available", "is_torch_tf32_available"):
+            if self._on_cpu and hasattr(training_args, name):
+                wrap(training_args, name, lambda _: True)
 
     def _lightning(self, original: Any, instance: Any, *args: Any, **kwargs: Any) -> None:
         """Lightning is told the world, which it does not take from the environment."""

@@ -79,6 +79,9 @@ class Optimizers:
         if self._steps.step is None or self._steps.data.paused:
             return original(*args, **kwargs)
         given = named_arguments(original, args, kwargs)
+        if given.get("max_norm") == math.inf:  # it only measures, perhaps before a reduction
+            with self._steps.data.pause():
+                return original(*args, **kwargs)
         weights = given["parameters"]
         given["parameters"] = weights = [weights] if isinstance(weights, Tensor) else list(weights)
         with self._steps.unwatched():
@@ -90,7 +93,7 @@ class Optimizers:
             self._steps.unclipped |= self._gradients(known, clipped=False)
         with self._steps.data.pause():
             norm = original(**given)
-        if norm is not None and math.isfinite(given["max_norm"]):
+        if norm is not None:
             with self._steps.unwatched():
                 self._steps.step.norms.append(self._steps.piece(norm))
         return norm

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +27,8 @@ _COMPRESSIONS = {
 }  # fmt: skip
 # A scaler starts high and skips steps until nothing overflows, at another time on one rank.
 LOSS_SCALE = 256.0
+
+_KERNELS = torch.library.Library("aten", "IMPL")
 
 Note = Callable[[str], None]
 
@@ -67,12 +70,14 @@ def install(note: Note, on_cpu: bool) -> None:
     if on_cpu:
         wrap(nn.SyncBatchNorm, "forward", _sync_batch_norm)
         torch_private.allow_sync_batch_norm_on_cpu()
+        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
+            _KERNELS.impl("linalg_vector_norm", _vector_norm, "CPU")
 
 
 def full_precision(note: Note, on_cpu: bool) -> None:
     """Again at each step, as the script may have made its own choice."""
+    state.full_precision()
     if not on_cpu:
-        state.full_precision()
         note("TF32 and 16-bit sums inside matmuls were switched off.")
 
 
@@ -99,15 +104,29 @@ class _DefaultGenerator(TorchFunctionMode):
         )
 
 
+def _vector_norm(
+    x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> Tensor:
+    """The CPU's float32 norm of a large embedding is 0.3% too small, and that of its shards less.
+
+    Gradients would be clipped by other factors. A GPU adds in a tree, and has no such error.
+    """
+    with torch_private.no_torch_function():
+        real = (dtype or x.dtype).to_real()
+        wide = torch.float64 if (dtype or x.dtype) == torch.float32 else dtype
+        out = x.new_empty(0, dtype=wide.to_real() if wide else real)
+        return torch.linalg.vector_norm(x, ord, dim, keepdim, dtype=wide, out=out).to(real)
+
+
 def _sync_batch_norm(_: Any, module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
-    """SyncBatchNorm for the CPU, where torch has none."""
-    group = module.process_group
-    if not (module.training and dist.is_initialized() and dist.get_world_size(group) > 1):
+    """SyncBatchNorm for the CPU, which torch lacks. At one rank too, so that both round alike."""
+    if not module.training:
         return super(nn.SyncBatchNorm, module).forward(input)
-    others = [0, *range(2, input.dim())]
+    others, group = [0, *range(2, input.dim())], module.process_group or dist.group.WORLD
 
     def total(values: Tensor) -> Tensor:
-        return all_reduce(values.sum(others, keepdim=True), group=group or dist.group.WORLD)
+        own = values.sum(others, keepdim=True)
+        return all_reduce(own, group=group) if group else own
 
     wide = input.double()
     count = total(torch.ones_like(wide))
@@ -128,11 +147,22 @@ def _sync_batch_norm(_: Any, module: nn.SyncBatchNorm, input: Tensor) -> Tensor:
 def batch_norm_by_rank(shares: Callable[[], list[int]]) -> None:
     """At one rank: normalise each rank's rows on their own, as BatchNorm does on several."""
 
+    is_synchronised = False
+
     def around(original: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         rows = shares()
-        if len(rows) < 2 or len(input) % sum(rows):
+        if is_synchronised or len(rows) < 2 or len(input) % sum(rows):
             return original(input, *args, **kwargs)
         parts = input.split([count * len(input) // sum(rows) for count in rows])
         return torch.cat([original(part, *args, **kwargs) for part in parts])
 
+    def together(original: Any, *args: Any, **kwargs: Any) -> Tensor:
+        nonlocal is_synchronised
+        is_synchronised = True
+        try:
+            return original(*args, **kwargs)
+        finally:
+            is_synchronised = False
+
     wrap(torch, "batch_norm", around)
+    wrap(nn.SyncBatchNorm, "forward", together)

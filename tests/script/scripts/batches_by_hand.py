@@ -59,6 +59,7 @@ for step in range(100):
             loss = F.cross_entropy(logits.view(-1, 64), y.reshape(-1)) / accumulate
         x, y = get_batch()
         scaler.scale(loss).backward()
+    nn.utils.clip_grad_norm_(parameters, 0.1 if fault == "clip" else float("inf"))
     for parameter in parameters[:-1] if fault == "unreduced" else parameters:
         dist.all_reduce(parameter.grad)
         parameter.grad /= world

@@ -31,6 +31,8 @@ if library == "trainer":
         per_device_train_batch_size=4,
         gradient_accumulation_steps=2,
         learning_rate=1e-2,
+        bf16=True,
+        tf32=True,
         report_to=[],
         save_steps=2,
     )
