@@ -32,6 +32,8 @@ SAMPLES = Subject("samples", "choice of samples")
 _SUSPICIOUS, _SEVERAL = 0.15, 3
 _LEAST_REPEATS = 4
 _SHORT_EPOCH = 0.75  # of one rank's. Data that is split twice gives a half at most
+# Over other values, a sum of n squares differs by about 1/√n. This share of that is rounding.
+_ALIKE = 0.03
 _ADVICE = "Give each its own: a DistributedSampler, or a seed or offset that depends on the rank."
 
 Rows = list[int]
@@ -110,7 +112,7 @@ def _twins(ranks: Sequence[ScriptRecording], store: Store) -> list[int]:
     for group in readers(ranks, model_inputs) if given else ():
         for a, b in _data_parallel(ranks, group):
             is_random = any(argument.name == "random" for argument in first.arguments)
-            if is_random or ranks[a].steps[0].activations == ranks[b].steps[0].activations:
+            if is_random or _compute_alike(ranks[a], ranks[b]):
                 found |= {a, b}
     # Each rank may augment the batch in its own way, but one that takes a slice of it is right.
     shapes = [
@@ -120,6 +122,20 @@ def _twins(ranks: Sequence[ScriptRecording], store: Store) -> list[int]:
         for group in readers(ranks, drawn):
             found.update(*_data_parallel(ranks, group))
     return sorted(found)
+
+
+def _compute_alike(a: ScriptRecording, b: ScriptRecording) -> bool:
+    """Whether their modules' outputs differ by no more than atomics explain, in every step."""
+    if a.steps[0].activations == b.steps[0].activations:
+        return True
+    return all(
+        one.activations.keys() == other.activations.keys()
+        and all(
+            math.isclose(total, other.activations[name][0], rel_tol=_ALIKE / math.sqrt(size or 1))
+            for name, (total, size) in one.activations.items()
+        )
+        for one, other in zip(a.steps, b.steps, strict=True)
+    )
 
 
 def _data_parallel(ranks: Sequence[ScriptRecording], group: list[int]) -> list[tuple[int, int]]:

@@ -76,6 +76,7 @@ def test_a_matmul_whose_kernel_depends_on_the_batch_is_no_difference(script):
         ("fine_tuning.py twice", "missing-samples", "about 48 samples"),
         ("sharded.py --fault doubled", "scaled", "step 1"),
         ("odd.py stride", "same-samples", "read by another rank"),
+        ("odd.py atomics", "same-samples", "same batches in every step"),
         ("odd.py skip", "replicas-differ", "ranks"),
         ("odd.py crash", "crash", "SIGABRT"),
         needs("accelerate", "libraries.py accelerate schedule", "schedule", "stepped 4 times"),

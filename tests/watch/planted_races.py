@@ -414,6 +414,17 @@ def test_host_reads_behind_a_stuck_stream_hangs(ctx):
         dist.all_reduce(x)
 
 
+def test_two_groups_chained_by_an_event_hangs(ctx, side):
+    groups = [dist.group.WORLD, dist.new_group()]
+    dist.barrier(groups[1])
+    first, second = values(), values()
+    dist.all_reduce(first, group=groups[ctx.rank])
+    side.wait_stream(main())
+    with torch.cuda.stream(side):
+        dist.all_reduce(second, group=groups[1 - ctx.rank])
+    torch.cuda.synchronize()
+
+
 def test_batched_send_meets_plain_receive_hangs(ctx):
     x = values()
     if ctx.rank == 0:

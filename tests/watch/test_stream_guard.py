@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import re
 from contextlib import contextmanager
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils.data import DataLoader
 
 from parcheck import Mismatch
 from parcheck.watch.guards.races import HOST, Access, Memory, StreamOrder
@@ -156,11 +158,31 @@ def test_freed_memory_is_reused_in_its_own_streams_order(gpu, remedy):
         other.zero_()
 
 
+class Pretended(Collective):
+    is_async = property(lambda self: self.call.waiting == "async")
+
+
+@pytest.mark.parametrize("order", ["event", "host", "none"])
+def test_a_call_is_queued_behind_those_that_its_stream_has_waited_for(gpu, order):
+    def all_reduce(number, group):
+        call = Call("all_reduce", group, (0, 1), stream=gpu.stream, communicator="group")
+        with gpu.guard.collective(Pretended(*[None] * 5, call, None, True, [], [], None)):
+            before = gpu.guard.calls_before()
+            gpu.guard.number_call(number)
+        return before
+
+    assert all_reduce(0, "a") == all_reduce(1, "a") == []
+    if order == "event":
+        gpu.wait(SIDE, MAIN)
+    if order == "host":
+        gpu.synchronize()
+    all_reduce(2, "a")
+    with gpu.on(SIDE):
+        assert all_reduce(3, "b") == [1] * (order == "event")
+
+
 @pytest.mark.parametrize("waiter", [SIDE, MAIN, "a later call", "is_completed"])
 def test_a_collective_holds_back_only_the_stream_that_waits(gpu, waiter):
-    class Pretended(Collective):
-        is_async = property(lambda self: self.call.waiting == "async")
-
     def all_reduce(x, waiting):
         call = Call("all_reduce", "0", (0, 1), stream=MAIN, waiting=waiting, communicator="group")
         with gpu.guard.collective(Pretended(*[None] * 5, call, None, True, [x], [x], None)):
@@ -216,6 +238,27 @@ def test_a_look_from_aside_neither_races_nor_hides_a_race(gpu):
         gpu.report("wait_stream", SIDE)
     with races(True, "mul"):
         x * 2
+
+
+@twins
+def test_a_norm_writes_its_running_statistics_only_in_training(gpu, wrong):
+    norm, x = torch.nn.BatchNorm1d(2).train(wrong), torch.ones(4, 2)
+    gpu.wait(SIDE, MAIN)
+    with gpu.on(SIDE):
+        norm(x)
+    with races(wrong, r"batch_norm\(\) writes"):
+        norm.running_var.sum()
+
+
+def test_a_loaders_worker_is_not_followed(gpu):
+    rank = os.getpid()
+
+    def is_capturing():
+        assert os.getpid() == rank, "CUDA cannot be used after a fork"
+
+    gpu.is_capturing = is_capturing
+    loader = DataLoader(torch.arange(4), 2, num_workers=1, multiprocessing_context="fork")
+    assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3]]
 
 
 def test_a_guard_that_is_closed_sees_nothing(gpu):

@@ -77,6 +77,7 @@ def install(note: Note, on_cpu: bool) -> None:
 def full_precision(note: Note, on_cpu: bool) -> None:
     """Again at each step, as the script may have made its own choice."""
     state.full_precision()
+    torch.backends.cudnn.benchmark = False  # each process would pick kernels of its own
     if not on_cpu:
         note("TF32 and 16-bit sums inside matmuls were switched off.")
 

@@ -87,7 +87,11 @@ class StreamOrder:
 
     def finished(self, other: Stream, stream: Stream) -> int:
         """The time up to which `other` has surely run when `stream` starts its next operation."""
-        return max(self._clocks[stream].get(other, 0), self._host.get(other, 0))
+        return max(self.awaited(other, stream), self.awaited(other, HOST))
+
+    def awaited(self, other: Stream, stream: Stream) -> int:
+        """The same, by that stream's own waits alone."""
+        return self._clocks[stream].get(other, 0)
 
 
 def _merge(clock: Clock, other: Clock) -> None:

@@ -40,12 +40,16 @@ TELLING_NAMES = frozenset(
 )
 _COPIES = ("copy_", "to", "_to_copy", "_foreach_copy_", "type_as")
 # The user cannot mend how FSDP orders its own streams.
-_TRUSTED = "at torch/distributed/fsdp/"
+_FSDP = "at torch/distributed/fsdp/"
+# Nor that Lightning makes DDP, which broadcasts the weights, on a stream that nothing waits for.
+_DDP_START = "at torch/distributed/utils.py"
+_CALLS_KEPT = 256
 
 
 class _Thread(threading.local):
     inside: Communicator | None = None  # whose async call it is making
     is_aside = False
+    launch: tuple[Stream, int] | None = None  # of the call that it is making
 
 
 class StreamGuard:
@@ -63,6 +67,7 @@ class StreamGuard:
         self._lock = threading.RLock()
         self._thread = _Thread()
         self._numbers: dict[Stream, int] = {}
+        self._calls: deque[tuple[Stream, int, int]] = deque(maxlen=_CALLS_KEPT)  # time, number
 
     def start(self) -> None:
         if not self._gpu.is_in_use():
@@ -109,6 +114,7 @@ class StreamGuard:
     @contextmanager
     def collective(self, collective: Collective) -> Iterator[None]:
         __tracebackhide__ = True
+        self._thread.launch = None
         # A send from C++ may be in a batch, whose end we would not see.
         is_hidden = collective.call.is_p2p and collective.call.waiting == "unseen"
         if not self.is_on or is_hidden or not (began := self.before_operation()):
@@ -125,8 +131,23 @@ class StreamGuard:
         uses = [Use(*each, False) for each in with_storage(collective.inputs)]
         uses += [Use(*each, True) for each in with_storage(collective.outputs)]
         self._access(stream, time, call.op, uses)
+        self._thread.launch = None if call.stream is None else (stream, time)
         with self.inside(call) if stream == own else nullcontext():
             yield
+
+    def calls_before(self) -> list[int]:
+        """Within `collective`: the last call on each other stream that events make it wait for."""
+        if self._thread.launch is None:
+            return []
+        with self._lock:
+            own = self._gpu.current_stream()
+            awaited = (c for c in self._calls if c[1] <= self._order.awaited(c[0], own))
+            return list({other: n for other, _, n in awaited if other != own}.values())
+
+    def number_call(self, number: int) -> None:
+        if self._thread.launch is not None:
+            with self._lock:
+                self._calls.append((*self._thread.launch, number))
 
     @contextmanager
     def inside(self, call: Call) -> Iterator[None]:
@@ -186,7 +207,9 @@ class StreamGuard:
                 access = Access(by, time, AddressRange.of(tensor), writes, partly, name, where)
                 races += self._memory.races(address, tensor.untyped_storage().nbytes(), access)
         for race in races:
-            if not (race.first.where.startswith(_TRUSTED) and where.startswith(_TRUSTED)):
+            places = race.first.where, where
+            is_fsdp = all(place.startswith(_FSDP) for place in places)
+            if not (is_fsdp or any(place.startswith(_DDP_START) for place in places)):
                 self._fail(CAUSE, self._message(race))
 
     def _catch_up(self) -> None:

@@ -46,7 +46,7 @@ class CallLogger:
 
         with self.streams.collective(collective) if self.streams else nullcontext():
             self.has_sent |= call.is_p2p
-            number = writer.add(call)
+            number = self._log(call)
             handle = None
             if coalesced or call.waiting == "async":
                 handle = batch or Handle(call, collective.device, collective.is_async)
@@ -67,6 +67,15 @@ class CallLogger:
         elif call.waiting == "blocking":
             self.handles.complete_earlier(call, number)
         return result
+
+    def _log(self, call: Call) -> int:
+        """With the order between streams, without which a deadlock across them is not seen."""
+        if self.streams is None:
+            return self.writer.add(call)
+        for earlier in self.streams.calls_before():
+            self.writer.note("wait", earlier, call.stream)
+        self.streams.number_call(number := self.writer.add(call))
+        return number
 
     def _is_guarded(self, collective: Collective) -> bool:
         """torch's own async calls are trusted: it frees and reuses buffers in ways of its own."""

@@ -7,6 +7,7 @@ code, leaves torch.compile on, and does not change the paths that torch's own ke
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -62,6 +63,8 @@ def install() -> None:
         key = torch_private.claim_operation_key()
         torch_private.wrap_backward(_backward)
         _libraries.append(key)
+        # A fork, such as a DataLoader's worker, is no rank and cannot ask CUDA anything.
+        os.register_at_fork(after_in_child=_observers.clear)
 
 
 def intercept() -> None:

@@ -27,6 +27,8 @@ _NO_ELEMENTS = ("requires_grad_", "retain_grad", "set_data", "set_", "resize_")
 _FIRST_ONLY = ("to", "type_as", "reshape_as")
 # They may touch only some elements of their first tensor.
 _SELECTIVE = ("index", "gather", "scatter", "take", "put", "mask", "embedding", "narrow", "diag")
+# Batch and instance norms update these, though their schemas do not say so, unless a flag is off.
+_STATISTICS, _UPDATING = {"running_mean", "running_var"}, {"training", "use_input_stats"}
 _NUMBERS = {bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool}
 
 
@@ -71,6 +73,8 @@ class Signature:
         self._read = {a.name for a in arguments if "Tensor" in str(a.type)} - self._written
         self._tensors = [at for at, a in enumerate(arguments) if str(a.type) == "Tensor"]
         self._partly = self._names[:1] if any(part in name for part in _SELECTIVE) else []
+        is_read_only = "backward" in name or "_no_" in name  # no_training, no_update
+        self._statistics = set() if is_read_only else _STATISTICS & self._read
         self._fills_results = "empty" not in name
         if name in _NO_ELEMENTS or torch.Tag.inplace_view in op.tags:
             self._read = self._written = set()
@@ -100,14 +104,18 @@ class Signature:
     def uses(self, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> list[Use]:
         reads: list[Use] = []
         writes: list[Use] = []
-        for name, value in (*zip(self._names, args, strict=False), *kwargs.items()):
-            if name in self._read or name in self._written:
-                uses = reads if name in self._read else writes
+        given = dict(zip(self._names, args, strict=False)) | kwargs
+        written = self._written
+        if self._statistics and all(given.get(flag, True) for flag in _UPDATING):
+            written = written | self._statistics
+        for name, value in given.items():
+            if name in self._read or name in written:
+                uses = writes if name in written else reads
                 for tensor, storage in with_storage((value,)):
                     uses.append(Use(tensor, storage, uses is writes, name in self._partly))
         if self._fills_results:
-            given = {use.storage for use in (*reads, *writes)}
-            writes += [Use(t, at, True) for t, at in with_storage([result]) if at not in given]
+            used = {use.storage for use in (*reads, *writes)}
+            writes += [Use(t, at, True) for t, at in with_storage([result]) if at not in used]
         # With nothing written, it only made a view or looked at sizes.
         return reads + writes if writes or self._always_reads else []
 

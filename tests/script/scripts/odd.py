@@ -21,6 +21,8 @@ if "no-group" not in on:
 torch.manual_seed(0)
 width = 16 // world if "by-hand" in on else 16
 model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 20))
+if "atomics" in on:  # every rank reads the same batches, and rounds in its own way
+    model[1].register_forward_hook(lambda _, __, output: output * (1 + rank * 1e-6))
 if not on & {"no-group", "by-hand", "pipeline"}:
     model = nn.parallel.DistributedDataParallel(model)
 stepped = [nn.Parameter(torch.ones(3))] if "stale" in on else model.parameters()
@@ -30,7 +32,8 @@ random.seed(rank)
 
 
 def get_batch(step):
-    batch = tokens[step + rank if "stride" in on else step * world + rank]
+    at = step if "atomics" in on else step + rank if "stride" in on else step * world + rank
+    batch = tokens[at]
     return batch, batch.roll(1, 1).masked_fill(batch < 5, -100)
 
 
