@@ -2,9 +2,14 @@
 
 import torch
 from attention_oracles import MHA
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parcheck import OnRank, Packed, Replicate, Shard, check
 from parcheck.kernels import ParallelMHA
+
+# The flash kernel, as in flash-attention's test, and two for the wider dtypes. cuDNN's would be
+# compiled for each shape, which takes longer than the check.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def check_mha(ctx, *, width, head, seqlen, sequence_parallel, group=None):
@@ -28,13 +33,14 @@ def check_mha(ctx, *, width, head, seqlen, sequence_parallel, group=None):
         oracle.qkv.weight *= 2
 
     tokens = Shard(0) if sequence_parallel else Replicate()
-    check(
-        parallel,
-        oracle,
-        inputs=(x,),
-        call=lambda module, x: module(x, seqlen),
-        input_layouts=tokens,
-        output_layouts=tokens,
-        param_layouts={"qkv.*": Packed(0, 3), "out.weight": Shard(1), "out.bias": OnRank(0)},
-        mesh=group,
-    )
+    with sdpa_kernel(KERNELS):
+        check(
+            parallel,
+            oracle,
+            inputs=(x,),
+            call=lambda module, x: module(x, seqlen),
+            input_layouts=tokens,
+            output_layouts=tokens,
+            param_layouts={"qkv.*": Packed(0, 3), "out.weight": Shard(1), "out.bias": OnRank(0)},
+            mesh=group,
+        )

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from mha_case import check_mha
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 NEEDS_GPU = "the 64 full-size MHA cells need a GPU"
 if not torch.cuda.is_available():
@@ -31,13 +30,11 @@ def test_mha_full_size(ctx, first_ranks, ranks, width, head, sequence_parallel):
         pytest.skip(NEEDS_GPU)
     if ctx.rank >= ranks:
         return
-    # The flash kernel, as in the original; the others serve the wider dtypes.
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        check_mha(
-            ctx,
-            width=width,
-            head=head,
-            seqlen=1024,
-            sequence_parallel=sequence_parallel,
-            group=first_ranks[ranks],
-        )
+    check_mha(
+        ctx,
+        width=width,
+        head=head,
+        seqlen=1024,
+        sequence_parallel=sequence_parallel,
+        group=first_ranks[ranks],
+    )

@@ -27,6 +27,7 @@ def needs(package, *values):
         ("--steps 1 --world 4 long_sums.py group-norm", "gradients (8)"),
         ("--steps 1 long_sums.py sharded-clip", "norms (1)"),
         ("--steps 1 long_sums.py own-clip", "clipped gradients (2)"),
+        ("prefetching.py", "16 samples a step"),
         ("odd.py", "from __main__:get_batch"),
         needs("accelerate", "libraries.py trainer", "16 samples a step"),
         needs("accelerate", "libraries.py accelerate", "clipped gradients"),
@@ -46,6 +47,12 @@ def test_correct_scripts_pass(script, words, says):
 def test_a_matmul_whose_kernel_depends_on_the_batch_is_no_difference(script):
     answer = script("--world 4 --steps 1 vocabulary.py")
     assert answer.cell["status"] == "pass", answer.text
+
+
+@pytest.mark.skipif(not has_gpu_files(), reason="needs a GPU")
+def test_a_batch_that_is_read_before_its_copy_has_ended_is_a_race(script):
+    answer = script("prefetching.py race")
+    assert answer.cell["cause"] == "stream-race", answer.text
 
 
 @pytest.mark.parametrize(
@@ -77,6 +84,7 @@ def test_a_matmul_whose_kernel_depends_on_the_batch_is_no_difference(script):
         ("sharded.py --fault doubled", "scaled", "step 1"),
         ("odd.py stride", "same-samples", "read by another rank"),
         ("odd.py atomics", "same-samples", "same batches in every step"),
+        ("prefetching.py samples", "same-samples", "ranks 0, 1"),
         ("odd.py skip", "replicas-differ", "ranks"),
         ("odd.py crash", "crash", "SIGABRT"),
         needs("accelerate", "libraries.py accelerate schedule", "schedule", "stepped 4 times"),

@@ -63,6 +63,17 @@ def test_result_returned_from_a_side_stream(side, wrong):
 
 
 @twins
+def test_running_statistics_reduced_before_the_norm_has_run(side, wrong):
+    norm, x = nn.BatchNorm1d(16, device="cuda"), values()
+    side.wait_stream(main())
+    with torch.cuda.stream(side):
+        norm(x)
+    if not wrong:
+        main().wait_stream(side)
+    dist.all_reduce(norm.running_mean)
+
+
+@twins
 def test_event_recorded_too_early(side, wrong):
     x = values()
     ready = main().record_event()
