@@ -50,8 +50,9 @@ def test_a_matmul_whose_kernel_depends_on_the_batch_is_no_difference(script):
 
 
 @pytest.mark.skipif(not has_gpu_files(), reason="needs a GPU")
-def test_a_batch_that_is_read_before_its_copy_has_ended_is_a_race(script):
-    answer = script("prefetching.py race")
+@pytest.mark.parametrize("fault", ["race", "early"])
+def test_recording_a_script_hides_none_of_its_races(script, fault):
+    answer = script(f"prefetching.py {fault}")
     assert answer.cell["cause"] == "stream-race", answer.text
 
 

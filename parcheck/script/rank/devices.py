@@ -69,7 +69,8 @@ class DeviceStandIn(TorchFunctionMode):
         if name == "device" and args:
             return func(self.real(f"{args[0]}:{args[1]}" if args[1:] else args[0]))
         if name == "cuda":
-            return args[0].to(self.real(kwargs.get("device", [*args, None][1]) or "cuda"))
+            device = kwargs.pop("device", [*args, None][1]) or "cuda"
+            return args[0].to(self.real(device), None, *args[2:], **kwargs)
         if name in ("pin_memory", "record_stream") and not self._gpus:
             return args[0]
         if len(args) > (at := _TAKES_DEVICE_FIRST.get(name, len(args))):

@@ -23,6 +23,7 @@ from parcheck.script.rank.models import Models, is_a, is_wrapper
 from parcheck.script.rank.weights import EngineWeights, Weights
 from parcheck.script.recording import NO_STEP, RunScript, ScriptRecording, ScriptStep, StoredPiece
 from parcheck.script.store import Store
+from parcheck.watch import recorder
 
 # After this many backward passes with no optimizer step, there will be none.
 _MOST_MICROBATCHES = 1024
@@ -76,7 +77,7 @@ class Steps:
     def unwatched(self) -> Iterator[None]:
         """Around parcheck's own work. An error in it ends the run, and is not the script's."""
         try:
-            with self.data.pause():
+            with self.data.pause(), recorder.aside():
                 yield
         except CannotTell as refusal:
             self.stop(str(refusal))

@@ -167,7 +167,7 @@ class StreamGuard:
         """Every stream has finished in here, and nothing done in here counts as an order."""
         was_aside, self._thread.is_aside = self._thread.is_aside, self.is_on
         try:
-            if self.is_on:
+            if self.is_on and not self._gpu.is_capturing():
                 self._gpu.synchronize()
             yield
         finally:

@@ -1,4 +1,4 @@
-"""A loader with workers, whose next batch is copied to the GPU on a side stream: [FAULT]."""
+"""A loader with workers, with side streams for the next batch and for a metric: [FAULT]."""
 
 import sys
 
@@ -35,7 +35,14 @@ def prefetched(batches):
     yield ready
 
 
+main, logging = torch.cuda.current_stream(), torch.cuda.Stream()
 for images, labels in prefetched(loader):
     optimizer.zero_grad()
-    F.cross_entropy(model(images), labels).backward()
+    logits = model(images)
+    F.cross_entropy(logits, labels).backward()
+    if "early" not in sys.argv:
+        logging.wait_stream(main)
+    with torch.cuda.stream(logging):
+        accuracy = (logits.argmax(1) == labels).float().mean()
+    main.wait_stream(logging)
     optimizer.step()
