@@ -22,7 +22,8 @@ _HARNESS = re.compile(
     rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch/|plugin/|script/|watch/|torch_private)"
     r"|/torch/overrides.py$|^<(string|frozen .*)>$"
 )
-_PLUMBING = re.compile(r"/(threading|queue|selectors)\.py$")
+# A thread with no other frames is idle, as those of a DataLoader mostly are.
+_PLUMBING = re.compile(r"/(threading|queue|selectors|multiprocessing/\w+|_utils/pin_memory)\.py$")
 
 
 class LastOutput(Message):

@@ -91,3 +91,16 @@ def test_a_pool_that_lost_a_rank_while_idle_is_replaced():
     pool = pools.use(2)
     pool.news = [(0, Ended("was killed"))]
     assert pools.use(2) is not pool and not pool.alive
+
+
+def test_a_stack_leaves_out_the_threads_that_are_idle():
+    def thread(*files):
+        frames = "".join(f'  File "{file}", line 1 in run\n' for file in files)
+        return f"Thread 0x1 (most recent call first):\n{frames}\n"
+
+    feeder = thread("/lib/multiprocessing/queues.py", "/lib/threading.py")
+    pinner = thread("/lib/selectors.py", "/lib/torch/utils/data/_utils/pin_memory.py")
+    own = thread("/lib/multiprocessing/queues.py", "/my/prefetch.py", "/lib/threading.py")
+    stack = output.readable_stack(feeder + pinner + own + thread("/my/train.py"))
+    main, other = stack.split("another thread:")
+    assert "train.py" in main and "prefetch.py" in other
