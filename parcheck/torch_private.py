@@ -87,7 +87,7 @@ def function_of(node: Any) -> type:
 
 def autograd_node() -> tuple[int, bool]:
     """The number of the node that is running in backward (True), or else of the newest."""
-    if (node := _C._current_autograd_node()) is not None:
+    if (node := current_node()) is not None:
         return node._sequence_nr(), True
     return _C._autograd._get_sequence_nr() - 1, False
 
@@ -281,8 +281,7 @@ def is_bad_fork() -> bool:
 def has_modes_on() -> bool:
     """Whether a context that changes what every op does has been left open on this thread."""
     function_modes = _C._len_torch_function_stack() - (default_device() is not None)
-    hooks = _C._autograd._top_saved_tensors_default_hooks(True)
-    return bool(function_modes or _C._len_torch_dispatch_stack() or hooks)
+    return bool(function_modes or _C._len_torch_dispatch_stack() or has_saved_tensor_hooks())
 
 
 # For watching collectives
@@ -574,7 +573,7 @@ def enter_in_backward(mode: Any) -> None:
         with mode:
             return run(*args, **kwargs)
 
-    wrap(torch.autograd, "_engine_run_backward", around)
+    wrap(torch.autograd, ENGINE_FRAME, around)
 
 
 def wrap_gpu_index(change: Callable[[int], int]) -> None:

@@ -39,6 +39,14 @@ def _judged(held: Sharded, baseline: Baseline) -> Case:
     return case
 
 
+def _relative_distance(outcomes: Sequence[Outcome], sizes: Sequence[float]) -> float:
+    """Of all the tensors as one vector. Their errors and sizes are root mean squares."""
+    roots = [math.sqrt(math.prod(outcome.record.shape)) for outcome in outcomes]
+    error = math.hypot(*map(operator.mul, roots, (outcome.record.error for outcome in outcomes)))
+    size = math.hypot(*map(operator.mul, roots, sizes))
+    return error / size if size else 0.0
+
+
 class StepComparison:
     def __init__(
         self, ranks: Sequence[ScriptRecording], step: int, baselines: Baselines, store: Store
@@ -49,7 +57,7 @@ class StepComparison:
         stepped = [self._truth.gradients, *(each.gradients for each in self._steps)]
         names = dict.fromkeys(name for each in stepped for name, piece in each.items() if piece)
         self.names = [name for name in baselines.truth.states[0] if name in names]
-        self._distance = 0.0  # of the ranks' gradients from one rank's, as one vector; relative
+        self._distance = 0.0  # of the ranks' gradients from one rank's
 
     def outcomes(self, unpaired_buffers: dict[str, str]) -> list[Outcome]:
         """A stage is compared only if those before it are right."""
@@ -78,10 +86,7 @@ class StepComparison:
         for outcome, limit in zip(outcomes, limits, strict=True):
             if outcome.record.verdict == "blind" and limit < _NEGLIGIBLE * statistics.median(sizes):
                 outcome.record.verdict, outcome.record.detects = "pass", 0.0
-        roots = [math.sqrt(math.prod(outcome.record.shape)) for outcome in outcomes]
-        errors = (outcome.record.error for outcome in outcomes)
-        error, size = (math.hypot(*map(operator.mul, roots, rms)) for rms in (errors, sizes))
-        self._distance = error / size if size else 0.0
+        self._distance = _relative_distance(outcomes, sizes)
         return [self._loss(any(outcome.failed for outcome in outcomes)), *outcomes]
 
     def _allowing_cancellation(self, outcome: Outcome, largest: float) -> Outcome:

@@ -61,7 +61,6 @@ class StreamOrder:
         self._now = 0
         self._clocks: dict[Stream, Clock] = defaultdict(dict)
         self._events: dict[Hashable, Clock] = {}
-        self._host = self._clocks[HOST]
 
     def launch(self, stream: Stream) -> int:
         """Put an operation on the stream, and return its time."""
