@@ -7,13 +7,10 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor import Shard as Rows
-from torch.nn.parallel import DistributedDataParallel
 
-from parcheck import Replicate, Shard, assert_replicated, check, check_training, dist_test
-from parcheck.kernels import ring_attention
+from parcheck import Replicate, Shard, check, check_training, dist_test
 
 pytestmark = dist_test(world=2, timeout=60)
 twins = pytest.mark.parametrize("wrong", [True, False], ids=["wrong", "right"])
@@ -27,9 +24,9 @@ def main():
     return torch.cuda.current_stream()
 
 
-@pytest.fixture
-def side():
-    return torch.cuda.Stream()
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4))).cuda()
 
 
 @twins
@@ -287,167 +284,3 @@ def test_under_inference_mode(side, wrong):
             x[0, 0].item()
         with torch.cuda.stream(side):
             x.t().reshape(-1)
-
-
-# Correct code that has no twin. Asking for `side` turns the guard on from the start.
-
-
-def network():
-    torch.manual_seed(0)
-    return nn.Sequential(*(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(4))).cuda()
-
-
-def train(model, steps=3):
-    optimizer = torch.optim.AdamW(model.parameters())
-    for _ in range(steps):
-        model(values()).float().square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def halve(state, bucket):
-    future = dist.all_reduce(bucket.buffer(), async_op=True).get_future()
-    return future.then(lambda done: done.value()[0] / 2)
-
-
-@pytest.mark.parametrize("hook", [None, halve])
-def test_ddp_right(side, hook):
-    model = DistributedDataParallel(network(), [0], bucket_cap_mb=1e-3, find_unused_parameters=True)
-    if hook:
-        model.register_comm_hook(None, hook)
-    train(model)
-    assert_replicated(next(model.parameters()))
-
-
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)},
-        {"offload_policy": CPUOffloadPolicy()},
-    ],
-    ids=["plain", "mixed", "offloaded"],
-)
-def test_fsdp_right(ctx, side, options):
-    model = network()
-    for module in (*model, model):
-        fully_shard(module, mesh=ctx.mesh, **options)
-    train(model)
-
-
-def test_graph_right(side):
-    model, x = network(), values()
-    side.wait_stream(main())
-    with torch.cuda.stream(side), torch.no_grad():
-        model(x)
-    main().wait_stream(side)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph), torch.no_grad():
-        y = model(x) + 0 * torch.rand_like(x)
-    for _ in range(2):
-        x.copy_(values())
-        graph.replay()
-        torch.testing.assert_close(y, model(x))
-    train(torch.cuda.make_graphed_callables(network(), (values(),)))
-
-
-def test_backward_over_two_streams_right(side):
-    x, w = values().requires_grad_(), values().requires_grad_()
-    side.wait_stream(main())
-    with torch.cuda.stream(side):
-        branch = (x @ w).tanh()
-    trunk = (x * w).sin()
-    main().wait_stream(side)
-    branch.record_stream(main())
-    (trunk + branch).sum().backward()
-    assert (x.grad + w.grad).isfinite().all()
-
-
-def test_other_ways_to_wait_right(ctx, side):
-    work = dist.all_reduce(x := values(), async_op=True)
-    while not work.is_completed():
-        time.sleep(0.001)
-    x.sum()
-    dist.all_reduce(x, async_op=True)
-    dist.all_reduce(values())  # on the same communicator
-    x.sum()
-    dist.barrier()
-    with torch.cuda.stream(side):
-        x.add_(1)
-        dist.all_reduce(x, group=dist.new_group(backend="gloo"))
-        done = torch.Event()
-        done.record()
-    done.wait()
-    dist.recv(x, 0) if ctx.rank else dist.send(x, 1)
-    x.zero_()
-
-
-def test_compiled_right(side):
-    model = torch.compile(network(), backend="aot_eager", fullgraph=True)
-    side.wait_stream(main())
-    with torch.cuda.stream(side):
-        train(model, steps=2)
-    main().wait_stream(side)
-
-
-def test_ring_attention_right(side):
-    def oracle(q, k, v):
-        return nn.functional.scaled_dot_product_attention(q, k, v)
-
-    inputs = tuple(values(2, 2, 32, 8).requires_grad_() for _ in range(3))
-    check(ring_attention, oracle, inputs, input_layouts=Shard(2), output_layouts=Shard(2))
-
-
-def test_busy_host_after_a_send_right(ctx):
-    on_the_cpu, x = dist.new_group(backend="gloo"), values()
-    dist.recv(x, 0) if ctx.rank else dist.send(x, 1)  # the first one blocks the host
-    torch.cuda.synchronize()
-    if ctx.rank == 0:
-        dist.send(x, 1)
-        square, until = torch.ones(300, 300), time.monotonic() + 7
-        while time.monotonic() < until:
-            square @ square
-    dist.barrier(group=on_the_cpu)
-    if ctx.rank == 1:
-        dist.recv(x, 0)
-
-
-# Hangs that only NCCL has.
-
-
-def test_host_reads_behind_a_stuck_stream_hangs(ctx):
-    on_the_cpu, x = dist.new_group(backend="gloo"), values()
-    if ctx.rank == 0:
-        dist.all_reduce(x)
-        (x / 3).erf().sum().item()
-    dist.barrier(group=on_the_cpu)
-    if ctx.rank == 1:
-        dist.all_reduce(x)
-
-
-def test_two_groups_chained_by_an_event_hangs(ctx, side):
-    groups = [dist.group.WORLD, dist.new_group()]
-    dist.barrier(groups[1])
-    first, second = values(), values()
-    dist.all_reduce(first, group=groups[ctx.rank])
-    side.wait_stream(main())
-    with torch.cuda.stream(side):
-        dist.all_reduce(second, group=groups[1 - ctx.rank])
-    torch.cuda.synchronize()
-
-
-def test_batched_send_meets_plain_receive_hangs(ctx):
-    x = values()
-    if ctx.rank == 0:
-        dist.batch_isend_irecv([dist.P2POp(dist.isend, x, 1)])[0].wait()
-    else:
-        dist.recv(x, 0)
-    x.tolist()
-
-
-@dist_test(world=3)
-def test_unbatched_ring_hangs(ctx):
-    sent, got, group = values(), values(), dist.new_group()
-    sending = dist.isend(sent, (ctx.rank + 1) % 3, group)
-    dist.irecv(got, (ctx.rank - 1) % 3, group).wait()
-    sending.wait()

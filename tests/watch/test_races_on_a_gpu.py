@@ -9,14 +9,15 @@ import pytest
 
 from parcheck.report import store
 
-PLANTED = Path(__file__).with_name("planted_races.py")
+NAMES = "planted_races.py", "correct_streams.py", "nccl_hangs.py"
+FILES = [str(Path(__file__).with_name(name)) for name in NAMES]
 ACCESS = r"\w+\(\) (reads|writes) it at .*planted_races.py:\d+.*"
 
 
 def test_each_race_and_twin_gets_its_verdict(tmp_path):
     if not Path("/dev/nvidiactl").exists():
         pytest.skip("needs a GPU")
-    command = [sys.executable, "-m", "parcheck", "run", str(PLANTED), "--device", "cuda"]
+    command = [sys.executable, "-m", "parcheck", "run", *FILES, "--device", "cuda"]
     subprocess.run([*command, "--out", str(tmp_path)], capture_output=True, timeout=1800)
     cells = store.load(tmp_path / "results.json").cells
     assert len(cells) > 40

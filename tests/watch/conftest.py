@@ -1,0 +1,7 @@
+import pytest
+import torch
+
+
+@pytest.fixture
+def side():
+    return torch.cuda.Stream()
