@@ -17,11 +17,11 @@ from rich.table import Table
 
 from parcheck.checks.compare import compare
 from parcheck.checks.overrides import Overrides
+from parcheck.core.observation import Inputs, Observation
 from parcheck.judge import limits
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Placement
 from parcheck.layouts.pieces import Terms
-from parcheck.observation import Inputs, Observation
 from parcheck.oracle import Oracle
 from parcheck.oracle.reference import reference
 

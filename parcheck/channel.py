@@ -17,8 +17,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parcheck import torch_private
 from parcheck.errors import UsageError
+from parcheck.hooks import torch_private
 
 TIMEOUT = timedelta(minutes=30)
 _FRAME = 1024  # bytes: a message that fits takes one transfer, a longer one two

@@ -12,7 +12,7 @@ class Mismatch(AssertionError):
         self, message: str, cause: str = "unexplained", tensors: Iterable[str] = (), line: str = ""
     ):
         super().__init__(message)
-        self.cause = cause
+        self.cause = str(cause)
         self.tensors = tuple(tensors)
         """The names of the comparisons that failed, in the order in which they were made."""
         self.line = line

@@ -3,10 +3,105 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Literal
 
 Status = Literal["pass", "weak", "fail", "error", "skip", "xfail"]
 Verdict = Literal["pass", "weak", "blind", "fail", "ignored", "unjudged"]
+
+
+class Cause(StrEnum):
+    """Why a test or a script did not pass. Users and the reports get these as plain strings."""
+
+    # Wrong numbers.
+    ACCUMULATION = "accumulation"
+    CLIPPING = "clipping"
+    CONSTANT_OFFSET = "constant-offset"
+    DISCRETE_FLIP = "discrete-flip"
+    FROZEN_PARAMETER = "frozen-parameter"
+    IDENTICAL_SHARDS = "identical-shards"
+    LOCAL_STATISTIC = "local-statistic"
+    MISSING_REDUCTION = "missing-reduction"
+    MISSING_TENSOR = "missing-tensor"
+    NON_FINITE = "non-finite"
+    PERMUTED = "permuted"
+    PRECISION = "precision"
+    REPLICAS_DIFFER = "replicas-differ"
+    SCALED = "scaled"
+    SOME_RANKS = "some-ranks"
+    SOME_ROWS = "some-rows"
+    STALE_STATE = "stale-state"
+    TIED_WEIGHTS = "tied-weights"
+    UNEXPLAINED = "unexplained"
+    UNTIED_WEIGHTS = "untied-weights"
+    WRONG_BACKWARD = "wrong-backward"
+    WRONG_BUFFER = "wrong-buffer"
+    WRONG_CHOICE = "wrong-choice"
+    WRONG_DRAW = "wrong-draw"
+    WRONG_DTYPE = "wrong-dtype"
+    WRONG_SHAPE = "wrong-shape"
+    WRONG_UPDATE = "wrong-update"
+
+    # A script's start, data and rates.
+    DIFFERENT_SAMPLES = "different-samples"
+    MISSING_SAMPLES = "missing-samples"
+    SAME_SAMPLES = "same-samples"
+    SCHEDULE = "schedule"
+    WRONG_START = "wrong-start"
+
+    # Golden files.
+    GOLDEN_DIFFERS = "golden-differs"
+    INPUTS_CHANGED = "inputs-changed"
+    MISSING_GOLDEN = "missing-golden"
+
+    # What the watcher finds.
+    COLLECTIVE_MISMATCH = "collective-mismatch"
+    DEADLOCK = "deadlock"
+    MISSING_WAIT = "missing-wait"
+    STREAM_RACE = "stream-race"
+    STRIDED_COLLECTIVE = "strided-collective"
+
+    # No verdict, or too little of one.
+    BLIND = "blind"
+    CANNOT_TELL = "cannot-tell"
+    USAGE = "usage"
+    WEAK = "weak"
+
+    # How a rank ended.
+    ASSERTION = "assertion"
+    CRASH = "crash"
+    EXCEPTION = "exception"
+    TIMEOUT = "timeout"
+
+
+class Kind(StrEnum):
+    """What a comparison is about."""
+
+    OUTPUT = "output"
+    LOSS = "loss"
+    GRADIENT = "gradient"
+    NORM = "norm"  # of the gradients
+    CLIPPED_GRADIENT = "clipped gradient"
+    UPDATE = "update"
+    WEIGHT = "weight"
+    BUFFER = "buffer"
+    INPUT = "input"  # a cache among the inputs, after the pass
+    COMPUTING = "computing"  # a weight that the model computes with, beside its master
+    RESUMED = "resumed"  # a weight or buffer after resume=
+    OPTIMIZER_STATE = "optimizer state"
+    ACTIVATION = "activation"
+    RECORDING = "recording"  # a rerun's trace of operations
+    TENSOR = "tensor"  # of assert_close
+    REPLICAS = "replicas"  # copies that must be equal
+    DISTINCT = "distinct"  # of assert_distinct
+    GOLDEN = "golden"
+    BACKWARD = "backward"  # the pass as a whole
+    STATE = "state"  # the buffers as a whole
+    DRAW = "draw"  # the random draws
+    SAMPLES = "samples"
+    SCHEDULE = "schedule"
+    STEPS = "steps"  # their number
+    MODE = "mode"  # training or eval
 
 
 @dataclass
@@ -46,7 +141,7 @@ class Comparison:
     """One tensor, judged. Errors and limits are absolute, in the tensor's own units."""
 
     name: str
-    kind: str  # what the tensor is: weight, output, gradient, buffer, update and so on
+    kind: str  # a Kind. Here and in `cause`, stored results may have names that are gone
     verdict: Verdict
     check: int = 0  # which check of the test made it
     step: int | None = None  # of check_training, from 1
@@ -71,7 +166,7 @@ class Comparison:
 
 
 @dataclass
-class Pairing:
+class CallPairing:
     """Which calls of other ranks a collective goes with: those of the same sequence and number."""
 
     sequence: str  # the same for all calls on one group, or for all sends from one rank to another
@@ -88,7 +183,9 @@ class RankState:
     ending: str = ""  # "raised ValueError", "killed by SIGSEGV", "waiting", "finished"
     stack: str = ""
     collectives: list[str] = field(default_factory=list)  # its last few, oldest first
-    pairings: list[Pairing | None] = field(default_factory=list)  # of each of those, where known
+    pairings: list[CallPairing | None] = field(
+        default_factory=list
+    )  # of each of those, where known
 
 
 @dataclass

@@ -6,12 +6,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from parcheck.catalogue import CORRECT
-from parcheck.results import Cell
+from parcheck.results import Cause, Cell
 
 CAUGHT, CAUGHT_IN_16_BITS, NAMED = 1.0, 0.95, 0.9  # the least shares
 
 _16_BITS = ("bfloat16", "float16")
-_NO_VERDICT = ("crash", "timeout", "exception", "usage")  # the test broke: parcheck saw nothing
+_NO_VERDICT = (
+    Cause.CRASH,
+    Cause.TIMEOUT,
+    Cause.EXCEPTION,
+    Cause.USAGE,
+)  # the test broke: parcheck saw nothing
 
 
 def expected(cell: Cell) -> str:

@@ -18,16 +18,18 @@ from parcheck.checks.overrides import Tolerances
 from parcheck.checks.pipeline import Check
 from parcheck.checks.strength import with_ceiling
 from parcheck.checks.transfer import LocalShard, digest, gather
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, coarsest, dtype_name
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Placement, Replicate, as_layout, dtensor
 from parcheck.layouts.grid import Axis
 from parcheck.layouts.trees import Layouts
-from parcheck.results import Comparison
+from parcheck.results import Cause, Comparison, Kind
 
-_TENSOR = Subject("tensor", "tensor")
+_TENSOR = Subject(Kind.TENSOR, "tensor")
 _EMPTY = "the tensor is empty on every rank, so any code would pass."
 
 
@@ -65,7 +67,7 @@ def assert_close(
         require_tensor(local, "assert_close")
     tensors = [
         LocalShard.of(_TENSOR, local, as_layout(layout), expected.shape, group),
-        LocalShard.of(Subject("tensor", "full"), expected, Replicate(), expected.shape, group),
+        LocalShard.of(Subject(Kind.TENSOR, "full"), expected, Replicate(), expected.shape, group),
     ]
     gathered = gather(group, tensors)
 
@@ -111,7 +113,7 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
     __tracebackhide__ = True
     this, groups, piece = _start("assert_replicated", tensor, axis, mesh)
     said = this.group.on_each(lambda: [digest(piece), bool(piece.isnan().any()), piece.shape])
-    subject = Subject("replicas", "tensor")
+    subject = Subject(Kind.REPLICAS, "tensor")
     shard = LocalShard(subject, piece, Placement(tuple(piece.shape)), "Replicate()")
     alike = all(said[m] == said[peers[0]] and not said[m][1] for peers in groups for m in peers)
     gathered = {} if alike else gather(this.group, [shard])
@@ -126,11 +128,11 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
             sharded = Sharded(subject, "Replicate()", grid, placements, pieces)
             outcome = Outcome.of(Case.judged(sharded, Baseline(pieces[0], None)))
             if any(said[member][1] for member in peers):
-                outcome = outcome.because("non-finite", "it holds NaN, which equals nothing.")
+                outcome = outcome.because(Finding(Cause.NON_FINITE, [Claim.HOLDS_NAN()]))
             elif not sharded.misfit():
                 odd = [r for r, m in zip(ranks, peers, strict=True) if said[m] != said[peers[0]]]
-                words = f"ranks {odd} differ from rank {ranks[0]}."
-                outcome = outcome.because("replicas-differ", words)
+                fact = Claim.DIFFER_FROM(ranks=odd, first=ranks[0])
+                outcome = outcome.because(Finding(Cause.REPLICAS_DIFFER, [fact]))
             if outcome.failed:
                 return [outcome]
         if not any(math.prod(shape) for _, _, shape in said):
@@ -147,16 +149,17 @@ def assert_distinct(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -> 
     this, groups, piece = _start("assert_distinct", tensor, axis, mesh)
     values = piece + 0 if piece.is_floating_point() else piece  # -0.0 becomes 0.0
     said = this.group.on_each(lambda: [piece.numel() and digest(values), bool(piece.isnan().any())])
-    subject, ranks = Subject("distinct", "tensor"), this.group.grid.ranks
+    subject, ranks = Subject(Kind.DISTINCT, "tensor"), this.group.grid.ranks
 
     def compare() -> list[Outcome]:
         pairs = [pair for peers in groups for pair in combinations(peers, 2)]
         twins = [(ranks[a], ranks[b]) for a, b in pairs if said[a][0] and said[a][0] == said[b][0]]
         if with_nan := [rank for rank, (_, nan) in zip(ranks, said, strict=True) if nan]:
-            return [Outcome.failure(subject, "non-finite", f"it holds NaN on ranks {with_nan}.")]
+            fact = Claim.NAN_ON(ranks=with_nan)
+            return [Outcome.failure(subject, Finding(Cause.NON_FINITE, [fact]))]
         if twins:
-            words = "ranks {} and {} hold the same values. Do they share a random seed?"
-            return [Outcome.failure(subject, "identical-shards", words.format(*twins[0]))]
+            fact = Claim.SAME_VALUES(one=twins[0][0], other=twins[0][1])
+            return [Outcome.failure(subject, Finding(Cause.IDENTICAL_SHARDS, [fact]))]
         if not any(values for values, _ in said):
             return [Outcome.noted(subject, "weak", _EMPTY)]
         return [_passed(subject, piece)]

@@ -16,6 +16,7 @@ from parcheck.errors import UsageError
 from parcheck.judge.case import Sharded, Subject
 from parcheck.oracle import state
 from parcheck.oracle.names import oracle_name, unwrapped
+from parcheck.results import Kind
 
 
 class Buffers:
@@ -83,7 +84,7 @@ class Buffers:
         """A declared layout counts where it fits: a glob meant for weights may match a counter."""
         shards, fulls = [], state.buffers(self.oracle.target, self.oracle.moving) if own else {}
         for name in self.oracle.buffer_names:
-            subject, buffer, full = Subject("buffer", name), own.get(name), fulls.get(name)
+            subject, buffer, full = Subject(Kind.BUFFER, name), own.get(name), fulls.get(name)
             shard = LocalShard.unplaced(subject, buffer, self._group)
             if name in self.declared and buffer is not None and full is not None:
                 with suppress(UsageError):

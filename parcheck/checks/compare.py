@@ -4,32 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 
 from torch import Tensor
 
 from parcheck.checks.overrides import Overrides
 from parcheck.checks.strength import with_ceiling
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.observation import NORM, Observation
+from parcheck.core.outcome import Outcome
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name, judge
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts.pieces import widened
-from parcheck.observation import NORM, Observation
 from parcheck.oracle import state
 from parcheck.oracle.fitting import best_fit
 from parcheck.oracle.reference import Reference
 from parcheck.oracle.updates import spacing
+from parcheck.results import Cause, Kind
 
-WEIGHTS = Subject("update", "the weights")
+WEIGHTS = Subject(Kind.UPDATE, "the weights")
 
-_DRIFT = "replicas with the same weights and gradients took different steps, and will drift apart."
-_STALE = (
-    "it is not its master weight, rounded: the step updates the masters, but they do not reach the "
-    "model. Copy or gather them back after each step."
-)
-_ZERO_FOR_NONE = (
-    "its gradient is zeros where the oracle's is None, as no rank used it. The optimizer skips "
-    "None, but for zeros it decays the weight or counts a step. Leave that gradient None."
-)
 _UNPAIRED = (
     "the oracle changes {0}, but the ranks' side of it is not compared. Give it the oracle's name, "
     'or map it with names=; declare its layout, as in param_layouts={{"{0}": Shard(0)}}; or, in a '
@@ -44,10 +39,9 @@ _RANKS_OWN = (
 def compare(observation: Observation, reference: Reference, overrides: Overrides) -> list[Outcome]:
     """A step's update is compared only if its loss and gradients are right."""
     if len(set(observation.skipped)) > 1:
-        pairs = zip(observation.grid.ranks, observation.skipped, strict=True)
-        ranks = [rank for rank, skipped in pairs if skipped]
-        words = f"only ranks {ranks} skipped the step. All ranks must agree on an overflow."
-        return [Outcome.failure(WEIGHTS, "replicas-differ", words)]
+        ranks = compress(observation.grid.ranks, observation.skipped)
+        fact = Claim.SKIPPED_ON_SOME(ranks=list(ranks))
+        return [Outcome.failure(WEIGHTS, Finding(Cause.REPLICAS_DIFFER, [fact]))]
     outcomes = with_ceiling(
         [
             *_computing_weights(observation, overrides),
@@ -60,7 +54,7 @@ def compare(observation: Observation, reference: Reference, overrides: Overrides
     if not any(outcome.failed for outcome in outcomes):
         outcomes += with_ceiling(list(_updates(observation, reference, overrides)))
     for record in (outcome.record for outcome in outcomes if outcome.record.dtype):
-        is_of_step = record.kind in ("norm", "update")
+        is_of_step = record.kind in (Kind.NORM, Kind.UPDATE)
         record.truth = "float64" if is_of_step else str(reference.oracle.ladder)
     return outcomes
 
@@ -70,11 +64,11 @@ def compare_tensor(sharded: Sharded, baseline: Baseline, overrides: Overrides) -
         return Outcome.noted(sharded.subject, "ignored")
     if len(dtypes := _dtypes(sharded)) > 1:
         listed = ", but ".join(f"{dtype} on rank {rank}" for dtype, rank in dtypes.items())
-        words = f"it is {listed}. The next collective on it would mix them up."
-        return Outcome.failure(sharded.subject, "wrong-dtype", words)
+        finding = Finding(Cause.WRONG_DTYPE, [Claim.MIXED_DTYPES(dtypes=listed)])
+        return Outcome.failure(sharded.subject, finding)
     if (shape := sharded.placements[0].full_shape) != baseline.truth.shape and baseline.truth.dim():
-        words = f"with the ranks' choices it has shape {list(shape)}, but the oracle's has another."
-        return Outcome.failure(sharded.subject, "wrong-shape", words)
+        finding = Finding(Cause.WRONG_SHAPE, [Claim.SHAPE_BY_CHOICES(shape=list(shape))])
+        return Outcome.failure(sharded.subject, finding)
     baseline.tolerance = overrides.tolerance(sharded.subject)
     return Outcome.of(judge(sharded, baseline))
 
@@ -83,7 +77,11 @@ def _dtypes(sharded: Sharded) -> dict[str, int]:
     """With the first rank that has each. An empty piece's does not count, nor a logged number's."""
     found: dict[str, int] = {}
     for rank, piece in zip(sharded.grid.ranks, sharded.pieces, strict=True):
-        if piece is not None and piece.numel() and sharded.subject.kind not in ("loss", "norm"):
+        if (
+            piece is not None
+            and piece.numel()
+            and sharded.subject.kind not in (Kind.LOSS, Kind.NORM)
+        ):
             found.setdefault(dtype_name(piece.dtype), rank)
     return found
 
@@ -91,7 +89,7 @@ def _dtypes(sharded: Sharded) -> dict[str, int]:
 def _computing_weights(step: Observation, overrides: Overrides) -> Iterator[Outcome]:
     """The oracle computes with the masters, rounded. So must the ranks."""
     for weight, theirs in step.computing.items():
-        masters, subject = step.before[weight], Subject("computing", f"model's {weight.of}")
+        masters, subject = step.before[weight], Subject(Kind.COMPUTING, f"model's {weight.of}")
         if (
             not (theirs.dtype and theirs.dtype.is_floating_point)
             or masters.misfit()
@@ -104,7 +102,7 @@ def _computing_weights(step: Observation, overrides: Overrides) -> Iterator[Outc
             # One spacing either way, as rounding may be stochastic.
             allowed, sharded = spacing(widened(full), theirs.dtype), fit[0].to(full.device)
             if any(((sharded.full(v) - full).abs() > allowed).any() for v in sharded.versions()):
-                yield Outcome.failure(subject, "wrong-update", _STALE)
+                yield Outcome.failure(subject, Finding(Cause.WRONG_UPDATE, [Claim.STALE_COPY()]))
 
 
 def _state(reference: Reference, overrides: Overrides) -> list[Outcome]:
@@ -128,7 +126,7 @@ def _state(reference: Reference, overrides: Overrides) -> list[Outcome]:
         words = (
             "the buffers change by less than their rounding, so ones that never move would pass."
         )
-        outcomes.append(Outcome.noted(Subject("state", "the buffers"), "weak", words))
+        outcomes.append(Outcome.noted(Subject(Kind.STATE, "the buffers"), "weak", words))
     return outcomes
 
 
@@ -136,7 +134,7 @@ def _ranks_own_state(
     seen: Observation, reference: Reference, overrides: Overrides
 ) -> Iterator[Outcome]:
     """A buffer that only the ranks change is scratch space or a fault: nothing shows which."""
-    alone = [s for s in seen.before if s.kind == "buffer" and s not in reference.state]
+    alone = [s for s in seen.before if s.kind == Kind.BUFFER and s not in reference.state]
     kept = state.registered(reference.oracle.target) if alone else ()
     for subject in (s for s in alone if s.of in kept and not overrides.ignores(s)):
         pairs = zip(seen.before[subject].pieces, seen.after[subject].pieces, strict=True)
@@ -170,34 +168,31 @@ def _results(
     )
     untied = _untied(observation, reference)
     for subject, sharded in observation.results.items():
-        if overflowed and subject.kind == "gradient":
+        if overflowed and subject.kind == Kind.GRADIENT:
             yield Outcome.noted(subject, "unjudged", "it overflowed, and the step was skipped.")
             continue
         baseline = reference.baselines[subject]
         _allow_own_dtype(baseline, sharded, reference)
         outcome = compare_tensor(sharded, baseline, overrides)
         copies = next((names for names in untied if subject.of in names), None)
-        yield outcome.because("untied-weights", _are_untied(copies)) if copies else outcome
+        yield outcome.because(_are_untied(copies)) if copies else outcome
     # A tied weight may have copies, but only their gradients can show that they stay equal.
     for copies in untied if not observation.upstream else ():
-        holders = [observation.placements[Subject("weight", name)] for name in copies]
+        holders = [observation.placements[Subject(Kind.WEIGHT, name)] for name in copies]
         if any(first.held and second.held for first, second in zip(*holders[:2], strict=True)):
-            subject = Subject("weight", copies[1])
-            yield Outcome.failure(subject, "untied-weights", _are_untied(copies))
+            subject = Subject(Kind.WEIGHT, copies[1])
+            yield Outcome.failure(subject, _are_untied(copies))
 
 
 def _untied(observation: Observation, reference: Reference) -> list[list[str]]:
     """For each parameter that the ranks hold as several, the names of those."""
-    listed = {subject.of for subject in observation.placements if subject.kind == "weight"}
+    listed = {subject.of for subject in observation.placements if subject.kind == Kind.WEIGHT}
     copies = ([name for name in tie if name in listed] for tie in reference.ties)
     return [names for names in copies if len(names) > 1]
 
 
-def _are_untied(copies: Sequence[str]) -> str:
-    return (
-        f"{' and '.join(copies)} are one parameter in the oracle, but separate on the "
-        "ranks. Tie them again after sharding, or add their gradients up."
-    )
+def _are_untied(copies: Sequence[str]) -> Finding:
+    return Finding(Cause.UNTIED_WEIGHTS, [Claim.UNTIED(names=copies)])
 
 
 def _updates(step: Observation, reference: Reference, overrides: Overrides) -> Iterator[Outcome]:
@@ -207,19 +202,21 @@ def _updates(step: Observation, reference: Reference, overrides: Overrides) -> I
             if outcome.failed:
                 return
             continue
-        before, after = (each[Subject("weight", subject.of)] for each in (step.before, step.after))
+        before, after = (
+            each[Subject(Kind.WEIGHT, subject.of)] for each in (step.before, step.after)
+        )
         outcome = compare_tensor(difference(subject, before, after), baseline, overrides)
         if step.skipped[0]:
             if outcome.record.verdict == "pass":
                 outcome = outcome.with_verdict("unjudged", "the step was skipped.")
-            yield outcome.because("wrong-update", "the step was skipped, yet it changed.")
+            yield outcome.because(Finding(Cause.WRONG_UPDATE, [Claim.SKIPPED_YET_CHANGED()]))
             continue
-        gradient = step.results[Subject("gradient", subject.of)]
+        gradient = step.results[Subject(Kind.GRADIENT, subject.of)]
         is_spurious = (
             subject.of in step.stepped and subject.of in reference.unused and not gradient.is_none
         )
         if is_spurious and outcome.record.verdict != "ignored" and reference.minds_zero(subject.of):
-            yield Outcome.failure(subject, "wrong-update", _ZERO_FOR_NONE)
+            yield Outcome.failure(subject, Finding(Cause.WRONG_UPDATE, [Claim.SPURIOUS_ZEROS()]))
             continue
         yield outcome
         if outcome.record.verdict not in ("fail", "ignored"):
@@ -228,8 +225,8 @@ def _updates(step: Observation, reference: Reference, overrides: Overrides) -> I
 
 def drift(before: Sharded, gradient: Sharded, after: Sharded) -> Iterator[Outcome]:
     if len(after.versions()) > max(len(before.versions()), len(gradient.versions())):
-        replicas = Subject("replicas", f"weight {gradient.subject.of}")
-        yield Outcome.failure(replicas, "replicas-differ", _DRIFT)
+        replicas = Subject(Kind.REPLICAS, f"weight {gradient.subject.of}")
+        yield Outcome.failure(replicas, Finding(Cause.REPLICAS_DIFFER, [Claim.DRIFT()]))
 
 
 def difference(subject: Subject, before: Sharded, after: Sharded) -> Sharded:

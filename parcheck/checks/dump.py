@@ -9,9 +9,9 @@ from pathlib import Path
 import xxhash
 from safetensors.torch import save_file
 
+from parcheck.core.outcome import Outcome
 from parcheck.goldens.file import storable
 from parcheck.judge.case import Case
-from parcheck.judge.outcome import Outcome
 from parcheck.results import Comparison
 
 _MOST_FILES = 32  # for one check

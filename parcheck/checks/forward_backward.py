@@ -30,6 +30,7 @@ from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names
 from parcheck.oracle.runs import ComputeDtype, Truth
+from parcheck.results import Kind
 from parcheck.watch import recorder
 
 
@@ -114,8 +115,8 @@ def check(
     )
     returned = map(subject_at, trees.leaves(run.returned))
     known = [*outputs.subjects, *returned, *observation.results, *observation.after]
-    known += [Subject("input", given.full.name((key,))) for key in trees.outline(values)]
-    group.on_root(lambda: overrides.require_matches([*known, *weights.subjects("weight")]))
+    known += [Subject(Kind.INPUT, given.full.name((key,))) for key in trees.outline(values)]
+    group.on_root(lambda: overrides.require_matches([*known, *weights.subjects(Kind.WEIGHT)]))
     reference = this.verify(observation, single, RerunServer(run, before))
     if this.replaying.must_repeat(group):
         before = buffers.gather(parallel)

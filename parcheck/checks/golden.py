@@ -16,18 +16,21 @@ from parcheck.checks.overrides import Overrides, Tolerances
 from parcheck.checks.pipeline import Check
 from parcheck.checks.strength import with_ceiling
 from parcheck.checks.transfer import LocalShard, gather
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.observation import Observation
+from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.goldens.file import Golden, storable
 from parcheck.goldens.store import GoldenStore, sketch
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, coarsest
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Layout, Placement, as_layout, dtensor, trees
 from parcheck.layouts.kinds import full_shape
 from parcheck.layouts.trees import Layouts
-from parcheck.observation import Observation
 from parcheck.oracle import Oracle
 from parcheck.oracle.reference import Reference, results_of
+from parcheck.results import Cause, Kind
 
 
 def golden(
@@ -57,7 +60,8 @@ def golden(
     def hold() -> list[Outcome]:
         sharded = gathered[subject]
         if misfit := sharded.misfit():
-            return [Outcome.failure(subject, *misfit)]
+            cause, words = misfit
+            return [Outcome.failure(subject, Finding(cause, [Claim.QUOTED(text=words)]))]
         own = coarsest(sharded.dtype)
         dtype = own and coarsest(own, getattr(torch, this.scope.dtype or "float64"))
         full = sharded.full()
@@ -65,8 +69,9 @@ def golden(
         case = Case.judged(sharded, few_roundings(full, dtype, len(group.grid)))
         if not case.measure.passes:
             if not full.isnan().any() and len(case.versions) > 1:
-                return [Outcome.of(case).because("replicas-differ", "the ranks' copies differ.")]
-            return [Outcome.failure(subject, "non-finite", "it holds NaN, or has overflowed.")]
+                finding = Finding(Cause.REPLICAS_DIFFER, [Claim.COPIES_DIFFER()])
+                return [Outcome.of(case).because(finding)]
+            return [Outcome.failure(subject, Finding(Cause.NON_FINITE, [Claim.NAN_OR_OVERFLOW()]))]
         store = GoldenStore(this.scope, name, own)
         device = full.device if tensor is None else tensor.device
         new = Golden(store.provenance(device, oracle=False), {"tensor": _kept(full, sharded.dtype)})
@@ -146,7 +151,7 @@ def hold_oracle(
             stored, size = old.tensors[name].double(), baselines[name].size
             noise = min(old.noise[name], baselines[name].noise)
             baseline.observe(stored * (1 + noise / size) if size > noise else stored + noise)
-            subject = Subject("golden", f"{store.subject.name}: {name}")
+            subject = Subject(Kind.GOLDEN, f"{store.subject.name}: {name}")
             whole = Sharded(
                 subject, "oracle", Grid.of(world=1), [Placement(tuple(truth.shape))], [truth]
             )

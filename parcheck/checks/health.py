@@ -16,13 +16,14 @@ from parcheck.checks import scope
 from parcheck.checks.outputs import Outputs
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.passes import Pass
+from parcheck.core.observation import Inputs, Observation, by_name
+from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject, coarsest, dtype_name
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Layout, Replicate, dtensor, trees
 from parcheck.layouts.cuts import Elements
-from parcheck.observation import Inputs, Observation, by_name
 from parcheck.oracle import Oracle
 from parcheck.oracle.guards import graph_nodes
+from parcheck.results import Kind
 from parcheck.watch import recorder
 
 Pieces = list[Callable[[], Tensor]]  # not yet taken, as that may copy them
@@ -84,13 +85,13 @@ def _weights(weights: Parameters, parallel: Any) -> dict[str, tuple[Any, Layout]
 
 
 def _of_idle(outcomes: Sequence[Outcome], oracle: Oracle) -> Iterator[str]:
-    gradients = [each for each in outcomes if each.record.kind == "gradient"]
+    gradients = [each for each in outcomes if each.record.kind == Kind.GRADIENT]
     tested = {g.record.name for g in gradients if g.is_evidence or g.record.verdict == "ignored"}
     untested = {each.record.name for each in gradients} - tested
     idle = [
         name
         for name, weight in oracle.parameters.items()
-        if weight.requires_grad and weight.numel() and Subject("gradient", name).name in untested
+        if weight.requires_grad and weight.numel() and Subject(Kind.GRADIENT, name).name in untested
     ]
     if idle:
         yield (
@@ -127,7 +128,7 @@ class TrainingHealth:
     def note(self, step: Observation, oracle: Oracle) -> None:
         self._hides_masters |= not step.computing and any(
             each.dtype and each.dtype.itemsize > oracle.parameters[name].itemsize
-            for name, each in by_name(step.before, "weight").items()
+            for name, each in by_name(step.before, Kind.WEIGHT).items()
         )
         self._steps.append(replace(step, results={}, before={}, after={}, computing={}))
         if self.clip is not None and self._largest_norm <= self.clip:
@@ -175,7 +176,7 @@ class TrainingHealth:
             own.held and own.terms == 1 and not own.irregular and all(map(_is_flat, own.cuts))
             for subject, placements in self._steps[0].placements.items()
             for own in placements
-            if subject.kind == "weight"
+            if subject.kind == Kind.WEIGHT
         )
 
 
@@ -184,7 +185,7 @@ def _is_flat(cut: object) -> bool:
 
 
 def _of_any(seen: Observation, oracle: Oracle) -> Iterator[str]:
-    names = [subject.of for subject in seen.placements if subject.kind == "weight"]
+    names = [subject.of for subject in seen.placements if subject.kind == Kind.WEIGHT]
     constant = [name for name in names if _is_neutral(oracle.parameters[name])]
     if constant:
         listed = _listed(constant, 3)
@@ -222,7 +223,7 @@ def _shards(seen: Observation) -> list[Pieces]:
     """For each input that is cut, its distinct pieces."""
     found: list[Pieces] = []
     for path, full in seen.inputs.tensors.items():
-        placements = dict.fromkeys(seen.placements[Subject("input", seen.inputs.name(path))])
+        placements = dict.fromkeys(seen.placements[Subject(Kind.INPUT, seen.inputs.name(path))])
         if len(placements) > 1 and all(own.cuts and not own.irregular for own in placements):
             found.append([partial(own.take, full.detach()) for own in placements])
     return found

@@ -10,14 +10,15 @@ from torch import Tensor
 
 from parcheck.checks.group import Group
 from parcheck.checks.transfer import LocalShard, digest
+from parcheck.core.observation import Inputs
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts import dtensor, trees
 from parcheck.layouts.pieces import seed_for, split_terms
 from parcheck.layouts.trees import Layouts, Path
-from parcheck.observation import Inputs
 from parcheck.oracle import state
 from parcheck.oracle.runs import with_leaves
+from parcheck.results import Kind
 
 SAME_INPUTS = (
     "Inputs are full values, the same on every rank, requires_grad too: draw them with "
@@ -66,7 +67,9 @@ class LocalInputs:
     def outline(self) -> list[LocalShard]:
         """Where this rank's pieces lie, without their values."""
         return [
-            LocalShard(Subject("input", self.full.name(at)), None, own, repr(self.full.layouts[at]))
+            LocalShard(
+                Subject(Kind.INPUT, self.full.name(at)), None, own, repr(self.full.layouts[at])
+            )
             for at, own in self.placements.items()
         ]
 
@@ -76,7 +79,7 @@ class LocalInputs:
         for path, value in state.contents(pieces).items():
             tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value))
             if path not in shards:
-                subject = Subject("input", self.full.name(path))
+                subject = Subject(Kind.INPUT, self.full.name(path))
                 shards[path] = LocalShard.unplaced(subject, tensor, self._group)
             elif not self.full.tensors[path].requires_grad:
                 placement, terms = self.placements[path], self.full.terms[path].terms

@@ -18,10 +18,11 @@ from parcheck.layouts import Layout, trees
 from parcheck.layouts.pieces import seed_for
 from parcheck.layouts.trees import Layouts, Path
 from parcheck.oracle.runs import as_tensor
+from parcheck.results import Kind
 
 
 def subject_at(path: Path) -> Subject:
-    return Subject("output", f"output {'.'.join(path)}".strip())
+    return Subject(Kind.OUTPUT, f"output {'.'.join(path)}".strip())
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any, cast
 from parcheck.errors import UsageError
 from parcheck.judge import Fixed, Tolerance
 from parcheck.judge.case import Subject
+from parcheck.results import Kind
 
 Tolerances = Tolerance | Mapping[str, Tolerance]
 Globs = str | Iterable[str] | None
@@ -66,7 +67,7 @@ class Overrides:
 def _names(subject: Subject) -> list[str]:
     """An input's name also covers all that an object holds."""
     whole = subject.of.partition(".")[0]
-    outer = [whole, Subject("input", whole).name] if subject.kind == "input" else []
+    outer = [whole, Subject(Kind.INPUT, whole).name] if subject.kind == Kind.INPUT else []
     return [subject.of, subject.name, *outer]
 
 

@@ -17,18 +17,17 @@ from parcheck.checks.inference import infer_layouts
 from parcheck.checks.inputs import SAME_INPUTS
 from parcheck.checks.overrides import Overrides, matches, refuse_unmatched
 from parcheck.checks.transfer import LocalShard, digest, gather
-from parcheck.diagnose.claims import Claim
-from parcheck.diagnose.findings import Cause
-from parcheck.diagnose.wording import sentences
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, dtype_name
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Layout, as_layout, dtensor, infer
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names, oracle_name
-from parcheck.results import Comparison
+from parcheck.results import Cause, Comparison, Kind
 
 _SAME_WEIGHTS = (
     "Every rank must build the same oracle, requires_grad too: seed the ranks alike before "
@@ -59,10 +58,10 @@ class Parameters:
         self._holds: set[str] = set()
         self._inferred: set[str] = set()
 
-    def subjects(self, *kinds: str) -> list[Subject]:
+    def subjects(self, *kinds: Kind) -> list[Subject]:
         """All that `tolerance=` and `ignore=` may name, on either side."""
         of_weights = [Subject(kind, name) for name in self._every_name for kind in kinds]
-        return [*of_weights, *(Subject("buffer", name) for name in self.oracle.buffer_names)]
+        return [*of_weights, *(Subject(Kind.BUFFER, name) for name in self.oracle.buffer_names)]
 
     def rename(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
         named = ((oracle_name(n, self._full, self.names), t) for n, t in tensors.items())
@@ -140,7 +139,7 @@ class Parameters:
     def _describe(self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Any]:
         for name, tensor in tensors.items():
             theirs = oracle_name(name, self._full, self.names)
-            if theirs is None or self._overrides.ignores(Subject("weight", theirs)):
+            if theirs is None or self._overrides.ignores(Subject(Kind.WEIGHT, theirs)):
                 continue
             if theirs in self.oracle.moving:
                 continue
@@ -193,7 +192,7 @@ class Parameters:
             elif not (
                 same_as
                 or any(others & holding.keys() for holding in holdings)
-                or self._overrides.ignores(Subject("weight", name))
+                or self._overrides.ignores(Subject(Kind.WEIGHT, name))
             ):
                 raise UsageError(
                     f"no rank holds the oracle's parameter {name}. Pass the parallel module "
@@ -210,27 +209,27 @@ class Parameters:
         return [(glob, as_layout(layout)) for glob, layout in declared.items()]
 
     def shard(
-        self, kind: str, name: str, tensor: Tensor | None, like: Tensor | None = None
+        self, kind: Kind, name: str, tensor: Tensor | None, like: Tensor | None = None
     ) -> LocalShard:
         """This rank's weight or gradient. A missing gradient is zeros, placed `like` its weight."""
-        layout = self.layouts[name].gradient() if kind == "gradient" else self.layouts[name]
+        layout = self.layouts[name].gradient() if kind == Kind.GRADIENT else self.layouts[name]
         full, placed = self._full[name], like if tensor is None else tensor
         shard = LocalShard.of(Subject(kind, name), placed, layout, full.shape, self._group)
         if name in self._inferred and name not in self._holds:
             shard.placement = replace(shard.placement, held=False)
-        if tensor is None and kind == "gradient":
+        if tensor is None and kind == Kind.GRADIENT:
             shard.piece, shard.zeros = None, (full if like is None else like).dtype
         if name in self._inferred and layout.steps and not dtensor.is_dtensor(placed):
             shard.layout += ", inferred"
         return shard
 
     def weights(self, own: Mapping[str, Tensor]) -> list[LocalShard]:
-        return [self.shard("weight", name, own.get(name)) for name in self.layouts]
+        return [self.shard(Kind.WEIGHT, name, own.get(name)) for name in self.layouts]
 
     def gradients(
         self, found: Mapping[str, Tensor | None], own: Mapping[str, Tensor]
     ) -> list[LocalShard]:
-        return [self.shard("gradient", n, found.get(n), own.get(n)) for n in self.layouts]
+        return [self.shard(Kind.GRADIENT, n, found.get(n), own.get(n)) for n in self.layouts]
 
     def load(self, parallel: Any) -> None:
         """Copy the oracle's weights in through the layouts."""
@@ -275,7 +274,7 @@ class Parameters:
                 outcomes.append(Outcome.noted(subject, "ignored"))
             elif holders and all(same for same, *_ in row):
                 shape, (_, dtype, layout) = list(self._full[subject.of].shape), holders[0]
-                record = Comparison(subject.name, "weight", "pass", shape=shape, dtype=dtype)
+                record = Comparison(subject.name, Kind.WEIGHT, "pass", shape=shape, dtype=dtype)
                 outcomes.append(Outcome(replace(record, layout=layout)))
             else:
                 doubtful.append(shard)
@@ -290,7 +289,7 @@ class Parameters:
     def _named(self, outcome: Outcome, name: str) -> Outcome:
         """With the cause, if the ranks hold another parameter under this name."""
         if names := next((names for names in self.tied if name in names), None):
-            return outcome.because(Cause.TIED_WEIGHTS.value, sentences([Claim.TIED(names=names)]))
+            return outcome.because(Finding(Cause.TIED_WEIGHTS, [Claim.TIED(names=names)]))
         actual = outcome.case.actual if outcome.case else None
         for other, full in self._full.items():
             # Many biases and norms start alike.
@@ -299,6 +298,5 @@ class Parameters:
                 and actual.equal(full.detach().to(actual))
                 and (full != full.flatten()[:1]).any()
             ):
-                words = sentences([Claim.ANOTHER_WEIGHT(name=other)])
-                return outcome.because(Cause.PERMUTED.value, words)
+                return outcome.because(Finding(Cause.PERMUTED, [Claim.ANOTHER_WEIGHT(name=other)]))
         return outcome

@@ -17,14 +17,15 @@ from parcheck.checks.outputs import Outputs
 from parcheck.checks.parameters import Parameters, settled_parameters
 from parcheck.checks.replaying import Replaying
 from parcheck.checks.transfer import LocalShard, gather
+from parcheck.core.observation import Observation
 from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name
 from parcheck.layouts import dtensor, trees
 from parcheck.layouts.pieces import Terms, seed_for, split_terms
 from parcheck.layouts.trees import Path
-from parcheck.observation import Observation
 from parcheck.oracle import guards
 from parcheck.oracle.reference import probe_again
 from parcheck.oracle.runs import invoke, with_leaves
+from parcheck.results import Kind
 
 
 @dataclass
@@ -90,7 +91,7 @@ class Pass:
 
     def _input_gradient(self, path: Path) -> LocalShard:
         inputs, gradient = self.inputs.full, getattr(self._leaves.get(path), "grad", None)
-        subject, full = Subject("gradient", inputs.name(path)), inputs.tensors[path]
+        subject, full = Subject(Kind.GRADIENT, inputs.name(path)), inputs.tensors[path]
         layout = inputs.layouts[path].gradient()
         shard = LocalShard.of(subject, gradient, layout, full.shape, self.group)
         shard.zeros = full.dtype if gradient is None else None
@@ -148,7 +149,7 @@ def observe(
     ]
     given = gather(group, [*run.inputs.afterwards(run.pieces), *weights])
     placements = {subject: each.placements for subject, each in given.items() if each.layout}
-    after = {s: each for s, each in given.items() if s.kind == "input"} | buffers.gather(
+    after = {s: each for s, each in given.items() if s.kind == Kind.INPUT} | buffers.gather(
         run.parallel
     )
     return Observation(

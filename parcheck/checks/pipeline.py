@@ -17,15 +17,15 @@ from parcheck.checks.overrides import Globs, Overrides, Tolerances
 from parcheck.checks.replaying import Replaying
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.strength import shortfalls
+from parcheck.core.observation import Inputs, Observation
+from parcheck.core.outcome import Outcome
 from parcheck.diagnose.explain import Diagnosis
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.search import FailedRun
 from parcheck.errors import HiddenBugWarning, Mismatch
 from parcheck.explore.inputs import refuse_nan, refuse_overflow, varied
 from parcheck.judge.case import Sharded, Subject
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts.trees import Layouts
-from parcheck.observation import Inputs, Observation
 from parcheck.oracle import Oracle
 from parcheck.oracle.following import FollowedState
 from parcheck.oracle.reference import Reference, probe

@@ -12,17 +12,19 @@ import torch.distributed as dist
 
 from parcheck.checks.group import Group
 from parcheck.checks.transfer import digest
+from parcheck.core.claims import Claim
+from parcheck.core.draws import Event, Recording
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject, dtype_name
-from parcheck.judge.outcome import Outcome
 from parcheck.oracle.reference import Reference
 from parcheck.oracle.replay import Deviation, Recorder
 from parcheck.oracle.replay.deviations import Unmatched
-from parcheck.recordings import Event, Recording
-from parcheck.results import Evidence
+from parcheck.results import Cause, Kind
 
-DRAWS = Subject("draw", "randomness")
-_CAUSES = {"draw": "wrong-draw", "replicas": "replicas-differ"}
+DRAWS = Subject(Kind.DRAW, "randomness")
+_CAUSES = {"draw": Cause.WRONG_DRAW, "replicas": Cause.REPLICAS_DIFFER}
 
 
 class Replaying:
@@ -92,7 +94,7 @@ class Replaying:
         if obstacle := replay.obstacle(failed=False):
             return found, self._fall_back(obstacle, found)
         outcomes = compare(found)
-        failed = {o.record.name for o in outcomes if o.failed and o.record.kind != "update"}
+        failed = {o.record.name for o in outcomes if o.failed and o.record.kind != Kind.UPDATE}
         if failed and (obstacle := replay.obstacle(failed=True)):
             return found, self._fall_back(obstacle, found)
         if failed and self._unmatched and replay.drew_unseen:  # their dropout may still be on
@@ -164,11 +166,9 @@ def _weak(outcome: Outcome, note: str, names: set[str]) -> Outcome:
 def _blamed(outcomes: list[Outcome], deviation: Deviation) -> list[Outcome]:
     if deviation.decisive and not any(outcome.failed for outcome in outcomes):
         outcomes = [Outcome.noted(DRAWS, "fail"), *outcomes]
-    blamed = [outcome.because(_CAUSES[deviation.kind], deviation.words) for outcome in outcomes]
-    for record in (outcome.record for outcome in blamed if outcome.failed):
-        site = deviation.site
-        record.evidence = Evidence(deviation.words, first_module=site.module, line=site.line)
-    return blamed
+    facts, site = [Claim.QUOTED(text=deviation.words)], deviation.site
+    finding = Finding(_CAUSES[deviation.kind], facts, line=site.line, module=site.module)
+    return [outcome.because(finding) for outcome in outcomes]
 
 
 def _outline(event: Event, tensors: dict[str, torch.Tensor]) -> list[Any]:

@@ -10,12 +10,15 @@ import numpy as np
 from parcheck.channel import among
 from parcheck.checks.group import Group
 from parcheck.checks.overrides import Overrides
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Placement
 from parcheck.oracle.following import FollowedState
+from parcheck.results import Cause, Kind
 
 
 def remaining(group: Group, stays: bool) -> Group | None:
@@ -40,17 +43,19 @@ def compare_restored(
 ) -> Iterator[Outcome]:
     """On the root. The next step starts from what was loaded, so that must be what was saved."""
     fulls = {
-        s: each.full() for s, each in saved.items() if s.kind == "weight" and not each.misfit()
+        s: each.full() for s, each in saved.items() if s.kind == Kind.WEIGHT and not each.misfit()
     }
-    fulls |= {Subject("buffer", name): full for name, full in followed.buffers(saved).items()}
+    fulls |= {Subject(Kind.BUFFER, name): full for name, full in followed.buffers(saved).items()}
     buffers = followed.placed(loaded)
     for subject, full in fulls.items():
-        sharded = buffers.get(subject.of) if subject.kind == "buffer" else loaded[subject]
+        sharded = buffers.get(subject.of) if subject.kind == Kind.BUFFER else loaded[subject]
         if sharded is None:
             whole = [Placement(tuple(full.shape))] * len(loaded[subject].grid)
             sharded = replace(loaded[subject], layout="Replicate()", placements=whole)
         if not overrides.ignores(subject):
-            sharded = replace(sharded, subject=Subject("resumed", f"{subject.name} after resume"))
+            sharded = replace(
+                sharded, subject=Subject(Kind.RESUMED, f"{subject.name} after resume")
+            )
             terms = max(placement.terms for placement in sharded.placements)
             baseline = Baseline(full, sharded.dtype if terms > 1 else None, terms)
             yield Outcome.of(Case.judged(sharded, baseline))
@@ -62,14 +67,10 @@ def after_resume(
     """What the steps since, which have passed, could not show. The rates are those to come."""
     for ahead, (old, new) in enumerate(zip(rates, restored, strict=False)):
         if len(old) == len(new) and not np.allclose(new, old, rtol=1e-6, atol=0):
-            words = (
-                f"the schedule's position is lost: {ahead} steps after the resume the rates would "
-                f"be {new}, where the run that was saved has {old}."
-            )
-            yield Outcome.failure(
-                Subject("resumed", "schedule after resume"), "wrong-update", words
-            )
+            fact = Claim.SCHEDULE_LOST(ahead=ahead, new=new, old=old)
+            subject = Subject(Kind.RESUMED, "schedule after resume")
+            yield Outcome.failure(subject, Finding(Cause.WRONG_UPDATE, [fact]))
             return
-    if not any(each.record.kind == "update" and each.is_evidence for each in later):
+    if not any(each.record.kind == Kind.UPDATE and each.is_evidence for each in later):
         words = "no step after the resume changed a weight, so the optimizer's state is not tested."
-        yield Outcome.noted(Subject("resumed", "the optimizer after resume"), "weak", words)
+        yield Outcome.noted(Subject(Kind.RESUMED, "the optimizer after resume"), "weak", words)

@@ -11,8 +11,8 @@ from torch import Tensor
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.pipeline import Check
+from parcheck.core.observation import Inputs
 from parcheck.layouts.trees import Layouts
-from parcheck.observation import Inputs
 from parcheck.oracle import Oracle
 from parcheck.oracle.following import FollowedState
 from parcheck.oracle.names import Names

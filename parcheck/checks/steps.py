@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parcheck import torch_private
 from parcheck.checks import transfer
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
@@ -20,13 +19,15 @@ from parcheck.checks.replaying import Replaying
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.checks.transfer import LocalShard
+from parcheck.core.observation import LOSS, NORM, Observation
 from parcheck.errors import UsageError
+from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Layout, OnRank, Partial, Replicate, Select, as_layout, dtensor, trees
 from parcheck.layouts.pieces import Terms
 from parcheck.layouts.trees import Layouts
-from parcheck.observation import LOSS, NORM, Observation
 from parcheck.oracle.optimizers import Arrival
+from parcheck.results import Kind
 from parcheck.watch import recorder
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # the gradient of the loss
@@ -84,7 +85,7 @@ class Loop:
             placements={
                 subject: each.placements
                 for subject, each in (given | before).items()
-                if subject.kind != "buffer"
+                if subject.kind != Kind.BUFFER
             },
             step=self._done + len(self.infos),
             microbatches=self._accumulate,
@@ -116,7 +117,7 @@ class Loop:
         run.upstream, run.as_before = {(): _ONE}, self._replaying.as_before
         weight = shards_of(None)[0].placement.weight
         if not isinstance(trainer, ModuleTrainer):
-            used = {Subject("computing", s.of): each for s, each in step.computing.items()}
+            used = {Subject(Kind.COMPUTING, s.of): each for s, each in step.computing.items()}
             return RerunServer(run, step.before | used, weight, loop, trainer)
         run.parallel, run.call = trainer.module, trainer.loss
         run.after_backward = trainer.after_backward
@@ -134,8 +135,9 @@ class Loop:
         found = Arrival()
         for subject, sharded in gather(self._group, shards).items():
             if not sharded.misfit():
-                name = self._weights.oracle.aliases(subject.of)[0]
-                found.state.setdefault(name, {})[subject.kind] = sharded.full()
+                key, _, name = subject.of.partition(" of ")
+                first = self._weights.oracle.aliases(name)[0]
+                found.state.setdefault(first, {})[key] = sharded.full()
         # Constant state is how an optimizer starts, and a wrong start must not be adopted.
         tensors = (each.flatten() for state in found.state.values() for each in state.values())
         if not any(bool((each != each[:1]).any()) for each in tensors):
@@ -151,7 +153,9 @@ class Loop:
             return {}
         shown = self._weights.rename(getattr(self._trainer, "compute_params", dict)())
         names = [name for name in self._weights.layouts if name in shown]
-        shards = [LocalShard.unplaced(Subject("weight", n), shown[n], self._group) for n in names]
+        shards = [
+            LocalShard.unplaced(Subject(Kind.WEIGHT, n), shown[n], self._group) for n in names
+        ]
         return gather(self._group, shards)
 
     def _optimizer_state(self) -> dict[str, Any]:
@@ -165,9 +169,9 @@ class Loop:
 
     def _optimizer_shard(self, name: str, key: str, value: Any) -> LocalShard:
         """State of the weight's shape is cut as the weight is. Other state is taken as whole."""
-        subject, value = Subject(key, name), torch.as_tensor(value)
+        subject, value = Subject(Kind.OPTIMIZER_STATE, f"{key} of {name}"), torch.as_tensor(value)
         if value.dim() and value.shape == self._own[name].shape:
-            return replace(self._weights.shard("weight", name, value), subject=subject)
+            return replace(self._weights.shard(Kind.WEIGHT, name, value), subject=subject)
         return LocalShard.of(subject, value, as_layout(None), value.shape, self._group)
 
     def _gather_state(self) -> dict[Subject, Sharded]:

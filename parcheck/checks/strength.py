@@ -7,14 +7,17 @@ from dataclasses import replace
 
 import torch
 
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
-from parcheck.judge.outcome import Outcome
+from parcheck.results import Cause, Kind
 
 # The largest relative error that a plain pass may miss. A missing term or a wrong factor is
 # rarely below the first. Noise in float32 that hides the second is no mere rounding.
 CEILING, FLOAT32_CEILING = 0.25, 0.01
-_FORWARD = ("output", "tensor", "golden")
+_FORWARD = (Kind.OUTPUT, Kind.TENSOR, Kind.GOLDEN)
 _BLIND = (
     "the error allowed is as large as the values. Tighten tolerance=, or use inputs, weights and "
     "learning rates that keep the result well above the dtype's rounding."
@@ -47,14 +50,16 @@ def with_ceiling(
             return detects > CEILING
         return _is_fine(outcome.dtype) and _is_fine(coarsest())
 
-    gradients = [each for each in outcomes if each.record.kind == "gradient" and each.is_evidence]
-    kinds = (*_FORWARD, "gradient") if all(map(is_over, gradients)) else _FORWARD
+    gradients = [
+        each for each in outcomes if each.record.kind == Kind.GRADIENT and each.is_evidence
+    ]
+    kinds = (*_FORWARD, Kind.GRADIENT) if all(map(is_over, gradients)) else _FORWARD
 
     def marked(outcome: Outcome) -> Outcome:
         record = outcome.record
         if record.verdict == "blind":
             return outcome.with_verdict("blind", f"zeros would pass for {record.name}: {_BLIND}")
-        is_widened_state = record.kind in ("buffer", "input") and record.tolerance
+        is_widened_state = record.kind in (Kind.BUFFER, Kind.INPUT) and record.tolerance
         counts = record.kind in kinds or is_widened_state
         if record.verdict != "pass" or not counts or not is_over(outcome):
             return outcome
@@ -76,8 +81,8 @@ def _is_fine(dtype: torch.dtype | None) -> bool:
 
 def untested_backward(outcomes: Sequence[Outcome], has_grad_outputs: bool) -> Iterator[Outcome]:
     """Of a check that was to compare gradients."""
-    gradients = [each.record for each in outcomes if each.record.kind == "gradient"]
-    subject = Subject("backward", "the backward pass")
+    gradients = [each.record for each in outcomes if each.record.kind == Kind.GRADIENT]
+    subject = Subject(Kind.BACKWARD, "the backward pass")
     if torch.is_inference_mode_enabled():
         yield Outcome.noted(subject, "weak", _NO_GRADIENTS)
     elif has_grad_outputs and gradients and not any(each.detects for each in gradients):
@@ -89,7 +94,7 @@ def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outco
     made = [
         each
         for each in outcomes
-        if each.record.kind not in ("weight", "resumed") and each.record.verdict != "ignored"
+        if each.record.kind not in (Kind.WEIGHT, Kind.RESUMED) and each.record.verdict != "ignored"
     ]
     evidence = [each for each in made if each.is_evidence]
     if not made:
@@ -104,19 +109,19 @@ def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outco
             "(parcheck.randomize redraws constant weights)"
         )
     if all(each.record.verdict == "blind" for each in evidence):
-        names = ", ".join(dict.fromkeys(each.record.name for each in evidence[:4]))
-        words = f"this check cannot fail, as zeros would pass for {names}: {_BLIND}"
-        yield Outcome(replace(evidence[0].record, verdict="fail", note="")).because("blind", words)
-    for kind in ("gradient", "update") if is_training else ():
+        names = list(dict.fromkeys(each.record.name for each in evidence[:4]))
+        finding = Finding(Cause.BLIND, [Claim.CANNOT_FAIL(names=names, why=_BLIND)])
+        yield Outcome(replace(evidence[0].record, verdict="fail", note="")).because(finding)
+    for kind in (Kind.GRADIENT, Kind.UPDATE) if is_training else ():
         of_kind = [each for each in made if each.record.kind == kind]
         if of_kind and not any(each.is_evidence for each in of_kind):
             words = f"every {kind} of the oracle is zero, so none was tested."
-            advice = " Is the learning rate 0 in every step?" * (kind == "update")
+            advice = " Is the learning rate 0 in every step?" * (kind == Kind.UPDATE)
             yield Outcome.noted(Subject(kind, "the weights"), "weak", words + advice)
-    updates = [each.record for each in evidence if each.record.kind == "update"]
+    updates = [each.record for each in evidence if each.record.kind == Kind.UPDATE]
     if (sharpest := min((each.detects for each in updates), default=0.0)) > CEILING:
         words = (
             f"an error of {min(sharpest, 1):.0%} in every update would pass. Tighten tolerance=, "
             "or raise the learning rate until a step is well above the rounding of the weights."
         )
-        yield Outcome.noted(Subject("update", "the weights"), "weak", words)
+        yield Outcome.noted(Subject(Kind.UPDATE, "the weights"), "weak", words)

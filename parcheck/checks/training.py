@@ -18,11 +18,13 @@ from parcheck.checks.resuming import after_resume, compare_restored, remaining
 from parcheck.checks.start import pair
 from parcheck.checks.steps import Loop
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.observation import LOSS, NORM
+from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.explore.inputs import refuse_unequal_shares
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts.trees import Layouts
-from parcheck.observation import LOSS, NORM
 from parcheck.oracle import Oracle
 from parcheck.oracle.names import Names, oracle_name
 from parcheck.oracle.optimizers import (
@@ -35,6 +37,7 @@ from parcheck.oracle.optimizers import (
 )
 from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.oracle.updates import Updates
+from parcheck.results import Cause, Kind
 from parcheck.watch import recorder
 
 
@@ -136,7 +139,9 @@ def check_training(
         masters=True,
     )
     single = weights.oracle
-    this.overrides.require_matches([LOSS, NORM, *weights.subjects("weight", "gradient", "update")])
+    this.overrides.require_matches(
+        [LOSS, NORM, *weights.subjects(Kind.WEIGHT, Kind.GRADIENT, Kind.UPDATE)]
+    )
     if isinstance(trainer, ModuleTrainer):
         _build_optimizer(
             trainer, weights, optimizer, parallel_optimizer, parallel_scheduler or scheduler
@@ -223,8 +228,7 @@ def _skips(infos: Sequence[StepInfo]) -> Iterator[Outcome]:
     """A loss scale skips the first steps while it settles, and later a rare one."""
     skipped = [info.skipped for info in infos]
     if all(skipped):
-        words = "every step was skipped, so no update was checked. Lower the loss scale."
-        yield Outcome.failure(WEIGHTS, "blind", words)
+        yield Outcome.failure(WEIGHTS, Finding(Cause.BLIND, [Claim.ALL_SKIPPED()]))
         return
     later = skipped[skipped.index(False) :]
     if skipped[-2:] == [True, True] or (sum(later) >= 2 and 4 * sum(later) >= len(later)):

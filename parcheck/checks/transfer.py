@@ -17,6 +17,7 @@ from parcheck.channel import bytes_of
 from parcheck.checks.group import Group
 from parcheck.judge.case import Sharded, Subject, dtype_name
 from parcheck.layouts import Layout, Placement, as_layout, dtensor
+from parcheck.results import Kind
 
 _BLOCK, _BLOCKS_AT_ONCE = 4096, 4096
 
@@ -105,7 +106,8 @@ def gather(
     rows: dict[Subject, dict[int, Any]] = defaultdict(dict)
     for member, theirs in enumerate(offers):
         for offer in theirs:
-            rows[Subject(*offer["subject"])][member] = offer
+            kind, of = offer["subject"]
+            rows[Subject(Kind(kind), of)][member] = offer
     if known is not None:
         known.clear()
         known.update(
@@ -152,7 +154,7 @@ def scatter(group: Group, tensors: Mapping[Subject, Sharded]) -> dict[Subject, T
     if group.is_root:
         return {subject: piece for subject, member, piece in pieces if not member}
     return {
-        Subject(kind, of): channel.receive_tensor(shape, getattr(torch, dtype), 0)
+        Subject(Kind(kind), of): channel.receive_tensor(shape, getattr(torch, dtype), 0)
         for kind, of, member, shape, dtype in outline
         if member == group.me
     }

@@ -20,7 +20,7 @@ from parcheck.plugin.recording import describe_run
 from parcheck.report import overview, terminal
 from parcheck.report.text import duration, plural, share
 from parcheck.report.writer import RunWriter
-from parcheck.results import Cell
+from parcheck.results import Cause, Cell
 from parcheck.script import CannotTell
 from parcheck.script.findings import Findings
 from parcheck.script.runs import Request, ScriptRunner
@@ -140,11 +140,15 @@ def _judge(request: Request, devices: Devices, command: str, console: Console) -
             reach(runner, findings, devices.device)
             _fill(cell, findings)
         except (CannotTell, LaunchError) as reason:
-            cell.status, cell.cause, cell.message = "error", "cannot-tell", f"Cannot tell: {reason}"
+            cell.status, cell.cause, cell.message = (
+                "error",
+                Cause.CANNOT_TELL,
+                f"Cannot tell: {reason}",
+            )
         except UsageError:
             raise
         except Exception:  # which must not end with the exit code of a difference
-            cell.status, cell.cause = "error", "cannot-tell"
+            cell.status, cell.cause = "error", Cause.CANNOT_TELL
             cell.message = f"Cannot tell: parcheck itself failed.\n\n{traceback.format_exc(-3)}"
         finally:
             runner.close()

@@ -10,9 +10,11 @@ from typing import Any
 
 from torch import Tensor
 
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding, Onset
+from parcheck.core.observation import LOSS
+from parcheck.core.outcome import Outcome
 from parcheck.diagnose import evidence, wording
-from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.findings import Cause, Finding, Onset
 from parcheck.diagnose.from_oracle import loop
 from parcheck.diagnose.from_reruns import first_line, first_module
 from parcheck.diagnose.from_reruns.requests import Reruns
@@ -20,17 +22,22 @@ from parcheck.diagnose.hypotheses import diagnose
 from parcheck.diagnose.search import FailedRun, Search, best_effort
 from parcheck.diagnose.wrong_tensor import PASS, Clues, WrongTensor
 from parcheck.judge.case import Subject
-from parcheck.judge.outcome import Outcome
-from parcheck.observation import LOSS
+from parcheck.layouts import Grid
 from parcheck.oracle import state
-from parcheck.results import Evidence
+from parcheck.results import Cause, Evidence, Kind
 
 _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a heat map
 _MOST_SEARCHED = 1 << 23  # elements: a second or two, after which no further failure gets one
 _BLUNT_LOSS = 1e-4  # a loss that hides more than this says little about the forward pass
 _OF_THE_LOOP = (Cause.ACCUMULATION, Cause.WRONG_UPDATE)  # no module is at fault
-_OF_THE_STEP = ("norm", "update", "replicas", "computing", "resumed")  # kinds of result
-_TRACED = (*PASS, "buffer", "input")
+_OF_THE_STEP = (
+    Kind.NORM,
+    Kind.UPDATE,
+    Kind.REPLICAS,
+    Kind.COMPUTING,
+    Kind.RESUMED,
+)  # kinds of result
+_TRACED = (*PASS, Kind.BUFFER, Kind.INPUT)
 _TELL_NOTHING = (Cause.UNEXPLAINED, Cause.SOME_ROWS)
 # These say how a result is wrong, but not where in the code, so a line is looked for too.
 _SYMPTOMS = (
@@ -75,15 +82,16 @@ class Diagnosis:
         self._stepping = stepping
         searched = 0
         for number, (name, outcome) in enumerate(self._failed.items()):
-            # Some causes show as soon as the tensors are compared.
-            if (case := outcome.case) and not outcome.record.cause:
+            if outcome.finding:
+                self._findings[name] = outcome.finding
+            elif case := outcome.case:
                 wrong = self._wrongs[name] = WrongTensor(case, self._clues(case.sharded.subject))
                 if number < _EXPLAINED and searched < _MOST_SEARCHED:
                     self._findings[name] = diagnose(wrong)
                 searched += case.baseline.truth.numel()
         self.leading = self._clearest()
-        if given := self.leading.record.evidence:  # replay knows the place of a wrong draw
-            self._module, self._line = Onset([], given.first_module), Onset([], line=given.line)
+        if given := self.leading.finding:  # replay knows the place of a wrong draw
+            self._module, self._line = Onset([], given.module), Onset([], line=given.line)
         if self.leading.record.kind in _OF_THE_STEP:
             self._line = first_line.of_step(stepping, Claim.STEP_CODE)
         self._record()
@@ -91,14 +99,14 @@ class Diagnosis:
     def _clearest(self) -> Outcome:
         """The failure that the message is about: the earliest, or a peer with a clearer cause."""
         kind = next(iter(self._failed.values())).record.kind
-        kinds = ("loss", "gradient") if kind == "loss" else (kind,)
+        kinds = (Kind.LOSS, Kind.GRADIENT) if kind == Kind.LOSS else (kind,)
 
         def doubt(outcome: Outcome) -> tuple[bool, bool]:
             if not (found := self._findings.get(outcome.record.name)):
-                return (not outcome.record.cause,) * 2
+                return True, True
             # One number shows no pattern, so a loss gives way to a gradient that does. But which
             # rows of a gradient a wrong forward pass spoils says nothing of the fault.
-            return not found.proven, kind == "loss" and found.cause in _TELL_NOTHING
+            return not found.proven, kind == Kind.LOSS and found.cause in _TELL_NOTHING
 
         return min((each for each in self._failed.values() if each.record.kind in kinds), key=doubt)
 
@@ -116,7 +124,7 @@ class Diagnosis:
             wrong, self.leading = self._wrongs[nearer.name], self._failed[nearer.name]
             search = replace(search, wrong=wrong)
             found = self._module.finding or diagnose(wrong)
-        if wrong.kind == "gradient" and LOSS.name in self._failed and not self._module.finding:
+        if wrong.kind == Kind.GRADIENT and LOSS.name in self._failed and not self._module.finding:
             self._module = Onset([])  # its place in backward would lead away from the forward pass
         self._findings |= {each.name: found for each in (wrong.subject, *found.covers)}
         if wrong.kind not in _OF_THE_STEP:
@@ -141,9 +149,10 @@ class Diagnosis:
         for number, (name, outcome) in enumerate(self._failed.items()):
             record, case, leads = outcome.record, outcome.case, outcome is self.leading
             known = record.evidence or Evidence()
-            if case and (found := self._findings.get(name)):
+            if found := self._findings.get(name):
                 record.cause = found.cause.value
-                known.explanation = wording.sentences(found.facts, case.sharded.grid)
+                grid = case.sharded.grid if case else Grid.of()
+                known.explanation = wording.sentences(found.facts, grid)
             is_new = known.heat_map is None if leads else number < _EXPLAINED and not known.by_rank
             if case and record.cause and is_new:
                 with best_effort():
@@ -172,7 +181,7 @@ class Diagnosis:
         if self._context is None:
             return Clues()
         seen, oracle = self._context.observation, self._context.oracle
-        forward = [each for each in self._records if each.kind in ("output", "loss")]
+        forward = [each for each in self._records if each.kind in (Kind.OUTPUT, Kind.LOSS)]
         detects = max((each.detects for each in forward if each.verdict == "pass"), default=None)
         only_loss = all(math.prod(each.shape) == 1 for each in forward)
         if (
@@ -184,16 +193,16 @@ class Diagnosis:
             whole
             for each, (own, *_) in seen.placements.items()
             for whole, part in zip(own.full_shape, own.shape, strict=False)
-            if each.kind == "input" and part != whole and subject.of not in oracle.parameters
+            if each.kind == Kind.INPUT and part != whole and subject.of not in oracle.parameters
         }
         clues = Clues(detects, only_loss, resumed=seen.resumed, cut_lengths=cut)
         given = {seen.inputs.name(at): each.detach() for at, each in seen.inputs.tensors.items()}
-        if subject.kind == "buffer":
+        if subject.kind == Kind.BUFFER:
             starts = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)
             return replace(clues, start=starts.get(subject.of))
-        if subject.kind == "input":
+        if subject.kind == Kind.INPUT:
             return replace(clues, start=given.get(subject.of))
-        if subject.kind != "gradient":
+        if subject.kind != Kind.GRADIENT:
             known = given | {name: each.detach() for name, each in oracle.parameters.items()}
             return replace(clues, known=known if seen.step is None else {})
         if (weight := oracle.parameters.get(subject.of)) is not None:

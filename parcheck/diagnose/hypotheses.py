@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from parcheck.diagnose.findings import Finding
+from parcheck.core.findings import Finding
 from parcheck.diagnose.from_oracle import loop, optimizer, rounding, shards, updates
 from parcheck.diagnose.from_reruns import experiments, first_module
 from parcheck.diagnose.from_values import factors, order, places, replicas, special, state
 from parcheck.diagnose.search import Search, best_effort
 from parcheck.diagnose.wrong_tensor import PASS, WrongTensor
+from parcheck.results import Kind
 
 
 class Cheap(NamedTuple):
@@ -31,7 +32,7 @@ class Costly(NamedTuple):
     """Runs something, so it is tried only on the tensor that the message is about."""
 
     test: Callable[[Search], Finding | None]
-    kinds: tuple[str, ...]
+    kinds: tuple[Kind, ...]
 
     def __call__(self, wrong: WrongTensor, search: Search | None) -> Finding | None:
         return search.recall(self.test) if search and wrong.kind in self.kinds else None
@@ -47,19 +48,19 @@ HYPOTHESES: list[Cheap | Costly] = [
     Cheap(state.tied),
     # A buffer or a cache.
     Cheap(state.unmoved, of_one_value=True),
-    Costly(shards.local_batch, ("buffer",)),
+    Costly(shards.local_batch, (Kind.BUFFER,)),
     # A step from the right gradients.
-    Costly(updates.miscounted_norm, ("norm",)),
+    Costly(updates.miscounted_norm, (Kind.NORM,)),
     Cheap(updates.wrong_norm),
-    Costly(updates.clipped_otherwise, ("update",)),
-    Costly(updates.on_shards, ("update",)),
-    Costly(optimizer.none_or_zero, ("update",)),
+    Costly(updates.clipped_otherwise, (Kind.UPDATE,)),
+    Costly(updates.on_shards, (Kind.UPDATE,)),
+    Costly(optimizer.none_or_zero, (Kind.UPDATE,)),
     Cheap(updates.unchanged),
     # The values alone.
     Cheap(special.zeros),
     Cheap(replicas.missing_reduction),
     Cheap(replicas.differ),
-    Costly(optimizer.altered, ("update",)),
+    Costly(optimizer.altered, (Kind.UPDATE,)),
     Cheap(state.moved_too_far, of_one_value=True),
     Cheap(factors.named_factor, of_one_value=True),
     Cheap(factors.any_factor, of_one_value=True),
@@ -72,14 +73,14 @@ HYPOTHESES: list[Cheap | Costly] = [
     Costly(loop.other_buffers, PASS),
     Costly(loop.stale_weights, PASS),
     Costly(loop.not_cleared, PASS),
-    Costly(shards.cut_otherwise, ("output",)),
-    Costly(shards.shard_alone, ("output",)),
+    Costly(shards.cut_otherwise, (Kind.OUTPUT,)),
+    Costly(shards.shard_alone, (Kind.OUTPUT,)),
     Costly(shards.mean_of_means, PASS),
     Costly(loop.reweighted, PASS),
     # The ranks, once more.
     Costly(first_module.cause, PASS),
     Costly(experiments.in_float32, PASS),
-    Costly(experiments.sum_in_backward, ("gradient",)),
+    Costly(experiments.sum_in_backward, (Kind.GRADIENT,)),
     # What replay saw, and TF32, which no rerun can take out of a kernel.
     Costly(rounding.deviation, PASS),
     Costly(rounding.tf32, PASS),

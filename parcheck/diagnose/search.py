@@ -13,17 +13,18 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
+from parcheck.core.observation import Observation
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts.trees import Path
-from parcheck.observation import Observation
 from parcheck.oracle import Oracle, Run
 from parcheck.oracle.reference import run, weights_of
 from parcheck.oracle.updates import Updates
+from parcheck.results import Cause, Kind
 
 T = TypeVar("T")
 
@@ -93,7 +94,7 @@ class Search:
         """The truth, had these inputs and weights been the pass's."""
         return run(self.context.oracle, self.seen, True, values, self.weights | dict(weights))
 
-    def of_kind(self, *kinds: str) -> list[WrongTensor]:
+    def of_kind(self, *kinds: Kind) -> list[WrongTensor]:
         """The failures of the first of these kinds that has any."""
         found = ([each for each in self.failures if each.kind == kind] for kind in kinds)
         return next(filter(None, found), [])
@@ -108,7 +109,7 @@ class Search:
         """
         covered = [wrong for wrong in self.failures if wrong.subject in predictions]
         repairs = {wrong: wrong.minus(predictions[wrong.subject]) for wrong in covered}
-        deciding = self.of_kind("output", "gradient", self.wrong.kind)
+        deciding = self.of_kind(Kind.OUTPUT, Kind.GRADIENT, self.wrong.kind)
         fitting = [wrong for wrong, repaired in repairs.items() if wrong.fits(repaired)]
         if any(wrong in repairs and wrong not in fitting for wrong in deciding):
             return None

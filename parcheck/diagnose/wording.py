@@ -10,11 +10,11 @@ from itertools import groupby
 from string import Formatter
 from typing import Any
 
-from parcheck.diagnose.claims import Fact
+from parcheck.core.claims import Fact
+from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Case
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid
-from parcheck.results import Comparison
+from parcheck.results import Cause, Comparison, Kind
 
 _WIDTH, _LISTED, _SPANS = 110, 4, 6  # characters, names and stretches of numbers: a glance's worth
 
@@ -110,7 +110,7 @@ def message(
         "error": _error(case, first) if case and case.actual is not None else "",
         **{label: sentences(facts) for label, facts in notes.items()},
         "also": _also(first, [c for c in same_step if c.verdict == "fail"], bool(notes["module"])),
-        "matching": _listed([each for each in matching if each.kind != "weight"]),
+        "matching": _listed([each for each in matching if each.kind != Kind.WEIGHT]),
     }
     text = [f"{_headline(first, same_step)}   [{setting}]"]
     for label, words in lines.items():
@@ -135,32 +135,34 @@ def message(
 
 def _headline(first: Comparison, others: Sequence[Comparison]) -> str:
     step = "" if first.step is None else f"step {first.step}: "
-    if first.kind in ("replicas", "distinct"):
-        verb = "differs between" if first.kind == "replicas" else "is the same on different"
+    if first.kind in (Kind.REPLICAS, Kind.DISTINCT):
+        verb = "differs between" if first.kind == Kind.REPLICAS else "is the same on different"
         return f"{step}the {first.name} {verb} ranks"
-    forward = [each for each in others if each.kind in ("output", "loss")]
+    forward = [each for each in others if each.kind in (Kind.OUTPUT, Kind.LOSS)]
     fine = ""
-    if first.kind == "gradient" and {c.verdict for c in forward} & {"pass", "fail"} == {"pass"}:
+    if first.kind == Kind.GRADIENT and {c.verdict for c in forward} & {"pass", "fail"} == {"pass"}:
         is_one_number = all(math.prod(each.shape) == 1 for each in forward)
         fine = f"the {forward[0].name} matches; " if is_one_number else "forward matches; "
-    wrong = "cannot be verified" if first.cause in ("blind", "missing-golden") else "is wrong"
-    if first.kind == "weight":
+    wrong = (
+        "cannot be verified" if first.cause in (Cause.BLIND, Cause.MISSING_GOLDEN) else "is wrong"
+    )
+    if first.kind == Kind.WEIGHT:
         return f"{step}the parameter {first.name.removeprefix('weight ')} {wrong} from the start"
-    article = "" if first.kind == "golden" or first.name.startswith("output ") else "the "
+    article = "" if first.kind == Kind.GOLDEN or first.name.startswith("output ") else "the "
     return f"{step}{fine}{article}{first.name} {wrong}"
 
 
 def _also(first: Comparison, others: Sequence[Comparison], placed: bool) -> str:
     """What follows from the first failure is counted, not listed."""
     follow: list[Comparison] = []
-    if first.kind in ("output", "loss") or placed:
-        follow = [c for c in others if c.kind == "gradient"]
-    if first.kind == "gradient":
+    if first.kind in (Kind.OUTPUT, Kind.LOSS) or placed:
+        follow = [c for c in others if c.kind == Kind.GRADIENT]
+    if first.kind == Kind.GRADIENT:
         follow = [c for c in follow if c.cause != first.cause or len(follow) > _LISTED]
     if len(follow) < 2:
         follow = []
     listed = _listed([c for c in others if all(c is not each for each in follow)], "wrong: ")
-    more = " more" * (first.kind == "gradient")
+    more = " more" * (first.kind == Kind.GRADIENT)
     folded = f"{len(follow)}{more} gradients are wrong too" if follow else ""
     return "; ".join(filter(None, [listed, folded]))
 

@@ -17,10 +17,11 @@ from parcheck.judge import Baseline
 from parcheck.judge.case import Case
 from parcheck.layouts import Grid
 from parcheck.layouts.pieces import is_inexact, widened
+from parcheck.results import Kind
 
 T = TypeVar("T")
 
-PASS = ("output", "loss", "gradient")  # the kinds of result that a rerun brings back
+PASS = (Kind.OUTPUT, Kind.LOSS, Kind.GRADIENT)  # the kinds of result that a rerun brings back
 _GLANCE = 4096  # elements: most repairs fail, which this few show
 # Undoing a fault leaves its own rounding behind: a sixteenth of it, and at most four limits.
 _LEFT_BEHIND, _WIDEST = 1 / 16, 4.0

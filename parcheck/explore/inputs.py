@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parcheck.core.observation import Inputs
 from parcheck.errors import UsageError
 from parcheck.explore.variation import VALUES, InputOutline, Variation
 from parcheck.layouts import Grid, Layout, Placement, trees
 from parcheck.layouts.trees import Layouts, Path
-from parcheck.observation import Inputs
 
 # exp() overflows float32 from 89, and float16 from 12; products of these stay finite.
 _LARGE, _LARGE_IN_FLOAT16 = 100.0, 8.0

@@ -12,6 +12,7 @@ from typing import Generic, Literal, TypeVar
 from msgspec.structs import replace
 
 from parcheck.explore.variation import VALUES, InputOutline, Variation
+from parcheck.results import Cause
 
 T = TypeVar("T")
 _WORLDS = (3, 2, 4)  # 3 first: few sizes divide by it, and a rank's two neighbours differ
@@ -56,13 +57,13 @@ class Explorer(Generic[T]):
 
         def keeps(smaller: Variation) -> bool:
             later = list(self.tried.values())[start:]
-            slow = sum(each.cause == "deadlock" for each in later)
+            slow = sum(each.cause == Cause.DEADLOCK for each in later)
             if smaller not in self.tried and (
                 len(later) >= min(self.tries, _MOST_SHRINKS) or slow >= _MOST_SLOW_SHRINKS
             ):
                 return False
-            trial, named = self._trial(smaller), self._trial(found).cause != "unexplained"
-            return trial.result == "silent" and (trial.cause != "unexplained" or not named)
+            trial, named = self._trial(smaller), self._trial(found).cause != Cause.UNEXPLAINED
+            return trial.result == "silent" and (trial.cause != Cause.UNEXPLAINED or not named)
 
         mesh = found.mesh or self.mesh
         smallest = tuple(min(size, 2) for size in mesh)

@@ -15,10 +15,13 @@ import torch
 import xxhash
 from torch import Tensor
 
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
 from parcheck.goldens import file as golden_file
 from parcheck.goldens.file import Golden, Provenance, storable
 from parcheck.judge.case import Subject, dtype_name
-from parcheck.judge.outcome import Outcome
+from parcheck.results import Cause, Kind
 
 _PROJECTIONS = (0.618, 1.414, 2.236, 2.718)
 
@@ -71,7 +74,7 @@ class GoldenStore:
         self.path = golden_file.path_for(
             self.settings.golden_dir, self.name, [self.settings.dtype, dtype_name(self.dtype)]
         )
-        self.subject = Subject("golden", f"golden {self.name}")
+        self.subject = Subject(Kind.GOLDEN, f"golden {self.name}")
 
     def provenance(self, device: torch.device, oracle: bool) -> Provenance:
         where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
@@ -88,11 +91,11 @@ class GoldenStore:
             if (source := waiting if waiting.exists() else self.path).exists():
                 outcomes = self._compare(golden_file.read(source), new, compare)
             else:
-                outcomes = self._fail("missing-golden", f"there is no {self.path}.", "Make it")
+                outcomes = self._fail(Cause.MISSING_GOLDEN, f"there is no {self.path}.", "Make it")
             if may_write and any(outcome.failed for outcome in outcomes):
                 golden_file.write(waiting, new)
                 outcomes = [
-                    Outcome.noted(Subject("golden", f"{self.subject.name} (recorded)"), "pass")
+                    Outcome.noted(Subject(Kind.GOLDEN, f"{self.subject.name} (recorded)"), "pass")
                 ]
         if pending is not None and waiting.exists() and not any(each.failed for each in outcomes):
             pending[self.path] = waiting
@@ -110,7 +113,9 @@ class GoldenStore:
         seeds *= old.provenance.seed != new.provenance.seed
         if changed:
             words = f"these are not what {self.path.name} was made from: {', '.join(changed[:4])}."
-            return self._fail("inputs-changed", words + seeds, "If that is meant, record it again")
+            return self._fail(
+                Cause.INPUTS_CHANGED, words + seeds, "If that is meant, record it again"
+            )
         shapes = [{name: list(t.shape) for name, t in each.tensors.items()} for each in (old, new)]
         if odd := [
             name
@@ -119,17 +124,19 @@ class GoldenStore:
         ]:
             was, now = (each.get(odd[0], "absent") for each in shapes)
             words = f"the {odd[0]} was {was} in {self.path.name}, and is now {now}."
-            return self._fail("golden-differs", words, "If that is meant, record it again")
-        cause, words = "golden-differs", f"it no longer has the values in {self.path.name}."
+            return self._fail(Cause.GOLDEN_DIFFERS, words, "If that is meant, record it again")
+        cause, words = Cause.GOLDEN_DIFFERS, f"it no longer has the values in {self.path.name}."
         if new.provenance.oracle:
             words = "the kernel matches its oracle, but the oracle no longer gives what it did."
         words += f" {self._advice('If that is meant, record it again')}"
         if seeds and not new.provenance.oracle:
-            cause, words = "inputs-changed", f"{self.path.name} does not match.{seeds}"
-        return [outcome.because(cause, words) for outcome in compare(old)]
+            cause, words = Cause.INPUTS_CHANGED, f"{self.path.name} does not match.{seeds}"
+        finding = Finding(cause, [Claim.QUOTED(text=words)])
+        return [outcome.because(finding) for outcome in compare(old)]
 
-    def _fail(self, cause: str, words: str, advice: str) -> list[Outcome]:
-        return [Outcome.failure(self.subject, cause, f"{words} {self._advice(advice)}")]
+    def _fail(self, cause: Cause, words: str, advice: str) -> list[Outcome]:
+        fact = Claim.QUOTED(text=f"{words} {self._advice(advice)}")
+        return [Outcome.failure(self.subject, Finding(cause, [fact]))]
 
     def _advice(self, action: str) -> str:
         if self.settings.update_golden:

@@ -12,23 +12,23 @@ from parcheck.judge.parts import FILLS, Measure
 from parcheck.judge.regions import GAP
 from parcheck.layouts import Grid, Placement
 from parcheck.layouts.pieces import assemble, versions, widened
-from parcheck.results import Comparison
+from parcheck.results import Cause, Comparison, Kind
 
 
 @dataclass(frozen=True)
 class Subject:
     """What a tensor is. `of` is the parameter, input or output that it belongs to."""
 
-    kind: str
+    kind: Kind
     of: str
 
     @property
     def name(self) -> str:
-        if self.kind in ("gradient", "clipped gradient", "update"):
+        if self.kind in (Kind.GRADIENT, Kind.CLIPPED_GRADIENT, Kind.UPDATE):
             return f"{self.kind} of {self.of}"
-        if self.kind in ("weight", "buffer"):
+        if self.kind in (Kind.WEIGHT, Kind.BUFFER):
             return f"{self.kind} {self.of}"
-        return f"{self.of} afterwards" if self.kind == "input" else self.of
+        return f"{self.of} afterwards" if self.kind == Kind.INPUT else self.of
 
 
 @dataclass
@@ -47,7 +47,7 @@ class Sharded:
         moved = {id(piece): piece.to(device) for piece in self.pieces if piece is not None}
         return replace(self, pieces=[moved.get(id(piece)) for piece in self.pieces])
 
-    def misfit(self) -> tuple[str, str] | None:
+    def misfit(self) -> tuple[Cause, str] | None:
         """The cause and the words, if the pieces cannot make up the full tensor."""
         for rank, placement, piece in zip(
             self.grid.ranks, self.placements, self.pieces, strict=True
@@ -56,11 +56,11 @@ class Sharded:
                 f"{self.layout} of {list(placement.full_shape)} gives it {list(placement.shape)}"
             )
             if placement.held and piece is None:
-                return "missing-tensor", f"rank {rank} has none, but {where}."
+                return Cause.MISSING_TENSOR, f"rank {rank} has none, but {where}."
             if piece is not None and piece.shape != placement.shape:
-                return "wrong-shape", f"rank {rank} has shape {list(piece.shape)}, but {where}."
+                return Cause.WRONG_SHAPE, f"rank {rank} has shape {list(piece.shape)}, but {where}."
         if all(piece is None for piece in self.pieces):
-            return "missing-tensor", "no rank holds it."
+            return Cause.MISSING_TENSOR, "no rank holds it."
         return None
 
     def versions(self) -> list[list[int]]:

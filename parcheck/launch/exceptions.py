@@ -7,6 +7,7 @@ import traceback
 from parcheck.errors import Mismatch, UsageError
 from parcheck.launch import output
 from parcheck.launch.messages import Error
+from parcheck.results import Cause
 
 
 def describe(error: BaseException) -> Error:
@@ -31,5 +32,7 @@ def describe(error: BaseException) -> Error:
 def _cause(error: BaseException) -> str:
     if isinstance(error, Mismatch):
         return error.cause
-    kinds = {UsageError: "usage", SystemExit: "crash", AssertionError: "assertion"}
-    return next((cause for kind, cause in kinds.items() if isinstance(error, kind)), "exception")
+    kinds = {UsageError: Cause.USAGE, SystemExit: Cause.CRASH, AssertionError: Cause.ASSERTION}
+    return next(
+        (cause for kind, cause in kinds.items() if isinstance(error, kind)), Cause.EXCEPTION
+    )

@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from parcheck.errors import Mismatch
 from parcheck.launch.output import LastOutput
 from parcheck.launch.supervisor import Attempt
-from parcheck.results import RankState
+from parcheck.results import Cause, RankState
 
 # The causes that say only how a rank ended. A full disk can be behind any of them.
-_ANY_CAUSE = ("crash", "exception", "timeout")
+_ANY_CAUSE = (Cause.CRASH, Cause.EXCEPTION, Cause.TIMEOUT)
 # What a backend says when a peer has gone.
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Socket closed|remote process exited|ncclRemoteError",
@@ -81,7 +81,7 @@ class _Account:
             else:
                 failure.text = "\n\n".join(filter(None, [failure.text, *self._details(failure)]))
             if (full := self._attempt.full_disk) and failure.cause in _ANY_CAUSE:
-                failure.cause, failure.headline = "usage", full
+                failure.cause, failure.headline = Cause.USAGE, full
                 failure.text = f"{full}\n\n{failure.text}"
             failure.ranks = [self._state(rank) for rank in range(self._attempt.world)]
         return failure
@@ -92,7 +92,7 @@ class _Account:
         if (
             attempt.finding_before_search
             and attempt.finding
-            and attempt.finding.cause != "deadlock"
+            and attempt.finding.cause != Cause.DEADLOCK
         ):
             return failure
         raised = self._raised() if self._raisers else None
@@ -116,9 +116,9 @@ class _Account:
                 f"{name_ranks(self._skips)} skipped ({next(iter(self._skips.values()))}) but "
                 f"{name_ranks(others)} did not: a test must skip on every rank or on none"
             )
-            return Failure("usage", headline, phase="setup")
+            return Failure(Cause.USAGE, headline, phase="setup")
         # Waiting for a rank that has died is no fault of those that wait.
-        if finding and not (attempt.ended and finding.cause == "deadlock"):
+        if finding and not (attempt.ended and finding.cause == Cause.DEADLOCK):
             error = Mismatch(finding.message, finding.cause)
             text = f"Mismatch: {finding.message}"
             return Failure(finding.cause, text.splitlines()[0], text, unraised=error)
@@ -127,13 +127,13 @@ class _Account:
         if attempt.ended:
             deaths = group_by(attempt.ended, attempt.ended.get)
             headline = "; ".join(self._death(ranks) for ranks in deaths)
-            return Failure("crash", headline, unraised=ChildProcessError(headline))
+            return Failure(Cause.CRASH, headline, unraised=ChildProcessError(headline))
         if not attempt.complete:
             late = name_ranks(attempt.pending())
             headline = f"timeout: {late} did not finish in {attempt.timed_out or 0:g} s"
             if attempt.timed_out is None:
                 headline = f"{late} raised, and hung while reporting it"
-            return Failure("timeout", headline, unraised=TimeoutError(headline))
+            return Failure(Cause.TIMEOUT, headline, unraised=TimeoutError(headline))
         return None
 
     def _death(self, ranks: list[int]) -> str:

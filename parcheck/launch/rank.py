@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from parcheck import torch_private
 from parcheck.errors import Mismatch, UsageError
+from parcheck.hooks import torch_private
 from parcheck.launch import devices, exceptions, link
 from parcheck.launch.messages import (
     Job,

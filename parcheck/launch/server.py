@@ -155,7 +155,7 @@ class Server:
                 os.close(sibling)
             spec = request.spec
             if spec.gpu is not None:
-                cuda_was_touched |= import_module("parcheck.torch_private").is_bad_fork()
+                cuda_was_touched |= import_module("parcheck.hooks.torch_private").is_bad_fork()
             if cuda_was_touched:
                 spec.notices.append(_SLOW_START)
             if request.spawn or cuda_was_touched:

@@ -16,7 +16,7 @@ import numpy.random
 import torch
 import torch.distributed as dist
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 
 Switch = tuple[Callable[[], Any], Callable[[Any], Any]]
 

@@ -20,7 +20,7 @@ from parcheck.launch.messages import (
 )
 from parcheck.launch.output import LastOutput
 from parcheck.launch.pool import Pool
-from parcheck.results import Pairing
+from parcheck.results import CallPairing
 from parcheck.watch.monitor import Hazard, Monitor
 
 POLL_SECONDS = 0.05
@@ -47,7 +47,7 @@ class Attempt:
     finding: Hazard | None = None
     timed_out: float | None = None  # the limit that passed
     recent: dict[int, list[str]] = field(default_factory=dict)  # collectives, after a failure
-    pairings: dict[int, list[Pairing | None]] = field(default_factory=dict)  # of those
+    pairings: dict[int, list[CallPairing | None]] = field(default_factory=dict)  # of those
     searches: dict[int, SearchBegan] = field(default_factory=dict)  # those that never ended
     finding_before_search: bool = False
     warnings: list[str] = field(default_factory=list)  # the watcher's

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
+
+from parcheck.hooks import patches
 
 _ANSWERS: dict[Any, Any] = {
     dist.is_initialized: lambda: False,
@@ -20,14 +22,10 @@ _VARIABLES = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "RANK": "0"}
 @contextmanager
 def alone() -> Iterator[None]:
     """The functions' code is swapped and not their names, which may have been imported already."""
-    codes = {function: function.__code__ for function in _ANSWERS}
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
-    try:
+    with ExitStack() as stack:
         for function, answer in _ANSWERS.items():
-            function.__code__ = answer.__code__
+            stack.callback(patches.replace(function, "__code__", answer.__code__).undo)
+        stack.callback(os.environ.update, variables)
         os.environ.update({name: _VARIABLES[name] for name in variables})
         yield
-    finally:
-        for function, code in codes.items():
-            function.__code__ = code
-        os.environ.update(variables)

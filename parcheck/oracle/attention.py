@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from parcheck.oracle.interception import without_autocast
+from parcheck.hooks.interception import without_autocast
 
 # How many scores exist at once. A GPU needs large blocks to be busy, and a CPU likes its cache.
 SCORES_AT_ONCE = {"cuda": 1 << 27, "cpu": 1 << 22}

@@ -16,16 +16,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from parcheck.core.observation import Observation
 from parcheck.errors import UsageError
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Layout, Placement, trees
 from parcheck.layouts.cuts import Shape
 from parcheck.layouts.kinds import full_shape
-from parcheck.observation import Observation
 from parcheck.oracle import state, unwritten
 from parcheck.oracle.fitting import best_fit, placed
 from parcheck.oracle.reference import Reference, reference, run, weights_of
 from parcheck.oracle.runs import Oracle
+from parcheck.results import Kind
 
 
 @dataclass
@@ -73,7 +74,7 @@ class FollowedState:
         """The followed buffers in their layouts, but for those of a model that they do not fit."""
         found = {}
         for name, (layout, shape) in self.layouts.items():
-            if (sharded := gathered.get(Subject("buffer", name))) is None:
+            if (sharded := gathered.get(Subject(Kind.BUFFER, name))) is None:
                 continue
             with suppress(UsageError):
                 if layout is not None and (sharded := placed(sharded, layout, shape)).misfit():
@@ -95,7 +96,7 @@ class FollowedState:
         found = reference(oracle, seen, probed)
         passing = _not_state(oracle, seen, found)
         found.baselines = {s: each for s, each in found.baselines.items() if s not in passing}
-        if seen.microbatches > 1 and any(s.kind == "buffer" for s in found.baselines):
+        if seen.microbatches > 1 and any(s.kind == Kind.BUFFER for s in found.baselines):
             matters = _state_matters(oracle, seen, found)
             oracle = replace(oracle, call=_in_microbatches(oracle, seen))
             again = reference(oracle, seen)
@@ -103,14 +104,14 @@ class FollowedState:
             found = again if matters else _with_state(found, again)
         own = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)
         moved: dict[str, Tensor] = {}
-        for subject in [s for s in found.baselines if s.kind in ("buffer", "input")]:
+        for subject in [s for s in found.baselines if s.kind in (Kind.BUFFER, Kind.INPUT)]:
             start = own.get(subject.of)
             if ignores(subject) or (after := self._paired(subject, seen, found, own)) is None:
                 found.state[subject] = None
                 self.layouts.pop(subject.of, None)
                 continue
             found.state[subject], layout = _written(after[0], start, seen), after[1]
-            if subject.kind == "buffer":
+            if subject.kind == Kind.BUFFER:
                 self.layouts[subject.of] = layout, tuple(found.baselines[subject].truth.shape)
                 found.earlier |= {} if start is None else {subject: start}
                 theirs = self.buffers({subject: seen.before[subject]}).get(subject.of)
@@ -121,7 +122,7 @@ class FollowedState:
             # oracle's own start, so this passes only where that state has no effect on them.
             onward = replace(oracle, buffers=dict(oracle.buffers) | moved)
             found = _with_state(found, reference(onward, seen))
-            found.earlier |= {Subject("buffer", name): each for name, each in moved.items()}
+            found.earlier |= {Subject(Kind.BUFFER, name): each for name, each in moved.items()}
         for subject, began in found.earlier.items():
             if sharded := found.state.get(subject):
                 truth, before = found.baselines[subject].truth, seen.before[subject]
@@ -138,7 +139,7 @@ class FollowedState:
     ) -> tuple[Sharded, Layout | None] | None:
         after, truth = seen.after.get(subject), found.baselines[subject].truth
         given = {seen.inputs.name(at): at for at in seen.inputs.tensors}
-        if after is not None and subject.kind == "input" and subject.of in given:
+        if after is not None and subject.kind == Kind.INPUT and subject.of in given:
             terms = seen.inputs.terms[given[subject.of]]  # a piece that did not change was not sent
             pairs = zip(after.pieces, after.placements, strict=True)
             after = replace(after, pieces=[terms.piece(p) if t is None else t for t, p in pairs])
@@ -146,7 +147,7 @@ class FollowedState:
             is_same = truth.shape == terms.full.shape
             return after if is_same else placed(after, layout, truth.shape), layout
         if after is None or all(piece is None for piece in after.pieces):
-            if subject.kind == "buffer":
+            if subject.kind == Kind.BUFFER:
                 return None
             whole, count = Placement(tuple(truth.shape)), len(seen.grid)
             return Sharded(subject, "Replicate()", seen.grid, [whole] * count, [None] * count), None
@@ -170,7 +171,7 @@ def _full_shape(sharded: Sharded, layout: Layout) -> tuple[int, ...]:
 
 def _written(after: Sharded, start: Tensor | None, seen: Observation) -> Sharded:
     given = {seen.inputs.name(at): tensor for at, tensor in seen.inputs.tensors.items()}
-    start = given.get(after.subject.of) if after.subject.kind == "input" else start
+    start = given.get(after.subject.of) if after.subject.kind == Kind.INPUT else start
     made = {id(piece): state.written(start, piece) for piece in after.pieces if piece is not None}
     return replace(after, pieces=[made.get(id(piece)) for piece in after.pieces])
 
@@ -182,7 +183,7 @@ def _not_state(oracle: Oracle, seen: Observation, found: Reference) -> set[Subje
     as the input needs. Both come out the same if the pass is repeated, and the table also from
     other values.
     """
-    later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == "buffer"}
+    later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == Kind.BUFFER}
     if not later:
         return set()
     own, kept = state.buffers(oracle.target, oracle.moving), state.registered(oracle.target)
@@ -202,19 +203,19 @@ def _not_state(oracle: Oracle, seen: Observation, found: Reference) -> set[Subje
     for name in doubtful - second.buffers.keys():
         is_constant = name in other.buffers and state.same_bits(other.buffers[name], later[name])
         if is_constant if name in resized and name in kept else name in first.rebound:
-            passing.add(Subject("buffer", name))
+            passing.add(Subject(Kind.BUFFER, name))
     return passing
 
 
 def _with_state(found: Reference, other: Reference) -> Reference:
-    of_state = {s: each for s, each in other.baselines.items() if s.kind == "buffer"}
+    of_state = {s: each for s, each in other.baselines.items() if s.kind == Kind.BUFFER}
     kept = {s: of_state.get(s, each) for s, each in found.baselines.items()}
     return replace(found, baselines=kept, carried=other.carried)
 
 
 def _state_matters(oracle: Oracle, seen: Observation, found: Reference) -> bool:
     """Whether the loss depends on the buffers that a pass changes."""
-    later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == "buffer"}
+    later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == Kind.BUFFER}
     forward, weights = replace(seen, upstream={}), weights_of(oracle, seen)
     first, second = (
         run(each, forward, True, {}, weights).outputs
@@ -233,7 +234,7 @@ def _in_microbatches(oracle: Oracle, seen: Observation) -> Callable[..., Tensor]
             return value
         if value.shape != seen.inputs.tensors[path].shape:  # the diagnosis runs it on one shard
             return value.tensor_split(count)[index]
-        placements = seen.placements[Subject("input", seen.inputs.name(path))]
+        placements = seen.placements[Subject(Kind.INPUT, seen.inputs.name(path))]
         positions = [
             each.positions().tensor_split(count)[index].flatten() for each in set(placements)
         ]

@@ -15,9 +15,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
+from parcheck.hooks.interception import Handler
 from parcheck.oracle.attention import Attention, Block, scores_at_once
-from parcheck.oracle.interception import Handler
 
 SDPA: Callable[..., Tensor] = F.scaled_dot_product_attention
 _ANY_BACKEND = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

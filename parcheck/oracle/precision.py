@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from parcheck import torch_private
-from parcheck.oracle.interception import without_autocast
+from parcheck.hooks import torch_private
+from parcheck.hooks.interception import without_autocast
 
 HALVES = torch.float16, torch.bfloat16
 

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from parcheck.core.draws import Recording
+from parcheck.core.observation import Inputs, Observation, by_name
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
-from parcheck.observation import Inputs, Observation, by_name
 from parcheck.oracle import guards
 from parcheck.oracle.precision import is_fp8
 from parcheck.oracle.replay.randomness import DrawFinder
 from parcheck.oracle.runs import Oracle, Run, Weights, as_tensor
-from parcheck.recordings import Recording
+from parcheck.results import Kind
 
 # How often the oracle runs on jittered values for a second opinion, and how many of those runs get
 # a truth of their own, which tells rounding apart from the effect of the jitter.
@@ -193,7 +194,7 @@ def baselines(
 
 def weights_of(oracle: Oracle, observation: Observation) -> dict[str, Tensor]:
     """The ranks' weights. Masters are rounded to the model's dtype, as for a forward pass."""
-    held = by_name(observation.before, "weight")
+    held = by_name(observation.before, Kind.WEIGHT)
     return {name: each.full().to(oracle.parameters[name]) for name, each in held.items()}
 
 
@@ -221,12 +222,12 @@ def results_of(finished: Run, observation: Observation) -> dict[Subject, Tensor]
         if subject in observation.results
     }
     for path, gradient in finished.input_gradients.items():
-        found[Subject("gradient", observation.inputs.name(path))] = gradient
-    found |= {Subject("gradient", name): each for name, each in finished.gradients.items()}
+        found[Subject(Kind.GRADIENT, observation.inputs.name(path))] = gradient
+    found |= {Subject(Kind.GRADIENT, name): each for name, each in finished.gradients.items()}
     found = {subject: found[subject] for subject in observation.results}
-    found |= {Subject("buffer", name): each for name, each in finished.buffers.items()}
+    found |= {Subject(Kind.BUFFER, name): each for name, each in finished.buffers.items()}
     if observation.step is None:  # a training step's batch is used once
         found |= {
-            Subject("input", observation.inputs.name(at)): t for at, t in finished.caches.items()
+            Subject(Kind.INPUT, observation.inputs.name(at)): t for at, t in finished.caches.items()
         }
     return found

@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parcheck import torch_private
 from parcheck.errors import UsageError
+from parcheck.hooks import torch_private
+from parcheck.hooks.interception import Interception
 from parcheck.judge.case import Subject
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
 from parcheck.oracle import fused, guards, rungs, state
 from parcheck.oracle.alone import alone
-from parcheck.oracle.interception import Interception
 from parcheck.oracle.names import parameters
 from parcheck.oracle.precision import TensorFloat32, at_least, cast, is_fp8, jitter
 from parcheck.oracle.replay import Replay

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parcheck import torch_private
 from parcheck.channel import bytes_of
+from parcheck.hooks import torch_private
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
 from parcheck.oracle.names import unwrapped

@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from parcheck.core.observation import NORM, Observation, by_name
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.layouts.pieces import widened
-from parcheck.observation import NORM, Observation, by_name
 from parcheck.oracle.optimizers import Arrival, Follower, OptimizerFactory, SchedulerFactory
 from parcheck.oracle.precision import cast
 from parcheck.oracle.runs import Oracle, Weights
+from parcheck.results import Kind
 
 # Fused optimizers hold their betas in float32, which moves 1 - 0.999 by about this much.
 HYPERPARAMETER_ROUNDING = 1e-5
@@ -76,11 +77,11 @@ class Updates:
     def baselines(
         self, step: Observation, unused: Collection[str]
     ) -> Iterator[tuple[Subject, Baseline]]:
-        before, self.unused[step.step] = by_name(step.before, "weight"), unused
+        before, self.unused[step.step] = by_name(step.before, Kind.WEIGHT), unused
         if step.skipped[0]:
             for name, weight in before.items():
                 nothing = torch.zeros(weight.placements[0].full_shape, dtype=torch.float64)
-                yield Subject("update", name), Baseline(nothing, None)
+                yield Subject(Kind.UPDATE, name), Baseline(nothing, None)
             return
         weights = {name: each.full() for name, each in self.once(before).items()}
         gradients = {n: g.full() for n, g in self.once(step.gradients).items() if n not in unused}
@@ -104,13 +105,13 @@ class Updates:
             # The update is judged against its own size. Storing the sum costs up to one spacing.
             baseline = Baseline(
                 exact[first] - old,
-                coarsest(stored, step.results[Subject("gradient", name)].dtype),
+                coarsest(stored, step.results[Subject(Kind.GRADIENT, name)].dtype),
                 least=HYPERPARAMETER_ROUNDING,
             )
             if stored.is_floating_point and first in gradients:
                 baseline.slack = spacing(torch.maximum(old.abs(), exact[first].abs()), stored)
             baseline.observe(widened(rounded[first]) - old)
-            yield Subject("update", name), baseline
+            yield Subject(Kind.UPDATE, name), baseline
 
 
 def least_for_norm(dtype: torch.dtype | None) -> float:

@@ -22,7 +22,7 @@ from parcheck.plugin.launcher import Launcher
 from parcheck.plugin.marker import Variant
 from parcheck.plugin.recording import CELL
 from parcheck.plugin.runner import Runner
-from parcheck.results import Audit, Cell
+from parcheck.results import Audit, Cause, Cell
 
 _NO_RERUNS = (
     "pytest-rerunfailures does not apply to dist tests: they are seeded, so a failure that comes "
@@ -136,11 +136,11 @@ class Controller:
                 item, variant, cell, following, variation=Variation() if explores else None
             )
         except UsageError as error:
-            return Attempt(variant.world), Failure("usage", str(error), phase="setup")
+            return Attempt(variant.world), Failure(Cause.USAGE, str(error), phase="setup")
         except LaunchError as error:
-            return Attempt(variant.world), Failure("crash", str(error), phase="setup")
+            return Attempt(variant.world), Failure(Cause.CRASH, str(error), phase="setup")
         except pytest.fail.Exception as error:  # pytest-timeout, from its signal handler
-            return Attempt(variant.world), Failure("timeout", str(error))
+            return Attempt(variant.world), Failure(Cause.TIMEOUT, str(error))
         results = reporting.run_results(attempt)
         for rank, result in results.items():
             if result.exit:
@@ -150,10 +150,12 @@ class Controller:
                     "Its name must be the same in every process: give its parameters ids=."
                 )
                 headline = f"rank {rank} could not collect this test"
-                return attempt, Failure("usage", headline, f"{headline}\n{why}", "setup")
+                return attempt, Failure(Cause.USAGE, headline, f"{headline}\n{why}", "setup")
         # One rank that fails as expected is enough, even for a strict xfail.
         passes = (
-            Failure("assertion", r.unexpected_pass) for r in results.values() if r.unexpected_pass
+            Failure(Cause.ASSERTION, r.unexpected_pass)
+            for r in results.values()
+            if r.unexpected_pass
         )
         return attempt, failure_of(attempt) or next(passes, None)
 

@@ -19,17 +19,20 @@ from parcheck.launch.failure import Failure, failure_of
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin.marker import Variant
 from parcheck.plugin.reporting import run_results
-from parcheck.results import Cell, Comparison
+from parcheck.results import Cause, Cell, Comparison, Kind
 
-_LOUD = ("exception", "assertion", "crash", "timeout")
-_IMPRECISE = ("precision", "discrete-flip")
+_LOUD = (Cause.EXCEPTION, Cause.ASSERTION, Cause.CRASH, Cause.TIMEOUT)
+_IMPRECISE = (Cause.PRECISION, Cause.DISCRETE_FLIP)
 # A result this near its limit has only lost precision. So has one that is this little off,
 # relatively, on values that were made hard to round.
 _NEAR, _SLIGHT = 8.0, 0.01
 _CANCELLED = 0.25  # the most that cancellation is taken to leave wrong of an output
 _ROUNDED_AWAY = 1e-4  # of an error: float64's roundings are 2e-9 of float32's
 _STRAINING = ("large", "very-negative", "negative", "by-shard")
-_OF_FIXED_VALUES = ("tensor", "distinct")  # assertions that were written for the test's own inputs
+_OF_FIXED_VALUES = (
+    Kind.TENSOR,
+    Kind.DISTINCT,
+)  # assertions that were written for the test's own inputs
 _MOST_LISTED = 6
 
 
@@ -73,7 +76,7 @@ def explore(
     if only := config.getoption("parcheck_only"):
         trial = vary(Variation.parse(only))
         return trial.details or Ending(
-            first.attempt, Failure("usage", f"{only} does not fit this test")
+            first.attempt, Failure(Cause.USAGE, f"{only} does not fit this test")
         )
     kinds, tries = config.getoption("parcheck_vary").split(","), config.getoption("parcheck_tries")
     explorer = Explorer(vary, mesh, as_written.outline, kinds, tries, f"{cell.seed} {item.nodeid}")
@@ -104,7 +107,7 @@ def _trial(variation: Variation, attempt: Attempt) -> Trial[Ending]:
     trial = Trial[Ending]("silent", cause, words, outline, Ending(attempt, failure))
     wrong = _wrong(trial)
     changes_inputs = bool(variation.lengths or variation.values)
-    if any(result.skipped is not None for result in results) or cause in ("usage", "blind"):
+    if any(result.skipped is not None for result in results) or cause in (Cause.USAGE, Cause.BLIND):
         trial.result = "dropped"
     elif failure is None:
         trial.result = "passed"
@@ -141,7 +144,7 @@ def _may_cancel(variation: Variation, trial: Trial[Ending]) -> bool:
     wrong = _wrong(trial)
     is_strained = variation.values in _STRAINING and not variation.in_float64
     is_finite = all(math.isfinite(each.error) for each in wrong)
-    is_near = all(c.kind == "gradient" or c.used * c.detects < _CANCELLED for c in wrong)
+    is_near = all(c.kind == Kind.GRADIENT or c.used * c.detects < _CANCELLED for c in wrong)
     return is_strained and bool(wrong) and is_finite and is_near
 
 

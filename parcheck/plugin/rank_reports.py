@@ -12,6 +12,7 @@ import pytest
 from parcheck.launch import exceptions
 from parcheck.launch.messages import Error
 from parcheck.plugin.messages import RankWarning, RunResult
+from parcheck.results import Cause
 
 _SKIPS = (pytest.skip.Exception, unittest.SkipTest)
 
@@ -79,7 +80,7 @@ def _error(report: pytest.TestReport, excinfo: pytest.ExceptionInfo[BaseExceptio
     error.traceback, error.phase = report.longreprtext, str(report.when)
     error.expected = None if report.failed else report.wasxfail
     if isinstance(excinfo.value, pytest.fail.Exception):
-        error.cause = "assertion"
+        error.cause = Cause.ASSERTION
     for pattern, advice in _ADVICE.items():
         if re.search(pattern, error.summary):
             error.traceback += f"\n\nparcheck: {advice}"

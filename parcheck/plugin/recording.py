@@ -20,7 +20,7 @@ from parcheck.plugin import marker, stash
 from parcheck.plugin.launcher import Launcher
 from parcheck.report import folder
 from parcheck.report.text import plural
-from parcheck.results import Cell, Results, RunInfo
+from parcheck.results import Cause, Cell, Results, RunInfo
 
 if TYPE_CHECKING:
     from parcheck.report.writer import RunWriter
@@ -146,7 +146,7 @@ def _settle(cell: Cell, reports: Sequence[Any]) -> None:
         cell.message = failed.longreprtext
         crash = getattr(getattr(failed.longrepr, "reprcrash", None), "message", "")
         asserted = crash.startswith(("assert", "AssertionError", "Failed"))
-        cell.cause = "assertion" if asserted else "exception"
+        cell.cause = Cause.ASSERTION if asserted else "exception"
     elif skipped := next((report for report in reports if report.skipped), None):
         if hasattr(skipped, "wasxfail"):
             cell.status, cell.message = "xfail", skipped.wasxfail

@@ -17,7 +17,7 @@ from parcheck.plugin import pytest_private, stash, weak
 from parcheck.plugin.messages import RankWarning, RunResult
 from parcheck.plugin.rank_reports import describe_warning
 from parcheck.plugin.recording import CELL
-from parcheck.results import Cell
+from parcheck.results import Cause, Cell
 
 _PHASES: Any = ("setup", "call", "teardown")
 
@@ -42,7 +42,7 @@ def fill(
         shown += _filtered(item, attempt.warnings)
     except HiddenBugWarning as error:
         text = f"{type(error).__name__}: {error}"
-        failure = failure or Failure("exception", text, unraised=error)
+        failure = failure or Failure(Cause.EXCEPTION, text, unraised=error)
     cell.warnings = _pass_on_warnings(item, shown)
     skips = [result.skipped for result in results if result.skipped is not None]
     if item.config.stash[stash.SETTINGS].strict and not (failure or skips):
@@ -144,7 +144,7 @@ def reports(
                 report.outcome = "failed"
                 report.longrepr = item.repr_failure(local_teardown.excinfo)
                 if cell.status != "fail":
-                    cell.status, cell.cause = "error", "exception"
+                    cell.status, cell.cause = "error", Cause.EXCEPTION
                     cell.message = report.longreprtext
             setattr(report, CELL, codec.to_plain(cell))
         yield report

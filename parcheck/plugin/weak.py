@@ -9,7 +9,7 @@ import pytest
 from parcheck.errors import HiddenBugWarning
 from parcheck.launch.failure import Failure
 from parcheck.report import overview
-from parcheck.results import Cell, Comparison
+from parcheck.results import Cause, Cell, Comparison
 
 WEAK = "parcheck_weak"  # the attribute of a call's report that says why its test is weak
 
@@ -27,7 +27,7 @@ def strict_failure(cell: Cell) -> Failure | None:
         return None
     headline = f"--strict: the test passed, but {'it is weak' if weak else 'it could hide a bug'}"
     text = "\n".join(filter(None, [headline, weak, *warned]))
-    return Failure("weak", headline, text, unraised=AssertionError(headline))
+    return Failure(Cause.WEAK, headline, text, unraised=AssertionError(headline))
 
 
 class WeakStatus:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from parcheck.report.text import duration, moment, one_line, plural, printable, short_dtype
-from parcheck.results import Cell, Comparison, Fault, Results, RunInfo
+from parcheck.results import Cause, Cell, Comparison, Fault, Results, RunInfo
 
 # Worst first, each with the word that follows its count.
 STATUSES = {
@@ -205,7 +205,7 @@ def headline(cell: Cell) -> str:
 def what_and_why(cell: Cell) -> str:
     """The headline, and the first sentence of the diagnosis if there is one."""
     for comparison in counted(cell):
-        if comparison.evidence and comparison.cause == cell.cause != "unexplained":
+        if comparison.evidence and comparison.cause == cell.cause != Cause.UNEXPLAINED:
             why = comparison.evidence.explanation.partition(". ")[0].removesuffix(".")
             return ": ".join(filter(None, [headline(cell), one_line(why)]))
     return headline(cell)

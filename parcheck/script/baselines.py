@@ -14,6 +14,7 @@ from parcheck.judge.case import Subject, coarsest
 from parcheck.judge.limits import FLOAT32
 from parcheck.layouts.pieces import widened
 from parcheck.oracle.updates import HYPERPARAMETER_ROUNDING, least_for_norm, spacing
+from parcheck.results import Kind
 from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
 
@@ -51,9 +52,9 @@ class Baselines:
         """An update needs the weight `before` it."""
         truth = self.value(self.truth, step, subject)
         stored = coarsest(truth.dtype)
-        if subject.kind == "norm":
+        if subject.kind == Kind.NORM:
             return Baseline(widened(truth), stored, self._terms, least=least_for_norm(stored))
-        if subject.kind == "clipped gradient":
+        if subject.kind == Kind.CLIPPED_GRADIENT:
             return Baseline(widened(truth), stored, least=least_for_norm(stored))
         if before is not None:
             return self._of_update(step, subject, widened(before), truth)
@@ -94,16 +95,16 @@ class Baselines:
     def value(self, run: ScriptRecording, step: int, subject: Subject) -> Tensor:
         """A run's own tensor. For an update it is the weight afterwards."""
         recorded, name = run.steps[step], subject.of
-        if subject.kind == "loss":
+        if subject.kind == Kind.LOSS:
             total = sum(microbatch.loss for microbatch in recorded.microbatches)
             return torch.tensor(total, dtype=torch.float64, device=self.device)
         piece: StoredPiece | None
-        if subject.kind == "norm":
+        if subject.kind == Kind.NORM:
             piece = recorded.norms[int(name.partition("#")[2] or 1) - 1]
-        elif subject.kind in ("update", "buffer"):
+        elif subject.kind in (Kind.UPDATE, Kind.BUFFER):
             piece = run.states[step + 1][name]
         else:
-            piece = (recorded.gradients if subject.kind == "gradient" else recorded.clipped).get(
+            piece = (recorded.gradients if subject.kind == Kind.GRADIENT else recorded.clipped).get(
                 name
             )
         if piece is None:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
 from parcheck.diagnose import wording
-from parcheck.diagnose.claims import Claim
 from parcheck.diagnose.explain import explain
-from parcheck.judge.case import Case
-from parcheck.judge.outcome import Outcome
-from parcheck.results import Evidence
+from parcheck.judge.case import Case, Subject
+from parcheck.results import Cause, Evidence, Kind
 from parcheck.script.baselines import Baselines
 from parcheck.script.recording import ScriptRecording
 
@@ -22,6 +23,14 @@ from parcheck.script.recording import ScriptRecording
 _NOISES, _ROUNDINGS = 8, 16
 # Advice on the arguments of a check, which a script has none of.
 _FOR_CHECKS = re.compile(r", or (declare|pass load=|say compute_dtype=).*?(?=\.( |$))")
+
+
+def quoting(cause: str, words: str) -> Finding:
+    return Finding(Cause(cause), [Claim.QUOTED(text=words)])
+
+
+def failure(subject: Subject, cause: str, words: str) -> Outcome:
+    return Outcome.failure(subject, quoting(cause, words))
 
 
 @dataclass
@@ -41,7 +50,7 @@ class Difference:
 
     @property
     def gradients(self) -> list[Outcome]:
-        return [each for each in self.outcomes if each.failed and each.record.kind == "gradient"]
+        return [each for each in self.outcomes if each.failed and each.record.kind == Kind.GRADIENT]
 
     @property
     def gradient(self) -> Case | None:

@@ -11,12 +11,14 @@ from dataclasses import replace
 import torch
 
 from parcheck.checks.compare import difference, drift
+from parcheck.core.observation import LOSS, NORM
+from parcheck.core.outcome import Outcome
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, judge
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Grid, Placement
-from parcheck.observation import LOSS, NORM
+from parcheck.results import Kind
 from parcheck.script.baselines import SECOND_OPINIONS, Baselines
+from parcheck.script.causes import failure, quoting
 from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
 
@@ -72,12 +74,12 @@ class StepComparison:
     def of_pass(self) -> list[Outcome]:
         outcomes, sizes, limits = [], [], []
         for name in self.names:
-            subject = Subject("gradient", name)
+            subject = Subject(Kind.GRADIENT, name)
             baseline = self._baselines.of(self._step, subject)
             held = self.gradient(subject)
             if held is None:
                 words = "one rank steps this parameter, but no optimizer of the ranks holds it."
-                outcomes.append(Outcome.failure(subject, "wrong-update", words))
+                outcomes.append(failure(subject, "wrong-update", words))
             else:
                 outcomes.append(Outcome.of(_judged(held, baseline)))
             sizes.append(baseline.size)
@@ -103,7 +105,7 @@ class StepComparison:
         """Of the ranks whose optimizers hold the parameter. One that has no gradient has zeros."""
         pieces: list[StoredPiece | None] = []
         for rank, step in zip(self._ranks, self._steps, strict=True):
-            is_clipped = subject.kind != "gradient" and subject.of in step.clipped
+            is_clipped = subject.kind != Kind.GRADIENT and subject.of in step.clipped
             piece = (step.clipped if is_clipped else step.gradients).get(subject.of)
             if piece is None and subject.of in step.gradients:
                 weight = rank.states[self._step][subject.of]
@@ -145,7 +147,7 @@ class StepComparison:
             own = truth.states[self._step + 1].get(name)
             if not (before and after and own) or own.key == before.key:
                 continue
-            subject = Subject("buffer", name)
+            subject = Subject(Kind.BUFFER, name)
             reason = next((why for start, why in unpaired.items() if name.startswith(start)), "")
             if reason or own.full_shape != after.full_shape:
                 yield Outcome.noted(subject, "ignored", reason or "its shape depends on the world")
@@ -160,12 +162,12 @@ class StepComparison:
 
     def _clipping(self) -> Iterator[Outcome]:
         for name in filter(self._truth.clipped.__contains__, self.names):
-            subject = Subject("clipped gradient", name)
+            subject = Subject(Kind.CLIPPED_GRADIENT, name)
             if held := self.gradient(subject):
                 baseline = self._baselines.of(self._step, subject)
                 if not self._truth.norms:  # the script took the norm, of one rank's own gradients
                     baseline.least = max(baseline.least, self._distance)
-                yield Outcome.of(_judged(held, baseline)).because("clipping", _WRONG_CLIP)
+                yield Outcome.of(_judged(held, baseline)).because(quoting("clipping", _WRONG_CLIP))
         if all(len(step.norms) == len(self._truth.norms) for step in self._steps):
             for at, pieces in enumerate(zip(*(step.norms for step in self._steps), strict=True)):
                 subject = replace(NORM, of=NORM.of + f" #{at + 1}" * bool(at))
@@ -174,7 +176,7 @@ class StepComparison:
 
     def _updates(self) -> Iterator[Outcome]:
         for name in self.names:
-            subject = Subject("update", name)
+            subject = Subject(Kind.UPDATE, name)
             before, after = (self._state(subject, self._step + n) for n in (0, 1))
             baseline = self._baselines.of(self._step, subject, before.full())
             outcome = Outcome.of(_judged(difference(subject, before, after), baseline))
@@ -182,5 +184,5 @@ class StepComparison:
                 outcome = Outcome.noted(subject, "ignored", _NO_UPDATE)
             yield outcome
             may_drift = len(after.versions()) > 1 and not outcome.failed
-            if may_drift and (gradient := self.gradient(Subject("gradient", name))):
+            if may_drift and (gradient := self.gradient(Subject(Kind.GRADIENT, name))):
                 yield from drift(before, gradient, after)

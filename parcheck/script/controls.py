@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject
-from parcheck.judge.outcome import Outcome
+from parcheck.results import Kind
 from parcheck.script import CannotTell
 from parcheck.script.baselines import Baselines
 from parcheck.script.dealing import Dealer, draws, microbatches, samples
@@ -53,7 +54,7 @@ class Controls:
         plan.local_batch_norm = local_batch_norm
         again = self.one_rank.following("once more, as a control", plan, 1)
         for name in (name for name, piece in truth.steps[step].gradients.items() if piece):
-            subject = Subject("gradient", name)
+            subject = Subject(Kind.GRADIENT, name)
             baseline, value = (
                 self.baselines.of(step, subject),
                 self.baselines.value(again, 0, subject),

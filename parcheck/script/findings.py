@@ -10,7 +10,7 @@ from parcheck.launch.failure import Failure
 from parcheck.results import Comparison
 
 if TYPE_CHECKING:
-    from parcheck.judge.outcome import Outcome
+    from parcheck.core.outcome import Outcome
     from parcheck.script.causes import Difference
 
 

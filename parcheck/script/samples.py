@@ -9,9 +9,11 @@ from collections.abc import Sequence
 import torch
 import xxhash
 
+from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject
-from parcheck.judge.outcome import Outcome
 from parcheck.launch.failure import name_ranks
+from parcheck.results import Kind
+from parcheck.script.causes import failure
 from parcheck.script.dealing import (
     Dealer,
     drawn,
@@ -25,7 +27,7 @@ from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import Microbatch, ScriptRecording
 from parcheck.script.store import Store
 
-SAMPLES = Subject("samples", "choice of samples")
+SAMPLES = Subject(Kind.SAMPLES, "choice of samples")
 
 # A sampler pads the last batch with repeats, and random draws meet by chance. More than this share
 # of repeats is looked into, and is a fault if it is several times what one rank has.
@@ -46,7 +48,7 @@ def compare_samples(dealer: Dealer, store: Store, one_rank: OneRank) -> Outcome:
             f"{name_ranks(twins)} are data-parallel, but read the same batches in every step, so "
             f"they compute the same gradient. {_ADVICE}"
         )
-        return Outcome.failure(SAMPLES, "same-samples", words)
+        return failure(SAMPLES, "same-samples", words)
     read, repeats, is_new_later = _repeats([ranks[rank] for rank in dealer.replicas], store)
     if repeats >= max(_LEAST_REPEATS, _SUSPICIOUS * read):
         steps = math.ceil(len(ranks[0].steps) * dealer.growth)
@@ -59,7 +61,7 @@ def compare_samples(dealer: Dealer, store: Store, one_rank: OneRank) -> Outcome:
                 f"{repeats} of the {read} samples that the ranks read had been read by another "
                 f"rank, where one rank alone repeats {own_share:.0%}. {_ADVICE}"
             )
-            return Outcome.failure(SAMPLES, "same-samples", words)
+            return failure(SAMPLES, "same-samples", words)
     return _short_epoch(dealer) or Outcome.noted(SAMPLES, "pass")
 
 
@@ -78,7 +80,7 @@ def _short_epoch(dealer: Dealer) -> Outcome | None:
         f"an epoch has about {total} samples on all the ranks together, and {batches * rows} at "
         "one rank. Split the data between the ranks once: by hand, by a sampler or by the library."
     )
-    return Outcome.failure(SAMPLES, "missing-samples", words)
+    return failure(SAMPLES, "missing-samples", words)
 
 
 def has_own_data(ranks: Sequence[ScriptRecording], own: ScriptRecording, store: Store) -> bool:

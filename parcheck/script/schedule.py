@@ -7,13 +7,15 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject
-from parcheck.judge.outcome import Outcome
+from parcheck.results import Kind
 from parcheck.script import CannotTell
+from parcheck.script.causes import failure
 from parcheck.script.dealing import Dealer
 from parcheck.script.recording import ASKED_FOR_LENGTH, SCHEDULES_BY_BATCH, ScriptRecording
 
-RATE = Subject("schedule", "learning rate")
+RATE = Subject(Kind.SCHEDULE, "learning rate")
 
 _SAME = 1e-9  # relative: rates are Python floats, and a cosine starts very flat
 # A schedule made from a loader's length rounds that length, and so drifts by this share at most of
@@ -34,7 +36,7 @@ def compare_rates(dealer: Dealer, followed: ScriptRecording, source: str) -> Out
         if len(theirs) > 1:
             words = f"it differs between ranks: {' and '.join(map(_listed, sorted(theirs)))}."
             advice = "Step the scheduler on every rank."
-            return Outcome.failure(RATE, "replicas-differ", f"{words} {advice}")
+            return failure(RATE, "replicas-differ", f"{words} {advice}")
         if not theirs:
             continue
         rates, expected, alone = list(theirs.pop()), _rates(followed, name), _rates(own, name)
@@ -54,13 +56,13 @@ def compare_rates(dealer: Dealer, followed: ScriptRecording, source: str) -> Out
                 "samples. Give --one-rank-args with a batch as large as all the ranks' together."
             )
         advice = extra or "The schedule advances with the world."
-        return Outcome.failure(RATE, "schedule", f"{words} {advice} Advance it once a step.")
+        return failure(RATE, "schedule", f"{words} {advice} Advance it once a step.")
     sizes = (len(ranks), len(dealer.replicas), float(dealer.growth))
     by_size = {f"{size**power:.4g}" for size in sizes for power in _SCALING_POWERS}
     if len(ratios) > 1 and ratios.keys() - by_size:
         each = ", and ".join(f"{ratio} times for {name}" for ratio, name in [*ratios.items()][:3])
         words = f"against one rank's it is {each}. Check each weight's group."
-        return Outcome.failure(RATE, "wrong-update", words)
+        return failure(RATE, "wrong-update", words)
     scaled = ", ".join(sorted(ratios.keys() - {"1"}))
     outcome = Outcome.noted(RATE, "pass")
     note = f"The learning rate is {scaled} times that at one rank in every step." * bool(scaled)

@@ -12,9 +12,11 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
+from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject
-from parcheck.judge.outcome import Outcome
 from parcheck.layouts import Placement
+from parcheck.results import Kind
+from parcheck.script.causes import failure
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
@@ -54,7 +56,7 @@ def unlike_one_rank(
             words = _NOT_RANDOM
         elif not (words := _other_size(theirs, ours, store.get(again.key), len(ranks))):
             continue
-        yield Outcome.failure(subject, _CAUSES[subject.kind], f"{words} {_ADVICE[subject.kind]}")
+        yield failure(subject, _CAUSES[subject.kind], f"{words} {_ADVICE[subject.kind]}")
 
 
 def identical_shards(
@@ -63,7 +65,7 @@ def identical_shards(
     """The first weight of which two shards have the same values, where one rank's parts differ."""
     for subject, pieces in _comparable(ranks, own):
         for a, b in combinations(filter(None, pieces), 2):
-            if a.key == b.key and a.placement != b.placement and subject.kind == "weight":
+            if a.key == b.key and a.placement != b.placement and subject.kind == Kind.WEIGHT:
                 ours = store.get(own.states[0][subject.of].key)
                 first, second = (Placement.decode(p.placement).take(ours) for p in (a, b))
                 if not first.equal(second) and len(store.get(a.key).unique()) > 1:
@@ -80,10 +82,10 @@ def _comparable(
         if name not in used or not all(p and p.full_shape == start.full_shape for p in pieces):
             continue
         if name not in own.buffers:
-            yield Subject("weight", name), pieces
+            yield Subject(Kind.WEIGHT, name), pieces
         # A number may be the world's size, and a buffer that changes may have seen data already.
         elif start.full_shape not in ([], [1]) and pieces[0] == ranks[0].states[-1].get(name):
-            yield Subject("buffer", name), pieces
+            yield Subject(Kind.BUFFER, name), pieces
 
 
 def _are_close(a: Tensor, b: Tensor) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Placement
+from parcheck.results import Kind
 from parcheck.script import CannotTell
 from parcheck.script.recording import Key, StoredPiece
 
@@ -53,7 +54,7 @@ class Store:
         )
 
     def full(self, pieces: Sequence[StoredPiece | None]) -> Tensor:
-        return self.sharded(Subject("weight", ""), pieces).full()
+        return self.sharded(Subject(Kind.WEIGHT, ""), pieces).full()
 
     def _count(self, size: int) -> None:
         """Every process adds to one file's length, a byte for each MiB."""

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from parcheck.core.outcome import Outcome
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, judge
-from parcheck.judge.outcome import Outcome
 from parcheck.launch.failure import group_by, name_ranks
+from parcheck.results import Kind
 from parcheck.script import CannotTell
+from parcheck.script.causes import failure, quoting
 from parcheck.script.recording import MADE_GROUP, SENT, ScriptRecording
 from parcheck.script.store import Store
 
@@ -17,7 +19,7 @@ _UNEQUAL_START = (
     "the ranks' copies differ before the first step. Seed the model alike on every rank, or "
     "broadcast its weights."
 )
-STEPS, MODE = Subject("steps", "number of steps"), Subject("mode", "training mode")
+STEPS, MODE = Subject(Kind.STEPS, "number of steps"), Subject(Kind.MODE, "training mode")
 
 
 def trained(recording: ScriptRecording) -> dict[str, list[int]]:
@@ -71,25 +73,23 @@ def compare_start(
     counts = group_by(range(len(ranks)), lambda rank: len(ranks[rank].steps))
     if len(counts) > 1:
         taken = ", ".join(f"{name_ranks(group)} {len(ranks[group[0]].steps)}" for group in counts)
-        yield Outcome.failure(
-            STEPS, "replicas-differ", f"the ranks took different numbers: {taken}."
-        )
+        yield failure(STEPS, "replicas-differ", f"the ranks took different numbers: {taken}.")
         return
     if len({tuple(len(step.microbatches) for step in rank.steps) for rank in ranks}) > 1:
         name = next(iter(trained(own)))
-        last = store.sharded(Subject("weight", name), [rank.states[-1][name] for rank in ranks])
+        last = store.sharded(Subject(Kind.WEIGHT, name), [rank.states[-1][name] for rank in ranks])
         if len(last.versions()) > 1:
             words = (
                 "the ranks step at different times, and drift apart. Skip a step on all or none."
             )
-            yield Outcome.failure(STEPS, "replicas-differ", words)
+            yield failure(STEPS, "replicas-differ", words)
             return
     for number, steps in enumerate(zip(*(rank.steps for rank in ranks), strict=True), 1):
         modes = [set(step.in_eval_mode) for step in steps]
         if apart := set.union(*modes) - set.intersection(*modes):
             where = name_ranks(rank for rank, mode in enumerate(modes) if min(apart) in mode)
             words = f"in step {number}, {min(apart)} is in eval mode on {where} only."
-            yield Outcome.failure(MODE, "replicas-differ", f"{words} Call model.train() there.")
+            yield failure(MODE, "replicas-differ", f"{words} Call model.train() there.")
             return
     for names in own.ties:
         if len(copies := [name for name in names if name in ranks[0].states[0]]) > 1:
@@ -97,15 +97,15 @@ def compare_start(
                 f"{' and '.join(copies)} are one parameter at one rank, but separate on the "
                 "ranks. Tie them again after sharding."
             )
-            yield Outcome.failure(Subject("weight", copies[1]), "untied-weights", words)
+            yield failure(Subject(Kind.WEIGHT, copies[1]), "untied-weights", words)
     used = {name for rank in ranks for name in [*rank.used, *trained(rank)]}
     used -= set(ranks[0].buffers)  # which may hold the rank's own positions or mask
     for name in filter(used.__contains__, ranks[0].states[0]):
-        subject, pieces = Subject("weight", name), [rank.states[0].get(name) for rank in ranks]
+        subject, pieces = Subject(Kind.WEIGHT, name), [rank.states[0].get(name) for rank in ranks]
         if len({str(piece.full_shape) for piece in pieces if piece}) > 1:
             continue
         if len((held := store.sharded(subject, pieces)).versions()) == 1:
             yield Outcome.noted(subject, "pass")
         else:
             outcome = Outcome.of(judge(held, Baseline(held.full(), None)))
-            yield outcome.because("replicas-differ", _UNEQUAL_START)
+            yield outcome.because(quoting("replicas-differ", _UNEQUAL_START))

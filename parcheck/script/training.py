@@ -7,8 +7,9 @@ from collections.abc import Sequence
 import torch
 from msgspec.structs import replace
 
-from parcheck.judge.outcome import Outcome
+from parcheck.core.outcome import Outcome
 from parcheck.launch.failure import name_ranks
+from parcheck.results import Kind
 from parcheck.script import causes
 from parcheck.script.baselines import Baselines
 from parcheck.script.causes import Difference
@@ -87,7 +88,7 @@ class Training:
                 return False
         controls = Controls(self._dealer, self.baselines, self._one_rank, self._store)
         of_pass = [
-            each for each in _failures(outcomes) if each.record.kind in ("gradient", "buffer")
+            each for each in _failures(outcomes) if each.record.kind in (Kind.GRADIENT, Kind.BUFFER)
         ]
         forward = None
         if of_pass and not self._dealer.has_padded:
@@ -115,7 +116,7 @@ class Training:
         return outcomes
 
     def _may_have_tipped(self, outcomes: Sequence[Outcome]) -> bool:
-        cases = [each.case for each in _failures(outcomes) if each.record.kind == "gradient"]
+        cases = [each.case for each in _failures(outcomes) if each.record.kind == Kind.GRADIENT]
         is_loss_right = not outcomes[0].failed  # a tip moves the loss no more than rounding does
         return (
             bool(cases and is_loss_right)

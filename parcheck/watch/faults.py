@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
+from parcheck.hooks.frames import Owner
 from parcheck.watch import ops
 from parcheck.watch.ops import Collective
-from parcheck.watch.recording.sites import Owner
 
 Tensors = Sequence[torch.Tensor]
 _CENSUS_LIMIT = 5000  # calls a rank

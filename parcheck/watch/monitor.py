@@ -6,7 +6,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from parcheck.results import Pairing
+from parcheck.results import CallPairing
 from parcheck.watch import log
 from parcheck.watch.analysis import deadlocks, mismatches, nccl
 from parcheck.watch.analysis.exchanges import Exchange, Exchanges
@@ -81,10 +81,10 @@ class Monitor:
         self._read()
         return [f"{call} on {call.group_text} {call.where}" for call, _ in self._ranks[rank].recent]
 
-    def pairings(self, rank: int) -> list[Pairing | None]:
+    def pairings(self, rank: int) -> list[CallPairing | None]:
         """For each call that `recent` has just given, the other ranks' calls that it goes with."""
         return [
-            None if e is None else Pairing(str(e.key), e.position, e.absent, e.disputed)
+            None if e is None else CallPairing(str(e.key), e.position, e.absent, e.disputed)
             for _, e in self._ranks[rank].recent
         ]
 

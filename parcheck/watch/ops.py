@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.watch.guards import strides
 from parcheck.watch.log import Call, Waiting
 from parcheck.watch.recording import groups

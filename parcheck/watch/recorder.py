@@ -16,8 +16,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from parcheck import channel, torch_private
+from parcheck import channel
 from parcheck.errors import UsageError
+from parcheck.hooks import dynamo, torch_private
 from parcheck.watch import log, ops
 from parcheck.watch.faults import paused
 from parcheck.watch.guards import streams
@@ -161,7 +162,7 @@ def _intercept() -> bool:
 
 
 def _kernel(op: Op) -> Callable[..., Any]:
-    @torch_private.uncompiled
+    @dynamo.uncompiled
     def kernel(keys: Any, *args: Any) -> Any:
         __tracebackhide__ = True
         keys = torch_private.below_interception(keys)
@@ -197,7 +198,7 @@ def _unknown_kernel(name: str) -> Callable[..., Any]:
     """For a collective that is newer than parcheck."""
     ((_, _, backend),) = torch_private.c10d_ops([name])
 
-    @torch_private.uncompiled
+    @dynamo.uncompiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         if test := _process.test:
             test.writer.note("blind", f"parcheck cannot see what this torch's c10d::{name} does")

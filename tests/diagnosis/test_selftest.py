@@ -8,9 +8,8 @@ import pytest
 
 from parcheck.catalogue.score import Score
 from parcheck.cli import main
-from parcheck.diagnose.findings import Cause
 from parcheck.report import store
-from parcheck.results import Cell
+from parcheck.results import Cause, Cell
 
 
 def test_every_fault_is_named_from_a_foreign_project(tmp_path):

@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from parcheck.hooks.interception import Interception
 from parcheck.oracle import attention, fused
-from parcheck.oracle.interception import Interception
 from parcheck.oracle.precision import TensorFloat32, at_least
 
 FP8 = torch.float8_e4m3fn

@@ -14,12 +14,11 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "parcheck").rglob("*.py"))
 LAYERS = """
     __main__ cli script catalogue plugin report launch adapters checks explore goldens diagnose
-    watch oracle observation recordings judge layouts channel torch_private codec results streams
-    errors kernels
+    watch oracle core judge layouts channel hooks codec results streams errors kernels
 """.split()  # noqa: SIM905
 NEVER = {"report": "torch", "launch": "pytest", "codec": "torch", "results": "torch"}
 MAY_USE_PRIVATE = {
-    "torch": {"torch_private.py", "kernels/private.py"},  # the kernels import nothing of ours
+    "torch": {"hooks/torch_private.py", "hooks/dynamo.py", "kernels/private.py"},
     "pytest": {"plugin/pytest_private.py"},
 }
 

@@ -4,12 +4,12 @@ import math
 
 from parcheck.results import (
     Audit,
+    CallPairing,
     Cell,
     Comparison,
     Evidence,
     Fault,
     HeatMap,
-    Pairing,
     RankState,
     Results,
     RunInfo,
@@ -99,8 +99,8 @@ def hang():
         RankState(0, "waiting", "File a.py, line 7, in step", ["broadcast a.py:3", "recv a.py:7"]),
         RankState(1, "finished", "File a.py, line 9, in done", ["broadcast a.py:3"]),
     ]
-    ranks[0].pairings = [Pairing("world", 1), Pairing("from 1 to 0", 1, absent=[1])]
-    ranks[1].pairings = [Pairing("world", 1)]
+    ranks[0].pairings = [CallPairing("world", 1), CallPairing("from 1 to 0", 1, absent=[1])]
+    ranks[1].pairings = [CallPairing("world", 1)]
     message = "rank 0 waits for rank 1, which has finished"
     return cell("test_pipe", "fail", cause="deadlock", message=message, ranks=ranks, comparisons=[])
 

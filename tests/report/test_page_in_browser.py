@@ -20,7 +20,7 @@ from sample_results import (
     run_info,
 )
 
-from parcheck.results import Pairing, RankState, Results
+from parcheck.results import CallPairing, RankState, Results
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 SHOWN = "#matrix .cell:visible"
@@ -132,10 +132,10 @@ def calls(details):
 def test_a_hang_opens_with_the_ranks_side_by_side(visit):
     crossed, unnumbered = hang(), hang()
     crossed.test = crossed.nodeid = "test_tp.py::test_crossed"
-    first, second = Pairing("dp", 4, absent=[1]), Pairing("tp", 9, absent=[0])
+    first, second = CallPairing("dp", 4, absent=[1]), CallPairing("tp", 9, absent=[0])
     crossed.ranks = [
-        RankState(0, "waiting", "", ["tp 8", "dp 4"], [Pairing("tp", 8), first]),
-        RankState(1, "waiting", "", ["tp 8", "any", "tp 9"], [Pairing("tp", 8), None, second]),
+        RankState(0, "waiting", "", ["tp 8", "dp 4"], [CallPairing("tp", 8), first]),
+        RankState(1, "waiting", "", ["tp 8", "any", "tp 9"], [CallPairing("tp", 8), None, second]),
     ]
     unnumbered.test = unnumbered.nodeid = "test_tp.py::test_format_1"
     for rank in unnumbered.ranks:

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from parcheck import channel, torch_private
+from parcheck import channel
+from parcheck.hooks import torch_private
+from parcheck.hooks.frames import Owner, owner_of
 from parcheck.watch import ops
-from parcheck.watch.recording.sites import Owner, owner_of
 
 ONE_RANK = """
 import json, os, pathlib, sys, torch, torch.distributed as dist

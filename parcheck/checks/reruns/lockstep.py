@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parcheck import torch_private
 from parcheck.checks.group import Group
 from parcheck.checks.reruns.loose_ends import Half, LooseEnds
+from parcheck.hooks import torch_private
 from parcheck.watch.ops import Collective
 
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.watch import recorder
 from parcheck.watch.ops import Collective, work_of
 

@@ -32,9 +32,10 @@ from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement
 from parcheck.oracle.guards import graph_nodes
 from parcheck.oracle.names import oracle_name, unwrapped
+from parcheck.results import Kind
 from parcheck.watch import recorder
 
-_RECORDING = Subject("recording", "operations")
+_RECORDING = Subject(Kind.RECORDING, "operations")
 
 
 @dataclass
@@ -147,10 +148,10 @@ class RerunServer:
         if change.backward:
             values = {spot: each * self.loss_weight for spot, each in trace.gradients.items()}
         traced = [
-            LocalShard(Subject("activation", str(n)), values.get(spot), Placement(()), "")
+            LocalShard(Subject(Kind.ACTIVATION, str(n)), values.get(spot), Placement(()), "")
             for n, spot in enumerate(change.spots)
         ]
-        kind = "gradient" if change.backward else "output"
+        kind = Kind.GRADIENT if change.backward else Kind.OUTPUT
         activations: dict[Spot, Sharded] = {
             spot: replace(each, subject=Subject(kind, spot.module))
             for spot, each in zip(change.spots, gather(group, traced).values(), strict=False)
@@ -167,10 +168,10 @@ class RerunServer:
         """This rank's side of what `before` has."""
         run = self.run
         assert run is not None
-        held = {"weight": run.parameters.of(run.parallel), "buffer": buffers.of(run.parallel)}
+        held = {Kind.WEIGHT: run.parameters.of(run.parallel), Kind.BUFFER: buffers.of(run.parallel)}
         if self.trainer is not None:
-            held["weight"] = run.parameters.rename(self.trainer.params())
-            held["computing"] = run.parameters.rename(
+            held[Kind.WEIGHT] = run.parameters.rename(self.trainer.params())
+            held[Kind.COMPUTING] = run.parameters.rename(
                 getattr(self.trainer, "compute_params", dict)()
             )
         return {

@@ -8,14 +8,15 @@ from itertools import islice
 
 import torch
 
-from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
 from parcheck.diagnose.from_oracle.shards import MOST_RUNS, by_microbatch
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.search import Search
 from parcheck.judge.case import Subject
 from parcheck.oracle import state
 from parcheck.oracle.reference import results_of, run, weights_of
+from parcheck.results import Cause, Kind
 
 _ALIKE = 0.1  # weights that differ by less are one factor, which says nothing of micro-batches
 _NAMED = 4  # buffers in a message
@@ -40,7 +41,7 @@ def _unlike_oracles(search: Search) -> dict[str, dict[int, torch.Tensor]]:
     """By buffer and member, those that began with the oracle's shape and other values."""
     oracle, found = search.context.oracle, dict[str, dict[int, torch.Tensor]]()
     for name, own in (state.buffers(oracle.target) | dict(oracle.buffers)).items():
-        held = search.seen.before.get(Subject("buffer", name))
+        held = search.seen.before.get(Subject(Kind.BUFFER, name))
         for member, piece in enumerate(held.pieces if held else ()):
             if own is None or piece is None or piece.shape != own.shape:
                 continue
@@ -80,14 +81,14 @@ def not_cleared(search: Search) -> Finding | None:
     earlier = search.context.history[-2].results
     sums = {
         wrong.subject: wrong.truth + earlier[wrong.subject].to(wrong.truth.device).full()
-        for wrong in search.of_kind("gradient")
+        for wrong in search.of_kind(Kind.GRADIENT)
     }
     return search.predicted(sums, Cause.ACCUMULATION, Claim.NOT_CLEARED())
 
 
 def reweighted(search: Search) -> Finding | None:
     """Fit a weight to each micro-batch, over all the wrong gradients at once."""
-    wrongs, count = search.of_kind("gradient"), search.seen.microbatches
+    wrongs, count = search.of_kind(Kind.GRADIENT), search.seen.microbatches
     enough = count > 1 and sum(wrong.truth.numel() for wrong in wrongs) >= LEAST_FOR_FIT * count
     if not enough or not (results := search.recall(by_microbatch)):
         return None

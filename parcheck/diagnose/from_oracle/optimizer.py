@@ -18,13 +18,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
 from parcheck.diagnose.from_oracle.updates import replay
 from parcheck.diagnose.from_values.factors import ratio
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.judge.case import dtype_name
+from parcheck.results import Cause
 
 _SAMPLE = 4096  # elements on which a setting is fitted, if the optimizer is element-wise
 _STARTS = [0.0, 0.5, 0.8, 0.9, 0.95, 0.99, 0.999, *(10.0**-n for n in range(1, 11))]  # usual values

@@ -6,11 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from parcheck.diagnose.claims import Claim
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
 from parcheck.diagnose.search import Search
 from parcheck.judge import Baseline
 from parcheck.oracle.reference import results_of, run
+from parcheck.results import Cause
 
 _LEAST_TF32 = 1 / 8  # of TF32's noise: rounding to nearest leaves under half of what cutting does
 _SAME_ERROR = 1 / 4  # of the error: what may be left once that of TF32 is taken away

@@ -10,8 +10,8 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
 from parcheck.diagnose.from_reruns.activations import Spot, submodules
 from parcheck.diagnose.from_reruns.first_module import of_oracle
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
@@ -24,6 +24,7 @@ from parcheck.layouts.pieces import assemble
 from parcheck.layouts.trees import Path
 from parcheck.oracle.matching import Sought, locate, paste, rows_of
 from parcheck.oracle.reference import results_of, run
+from parcheck.results import Cause, Kind
 
 MOST_RUNS = 32  # of the oracle, for one hypothesis
 _IGNORED_LABEL = -100  # cross_entropy's default
@@ -34,8 +35,8 @@ Tensors = dict[Subject, Tensor]
 def _cut(search: Search) -> dict[Subject, tuple[Tensor, list[Placement]]]:
     """The inputs and weights that the ranks hold pieces of."""
     inputs = search.seen.inputs
-    fulls = {Subject("input", inputs.name(at)): full for at, full in inputs.tensors.items()}
-    fulls |= {Subject("weight", name): full for name, full in search.weights.items()}
+    fulls = {Subject(Kind.INPUT, inputs.name(at)): full for at, full in inputs.tensors.items()}
+    fulls |= {Subject(Kind.WEIGHT, name): full for name, full in search.weights.items()}
     return {
         subject: (fulls[subject].detach(), placements)
         for subject, placements in search.seen.placements.items()
@@ -47,8 +48,10 @@ def _outputs(search: Search, given: Mapping[Subject, Tensor]) -> Tensors:
     """Of a forward pass with these inputs and weights."""
     seen = replace(search.seen, upstream={})
     paths = {seen.inputs.name(path): path for path in seen.inputs.tensors}
-    values = {paths[subject.of]: each for subject, each in given.items() if subject.kind == "input"}
-    weights = {subject.of: each for subject, each in given.items() if subject.kind == "weight"}
+    values = {
+        paths[subject.of]: each for subject, each in given.items() if subject.kind == Kind.INPUT
+    }
+    weights = {subject.of: each for subject, each in given.items() if subject.kind == Kind.WEIGHT}
     finished = run(search.context.oracle, seen, True, values, search.weights | weights)
     returned = trees.leaves(finished.outputs)
     return {s: torch.as_tensor(returned[at]) for s, at in seen.outputs.items() if s in seen.results}
@@ -97,7 +100,7 @@ def local_batch(search: Search) -> Finding | None:
     """A buffer that moved by each rank's own shard, or by the first rank's."""
     wrong, seen = search.wrong, replace(search.seen, upstream={})
     paths = {seen.inputs.name(path): path for path in seen.inputs.tensors}
-    cut = {paths[s.of]: each for s, each in _cut(search).items() if s.kind == "input"}
+    cut = {paths[s.of]: each for s, each in _cut(search).items() if s.kind == Kind.INPUT}
     if not cut or len(wrong.grid) > MOST_RUNS:
         return None
     alone = [
@@ -120,7 +123,7 @@ def _regions(search: Search) -> list[list[dict[Path, Tensor]]]:
     """For each micro-batch and each shard of it, the flat positions of its inputs' elements."""
     seen, count = search.seen, search.seen.microbatches
     paths = [at for at, full in seen.inputs.tensors.items() if full.dim()]
-    by_input = [seen.placements[Subject("input", seen.inputs.name(at))] for at in paths]
+    by_input = [seen.placements[Subject(Kind.INPUT, seen.inputs.name(at))] for at in paths]
     shards = [dict(zip(paths, s, strict=True)) for s in dict.fromkeys(zip(*by_input, strict=True))]
     return [
         [{at: own.positions().tensor_split(count)[index] for at, own in s.items()} for s in shards]
@@ -219,7 +222,9 @@ def cut_otherwise(search: Search) -> Finding | None:
     for layout, misread in islice(_misreadings(search), MOST_RUNS // 2):
         outputs = _outputs(search, {subject: each.full() for subject, each in misread.items()})
         fact = Claim.MISREAD(name=next(iter(misread)).of, layout=layout)
-        advice = [Claim.CUT_FUSED()] * ("Packed" in layout and next(iter(misread)).kind == "weight")
+        advice = [Claim.CUT_FUSED()] * (
+            "Packed" in layout and next(iter(misread)).kind == Kind.WEIGHT
+        )
         if found := search.predicted(outputs, Cause.PERMUTED, fact, *advice):
             return found
     return None
@@ -229,7 +234,7 @@ def _misreadings(search: Search) -> Iterator[tuple[str, dict[Subject, Sharded]]]
     """Of tensors cut together: a weight and its bias, and that layer in every block."""
     groups: dict[tuple[str, object], dict[Subject, Sharded]] = defaultdict(dict)
     for subject, (full, own) in _cut(search).items():
-        layer = subject.of.split(".")[-2:-1] if subject.kind == "weight" else []
+        layer = subject.of.split(".")[-2:-1] if subject.kind == Kind.WEIGHT else []
         lengths = [n for n, m in zip(full.shape, own[0].shape, strict=False) if n != m]
         sharded = Sharded(subject, "", search.seen.grid, own, [each.take(full) for each in own])
         for other in readings(sharded) if own[0].terms == 1 else ():

@@ -12,15 +12,16 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
+from parcheck.core.observation import by_name
 from parcheck.diagnose.from_values.factors import ratio
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.judge.case import Sharded
 from parcheck.layouts.pieces import assemble
-from parcheck.observation import by_name
 from parcheck.oracle.optimizers import Follower
+from parcheck.results import Cause, Kind
 
 Gradients = Mapping[str, Sharded]
 Norm = Callable[[Gradients, int], float]  # as one member works it out
@@ -58,7 +59,7 @@ def miscounted_norm(search: Search) -> Finding | None:
 
 
 def wrong_norm(wrong: WrongTensor) -> Finding | None:
-    if wrong.kind != "norm":
+    if wrong.kind != Kind.NORM:
         return None
     # A norm that is right on some ranks is no miscount: the others did not take part.
     if min(v.used for v in wrong.case.versions) < min(1, wrong.case.measure.used / _FAR_BETTER):
@@ -77,7 +78,7 @@ def replay(
     updates, follower = search.context.updates, None
     assert updates is not None
     for step in (step for step in search.context.history if not step.skipped[0]):
-        before, gradients = map(updates.once, (by_name(step.before, "weight"), step.gradients))
+        before, gradients = map(updates.once, (by_name(step.before, Kind.WEIGHT), step.gradients))
         weights, given = (
             {
                 name: each.full()
@@ -108,7 +109,7 @@ def _replayed(
         for m in range(len(search.seen.grid))
     ]
     predictions = {}
-    for wrong in (each for each in search.of_kind("update") if each.subject.of in by_member[0]):
+    for wrong in (each for each in search.of_kind(Kind.UPDATE) if each.subject.of in by_member[0]):
         placements, own = wrong.sharded.placements, [each[wrong.subject.of] for each in by_member]
         pieces = (
             own if on_shards else [p.take(each) for p, each in zip(placements, own, strict=True)]
@@ -118,7 +119,7 @@ def _replayed(
 
 
 def clipped_otherwise(search: Search) -> Finding | None:
-    updates, wrongs = search.context.updates, search.of_kind("update")
+    updates, wrongs = search.context.updates, search.of_kind(Kind.UPDATE)
     # Where some replicas are right, the fault is that the others are not.
     if updates is None or updates.clip is None or any(w.is_right_somewhere for w in wrongs):
         return None
@@ -144,7 +145,11 @@ def on_shards(search: Search) -> Finding | None:
 
 
 def unchanged(wrong: WrongTensor) -> Finding | None:
-    if wrong.kind != "update" or wrong.is_right_somewhere or not (still := wrong.actual == 0).any():
+    if (
+        wrong.kind != Kind.UPDATE
+        or wrong.is_right_somewhere
+        or not (still := wrong.actual == 0).any()
+    ):
         return None
     if still.all():
         return Finding(Cause.WRONG_UPDATE, [Claim.UNCHANGED()])

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from parcheck.diagnose.claims import Claim
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
 from parcheck.diagnose.from_reruns.requests import Change, Rerun
 from parcheck.diagnose.from_values.places import stage, unexplained
 from parcheck.diagnose.from_values.special import short_mantissas
@@ -18,6 +18,7 @@ from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import PASS, WrongTensor, axis_sets
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, dtype_name
+from parcheck.results import Cause, Kind
 
 _GONE = 0.05  # of a 16-bit limit: what float32 may leave of an error that was only rounding
 _FLOAT32 = 1e-5  # a generous relative noise, as no float32 oracle has been run
@@ -136,6 +137,6 @@ def sum_in_backward(search: Search) -> Finding | None:
         if _is_cured(search, rerun(search, sum_before=function, sum_over=axes)):
             fact = Claim.SUM_IN_BACKWARD(function=function, axes=axes)
             return Finding(
-                Cause.MISSING_REDUCTION, [fact], [w.subject for w in search.of_kind("gradient")]
+                Cause.MISSING_REDUCTION, [fact], [w.subject for w in search.of_kind(Kind.GRADIENT)]
             )
     return None

@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim
-from parcheck.diagnose.findings import Onset
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Onset
+from parcheck.core.observation import LOSS
 from parcheck.diagnose.from_reruns import experiments, source
 from parcheck.diagnose.from_reruns.operations import (
     MOST_ELEMENTS,
@@ -32,8 +33,8 @@ from parcheck.diagnose.from_reruns.operations import (
 from parcheck.diagnose.search import Search, best_effort
 from parcheck.diagnose.wrong_tensor import PASS, axis_sets
 from parcheck.layouts import Grid
-from parcheck.observation import LOSS
 from parcheck.oracle.matching import Sought, covered, locate, paste, rows_of
+from parcheck.results import Kind
 
 _FLOAT32_NOISE = 1e-6  # relative, where no float32 oracle has been run to measure it
 _LOOSEST = 100  # times the noise: a fault may start out far smaller than it ends
@@ -75,7 +76,7 @@ def onset(search: Search) -> Onset | None:
     values = _OracleValues(recorder.finish(results), wrong.grid, tolerance)
     walk = _Walk(again.recordings, values, loss.placements[0].weight if loss else 1.0)
     may_stop_short = wrong.kind not in PASS or not search.from_values(wrong).proven
-    return walk.onset(wrong.kind == "gradient", may_stop_short) if values.by_size else None
+    return walk.onset(wrong.kind == Kind.GRADIENT, may_stop_short) if values.by_size else None
 
 
 def _comparable(tensor: Tensor) -> Tensor:

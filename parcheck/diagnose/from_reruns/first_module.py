@@ -12,8 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from parcheck.diagnose.claims import Claim
-from parcheck.diagnose.findings import Cause, Finding, Onset
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding, Onset
 from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
 from parcheck.diagnose.from_reruns.experiments import control
 from parcheck.diagnose.from_values.factors import scaled_part
@@ -25,6 +25,7 @@ from parcheck.judge.case import Case, Sharded, coarsest
 from parcheck.layouts import Placement
 from parcheck.layouts.trees import Path
 from parcheck.oracle.reference import run
+from parcheck.results import Cause, Kind
 
 _TOLERANCE = 8.0  # times the noise: one sample of it, and no rerun to settle a near miss
 _GROSS = 0.3  # relative error: what a right tensor scores when read by the wrong layout
@@ -77,7 +78,7 @@ def cause(search: Search) -> Finding | None:
         return None
     if own in _CONFINED:
         return there if there.proven and there.cause in _UNDONE else None
-    is_located = own == Cause.UNEXPLAINED != there.cause and search.wrong.kind != "gradient"
+    is_located = own == Cause.UNEXPLAINED != there.cause and search.wrong.kind != Kind.GRADIENT
     return there if there.proven or there.cause == Cause.SCALED or is_located else None
 
 
@@ -101,7 +102,7 @@ class _Walk:
     """Through the activations in the order in which they are made, up to the first wrong one."""
 
     def __init__(self, search: Search):
-        self.search, self.backward = search, search.wrong.kind == "gradient"
+        self.search, self.backward = search, search.wrong.kind == Kind.GRADIENT
         self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
         self.oracle, sample = (of_oracle(search, exact, {}) for exact in (True, False))
         again = control(search, spots=list(self.oracle.values), backward=self.backward)

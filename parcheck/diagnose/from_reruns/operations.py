@@ -13,9 +13,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from parcheck import torch_private
+from parcheck.hooks import frames, torch_private
 from parcheck.layouts import trees
-from parcheck.watch.recording import sites
 
 MOST_ELEMENTS = 1 << 24  # kept of one side's pass: 64 MiB of float32
 _MOST_OPERATIONS = 20_000  # a second or two, to record and to walk through
@@ -36,7 +35,7 @@ class Line(NamedTuple):
 
     @property
     def site(self) -> str:
-        return f"{sites.short(self.file)}:{self.number}"
+        return f"{frames.short(self.file)}:{self.number}"
 
 
 class TracedOperation(NamedTuple):
@@ -194,7 +193,7 @@ def _lines(frame: FrameType | None) -> list[Line]:
         code = frame.f_code
         if code is torch.autograd.backward.__code__:  # the line that calls it tells nothing
             break
-        if sites.owner_of(code.co_filename) in (sites.Owner.USER, sites.Owner.LIBRARY):
+        if frames.owner_of(code.co_filename) in (frames.Owner.USER, frames.Owner.LIBRARY):
             found.append(Line(code.co_filename, frame.f_lineno, code.co_firstlineno))
         frame = frame.f_back
     return sorted(found, key=lambda line: line.is_kernel)[:_MOST_CALLERS]

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from torch.autograd.function import BackwardCFunction
 
-from parcheck import torch_private
 from parcheck.diagnose.from_reruns.activations import Spot
 from parcheck.diagnose.from_reruns.operations import OperationTrace
+from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject
 
 

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from parcheck.diagnose.from_reruns.operations import Line
-from parcheck.watch.recording import sites
+from parcheck.hooks import frames
 
 _MOST_RANGES = 8  # in a message; the first are the likeliest
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
@@ -38,7 +38,7 @@ def listed(spans: Iterable[Span]) -> list[str]:
         joined = [each for each in joined if each not in near]
         ends = [first, last, *(end for each in near for end in each[1:])]
         joined.insert(at, Span(file, min(ends), max(ends)))
-    words = [f"{sites.short(file)}:{a}" + f"-{b}" * (b > a) for file, a, b in joined]
+    words = [f"{frames.short(file)}:{a}" + f"-{b}" * (b > a) for file, a, b in joined]
     more = len(words) - _MOST_RANGES
     return words[:_MOST_RANGES] + [f"{more} more places"] * (more > 0)
 
@@ -150,7 +150,7 @@ def of_functions(functions: Iterable[Any]) -> list[Span]:
             vars(each).get("__init__", id) if isinstance(each, type) else each
         )
         code = getattr(function, "__code__", None)
-        if code is None or sites.owner_of(code.co_filename) is not sites.Owner.USER:
+        if code is None or frames.owner_of(code.co_filename) is not frames.Owner.USER:
             continue
         if not linecache.getlines(code.co_filename):  # as for a dataclass's own __init__
             continue

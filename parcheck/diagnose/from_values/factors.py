@@ -8,14 +8,15 @@ from itertools import permutations
 
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim, Fact
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
 from parcheck.diagnose.evidence import rms
-from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.wording import axis_argument
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.layouts import Grid
 from parcheck.layouts.pieces import widened
+from parcheck.results import Cause, Kind
 
 LEAST_FOR_FIT = 4  # elements for each number fitted: any scalar is a multiple of any other
 _SHARP = 1e-3  # a relative limit below which a ratio of two axes is no coincidence
@@ -103,7 +104,7 @@ def _with_meaning(times: Fact, factor: float, meanings: list[Fact]) -> list[Fact
 
 
 def _advice(wrong: WrongTensor, factor: float) -> list[Fact]:
-    grid, is_of_pass = wrong.grid, wrong.kind not in ("update", "weight", "resumed")
+    grid, is_of_pass = wrong.grid, wrong.kind not in (Kind.UPDATE, Kind.WEIGHT, Kind.RESUMED)
     if wrong.clues.averaged is not None:
         divisor = grid.size(wrong.clues.averaged) / factor
         if math.isclose(divisor, 1):
@@ -165,7 +166,7 @@ def any_offset(wrong: WrongTensor) -> Finding | None:
 
 def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
     if (
-        wrong.kind == "update"
+        wrong.kind == Kind.UPDATE
     ):  # Adam's steps are all of one size, so any error looks like an offset
         return None
     fitted = math.prod(wrong.truth.size(dim) for dim in kept)

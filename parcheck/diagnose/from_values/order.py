@@ -10,14 +10,15 @@ from itertools import chain, permutations
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim, Fact
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
 from parcheck.diagnose.evidence import rms
-from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.from_values.readings import readings
 from parcheck.diagnose.wording import stretches
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.layouts import Placement
+from parcheck.results import Cause, Kind
 
 _MOST_ROWS, _MOST_WORK = 4096, 1 << 28  # rows are matched all against all, on some columns
 _MOST_SORTED, _MOST_DIMS = 1 << 24, 4  # more would take seconds
@@ -73,7 +74,9 @@ def _regathered(wrong: WrongTensor) -> Reorderings:
 
 def mistaken_rows(wrong: WrongTensor) -> Finding | None:
     """Weights cut at the wrong offsets. No line can be traced for them, so this must say more."""
-    for dim, distances in _row_distances(wrong) if wrong.kind in ("weight", "resumed") else ():
+    for dim, distances in (
+        _row_distances(wrong) if wrong.kind in (Kind.WEIGHT, Kind.RESUMED) else ()
+    ):
         sources = distances.argmin(1)
         if wrong.explains(wrong.minus(wrong.truth.index_select(dim, sources))):
             return Finding(Cause.PERMUTED, [Claim.ROWS_MISTAKEN(dim=dim, rows=sources.tolist())])

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim, Fact
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
 from parcheck.diagnose.evidence import edges_of, owners_of, rms
-from parcheck.diagnose.findings import Cause, Finding
 from parcheck.diagnose.wording import stretches
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
+from parcheck.results import Cause, Kind
 
 _LEVELS = (1.0, 0.5, 4.0)  # of the limit: where the line between right and wrong parts is tried
 _GAP = 4.0  # how much worse than every right part the typical wrong part must be
@@ -145,19 +146,23 @@ def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
     """With nothing to undo, what came before the tensor still tells which stage is at fault."""
     where = where or wrong.recall(confined)
     detail, bound = where.facts[:1] if where else [], wrong.clues.forward_detects
-    if wrong.kind == "update":
+    if wrong.kind == Kind.UPDATE:
         return Finding(
             Cause.WRONG_UPDATE,
             [Claim.ANOTHER_STEP(), *detail, *[Claim.OVER_RESUME()] * wrong.clues.resumed],
             proven=False,
         )
-    if wrong.kind == "gradient" and bound is not None and wrong.relative_error > _CLEARLY * bound:
+    if (
+        wrong.kind == Kind.GRADIENT
+        and bound is not None
+        and wrong.relative_error > _CLEARLY * bound
+    ):
         facts = [Claim.AFTER_LOSS() if wrong.clues.only_loss else Claim.AFTER_FORWARD(), *detail]
         return Finding(Cause.WRONG_BACKWARD, facts, proven=False)
     return where
 
 
 def unexplained(wrong: WrongTensor) -> Finding:
-    advice = {"weight": [Claim.BUILD_ALIKE()], "resumed": [Claim.NOT_RESTORED()]}
+    advice = {Kind.WEIGHT: [Claim.BUILD_ALIKE()], Kind.RESUMED: [Claim.NOT_RESTORED()]}
     facts = [Claim.NO_FIT(), *advice.get(wrong.kind, [])]
     return Finding(Cause.UNEXPLAINED, facts, proven=False)

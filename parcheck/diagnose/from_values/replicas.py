@@ -9,19 +9,20 @@ from itertools import combinations
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim, Fact
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, offset_along
 from parcheck.diagnose.from_values.places import stage
 from parcheck.diagnose.wording import axis_argument
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge.case import Sharded
 from parcheck.layouts.pieces import widened
+from parcheck.results import Cause, Kind
 
 _ADVICE = {
-    "weight": [Claim.SEED_ALIKE()],
-    "update": [Claim.STEPPED_APART()],
-    "resumed": [Claim.NOT_RESTORED()],
+    Kind.WEIGHT: [Claim.SEED_ALIKE()],
+    Kind.UPDATE: [Claim.STEPPED_APART()],
+    Kind.RESUMED: [Claim.NOT_RESTORED()],
 }
 
 
@@ -46,8 +47,8 @@ def _reductions(
     def declare(*op: str) -> Fact:
         axis = axis_argument(grid, axes)
         layout = f"Partial({', '.join([*op, *[f'axis={axis}'] * bool(axis)])})"
-        is_gradient = wrong.kind == "gradient"
-        layout = f"{layout} in param_layouts" if wrong.kind == "buffer" else layout
+        is_gradient = wrong.kind == Kind.GRADIENT
+        layout = f"{layout} in param_layouts" if wrong.kind == Kind.BUFFER else layout
         return Claim.DECLARE(layout=f"Replicate(grad={layout})" if is_gradient else layout)
 
     def but(fact: Fact) -> Fact:
@@ -100,7 +101,7 @@ def differ(wrong: WrongTensor) -> Finding | None:
 def identical_shards(wrong: WrongTensor) -> Finding | None:
     sharded, twins = wrong.sharded, set[int]()
     # Equal gradients have no seed or slice to blame: a backward gathered the wrong thing.
-    for a, b in combinations(wrong.case.members, 2) if wrong.kind != "gradient" else ():
+    for a, b in combinations(wrong.case.members, 2) if wrong.kind != Kind.GRADIENT else ():
         first, second = sharded.placements[a], sharded.placements[b]
         one, other = sharded.pieces[a], sharded.pieces[b]
         if one is None or other is None or first.cuts == second.cuts or one.numel() < 2:

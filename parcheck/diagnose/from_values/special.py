@@ -7,12 +7,13 @@ import math
 import torch
 from torch import Tensor
 
-from parcheck.diagnose.claims import Claim
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge.case import dtype_name
 from parcheck.layouts.cuts import chunk
 from parcheck.layouts.pieces import widened
+from parcheck.results import Cause, Kind
 
 # One float32 in 256 ends in 8 zero bits by chance, so most of even a few values do not.
 _LEAST_VALUES, _MOST_VALUES = 4, 0.6
@@ -49,7 +50,7 @@ def _are_rows(wrong: WrongTensor, pieces: list[Tensor], dim: int, rows: list[int
 
 def misfit(wrong: WrongTensor) -> Finding | None:
     found = wrong.sharded.misfit()
-    return found and Finding(Cause(found[0]), [Claim.QUOTED(text=found[1])])
+    return found and Finding(found[0], [Claim.QUOTED(text=found[1])])
 
 
 def non_finite(wrong: WrongTensor) -> Finding | None:
@@ -91,7 +92,7 @@ def last_bits(wrong: WrongTensor) -> Finding | None:
 def zeros(wrong: WrongTensor) -> Finding | None:
     if any(piece.any() for piece in wrong.sharded.pieces if piece is not None):
         return None
-    if wrong.kind == "gradient" and wrong.clues.forward_detects is not None:
+    if wrong.kind == Kind.GRADIENT and wrong.clues.forward_detects is not None:
         return Finding(Cause.WRONG_BACKWARD, [Claim.NO_GRADIENT()], proven=False)
     return Finding(Cause.UNEXPLAINED, [Claim.ZEROS()], proven=False)
 
@@ -104,14 +105,14 @@ def short_mantissas(wrong: WrongTensor) -> Finding | None:
     if error > torch.finfo(torch.bfloat16).eps * terms**0.5:
         return None
     # A difference of two nearly equal floats, such as an update, ends early in any precision.
-    if wrong.kind == "update" or _end_early(wrong.truth):
+    if wrong.kind == Kind.UPDATE or _end_early(wrong.truth):
         return None
     held = [piece.flatten() for m in wrong.case.members if (piece := sharded.pieces[m]) is not None]
     # A mean over three ranks fills the mantissa again.
     if not any(_end_early(torch.cat(held) * n) for n in {1, terms, *wrong.grid.sizes}):
         return None
     fact = Claim.SHORT_MANTISSAS(dtype=dtype_name(sharded.dtype), error=error)
-    advice = [Claim.MEANT_NARROW()] * (wrong.kind not in ("weight", "resumed"))
+    advice = [Claim.MEANT_NARROW()] * (wrong.kind not in (Kind.WEIGHT, Kind.RESUMED))
     # A rerun can show the cast, or its lack.
     return Finding(Cause.PRECISION, [fact, *advice], proven=False)
 

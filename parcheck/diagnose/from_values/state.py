@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from parcheck.diagnose.claims import Claim
-from parcheck.diagnose.findings import Cause, Finding
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, ratio
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.layouts.pieces import widened
+from parcheck.results import Cause, Kind
 
 
 def frozen(wrong: WrongTensor) -> Finding | None:
@@ -28,7 +29,7 @@ def unmoved(wrong: WrongTensor) -> Finding | None:
     start, actual = wrong.clues.start, wrong.given.actual
     if start is None or actual is None or not actual.equal(start.to(actual)):
         return None
-    claim = Claim.BUFFER_UNMOVED if wrong.kind == "buffer" else Claim.INPUT_UNMOVED
+    claim = Claim.BUFFER_UNMOVED if wrong.kind == Kind.BUFFER else Claim.INPUT_UNMOVED
     return Finding(Cause.STALE_STATE, [claim()])
 
 

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from parcheck.hooks.interception import without_autocast
 from parcheck.oracle import fused
-from parcheck.oracle.interception import without_autocast
 from parcheck.oracle.replay.operations import (
     Operation,
     Reader,

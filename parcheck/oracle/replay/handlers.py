@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from parcheck import torch_private
-from parcheck.oracle.interception import Handler
+from parcheck.hooks import torch_private
+from parcheck.hooks.interception import Handler
 from parcheck.oracle.precision import is_fp8
 from parcheck.oracle.replay import choices, draws
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.layouts import dtensor
 
 

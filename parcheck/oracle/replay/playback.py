@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from parcheck.oracle.interception import aside
+from parcheck.hooks.interception import aside
 from parcheck.oracle.matching import rows_of
 from parcheck.oracle.replay.choices import Choice, Rectifier, Rounding, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched

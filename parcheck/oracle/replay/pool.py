@@ -13,12 +13,12 @@ import xxhash
 from torch import Tensor
 
 from parcheck.channel import bytes_of
+from parcheck.core.draws import Event, Recording
 from parcheck.oracle.matching import Match, Sought, covered, locate, paste, rows_of
 from parcheck.oracle.replay.choices import Choice, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.draws import Draw
 from parcheck.oracle.replay.operations import Operation
-from parcheck.recordings import Event, Recording
 
 _NO_CHANCE = 25.0  # minus the log of a probability that is too small to come up in any test
 

@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.oracle.replay.deviations import Site
 from parcheck.oracle.replay.draws import random_state, set_random_state
 

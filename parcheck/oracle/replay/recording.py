@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parcheck import torch_private
-from parcheck.oracle.interception import Interception, aside
+from parcheck.core.draws import Event, Recording
+from parcheck.hooks import torch_private
+from parcheck.hooks.interception import Interception, aside
 from parcheck.oracle.replay.choices import Choice
 from parcheck.oracle.replay.deviations import Site
 from parcheck.oracle.replay.draws import Draw, random_state, set_random_state
 from parcheck.oracle.replay.handlers import Call, Listener
 from parcheck.oracle.replay.operations import Operation
 from parcheck.oracle.replay.randomness import digest
-from parcheck.recordings import Event, Recording
 
 # Of one pass on one rank: a few GiB with the outcomes. Choices leave most of it to the draws,
 # without which nothing can be judged.

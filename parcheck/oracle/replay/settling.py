@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from parcheck.core.draws import Recording
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.playback import (
     Correcting,
@@ -24,7 +25,6 @@ from parcheck.oracle.replay.playback import (
     Playback,
 )
 from parcheck.oracle.replay.pool import Candidates, Drawn
-from parcheck.recordings import Recording
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.script.rank.patching import caller, is_torchs, is_users, named_arguments, wrap
 from parcheck.script.recording import ASKED_FOR_GPUS, ScriptRecording
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.layouts import trees
 from parcheck.script import CannotTell
 from parcheck.script.rank.data import Data, Drawn, Lineage

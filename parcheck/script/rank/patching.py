@@ -2,60 +2,25 @@
 
 from __future__ import annotations
 
-import builtins
 import inspect
-import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
-from types import FrameType, ModuleType
+from types import FrameType
 from typing import Any
 
 import torch
 
-from parcheck import torch_private
+from parcheck.hooks import patches
 
 _LIBRARIES = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[2]) + "/", "<")
-_awaited: list[tuple[str, Callable[[Any], None]]] = []
+named_arguments, when_imported = patches.named_arguments, patches.when_imported
 
 
 def wrap(owners: Any, name: str, around: Callable[..., Any]) -> None:
-    """Send calls through `around(original, ...)`. A list is of modules that export the name."""
     first, *others = owners if isinstance(owners, list) else [owners]
-    torch_private.wrap(first, name, around)
-    for other in others:
-        setattr(other, name, getattr(first, name))
-
-
-def named_arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """A call's arguments, all by name, to be changed and passed on."""
-    return inspect.signature(function).bind(*args, **kwargs).arguments
-
-
-def when_imported(name: str, patch: Callable[[Any], None]) -> None:
-    """Call `patch(module)` as soon as the script has imported it, if it ever does."""
-    if not _awaited:
-        builtins.__import__ = _followed_by_patches(builtins.__import__)
-    _awaited.append((name, patch))
-    _patch_imported()
-
-
-def _followed_by_patches(original: Callable[..., ModuleType]) -> Callable[..., ModuleType]:
-    def import_and_patch(*args: Any, **kwargs: Any) -> ModuleType:
-        module = original(*args, **kwargs)
-        _patch_imported()
-        return module
-
-    return import_and_patch
-
-
-def _patch_imported() -> None:
-    for at, (name, patch) in enumerate(_awaited):
-        module = sys.modules.get(name)
-        if module and not getattr(module.__spec__, "_initializing", False):
-            _awaited[at] = ("", patch)
-            patch(module)
+    patches.wrap(first, name, around, *others)
 
 
 @cache

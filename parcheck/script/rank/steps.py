@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.layouts import Grid, Placement, Replicate, dtensor
 from parcheck.script import CannotTell
 from parcheck.script.rank import switches

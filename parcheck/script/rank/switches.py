@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.nn.functional import all_reduce
 from torch.overrides import TorchFunctionMode
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.launch import state
 from parcheck.script.rank.patching import named_arguments, wrap
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 from typing import NamedTuple
 
+from parcheck.results import Cause
 from parcheck.watch.analysis.exchanges import CONNECTING, Exchange, Exchanges, Lane
 from parcheck.watch.analysis.mismatches import Hazard, ranks_text
 from parcheck.watch.log import Call, Stillness
@@ -67,7 +68,7 @@ class Deadlock(NamedTuple):
             fix = _rule_of_nccl(path, needs) or fix
         width = max(9, *(len(ranks_text(ranks)) + 1 for ranks in alike.values()))
         lines = [f"  {ranks_text(ranks):{width}} {text}" for text, ranks in alike.items()]
-        return Hazard("deadlock", "\n".join([headline, *lines, f"  {'cause':{width}} {fix}"]))
+        return Hazard(Cause.DEADLOCK, "\n".join([headline, *lines, f"  {'cause':{width}} {fix}"]))
 
     def _path(self) -> list[Node]:
         """From a waiting node to one that is repeated or has finished."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from parcheck.results import Cause
 from parcheck.watch.analysis.exchanges import Exchange
 from parcheck.watch.log import Call, Shapes
 
@@ -75,10 +76,10 @@ def explain(exchange: Exchange, what: str) -> Hazard:
         for (text, where), ranks in alike.items()
     ]
     if what == "memory order":
-        cause = "strided-collective"
+        cause = Cause.STRIDED_COLLECTIVE
         fix = "the backend moves raw memory, so elements would be mixed up. Use .contiguous()."
     else:
-        cause = "collective-mismatch"
+        cause = Cause.COLLECTIVE_MISMATCH
         fix = "every rank of a group must make the same calls in the same order."
         if first.is_p2p:
             fix = "a receive must have the shape and dtype of the send that it pairs with."

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from parcheck import torch_private
+from parcheck.hooks import frames, torch_private
 from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.ops import Collective
-from parcheck.watch.recording import operations, sites
+from parcheck.watch.recording import operations
 
 _POISON = 0xFF  # in every byte: a NaN in each floating type
 _MOVERS = ("all_gather", "gather", "scatter")  # an input that lies in their output keeps its value
@@ -74,7 +74,7 @@ class AsyncBuffers:
 
     def __init__(self, collective: Collective, fail: Callable[[str], NoReturn]):
         self.call = collective.call
-        self.by_user = collective.origin.owner is sites.Owner.USER
+        self.by_user = collective.origin.owner is frames.Owner.USER
         self.runs_on_copies = collective.device.type == "cpu" and self.call.stream is None
         self._fail = fail
         # An output's version also rises by mark_dirty, and when gloo's thread fills a CUDA tensor.

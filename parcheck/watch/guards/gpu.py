@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from parcheck import torch_private
+from parcheck.hooks import dynamo, patches, torch_private
 
 _CURRENT = torch.device("cuda")
 # torch's names for what it reports, and the guard's.
@@ -29,11 +29,11 @@ class GpuActivity:
         self._switch = torch_private.trace_gpu(
             {theirs: self._reporter(ours) for theirs, ours in _REPORTS.items()}
         )
-        torch_private.wrap(torch.cuda.Event, "query", self._querying("wait_event", "cuda_event"))
-        torch_private.wrap(torch.cuda.Stream, "query", self._querying("wait_stream", "cuda_stream"))
+        patches.wrap(torch.cuda.Event, "query", self._querying("wait_event", "cuda_event"))
+        patches.wrap(torch.cuda.Stream, "query", self._querying("wait_stream", "cuda_stream"))
 
     def _reporter(self, kind: str) -> Callable[..., None]:
-        @torch_private.uncompiled
+        @dynamo.uncompiled
         def report(*values: int) -> None:
             if listener := self._report:
                 listener(kind, *values)

@@ -17,7 +17,8 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
+from parcheck.results import Cause
 from parcheck.watch.guards.buffers import AsyncBuffers
 from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.log import Call
@@ -26,7 +27,7 @@ from parcheck.watch.recording import operations
 from parcheck.watch.recording.uses import Use, with_storage
 from parcheck.watch.recording.writer import LogWriter
 
-CAUSE = "missing-wait"
+CAUSE = Cause.MISSING_WAIT
 
 
 @dataclass(eq=False, slots=True)

@@ -15,7 +15,8 @@ from contextlib import contextmanager, nullcontext
 from functools import cache, partial
 from typing import Any, NoReturn
 
-from parcheck import torch_private
+from parcheck.hooks import frames, torch_private
+from parcheck.results import Cause
 from parcheck.watch.guards.gpu import GpuActivity
 from parcheck.watch.guards.races import (
     DEFAULT_STREAM,
@@ -30,10 +31,10 @@ from parcheck.watch.guards.races import (
 from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
-from parcheck.watch.recording import operations, sites
+from parcheck.watch.recording import operations
 from parcheck.watch.recording.uses import Use, with_storage
 
-CAUSE = "stream-race"
+CAUSE = Cause.STREAM_RACE
 # Code with none of these names has one stream, and a host that waits for each of its copies.
 TELLING_NAMES = frozenset(
     {"Stream", "ExternalStream", "wait_stream", "wait_event", "non_blocking", "pin_memory"}
@@ -108,7 +109,11 @@ class StreamGuard:
     def after_operation(self, began: tuple[Stream, int] | None, name: str, uses: list[Use]) -> None:
         __tracebackhide__ = True
         # A graph keeps the state of its random numbers in order by other means than events.
-        if began and uses and not sites.caller(sys._getframe()).endswith(torch_private.GRAPHS_FILE):
+        if (
+            began
+            and uses
+            and not frames.caller(sys._getframe()).endswith(torch_private.GRAPHS_FILE)
+        ):
             self._access(*began, name, uses)
 
     @contextmanager

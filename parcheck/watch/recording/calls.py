@@ -10,7 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from parcheck import torch_private
+from parcheck.hooks import frames, torch_private
+from parcheck.results import Cause
 from parcheck.watch import faults, ops
 from parcheck.watch.guards import strides
 from parcheck.watch.guards.handles import Handle, Handles
@@ -41,7 +42,7 @@ class CallLogger:
         if not collective.contiguous and (
             message := strides.mangled(call, collective.inputs, collective.outputs)
         ):
-            writer.fail("strided-collective", message)
+            writer.fail(Cause.STRIDED_COLLECTIVE, message)
         self.handles.refuse_unfinished(collective)
 
         with self.streams.collective(collective) if self.streams else nullcontext():
@@ -82,7 +83,7 @@ class CallLogger:
         return (
             self._guards_async
             and collective.call.waiting == "async"
-            and collective.origin.owner is not sites.Owner.TORCH
+            and collective.origin.owner is not frames.Owner.TORCH
             and not torch_private.waits_may_be_in_graph()
         )
 
@@ -98,7 +99,7 @@ class CallLogger:
             has_broken = call.is_p2p and isinstance(error, dist.DistBackendError)
             writer.note("broke" if has_broken else "refused", number)
             if message := strides.refused(call, [*collective.inputs, *collective.outputs], error):
-                writer.note("hint", "strided-collective", message)
+                writer.note("hint", Cause.STRIDED_COLLECTIVE, message)
             raise
 
     def _follow(self, handle: Handle, work: dist.Work | None) -> None:
@@ -157,7 +158,7 @@ class CallLogger:
     def use_stream(self, make_or_set: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A second stream starts the guard, unless it is one of torch's own."""
         result = make_or_set(*args, **kwargs)
-        if self.streams and sites.owner_of(sites.caller(sys._getframe())) >= sites.Owner.LIBRARY:
+        if self.streams and frames.owner_of(frames.caller(sys._getframe())) >= frames.Owner.LIBRARY:
             self.streams.start()
         return result
 

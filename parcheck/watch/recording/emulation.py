@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.watch import ops
 from parcheck.watch.ops import Collective, Op
 

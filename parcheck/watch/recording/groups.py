@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 import torch.distributed as dist
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 from parcheck.watch.log import Call
 
 

@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
+from parcheck.hooks.frames import Owner, owner_of
 from parcheck.watch.log import Stillness
-from parcheck.watch.recording.sites import Owner, owner_of
 from parcheck.watch.recording.writer import LogWriter
 
 PERIOD = 0.12  # seconds

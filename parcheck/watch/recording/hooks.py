@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parcheck import torch_private
+from parcheck.hooks import patches, torch_private
 from parcheck.watch.guards.gpu import GpuActivity
 from parcheck.watch.recording import groups, operations
 from parcheck.watch.recording.calls import CallLogger
@@ -28,7 +28,8 @@ class Hooks:
 
     def attempt(self, install: Callable[[], Any], unseen: str) -> bool:
         try:
-            install()
+            with patches.all_or_nothing():
+                install()
         except (AttributeError, ImportError, RuntimeError, TypeError, ValueError) as error:
             reason = str(error).partition("\n")[0]
             self.blind_spots.append(
@@ -48,12 +49,12 @@ class Hooks:
             return around
 
         def waits() -> None:
-            torch_private.wrap(dist.Work, "wait", to(lambda r: r.wait))
-            torch_private.wrap(dist.Work, "is_completed", to(lambda r: r.is_completed))
-            torch_private.wrap(dist.Work, "get_future", to(lambda r: r.handles.get_future))
-            torch_private.wrap(dist.Work, "result", to(lambda r: r.handles.result))
+            patches.wrap(dist.Work, "wait", to(lambda r: r.wait))
+            patches.wrap(dist.Work, "is_completed", to(lambda r: r.is_completed))
+            patches.wrap(dist.Work, "get_future", to(lambda r: r.handles.get_future))
+            patches.wrap(dist.Work, "result", to(lambda r: r.handles.result))
             for name in {"synchronize", "block_current_stream"}.intersection(dir(dist.Work)):
-                torch_private.wrap(dist.Work, name, to(lambda r: r.handles.synchronize))
+                patches.wrap(dist.Work, name, to(lambda r: r.handles.synchronize))
             torch_private.wrap_register_work(to(lambda r: r.handles.register))
             torch_private.wrap_coalescing(to(lambda r: r.start_batch), to(lambda r: r.end_batch))
             torch_private.wrap_device_synchronize(to(lambda r: r.synchronize_device))

@@ -16,7 +16,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
-from parcheck import torch_private
+from parcheck.hooks import dynamo, frames, torch_private
 from parcheck.watch.recording import sites, uses
 from parcheck.watch.recording.uses import Use
 
@@ -123,10 +123,12 @@ def where() -> str:
 
 def what(name: str) -> str:
     """An operation of our own is one step of a check, as far as the user is concerned."""
-    return "check" if sites.owner_of(sites.caller(sys._getframe())) is sites.Owner.HARNESS else name
+    return (
+        "check" if frames.owner_of(frames.caller(sys._getframe())) is frames.Owner.HARNESS else name
+    )
 
 
-@torch_private.uncompiled
+@dynamo.uncompiled
 def _refresh(*_: Any) -> None:
     torch_private.include_operation_key(bool(_observers))
 
@@ -146,7 +148,7 @@ def _backward(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwarg
         _refresh()
 
 
-@torch_private.uncompiled
+@dynamo.uncompiled
 def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     signature, include = uses.signature(name), torch_private.include_operation_key

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Set
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from parcheck.watch.recording.sites import Owner, owner_of
+from parcheck.hooks.frames import Owner, owner_of
 
 _ITEMS_SEARCHED = 64  # of a list or dict: enough for a table of cases, and not a data set
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from parcheck import torch_private
+from parcheck.hooks import torch_private
 
 # They read elements and return no new tensor. tolist() and numpy() are seen only by a step that
 # they take first.

@@ -10,7 +10,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -21,6 +21,8 @@ from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils import _python_dispatch, _pytree
+
+from parcheck.hooks.patches import wrap
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -144,15 +146,6 @@ def has_fused_attention(**arguments: Any) -> bool:
     if isinstance(arguments.get("attn_mask"), causal_bias_type()):
         return arguments["query"].is_cuda and arguments["query"].dtype != torch.float64
     return torch._fused_sdp_choice(**arguments) != _C._SDPBackend.MATH.value
-
-
-def only_inlined(function: F) -> F:
-    """dynamo traces through it from a compiled caller, but never compiles it on its own."""
-    with suppress(AttributeError):  # dynamo then finds out for itself that it cannot trace it
-        frames = _C._dynamo.eval_frame
-        skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
 
 
 @contextmanager
@@ -323,12 +316,6 @@ def is_classic_nccl(group: dist.ProcessGroup) -> bool:
     return type(group._get_backend(torch.device("cuda"))).__name__ == "ProcessGroupNCCL"
 
 
-def uncompiled(function: F) -> F:
-    """As torch.compiler.disable, which would spend seconds importing dynamo."""
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return only_inlined(function)
-
-
 def c10d_ops(names: Iterable[str]) -> Iterator[tuple[str, list[Any], Callable[..., Any]]]:
     """Of those that this torch has: the name, the schema's arguments and the backend's kernel."""
     for name in names:
@@ -373,18 +360,6 @@ def current_stream(device: torch.device) -> int:
 def version(tensor: torch.Tensor) -> int | None:
     """Rises with every write through the tensor or a view of its base."""
     return None if tensor.is_inference() else tensor._version
-
-
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> None:
-    """Send calls of `owner.name` through `around(original, *args, **kwargs)`."""
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        __tracebackhide__ = True
-        return around(original, *args, **kwargs)
-
-    setattr(owner, name, uncompiled(wrapper))
 
 
 def wrap_coalescing(start: Callable[..., Any], end: Callable[..., Any]) -> None:

@@ -1,4 +1,4 @@
-"""Every sentence that a diagnosis can say. `wording.py` fills in the values, last of all.
+"""The sentences that explain a failed comparison. `diagnose/wording.py` fills in the values.
 
 A guess at the reason does not belong here: on faults that it was not written from, it misleads.
 """
@@ -22,6 +22,33 @@ class Claim(Enum):
         return Fact(self, values)
 
     QUOTED = "{text}"
+
+    # What shows as soon as the two sides are compared.
+    MIXED_DTYPES = "It is {dtypes}. The next collective on it would mix them up."
+    SHAPE_BY_CHOICES = "With the ranks' choices it has shape {shape}, but the oracle's has another."
+    UNTIED = """{names:and_} are one parameter in the oracle, but separate on the ranks. Tie them
+        again after sharding, or add their gradients up."""
+    SKIPPED_ON_SOME = "Only ranks {ranks} skipped the step. All ranks must agree on an overflow."
+    SKIPPED_YET_CHANGED = "The step was skipped, yet it changed."
+    ALL_SKIPPED = "Every step was skipped, so no update was checked. Lower the loss scale."
+    DRIFT = """Replicas with the same weights and gradients took different steps, and will drift
+        apart."""
+    STALE_COPY = """It is not its master weight, rounded: the step updates the masters, but they do
+        not reach the model. Copy or gather them back after each step."""
+    SPURIOUS_ZEROS = """Its gradient is zeros where the oracle's is None, as no rank used it. The
+        optimizer skips None, but for zeros it decays the weight or counts a step. Leave that
+        gradient None."""
+    SCHEDULE_LOST = """The schedule's position is lost: {ahead} steps after the resume the rates
+        would be {new}, where the run that was saved has {old}."""
+    CANNOT_FAIL = "This check cannot fail, as zeros would pass for {names:commas}: {why}"
+
+    # Single tensors and golden files.
+    HOLDS_NAN = "It holds NaN, which equals nothing."
+    NAN_ON = "It holds NaN on ranks {ranks}."
+    NAN_OR_OVERFLOW = "It holds NaN, or has overflowed."
+    COPIES_DIFFER = "The ranks' copies differ."
+    DIFFER_FROM = "Ranks {ranks} differ from rank {first}."
+    SAME_VALUES = "Ranks {one} and {other} hold the same values. Do they share a random seed?"
 
     # Shapes and special values.
     DROPPED_ROWS = """Rows {rows:numbers} of dim {dim} are missing, and the others are right:

@@ -9,13 +9,14 @@ from typing import Any
 
 from torch import Tensor
 
+from parcheck.core.draws import Recording
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Layout, Placement, trees
 from parcheck.layouts.pieces import Terms
 from parcheck.layouts.trees import Path
-from parcheck.recordings import Recording
+from parcheck.results import Kind
 
-LOSS, NORM = Subject("loss", "loss"), Subject("norm", "gradient norm")
+LOSS, NORM = Subject(Kind.LOSS, "loss"), Subject(Kind.NORM, "gradient norm")
 
 
 @dataclass
@@ -74,9 +75,9 @@ class Observation:
 
     @property
     def gradients(self) -> dict[str, Sharded]:
-        return by_name(self.results, "gradient")
+        return by_name(self.results, Kind.GRADIENT)
 
 
-def by_name(tensors: Mapping[Subject, Sharded], kind: str) -> dict[str, Sharded]:
+def by_name(tensors: Mapping[Subject, Sharded], kind: Kind) -> dict[str, Sharded]:
     """Those of one kind whose pieces fit together."""
     return {s.of: each for s, each in tensors.items() if s.kind == kind and not each.misfit()}

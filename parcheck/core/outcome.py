@@ -7,18 +7,20 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from parcheck.core.findings import Finding
 from parcheck.judge.case import Case, Subject
-from parcheck.results import Comparison, Evidence, Verdict
+from parcheck.results import Comparison, Verdict
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`case` has the tensors of a failure. The record has a cause if comparing has shown it."""
+    """The verdict on one tensor, with what the diagnosis needs if it is a failure."""
 
     record: Comparison
-    case: Case | None = None
+    case: Case | None = None  # the tensors of a failure
     is_evidence: bool = True  # a tensor that is empty, all zero or nowhere finite is none
     dtype: torch.dtype | None = None  # the precision that was expected
+    finding: Finding | None = None  # the cause of a failure, if comparing has shown it already
 
     @classmethod
     def of(cls, case: Case) -> Outcome:
@@ -30,14 +32,14 @@ class Outcome:
 
     @classmethod
     def noted(cls, subject: Subject, verdict: Verdict, note: str = "") -> Outcome:
-        """A verdict that is not a distance between two tensors."""
+        """Give a verdict that is not a distance between two tensors."""
         used = math.inf if verdict == "fail" else 0.0
         record = Comparison(subject.name, subject.kind, verdict, used=used, note=note)
         return cls(record, is_evidence=verdict == "pass")
 
     @classmethod
-    def failure(cls, subject: Subject, cause: str, explanation: str) -> Outcome:
-        return cls.noted(subject, "fail").because(cause, explanation)
+    def failure(cls, subject: Subject, finding: Finding) -> Outcome:
+        return cls.noted(subject, "fail").because(finding)
 
     @property
     def failed(self) -> bool:
@@ -46,10 +48,6 @@ class Outcome:
     def with_verdict(self, verdict: Verdict, note: str) -> Outcome:
         return replace(self, record=replace(self.record, verdict=verdict, note=note))
 
-    def because(self, cause: str, explanation: str) -> Outcome:
-        """With this cause, if it is a failure."""
-        if not self.failed:
-            return self
-        return replace(
-            self, record=replace(self.record, cause=cause, evidence=Evidence(explanation))
-        )
+    def because(self, finding: Finding) -> Outcome:
+        """Give a failure its cause. A pass stays as it is."""
+        return replace(self, finding=finding) if self.failed else self

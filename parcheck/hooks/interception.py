@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from parcheck import torch_private
+from parcheck.hooks import dynamo, torch_private
 
 Handler = Callable[..., Any]
 """Called as `handler(function, *args, **kwargs)` in place of the function."""
@@ -33,7 +33,7 @@ class Interception(TorchFunctionMode):
         super().__init__()
         self._handlers = handlers
 
-    @torch_private.only_inlined
+    @dynamo.only_inlined
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
