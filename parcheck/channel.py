@@ -2,6 +2,9 @@
 
 It is a gloo backend that torch.distributed has never heard of: it takes no group name, the user's
 collectives cannot pair with its messages, and it works whatever backend the user chose.
+
+A message is anything that msgspec encodes, with dtypes too. Each call takes the message's type as
+`kind`, by which the receiver rebuilds it; plain JSON values need none.
 """
 
 from __future__ import annotations
@@ -12,19 +15,31 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from parcheck.errors import UsageError
+from parcheck.hashing import bytes_of, digest
 from parcheck.hooks import torch_private
 
 TIMEOUT = timedelta(minutes=30)
-_FRAME = 1024  # bytes: a message that fits takes one transfer, a longer one two
+T = TypeVar("T")
+_FRAME = 4096  # bytes: a message that fits takes one transfer, a longer one two
 
 waiting_for: Callable[[Sequence[int]], AbstractContextManager[Any]] = nullcontext
 """Entered with the ranks that this one is about to block on. The watcher replaces it."""
+
+
+class _Offer(NamedTuple):
+    """What a receiver must know of a tensor before it arrives."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
 
 
 class Channel:
@@ -51,58 +66,121 @@ class Channel:
         one_machine = len({store.get(key) for key in keys}) == 1
         return {"hostname": "127.0.0.1"} if one_machine else {}
 
-    def send_tensor(self, tensor: torch.Tensor, to: int) -> None:
+    def send_tensor(self, tensor: Tensor, to: int) -> None:
         if tensor.numel():
             self._wait(self._gloo.send([bytes_of(tensor).cpu()], to, 0), to)
 
-    def receive_tensor(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> torch.Tensor:
+    def receive_tensor(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
         tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
         if tensor.numel():
             self._wait(self._gloo.recv([bytes_of(tensor)], source, 0), source)
         return tensor
 
-    def send(self, message: Any, to: int) -> None:
-        text = json.dumps(message).encode()
+    def gather(self, message: T, kind: object = Any) -> list[T]:
+        """Every member's message on the root; an empty list elsewhere."""
+        own = _encode(message)
+        if not self.is_root:
+            self._send(own, 0)
+            return []
+        texts = [own, *map(self._receive, range(1, self.size))]
+        return [_rebuild(json.loads(text), kind) for text in texts]
+
+    def broadcast(self, message: T, kind: object = Any) -> T:
+        """The root's message, everywhere. What the other members pass is not looked at."""
+        if self.is_root:
+            text = _encode(message)
+            for member in range(1, self.size):
+                self._send(text, member)
+        else:
+            text = self._receive(0)
+        return _rebuild(json.loads(text), kind)
+
+    def all_gather(self, message: T, kind: Any = Any) -> list[T]:
+        """Every member's message, everywhere."""
+        return self.broadcast(self.gather(message), list[kind])
+
+    def collect(
+        self, message: T, kind: object, known: dict[str, Tensor] | None = None, copy: bool = True
+    ) -> list[T]:
+        """Gather messages that hold tensors. Equal tensors travel once, and arrive as one object.
+
+        The root's own tensors are cloned if `copy`. `known` has the tensors of an earlier call by
+        their digests, which need not travel again, and is left with those of this call.
+        """
+        own: dict[str, Tensor] = {}
+        plain = msgspec.to_builtins(message, enc_hook=partial(_stand_in, own))
+        offers = {key: _Offer(tensor.shape, tensor.dtype) for key, tensor in own.items()}
+        said = self.gather((plain, offers), tuple[Any, dict[str, _Offer]])
+        arrived: dict[str, Tensor] = {}
+        senders: dict[str, int] = {}  # by digest, the first member that has the tensor
+        for member, (_, theirs) in enumerate(said):
+            for key in theirs:
+                if known and key in known:
+                    arrived[key] = known[key]
+                else:
+                    senders.setdefault(key, member)
+        for key, member in self.broadcast(senders).items():
+            if self.is_root and member == 0:
+                arrived[key] = own[key].clone() if copy else own[key]
+            elif self.is_root:
+                arrived[key] = self.receive_tensor(*said[member][1][key], member)
+            elif member == self.me:
+                self.send_tensor(own[key], 0)
+        if known is not None:
+            known.clear()
+            known.update(arrived)
+        return [_rebuild(theirs, kind, arrived) for theirs, _ in said]
+
+    def scatter(self, tensors: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+        """Hand each member its own list of the root's `tensors`."""
+        outline = [[_Offer(each.shape, each.dtype) for each in own] for own in tensors]
+        outline = self.broadcast(outline, list[list[_Offer]])
+        if not self.is_root:
+            return [self.receive_tensor(*offer, 0) for offer in outline[self.me]]
+        for member in range(1, self.size):
+            for tensor in tensors[member]:
+                self.send_tensor(tensor, member)
+        return list(tensors[0])
+
+    def _send(self, text: bytes, to: int) -> None:
         data = bytearray((len(text).to_bytes(8) + text).ljust(_FRAME))
         whole = torch.frombuffer(data, dtype=torch.uint8)
         self.send_tensor(whole[:_FRAME], to)
         self.send_tensor(whole[_FRAME:], to)
 
-    def receive(self, source: int) -> Any:
+    def _receive(self, source: int) -> bytes:
         data = self.receive_tensor([_FRAME], torch.uint8, source).numpy().tobytes()
         end = 8 + int.from_bytes(data[:8])
         if end > _FRAME:
             data += self.receive_tensor([end - _FRAME], torch.uint8, source).numpy().tobytes()
-        return json.loads(data[8:end])
-
-    def gather(self, message: Any) -> list[Any]:
-        """Every member's message on the root; an empty list elsewhere."""
-        if not self.is_root:
-            self.send(message, 0)
-            return []
-        own = json.loads(json.dumps(message))  # so that it compares equal to a received twin
-        return [own, *(self.receive(member) for member in range(1, self.size))]
-
-    def broadcast(self, message: Any = None) -> Any:
-        """The root's message, everywhere."""
-        if not self.is_root:
-            return self.receive(0)
-        for member in range(1, self.size):
-            self.send(message, member)
-        return json.loads(json.dumps(message))
-
-    def all_gather(self, message: Any) -> list[Any]:
-        return list(self.broadcast(self.gather(message)))
+        return data[8:end]
 
     def _wait(self, work: Any, peer: int) -> None:
         with waiting_for([self.ranks[peer]]):
             work.wait(TIMEOUT)
 
 
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A view if the tensor is contiguous. gloo knows few dtypes, but it knows this one."""
-    plain = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    return plain.as_strided([plain.numel()], [1]).view(torch.uint8)  # one element keeps any stride
+def _encode(message: object) -> bytes:
+    # Python's json, since msgspec's writers refuse the lone surrogates that a path may hold.
+    return json.dumps(msgspec.to_builtins(message, enc_hook=partial(_stand_in, None))).encode()
+
+
+def _stand_in(tensors: dict[str, Tensor] | None, value: object) -> str:
+    """The text that travels for a dtype, or for a tensor, which is put into `tensors`."""
+    if isinstance(value, torch.dtype):
+        return str(value).removeprefix("torch.")
+    if isinstance(value, Tensor) and tensors is not None:
+        key = digest(value)
+        tensors.setdefault(key, value)
+        return key
+    raise TypeError(f"a message cannot hold a {type(value).__name__}")
+
+
+def _rebuild(plain: object, kind: Any, tensors: dict[str, Tensor] | None = None) -> Any:
+    def original(wanted: type, text: str) -> object:
+        return getattr(torch, text) if wanted is torch.dtype else (tensors or {})[text]
+
+    return msgspec.convert(plain, kind, dec_hook=original)
 
 
 _open: dict[tuple[int, ...], Channel] = {}

@@ -17,11 +17,12 @@ from parcheck.checks.group import Mesh
 from parcheck.checks.overrides import Tolerances
 from parcheck.checks.pipeline import Check
 from parcheck.checks.strength import with_ceiling
-from parcheck.checks.transfer import LocalShard, digest, gather
+from parcheck.checks.transfer import LocalShard, gather
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
+from parcheck.hashing import digest
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, coarsest, dtype_name
 from parcheck.layouts import Grid, Placement, Replicate, as_layout, dtensor
@@ -112,7 +113,9 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
     """Ranks along `axis` (default: all ranks) hold exactly the same values. Returns `tensor`."""
     __tracebackhide__ = True
     this, groups, piece = _start("assert_replicated", tensor, axis, mesh)
-    said = this.group.on_each(lambda: [digest(piece), bool(piece.isnan().any()), piece.shape])
+    said = this.group.on_each(
+        lambda: (digest(piece), bool(piece.isnan().any()), piece.shape), tuple[str, bool, list[int]]
+    )
     subject = Subject(Kind.REPLICAS, "tensor")
     shard = LocalShard(subject, piece, Placement(tuple(piece.shape)), "Replicate()")
     alike = all(said[m] == said[peers[0]] and not said[m][1] for peers in groups for m in peers)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
+from msgspec import Struct
 from torch.distributed.device_mesh import DeviceMesh
 
 from parcheck.channel import Channel, among, require_process_group
@@ -16,6 +17,25 @@ from parcheck.errors import Mismatch, UsageError
 from parcheck.layouts import Grid
 
 Mesh = DeviceMesh | dist.ProcessGroup | Mapping[str, DeviceMesh | dist.ProcessGroup] | None
+T = TypeVar("T")
+
+
+class _Misuse(Struct, tag=True):
+    text: str
+
+
+class _Mismatch(Struct, tag=True):
+    text: str
+    cause: str
+    tensors: tuple[str, ...]
+    line: str
+
+
+class _Crash(Struct, tag=True):
+    text: str
+
+
+_Raised = _Misuse | _Mismatch | _Crash | None
 
 
 @dataclass
@@ -25,7 +45,7 @@ class Group:
 
     @classmethod
     def of(cls, mesh: Mesh) -> Group:
-        """From a DeviceMesh, a group or {axis: group}; else the test's mesh, or the world."""
+        """The group of a DeviceMesh, a process group or {axis: group}; by default the test's."""
         require_process_group()
         grid = _grid(scope.current().mesh() if mesh is None else mesh)
         return cls(grid, among(grid.ranks))
@@ -38,53 +58,56 @@ class Group:
     def is_root(self) -> bool:
         return self.channel.is_root
 
-    def on_each(self, work: Callable[[], Any]) -> list[Any]:
-        """Every member's result. An exception on any rank is raised on all."""
+    def on_each(self, work: Callable[[], T], kind: Any = Any) -> list[T]:
+        """Run `work` on every member and share the results, which are messages of type `kind`.
+
+        An exception on any member is raised on all.
+        """
         __tracebackhide__ = True
         result, error = _attempt(work)
-        answers = self.channel.all_gather([result, _described(error)])
-        _raise_first(error, [words for _, words in answers])
-        return [result for result, _ in answers]
+        answers = self.channel.all_gather((result, _described(error)), tuple[kind | None, _Raised])
+        _raise_first(error, [raised for _, raised in answers])
+        return [cast(T, result) for result, _ in answers]
 
-    def on_root(self, work: Callable[[], Any]) -> Any:
-        """The root's result, on every member, and likewise its exception."""
+    def on_root(self, work: Callable[[], T], kind: Any = Any) -> T:
+        """Run `work` on the root, and give every member its result or its exception."""
         __tracebackhide__ = True
         result, error = _attempt(work) if self.is_root else (None, None)
-        result, words = self.channel.broadcast([result, _described(error)])
-        _raise_first(error, [words])
-        return result
+        answer = result, _described(error)
+        result, raised = self.channel.broadcast(answer, tuple[kind | None, _Raised])
+        _raise_first(error, [raised])
+        return cast(T, result)
 
 
-def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+def _attempt(work: Callable[[], T]) -> tuple[T | None, Exception | None]:
     try:
         return work(), None
     except Exception as error:
         return None, error
 
 
-def _described(error: Exception | None) -> list[Any] | None:
+def _described(error: Exception | None) -> _Raised:
+    if error is None:
+        return None
     if isinstance(error, Mismatch):
-        return ["mismatch", str(error), error.cause, error.tensors, error.line]
-    if error is None or isinstance(error, UsageError):
-        return error and ["usage", str(error)]  # type: ignore[return-value]
-    return [
-        "other",
-        f"rank {dist.get_rank()} raised:\n{''.join(traceback.format_exception(error))}",
-    ]
+        return _Mismatch(str(error), error.cause, error.tensors, error.line)
+    if isinstance(error, UsageError):
+        return _Misuse(str(error))
+    return _Crash(f"rank {dist.get_rank()} raised:\n{''.join(traceback.format_exception(error))}")
 
 
-def _raise_first(own: Exception | None, errors: list[list[Any] | None]) -> None:
+def _raise_first(own: Exception | None, raised: list[_Raised]) -> None:
     __tracebackhide__ = True
-    match next(filter(None, errors), None):
-        case ["usage", words]:
-            raise UsageError(words) from (own.__cause__ if own else None)
-        case ["mismatch", *fields]:
-            raise own or Mismatch(*fields)
-        case [_, words]:
-            raise own or RuntimeError(words)
+    match next(filter(None, raised), None):
+        case _Misuse(text):
+            raise UsageError(text) from (own.__cause__ if own else None)
+        case _Mismatch(text, cause, tensors, line):
+            raise own or Mismatch(text, cause, tensors, line)
+        case _Crash(text):
+            raise own or RuntimeError(text)
 
 
-def _grid(mesh: Any) -> Grid:
+def _grid(mesh: Mesh) -> Grid:
     if mesh is None:
         return Grid.of(world=dist.get_world_size())
     if isinstance(mesh, DeviceMesh):
@@ -109,7 +132,7 @@ def _grid(mesh: Any) -> Grid:
     return Grid(tuple(lines), tuple(map(len, lines.values())), ranks)
 
 
-def _ranks(group: Any) -> tuple[int, ...]:
+def _ranks(group: object) -> tuple[int, ...]:
     if isinstance(group, DeviceMesh):
         return tuple(group.mesh.flatten().tolist())
     if isinstance(group, dist.ProcessGroup):

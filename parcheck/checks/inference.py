@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.group import Group
-from parcheck.checks.transfer import digest
 from parcheck.errors import UsageError
+from parcheck.hashing import digest
 from parcheck.layouts import Layout, infer
 from parcheck.layouts.cuts import Shape
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.group import Group
-from parcheck.checks.transfer import LocalShard, digest
+from parcheck.checks.transfer import LocalShard
 from parcheck.core.observation import Inputs
 from parcheck.errors import UsageError
+from parcheck.hashing import digest
 from parcheck.judge.case import Subject
 from parcheck.layouts import dtensor, trees
 from parcheck.layouts.pieces import seed_for, split_terms

@@ -16,11 +16,12 @@ from parcheck.checks.group import Group
 from parcheck.checks.inference import infer_layouts
 from parcheck.checks.inputs import SAME_INPUTS
 from parcheck.checks.overrides import Overrides, matches, refuse_unmatched
-from parcheck.checks.transfer import LocalShard, digest, gather
+from parcheck.checks.transfer import LocalShard, gather
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
+from parcheck.hashing import digest
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, dtype_name
 from parcheck.layouts import Layout, as_layout, dtensor, infer
@@ -85,7 +86,9 @@ class Parameters:
     ) -> None:
         """One exchange also shows whether all ranks have the same oracle and `inputs` (digests)."""
         own = self.rename(tensors)
-        said = self._group.on_each(lambda: self._describe(tensors, own) | {"inputs": inputs})
+        said: list[dict[str, Any]] = self._group.on_each(
+            lambda: self._describe(tensors, own) | {"inputs": inputs}
+        )
         refuse_differing(self._group, [each["inputs"] for each in said], SAME_INPUTS)
         refuse_differing(self._group, [each["oracle"] for each in said], _SAME_WEIGHTS)
         holdings = [each["own"] for each in said]

@@ -11,13 +11,12 @@ import torch
 import torch.distributed as dist
 
 from parcheck.checks.group import Group
-from parcheck.checks.transfer import digest
 from parcheck.core.claims import Claim
-from parcheck.core.draws import Event, Recording
+from parcheck.core.draws import Recording
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
-from parcheck.judge.case import Subject, dtype_name
+from parcheck.judge.case import Subject
 from parcheck.oracle.reference import Reference
 from parcheck.oracle.replay import Deviation, Recorder
 from parcheck.oracle.replay.deviations import Unmatched
@@ -55,7 +54,7 @@ class Replaying:
 
     def gather(self, group: Group, last: bool = True) -> list[Recording]:
         """What every rank has recorded so far, on the root. After the `last` a new pass begins."""
-        own, channel = self._recorder.recording, group.channel
+        own = self._recorder.recording
         if not self.is_needed:
             return []
         if last:
@@ -63,22 +62,7 @@ class Replaying:
             self._last.recording = Recording()
         if any(event.values.is_cuda for event in own.events):
             torch.cuda.synchronize()  # they were copied on whichever stream made them
-        tensors: dict[str, torch.Tensor] = {}
-        described = [_outline(event, tensors) for event in own.events]
-        outlines = channel.gather([own.rank, described, own.is_whole, own.drew_unseen])
-        senders: dict[str, list[Any]] = {}  # replicas' tensors travel once
-        for member, (_, events, *_) in enumerate(outlines):
-            for key, shape, dtype in (tensor for event in events for tensor in event[:2]):
-                senders.setdefault(key, [member, shape, dtype])
-        for key, (member, shape, dtype) in channel.broadcast(senders).items():
-            if member and group.is_root:
-                tensors[key] = channel.receive_tensor(shape, getattr(torch, dtype), member)
-            elif member and member == group.me:
-                channel.send_tensor(tensors[key], 0)
-        return [
-            Recording(rank, [_event(outline, tensors) for outline in events], *flags)
-            for rank, events, *flags in outlines
-        ]
+        return group.channel.collect(own, Recording, copy=False)
 
     def judge(
         self,
@@ -169,24 +153,3 @@ def _blamed(outcomes: list[Outcome], deviation: Deviation) -> list[Outcome]:
     facts, site = [Claim.QUOTED(text=deviation.words)], deviation.site
     finding = Finding(_CAUSES[deviation.kind], facts, line=site.line, module=site.module)
     return [outcome.because(finding) for outcome in outcomes]
-
-
-def _outline(event: Event, tensors: dict[str, torch.Tensor]) -> list[Any]:
-    """For JSON, with its tensors put into `tensors` by their digests."""
-    own = [(digest(tensor), tensor) for tensor in (event.values, event.outcome)]
-    tensors.update(own)
-    named = [[key, tensor.shape, dtype_name(tensor.dtype)] for key, tensor in own]
-    return [
-        *named,
-        event.kind,
-        event.line,
-        event.is_draw,
-        event.rate,
-        event.state,
-        event.recomputed,
-    ]
-
-
-def _event(outline: list[Any], tensors: dict[str, torch.Tensor]) -> Event:
-    values, outcome, kind, *rest = outline
-    return Event(kind, tensors[values[0]], tensors[outcome[0]], *rest)

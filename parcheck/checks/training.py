@@ -188,7 +188,7 @@ def check_training(
         whole, done = this.group, len(infos)
         this.group = remaining(whole, stays) or whole
         # The ranks that were left out wait here, and get the others' result or their error.
-        later = whole.on_each(lambda: train_resumed(trainer, done) if stays else None)[0]
+        later = whole.on_each(lambda: train_resumed(trainer, done) if stays else [])[0]
         this.group, infos = whole, infos + [StepInfo(*info) for info in later]
         this.settle(lambda: after_resume(rates, restored, this.outcomes[first_later:]))
     else:

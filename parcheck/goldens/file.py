@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from parcheck.channel import bytes_of
 from parcheck.errors import UsageError
+from parcheck.hashing import bytes_of
 
 FORMAT, VERSION = "parcheck-golden", 1
 SUFFIX = ".safetensors"

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import math
-from dataclasses import astuple, dataclass
-from typing import Any
 
 import torch
+from msgspec import Struct
 from torch import Tensor
 
 Shape = tuple[int, ...]
 Spans = tuple[tuple[int, int], ...]  # (start, length)
 
 
-@dataclass(frozen=True)
-class Slices:
+class Slices(Struct, frozen=True, tag=True, array_like=True):
     """Spans of one dimension, joined."""
 
     dim: int
@@ -34,8 +32,7 @@ class Slices:
             full.narrow(self.dim, *span).copy_(part)
 
 
-@dataclass(frozen=True)
-class Stripe:
+class Stripe(Struct, frozen=True, tag=True, array_like=True):
     """Every `step`-th element of one dimension."""
 
     dim: int
@@ -53,8 +50,7 @@ class Stripe:
         self.take(full).copy_(piece)
 
 
-@dataclass(frozen=True)
-class Elements:
+class Elements(Struct, frozen=True, tag=True, array_like=True):
     """Spans of the flattened tensor, in a shape of their own. A span from -1 is zero padding."""
 
     spans: Spans
@@ -91,7 +87,6 @@ class Elements:
 
 
 Cut = Slices | Stripe | Elements
-_KINDS = {kind.__name__: kind for kind in (Slices, Stripe, Elements)}
 
 
 def chunk(length: int, position: int, count: int) -> tuple[int, int]:
@@ -99,15 +94,3 @@ def chunk(length: int, position: int, count: int) -> tuple[int, int]:
     size = math.ceil(length / count)
     start = min(position * size, length)
     return start, min(size, length - start)
-
-
-def encode(cut: Cut) -> list[Any]:
-    return [type(cut).__name__, *astuple(cut)]
-
-
-def decode(data: list[Any]) -> Cut:
-    def frozen(value: Any) -> Any:
-        return tuple(map(frozen, value)) if isinstance(value, list | tuple) else value
-
-    cut: Any = _KINDS[data[0]](*frozen(data[1:]))
-    return cut

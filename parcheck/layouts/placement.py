@@ -5,12 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from parcheck.layouts import cuts
 from parcheck.layouts.cuts import Cut, Shape
 
 
@@ -51,14 +49,6 @@ class Placement:
     def positions(self) -> Tensor:
         """The flat position in the full tensor of each element held; -1 for padding."""
         return self.take(numbered(self.full_shape)) - 1
-
-    def encode(self) -> list[Any]:
-        own = [cuts.encode(cut) for cut in self.cuts]
-        return [self.full_shape, own, self.term, self.terms, self.weight, self.held, self.irregular]
-
-    @classmethod
-    def decode(cls, data: list[Any]) -> Placement:
-        return cls(tuple(data[0]), tuple(map(cuts.decode, data[1])), *data[2:])
 
 
 def numbered(shape: Shape) -> Tensor:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from parcheck.channel import bytes_of
+from parcheck.hashing import bytes_of
 from parcheck.hooks import torch_private
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path

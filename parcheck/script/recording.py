@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from msgspec import Struct, field
 
 from parcheck.launch.messages import Job, Message, Result
+from parcheck.layouts import Placement
 
 Key = str
 Batch = dict[str, Key]
@@ -16,12 +15,12 @@ class StoredPiece(Struct):
     """One rank's part of a weight, buffer or gradient. The key is empty if it is not kept."""
 
     key: Key
-    placement: list[Any]
+    placement: Placement
     layout: str
 
     @property
     def full_shape(self) -> list[int]:
-        return list(self.placement[0])
+        return list(self.placement.full_shape)
 
 
 class LoadedBatch(Struct):

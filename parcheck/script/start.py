@@ -14,7 +14,6 @@ from torch import Tensor
 
 from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject
-from parcheck.layouts import Placement
 from parcheck.results import Kind
 from parcheck.script.causes import failure
 from parcheck.script.one_rank import OneRank
@@ -67,7 +66,7 @@ def identical_shards(
         for a, b in combinations(filter(None, pieces), 2):
             if a.key == b.key and a.placement != b.placement and subject.kind == Kind.WEIGHT:
                 ours = store.get(own.states[0][subject.of].key)
-                first, second = (Placement.decode(p.placement).take(ours) for p in (a, b))
+                first, second = (p.placement.take(ours) for p in (a, b))
                 if not first.equal(second) and len(store.get(a.key).unique()) > 1:
                     return subject.of
     return None

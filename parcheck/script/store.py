@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-import xxhash
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from parcheck.hashing import digest
 from parcheck.judge.case import Sharded, Subject
-from parcheck.layouts import Grid, Placement
+from parcheck.layouts import Grid
 from parcheck.results import Kind
 from parcheck.script import CannotTell
 from parcheck.script.recording import Key, StoredPiece
@@ -26,9 +25,7 @@ class Store:
 
     def put(self, tensor: Tensor) -> Key:
         tensor = tensor.detach().cpu().contiguous()
-        digest = xxhash.xxh3_128(f"{tensor.dtype}{tensor.shape}".encode())
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
-        path = self.folder / digest.hexdigest()
+        path = self.folder / digest(tensor)
         try:  # of the ranks that hold the same values, the first to get here writes them
             path.touch(exist_ok=False)
         except FileExistsError:
@@ -43,13 +40,13 @@ class Store:
     def sharded(self, subject: Subject, pieces: Sequence[StoredPiece | None]) -> Sharded:
         """One tensor from each rank's piece of it. At least one rank must have a piece."""
         known = next(filter(None, pieces))
-        absent = replace(Placement.decode(known.placement), held=False)
+        absent = replace(known.placement, held=False)
         loaded = {piece.key: self.get(piece.key) for piece in pieces if piece}
         return Sharded(
             subject,
             known.layout,
             Grid.of(world=len(pieces)),
-            [Placement.decode(piece.placement) if piece else absent for piece in pieces],
+            [piece.placement if piece else absent for piece in pieces],
             [loaded[piece.key] if piece else None for piece in pieces],
         )
 

@@ -15,6 +15,7 @@ from parcheck import (
     Striped,
     UsageError,
     Zigzag,
+    codec,
 )
 from parcheck.layouts import Grid, Placement, as_layout, infer, trees
 from parcheck.layouts.kinds import full_shape
@@ -65,7 +66,7 @@ def test_pieces_make_up_what_was_dealt(situation):
     for members in versions(placements, pieces):
         torch.testing.assert_close(assemble(placements, pieces, members).double(), exact.double())
     assert all(p is None or p.shape == s.shape for s, p in zip(placements, pieces, strict=True))
-    assert [Placement.decode(placement.encode()) for placement in placements] == placements
+    assert codec.decode(list[Placement], codec.to_plain(placements)) == placements
 
 
 @quick

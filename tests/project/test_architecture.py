@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "parcheck").rglob("*.py"))
 LAYERS = """
     __main__ cli script catalogue plugin report launch adapters checks explore goldens diagnose
-    watch oracle core judge layouts channel hooks codec results streams errors kernels
+    watch oracle core judge layouts channel hashing hooks codec results streams errors kernels
 """.split()  # noqa: SIM905
 NEVER = {"report": "torch", "launch": "pytest", "codec": "torch", "results": "torch"}
 MAY_USE_PRIVATE = {

@@ -82,7 +82,7 @@ class RerunServer:
             finally:
                 group.channel.broadcast(None)
 
-        while not group.is_root and (request := group.channel.broadcast()) is not None:
+        while not group.is_root and (request := group.channel.broadcast(None)) is not None:
             self._rerun(Change.decode(request))
         return group.on_root(lead)
 

@@ -9,11 +9,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-import xxhash
 from torch import Tensor
 
-from parcheck.channel import bytes_of
 from parcheck.core.draws import Event, Recording
+from parcheck.hashing import digest
 from parcheck.oracle.matching import Match, Sought, covered, locate, paste, rows_of
 from parcheck.oracle.replay.choices import Choice, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
@@ -36,8 +35,7 @@ class Entry:
 
     @cached_property
     def digest(self) -> str:
-        outcome = self.event.outcome
-        return f"{outcome.shape}{xxhash.xxh3_128_hexdigest(bytes_of(outcome).cpu().numpy())}"  # type: ignore[arg-type]
+        return digest(self.event.outcome.cpu())
 
     @cached_property
     def picks(self) -> Sought:

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
+from parcheck.hashing import digest
 from parcheck.hooks import torch_private
 from parcheck.oracle.replay.deviations import Site
 from parcheck.oracle.replay.draws import random_state, set_random_state
@@ -36,7 +36,7 @@ class Generators:
         """The user's generators are left as they were."""
         before = random_state()
         set_random_state(self._state)
-        self._known.add(digest(random_state()))
+        self._known.add(state_digest(random_state()))
         try:
             yield
             self._inspect()
@@ -46,20 +46,20 @@ class Generators:
 
     def ticket(self) -> str:
         self._inspect()
-        ticket = digest([torch.get_rng_state()])
+        ticket = state_digest([torch.get_rng_state()])
         torch.rand((), device="cpu", dtype=torch.float32)
-        self._known.add(digest(random_state()))
+        self._known.add(state_digest(random_state()))
         return ticket
 
     def _inspect(self) -> None:
         if torch.initial_seed() != self._seed:
             self.reseeded = True
-        elif digest(random_state()) not in self._known:
+        elif state_digest(random_state()) not in self._known:
             self.moved = True
 
 
-def digest(state: list[Tensor]) -> str:
-    return xxhash.xxh3_64_hexdigest(torch.cat(state).numpy())  # type: ignore[arg-type]
+def state_digest(state: list[Tensor]) -> str:
+    return digest(torch.cat(state))
 
 
 class DrawFinder(torch_private.DispatchMode):
@@ -74,8 +74,8 @@ class DrawFinder(torch_private.DispatchMode):
         kwargs = kwargs or {}
         if self.found or torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
-        before = digest(random_state())
+        before = state_digest(random_state())
         result = func(*args, **kwargs)
-        if digest(random_state()) != before or kwargs.get("generator") is not None:
+        if state_digest(random_state()) != before or kwargs.get("generator") is not None:
             self.found = f"{func.overloadpacket.__name__} {Site.here(self._names)}"
         return result

@@ -17,7 +17,7 @@ from parcheck.oracle.replay.deviations import Site
 from parcheck.oracle.replay.draws import Draw, random_state, set_random_state
 from parcheck.oracle.replay.handlers import Call, Listener
 from parcheck.oracle.replay.operations import Operation
-from parcheck.oracle.replay.randomness import digest
+from parcheck.oracle.replay.randomness import state_digest
 
 # Of one pass on one rank: a few GiB with the outcomes. Choices leave most of it to the draws,
 # without which nothing can be judged.
@@ -61,7 +61,7 @@ class Recorder(Listener):
         state = ""
         if draw.generator is None and not is_off:
             with aside():
-                state = digest([before[-1 if draw.values.is_cuda else 0]])
+                state = state_digest([before[-1 if draw.values.is_cuda else 0]])
         try:
             result = draw.omit() if is_off else call()
         except Exception as error:

@@ -170,7 +170,7 @@ class Steps:
                 where, layout = Placement(tuple(tensor.shape)), repr(Replicate())
             keep = keep and not (self._job.data_only and self.recording.states)
             key = self._store.put(dtensor.local(tensor.detach())) if keep else ""
-        return StoredPiece(key, where.encode(), layout)
+        return StoredPiece(key, where, layout)
 
     def _backward(self, losses: list[Tensor], run: Callable[[], Any]) -> Any:
         with self.unwatched():
