@@ -14,6 +14,11 @@ from parcheck.streams import outlive_reader
 
 INTERRUPTED, USAGE_ERROR = 2, 4  # pytest's exit codes
 
+_LINUX_ONLY = (
+    "parcheck script needs Linux, to keep a script from changing your files, and this is {}: "
+    "run it in a Linux container or virtual machine"
+)
+
 COMMANDS = {
     "run": "run tests on several ranks and write the reports",
     "script": "compare an unedited training script on several ranks with itself on one",
@@ -42,6 +47,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     outlive_reader(sys.stdout, on_loss=_say_output_is_closed)
     words = list(sys.argv[1:] if argv is None else argv)
     cut = words.index("--") if "--" in words else len(words)
+    if sys.platform != "linux" and words[:1] == ["script"]:  # before an import can fail
+        print(f"parcheck: error: {_LINUX_ONLY.format(sys.platform)}", file=sys.stderr)
+        return USAGE_ERROR
     parser = _Parser(
         prog="parcheck",
         description="Verify parallel PyTorch code against its single-device oracle.",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import shlex
 import sys
 import time
@@ -12,6 +13,8 @@ from pathlib import Path
 
 from rich.console import Console
 
+from parcheck.containment import refusals
+from parcheck.containment.rules import Permissions
 from parcheck.errors import UsageError
 from parcheck.launch import LaunchError, environment
 from parcheck.launch.devices import Devices, find_devices
@@ -21,7 +24,7 @@ from parcheck.report import overview, terminal
 from parcheck.report.text import duration, plural, share
 from parcheck.report.writer import RunWriter
 from parcheck.results import Cause, Cell
-from parcheck.script import CannotTell
+from parcheck.script import CannotTell, quoted
 from parcheck.script.findings import Findings
 from parcheck.script.runs import Request, ScriptRunner
 
@@ -47,12 +50,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         keywords = option.argparse_keywords()
         keywords["help"] = _SHARED.get(option.name, option.help)
         parser.add_argument(f"--{option.flag}", **keywords)
+    parser.add_argument(
+        "--allow-write",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="let the script really write and delete there, in each of its runs; may be repeated",
+    )
+    parser.add_argument("--network", action="store_true", help="let it reach beyond loopback")
+    parser.add_argument(
+        "--uncontained", action="store_true", help="run it even if the kernel can contain nothing"
+    )
     parser.add_argument("-m", "--module", action="store_true", help="SCRIPT is a module's name")
     parser.add_argument("script", metavar="SCRIPT", help="what you would give to torchrun")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
     parser.epilog = (
-        "Each long option is also a key of [tool.parcheck] in pyproject.toml. Exit codes: 0 it "
-        "trains the same, 1 it does not, 4 cannot tell. "
+        "But for --allow-write, --network and --uncontained, each long option is also a key of "
+        "[tool.parcheck] in pyproject.toml. Exit codes: 0 it trains the same, 1 it does not, "
+        "4 cannot tell. "
         "Example: parcheck script --world 4 train.py --lr 3e-4"
     )
 
@@ -85,7 +100,7 @@ def main(args: argparse.Namespace) -> int:
             writer.add(cells[-1])
     finally:
         writer.finish("finished" if len(cells) == len(requests) else "interrupted")
-    terminal.print_name(console, f"Report: {out / 'index.html'}", indent=0)
+    terminal.print_name(console, f"Report: {writer.folder / 'index.html'}", indent=0)
     statuses = {cell.status for cell in cells}
     if "fail" in statuses:
         return TRAINS_OTHERWISE
@@ -118,7 +133,23 @@ def _request(args: argparse.Namespace, settings: Settings, world: int) -> Reques
         settings.batches,
         settings.local_batch_norm,
         settings.preload,
+        Permissions(tuple(map(_writable, args.allow_write)), args.network, args.uncontained),
     )
+
+
+def _writable(word: str) -> str:
+    """The real path for an --allow-write. The kernel can allow only what is there."""
+    if not word.strip():
+        raise UsageError("--allow-write needs the path of a folder or a file")
+    path = Path(os.path.realpath(os.path.expanduser(word)))
+    try:
+        if not path.exists() and path.suffix[1:].isalpha():
+            raise UsageError(f"--allow-write: there is no {path}. Create it, or name its folder")
+        if not path.exists():
+            path.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"--allow-write: cannot make {path}: {error.strerror}") from None
+    return str(path)
 
 
 def _judge(request: Request, devices: Devices, command: str, console: Console) -> Cell:
@@ -135,6 +166,7 @@ def _judge(request: Request, devices: Devices, command: str, console: Console) -
 
         runner, findings = ScriptRunner(request, devices, progress), Findings()
         try:
+            terminal.print_labelled(console, "contained", runner.sandbox.describe())
             from parcheck.script.verdict import reach  # while the server imports too
 
             reach(runner, findings, devices.device)
@@ -152,9 +184,22 @@ def _judge(request: Request, devices: Devices, command: str, console: Console) -
             cell.message = f"Cannot tell: parcheck itself failed.\n\n{traceback.format_exc(-3)}"
         finally:
             runner.close()
+    _allow_for_refusals(cell, findings, runner)
     cell.seconds = time.monotonic() - began
     _print(console, cell, findings)
     return cell
+
+
+def _allow_for_refusals(cell: Cell, findings: Findings, runner: ScriptRunner) -> None:
+    """A script that was refused something may fail for that reason, however far downstream."""
+    if not (refused := refusals.explain(runner.refusals)):
+        return
+    if cell.status in ("pass", "weak"):
+        cell.warnings = findings.notes = [*findings.notes, f"It went on after {refused}"]
+    else:
+        cell.status, cell.cause = "error", Cause.CANNOT_TELL
+        sequel = quoted(cell.message.removeprefix("Cannot tell: "))
+        cell.message = f"Cannot tell: {refused} What followed may be due to that:{sequel}"
 
 
 def _fill(cell: Cell, findings: Findings) -> None:

@@ -232,7 +232,7 @@ def restart(connection: int, controller: int, variables: dict[str, str]) -> NoRe
     for descriptor in map(int, os.listdir("/dev/fd")):
         with suppress(OSError):
             os.set_inheritable(descriptor, descriptor in (0, 1, 2, connection))
-    command = server.command("agent", str(connection), str(controller))
+    command = server.command(__name__, str(connection), str(controller))
     os.execve(sys.executable, command, variables)
 
 

@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from parcheck.errors import UsageError
 from parcheck.launch import LaunchError, link, server
@@ -30,11 +31,21 @@ _FORK_SAFE = {
 }
 
 
+class Wrapper(NamedTuple):
+    """A program that starts the server. It is given the server's descriptor, then its command."""
+
+    command: list[str]
+    descriptor: int  # which it inherits
+    folder: str  # for the server
+    environment: dict[str, str]
+
+
 class ForkServer:
     """Starts at once and imports in the background. `folder` is private, and goes with it."""
 
-    def __init__(self, shared_folder: Path | None = None):
-        self.folder = temporary_folder()
+    def __init__(self, shared_folder: Path | None = None, wrapper: Wrapper | None = None):
+        self.folder = Path(wrapper.folder) if wrapper else temporary_folder()
+        self._environment = _FORK_SAFE | (wrapper.environment if wrapper else {})
         # Each rank costs this process and each of its peers a few descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
@@ -46,20 +57,25 @@ class ForkServer:
         self._has_forked = False
         ours, theirs = link.pair()
         with theirs:
+            arguments = str(theirs.fileno()), str(self.folder), str(shared_folder or "")
+            command = server.command(server.__name__, *arguments)
             self._process = subprocess.Popen(
-                server.command(
-                    "server", str(theirs.fileno()), str(self.folder), str(shared_folder or "")
-                ),
+                [*wrapper.command, str(theirs.fileno()), *command] if wrapper else command,
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _FORK_SAFE,
+                pass_fds=[theirs.fileno(), wrapper.descriptor] if wrapper else [theirs.fileno()],
+                env=os.environ | self._environment,
                 start_new_session=True,  # Ctrl-C is for the controller alone
             )
         self.link = Link(ours)
         self.preload(["parcheck.launch.rank"], required=True)
 
     def preload(self, modules: Iterable[str], *, required: bool = False) -> None:
-        self.link.send(server.Import(list(modules), required, sys.path, os.environ | _FORK_SAFE))
+        environment = os.environ | self._environment
+        self.link.send(server.Import(list(modules), required, sys.path, environment))
+
+    def invoke(self, entry: str, argument: object) -> None:
+        """Have the server call "module:function" with a plain value, after the imports so far."""
+        self.link.send(server.Invoke(entry, argument))
 
     def wait_until_ready(self) -> None:
         """Raises UsageError if a required module could not be imported."""

@@ -55,7 +55,7 @@ def _limits(controller: str, v2_files: list[str], v1_files: list[str]) -> Iterat
 
 def temporary_folder() -> Path:
     try:
-        return Path(tempfile.mkdtemp(prefix="parcheck-"))
+        return Path(tempfile.mkdtemp(prefix="parcheck-")).resolve()
     except OSError as error:
         raise UsageError(f"cannot make a temporary folder ({error}): set TMPDIR") from None
 

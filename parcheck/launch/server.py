@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import os
+import pkgutil
 import select
 import shutil
 import signal
@@ -16,7 +17,7 @@ import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from parcheck.launch import driver, link, processes, shared
 from parcheck.launch.link import Link
@@ -34,6 +35,13 @@ class Import(Message):
 
 class ImportFailed(Message):
     why: str
+
+
+class Invoke(Message):
+    """Call a function with a plain value. A failure is answered with ImportFailed."""
+
+    entry: str  # "module:function"
+    argument: Any
 
 
 class Ping(Message):
@@ -95,6 +103,11 @@ class Server:
         match request:
             case Import():
                 self._import(request)
+            case Invoke(entry, argument):
+                try:
+                    pkgutil.resolve_name(entry)(argument)
+                except Exception as error:
+                    self._client.send(ImportFailed(f"{entry} failed: {error!r}"))
             case Ping():
                 self._client.send(request)
             case Fork():
@@ -174,13 +187,15 @@ def _exec_rank(spec: RankSpec, descriptor: int) -> NoReturn:
     os.set_inheritable(descriptor, True)
     file = Path(spec.folder, f"rank{spec.rank}.json")
     file.write_bytes(pack(spec))
-    os.execve(sys.executable, command("rank", str(file), str(descriptor)), environment)
+    os.execve(
+        sys.executable, command("parcheck.launch.rank", str(file), str(descriptor)), environment
+    )
 
 
 def command(module: str, *arguments: str) -> list[str]:
-    """The command that runs a module of this package, whatever the folder holds."""
+    """The command that runs a module of parcheck, whatever the folder holds."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-    code = f"import sys; sys.path.append({home!r}); import parcheck.launch.{module} as m; m.run()"
+    code = f"import sys; sys.path.append({home!r}); import {module} as m; m.run()"
     return [sys.executable, "-P", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, *arguments]
 
 

@@ -192,6 +192,7 @@ SCRIPT_OPTIONS = (
     ),
     Option("local-batch-norm", _boolean, "", "accept that BatchNorm sees only its rank's samples"),
 )
+_COMMAND_LINE_ONLY = ("allow-write", "network", "uncontained")
 
 
 def read_settings(flags: Any, root: Path, cwd: Path) -> Settings:
@@ -206,6 +207,11 @@ def read_settings(flags: Any, root: Path, cwd: Path) -> Settings:
     by_name = {option.name: option for option in OPTIONS + SCRIPT_OPTIONS}
     for key, value in table.items():
         name = key.strip().lower().replace("_", "-")
+        if name in _COMMAND_LINE_ONLY:
+            raise UsageError(
+                f"{key} in [tool.parcheck] of {file} would loosen a script's containment, which "
+                f"a project's file may not do: give --{name} on the command line"
+            )
         if name not in by_name:
             raise UsageError(
                 f"unknown key {key!r} in [tool.parcheck] of {file}{hint(name, by_name)}"

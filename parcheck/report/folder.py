@@ -1,9 +1,12 @@
 """The folder of reports, in which parcheck moves and replaces no file but its own."""
 
+import fcntl
+import itertools
+import os
 import re
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from parcheck.errors import UsageError
@@ -41,6 +44,26 @@ def refuse_foreign(paths: list[Path]) -> None:
             f"parcheck did not write {', '.join(foreign)}, and its reports would replace {them}: "
             f"move {them}, or choose another folder with --out"
         )
+
+
+def reserve(out: Path) -> tuple[Path, int]:
+    """A folder to which no other run is writing: `out`, or else out/run-2, out/run-3 and so on.
+
+    It is this run's until the descriptor that comes with it is closed, or the process ends.
+    """
+    claim(out)
+    for count in itertools.count(1):
+        place = out / f"run-{count}" if count > 1 else out
+        with writing_to(place):
+            descriptor = os.open(place, os.O_RDONLY)
+        with suppress(OSError):  # some cluster file systems have no locks
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                continue
+        break
+    return place, descriptor
 
 
 def retire(out: Path) -> None:

@@ -1,7 +1,9 @@
 """Writes the reports: kept truthful while a run goes on, and filled when it ends."""
 
 import dataclasses
+import os
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,6 +17,9 @@ class RunWriter:
     """Takes a run's cells as they finish. Made before the run, it refuses a folder it can't use."""
 
     def __init__(self, out: Path, info: RunInfo):
+        out, lock = folder.reserve(out)
+        self._release = weakref.finalize(self, os.close, lock)
+        self.folder = out  # as the user would spell it
         self.out = out.absolute()  # a test may change the working folder
         self._info = dataclasses.replace(
             info,
@@ -41,6 +46,7 @@ class RunWriter:
         self._journal.close()
         write_results(self.out, results)
         write_reports(self.out, results)
+        self._release()
         return results
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct, field
 
+from parcheck.containment.rules import Admission
 from parcheck.launch.messages import Job, Message, Result
 from parcheck.layouts import Placement
 
@@ -146,7 +147,7 @@ class RunScript(Job, kw_only=True):
     seed: int
     store: str
     most_bytes: int
-    private_folder: str
+    admission: Admission
     batches: str = ""
     pretend_gpus: bool = False
     data_only: bool = False  # keep no gradients, and only the first weights

@@ -1,4 +1,4 @@
-"""Runs the script, each time on new ranks and in a new view of the working folder."""
+"""Runs the script, each time on new ranks and in a new part of the sandbox."""
 
 from __future__ import annotations
 
@@ -16,17 +16,21 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from parcheck import codec
+from parcheck.containment import places, refusals
+from parcheck.containment.refusals import Refusal
+from parcheck.containment.rules import Admission, Permissions
+from parcheck.containment.sandbox import Sandbox
 from parcheck.launch.devices import Devices
 from parcheck.launch.failure import Failure, failure_of
-from parcheck.launch.forks import ForkServer
 from parcheck.launch.messages import Message, Program
 from parcheck.launch.pools import LocalPools, PoolKind
 from parcheck.launch.supervisor import Attempt, Supervisor
 from parcheck.script.recording import Recorded, RunScript, ScriptRecording, Stepped
-from parcheck.script.view import make_view
 
 _MOST_BYTES = 64 << 30  # of recordings, and at most half of the free space
 _PROGRAM = "parcheck.script.rank.program"
+_ENTER_SANDBOX = "parcheck.script.rank.contained:enter_server"
 _SETS = re.compile(r"os\.environ(\[|\.setdefault|\.update)")
 # For a name that a script imports: what takes seconds to import, and is safe to before a fork.
 _SLOW_IMPORTS = {
@@ -55,6 +59,7 @@ class Request:
     batches: str = ""
     local_batch_norm: bool = False
     preload: tuple[str, ...] = ()
+    permissions: Permissions = field(default_factory=Permissions)
 
     def source(self) -> str:
         """Of the script itself. It is empty for a module outside the working folder."""
@@ -75,6 +80,12 @@ class ScriptRun:
     def refusal(self) -> str:
         return next((each.refusal for each in self.recordings if each.refusal), "")
 
+    def complaints(self) -> str:
+        """The failure, and all that the ranks and their children printed."""
+        printed = [each.stdout + each.stderr for each in self.attempt.results.values()]
+        printed += [each.stdout + each.stderr for each in self.attempt.last_output.values()]
+        return "\n".join([self.failure.text if self.failure else "", *printed])
+
     def last_words(self) -> str:
         """The end of what the first rank printed."""
         output = self.attempt.results.get(0) or self.attempt.last_output.get(0)
@@ -88,12 +99,19 @@ class ScriptRunner:
     def __init__(self, request: Request, devices: Devices, progress: Callable[[str, int], None]):
         self.request, self._progress = request, progress
         self.pretend_gpus = False
-        self._server = ForkServer()
+        self.refusals: list[Refusal] = []  # what containment has kept the script from, so far
+        words = [request.target, *request.arguments, *request.one_rank_arguments]
+        self._named = places.named_in(words, request.source())
+        self.sandbox = Sandbox(request.permissions, self._named)
+        self._server = self.sandbox.server
         slow = [module for name in _imports(request.source()) for module in _SLOW_IMPORTS[name]]
-        self._server.preload([_PROGRAM, "torch._dynamo", *request.preload], required=True)
+        self._server.preload([_PROGRAM, "torch._dynamo"], required=True)
+        self._server.preload(["torch.distributed.fsdp"])
+        self._server.invoke(_ENTER_SANDBOX, codec.to_plain(self.sandbox.admission()))
+        self._server.preload(request.preload, required=True)
         if "compile" in request.source():
             slow.append("torch._dynamo.repro.after_dynamo")
-        self._server.preload(["torch.distributed.fsdp", *slow])
+        self._server.preload(slow)
         self.store = Path(tempfile.mkdtemp(prefix="recordings-", dir=self._server.folder))
         self.most_bytes = min(_MOST_BYTES, shutil.disk_usage(self.store).free // 2)
         # The script's own folder leads its path, and not the one that parcheck was started from.
@@ -103,14 +121,22 @@ class ScriptRunner:
 
     def close(self) -> None:
         self._pools.close()
-        self._server.close()
+        self.sandbox.close()
 
     def run(self, what: str, on_ranks: bool = False, steps: int = 0, **options: Any) -> ScriptRun:
         """One run: on all the ranks, or at one."""
-        request = self.request
         self._progress(what, 0)
-        private = Path(tempfile.mkdtemp(prefix="view-", dir=self._server.folder))
-        make_view(Path.cwd(), private)
+        with self.sandbox.new_run(self._named) as admission:
+            run = self._run(admission, what, on_ranks, steps, options)
+        self.refusals += self.sandbox.take_refusals()
+        if run.failure or not any(recording.steps for recording in run.recordings):
+            self.refusals += refusals.shown_by(run.complaints())
+        return run
+
+    def _run(
+        self, admission: Admission, what: str, on_ranks: bool, steps: int, options: dict[str, Any]
+    ) -> ScriptRun:
+        request = self.request
         job = RunScript(
             target=request.target,
             is_module=request.is_module,
@@ -120,7 +146,7 @@ class ScriptRunner:
             seed=request.seed,
             store=str(self.store),
             most_bytes=self.most_bytes,
-            private_folder=str(private),
+            admission=admission,
             batches=request.batches,
             pretend_gpus=self.pretend_gpus,
             **options,
@@ -139,7 +165,6 @@ class ScriptRunner:
                 attempt.recent = {rank: pool.monitor.recent(rank) for rank in range(pool.world)}
         finally:
             self._pools.kill(pool)
-            shutil.rmtree(private, ignore_errors=True)
         results = [result for _, result in sorted(attempt.results.items())]
         recordings = [result.recording for result in results if isinstance(result, Recorded)]
         return ScriptRun(attempt, failure_of(attempt), recordings)

@@ -13,10 +13,17 @@ import parcheck.kernels
 ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "parcheck").rglob("*.py"))
 LAYERS = """
-    __main__ cli script catalogue plugin report launch adapters checks explore goldens diagnose
-    watch oracle core judge layouts channel hashing hooks codec results streams errors kernels
+    __main__ cli script containment catalogue plugin report launch adapters checks explore goldens
+    diagnose watch oracle core judge layouts channel hashing hooks codec results streams errors
+    kernels
 """.split()  # noqa: SIM905
-NEVER = {"report": "torch", "launch": "pytest", "codec": "torch", "results": "torch"}
+NEVER = {
+    "containment": "torch",
+    "report": "torch",
+    "launch": "pytest",
+    "codec": "torch",
+    "results": "torch",
+}
 MAY_USE_PRIVATE = {
     "torch": {"hooks/torch_private.py", "hooks/dynamo.py", "kernels/private.py"},
     "pytest": {"plugin/pytest_private.py"},

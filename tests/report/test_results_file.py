@@ -101,14 +101,15 @@ def test_a_kill_in_the_middle_of_a_write_loses_that_test_only(tmp_path):
     assert store.load(tmp_path / "torn.json").cells == [cell()]
 
 
-def test_two_runs_in_one_folder_do_not_mix(tmp_path):
+def test_two_runs_at_once_in_one_folder_keep_both_reports(tmp_path):
     first, second = RunWriter(tmp_path, run_info()), RunWriter(tmp_path, run_info())
     first.add(cell("test_first"))
     second.add(cell("test_second"))
-    assert store.load(tmp_path).cells == [cell("test_second")]
     second.finish()
     first.finish()
     assert store.load(tmp_path).cells == [cell("test_first")]
+    assert store.load(tmp_path / "run-2").cells == [cell("test_second")]
+    assert RunWriter(tmp_path, run_info()).out == tmp_path
 
 
 def test_a_finished_file_cut_anywhere_is_refused(stored):

@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from parcheck import cli
-from parcheck.launch.forks import ForkServer
+from parcheck.containment.rules import Permissions
+from parcheck.containment.sandbox import Sandbox
 from parcheck.script import runs
 
 
@@ -22,20 +23,20 @@ class Answer:
 
 
 @pytest.fixture(scope="session")
-def fork_server():
+def sandbox():
     """One for all the tests, which saves each the import of torch."""
-    server = ForkServer()
-    yield server
-    ForkServer.close(server)
+    shared = Sandbox(Permissions(), [])
+    yield shared
+    Sandbox.close(shared)
 
 
 @pytest.fixture
-def script(fork_server, tmp_path, monkeypatch, capsys):
+def script(sandbox, tmp_path, monkeypatch, capsys):
     """Runs `parcheck script` with these words, in a copy of the sample scripts."""
     shutil.copytree(Path(__file__).with_name("scripts"), tmp_path / "project")
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(runs, "ForkServer", lambda: fork_server)
-    monkeypatch.setattr(fork_server, "close", lambda: None)
+    monkeypatch.setattr(runs, "Sandbox", lambda *_: sandbox)
+    monkeypatch.setattr(sandbox, "close", lambda: None)
 
     def run(words):
         code = cli.main(["script", *shlex.split(words)])

@@ -1,153 +1,168 @@
-"""Keeps a rank's writes in its run's view of the working folder.
-
-Whatever is about to be written is first replaced by a copy, and absolute paths into the real folder
-lead to the view.
-"""
+"""Sends Python's file operations through a run's view of the files."""
 
 from __future__ import annotations
 
 import builtins
-import fcntl
+import errno
+import functools
 import io
+import multiprocessing.connection
 import os
 import shutil
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
 
-from parcheck.script.rank.patching import wrap
+from parcheck.containment.view import View
+from parcheck.hooks.patches import when_imported, wrap
 
-_READS = ("stat", "lstat", "listdir", "scandir", "access", "chdir", "readlink")
-_CHANGES_ENTRY = ("mkdir", "remove", "unlink")
-_CHANGES_CONTENT = ("truncate", "chmod", "utime", "rmdir")
-_WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
+_FOR_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 
-class View:
-    """Sends this process's file operations to the view that `make_view` made."""
+class _Path(NamedTuple):
+    """An argument that is a path, and what the function does there."""
 
-    def __init__(self, real: str, private: str):
-        self._real, self._private = real.rstrip("/"), private
-        self._view = private + self._real
-        self._lock = os.path.join(private, ".parcheck-lock")
-        self._thread = threading.local()
+    position: int
+    keyword: str
+    writes: bool = True
+    follows: bool = True  # a link at the path's end
+    keeps: bool = True  # what was there matters
+    start: str = "dir_fd"  # the keyword of the descriptor that it may be relative to
 
-    def enter(self) -> None:
-        os.chdir(self._view)
-        os.environ["PWD"] = self._view
-        for name in _READS:
-            wrap(os, name, self._around(self._to_read))
-        for name in _CHANGES_ENTRY:
-            wrap(os, name, self._around(self._to_replace))
-        for name in _CHANGES_CONTENT:
-            wrap(os, name, self._around(self._to_write))
-        for name in ("rename", "replace"):
-            wrap(os, name, self._around(self._to_replace, self._to_replace))
-        for name in ("symlink", "link"):
-            wrap(os, name, self._around(self._to_read, self._to_replace))
-        wrap(shutil, "rmtree", self._around(self._to_write))
+
+_READ = _Path(0, "path", writes=False)
+_ENTRY = _Path(0, "path", follows=False, keeps=False)
+_SOURCE = _Path(0, "src", follows=False, keeps=False, start="src_dir_fd")
+_TARGET = _Path(1, "dst", follows=False, keeps=False, start="dst_dir_fd")
+_SAVED = _Path(1, "f", keeps=False)
+# Where overlays take the writes, only the few stand-ins are in the way, and only of these.
+_CHANGING_CONTENT = dict.fromkeys(("truncate", "chmod", "chown", "utime"), (_Path(0, "path"),))
+_OTHERS = {
+    **dict.fromkeys(("stat", "listdir", "scandir", "access", "chdir", "listxattr"), (_READ,)),
+    **dict.fromkeys(("lstat", "readlink", "getxattr"), (_READ._replace(follows=False),)),
+    **dict.fromkeys(("mkdir", "mkfifo", "remove", "unlink"), (_ENTRY,)),
+    "setxattr": (_Path(0, "path"),),
+    "rmdir": (_ENTRY._replace(keeps=True),),
+    "symlink": (_TARGET._replace(start="dir_fd"),),
+    "link": (_SOURCE._replace(keeps=True), _TARGET),
+    "rename": (_SOURCE, _TARGET),
+    "replace": (_SOURCE, _TARGET),
+}
+
+
+class Redirection:
+    """Patches the file functions of Python, and those of compiled code that scripts save with."""
+
+    def __init__(self, view: View):
+        self.view = view
+        for name, paths in (_CHANGING_CONTENT | (_OTHERS if view.root else {})).items():
+            wrap(os, name, self._around(*paths))
         wrap(os, "open", self._os_open)
-        wrap([io, builtins], "open", self._open)
-        wrap(torch, "save", self._saving("f"))
-        wrap(safetensors.torch, "save_file", self._saving("filename"))
-        wrap(safetensors, "safe_open", self._around(self._to_read))
+        wrap(io, "open", self._open, builtins)
+        wrap(torch.serialization, "save", self._around(_SAVED), torch)
+        wrap(torch.jit, "save", self._around(_SAVED))
+        wrap(safetensors.torch, "serialize_file", self._around(_SAVED._replace(keyword="filename")))
+        when_imported("sqlite3", lambda m: wrap(m, "connect", self._database))
+        for name in ("rename", "replace"):
+            wrap(os, name, functools.partial(_across_mounts, _move))
+        wrap(os, "link", functools.partial(_across_mounts, _copy))
+        if view.root:
+            self._redirect_compiled_code()
 
-    def _around(self, *changes: Callable[[Any], Any]) -> Callable[..., Any]:
-        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
-            if any(value is not None for key, value in kwargs.items() if key.endswith("dir_fd")):
-                return original(*args, **kwargs)
-            paths = [change(path) for change, path in zip(changes, args, strict=False)]
-            return original(*paths, *args[len(paths) :], **kwargs)
+    def _redirect_compiled_code(self) -> None:
+        reads = self._around(_Path(0, "filename", writes=False))
+        wrap(safetensors, "safe_open", reads, safetensors.torch)
+        wrap(torch.serialization, "load", self._around(_Path(0, "f", writes=False)), torch)
+        wrap(torch.jit, "load", self._around(_Path(0, "f", writes=False)))
+        saves = self._around(_SAVED._replace(keyword="path"))
+        when_imported("tokenizers", lambda module: wrap(module.Tokenizer, "save", saves))
+        # A socket's path may have 107 bytes, and one in the view's TMPDIR can be longer.
+        wrap(multiprocessing.connection, "arbitrary_address", _abstract_address)
 
-        return around
+    def _around(self, *paths: _Path) -> Callable[..., Any]:
+        return lambda original, *args, **kwargs: self._call(original, paths, args, kwargs)
 
-    def _open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if "w" in mode:
-            file = self._to_replace(file, overwrite=True)
+    def _open(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        mode = str(args[1] if len(args) > 1 else kwargs.get("mode", "r"))
+        path = _Path(0, "file", writes=bool(set(mode) & set("wax+")), keeps="w" not in mode)
+        has_opener = kwargs.get("opener") is not None  # which gives the path its own meaning
+        return self._call(original, () if has_opener else (path,), args, kwargs)
+
+    def _os_open(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        flags = args[1] if len(args) > 1 else kwargs.get("flags", 0)
+        writes, follows = bool(flags & _FOR_WRITING), not flags & os.O_NOFOLLOW
+        keeps = bool(flags & os.O_EXCL or not flags & os.O_TRUNC or not flags & os.O_CREAT)
+        return self._call(original, (_Path(0, "path", writes, follows, keeps),), args, kwargs)
+
+    def _database(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        name = args[0] if args else kwargs.get("database")
+        is_file = name not in ("", ":memory:") and not kwargs.get("uri")
+        return self._call(original, (_Path(0, "database"),) if is_file else (), args, kwargs)
+
+    def _call(self, original: Any, paths: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        arguments = list(args)
+        for path in () if self.view.is_busy else paths:
+            if path.position < len(arguments):
+                arguments[path.position] = self._place(arguments[path.position], path, kwargs)
+            elif path.keyword in kwargs:
+                kwargs[path.keyword] = self._place(kwargs[path.keyword], path, kwargs)
+        return original(*arguments, **kwargs)
+
+    def _place(self, given: Any, path: _Path, kwargs: dict[str, Any]) -> Any:
+        """What to pass in place of an argument. It stays as it was given if that leads there."""
+        if not isinstance(given, str | bytes | os.PathLike) or not (path.writes or self.view.root):
+            return given
+        if not (name := os.fsdecode(given)):
+            return given
+        if kwargs.get(path.start) is not None:
+            name = os.path.join(_folder_of(kwargs[path.start]), name)
+        follows = path.follows and kwargs.get("follow_symlinks", True)
+        if path.writes:
+            place = self.view.to_write(name, follows, path.keeps)
         else:
-            file = self._to_write(file) if set(mode) & set("ax+") else self._to_read(file)
-        return original(file, mode, *args, **kwargs)
+            place = self.view.to_read(name, follows)
+        if self.view.are_same(name, place, follows):
+            return given
+        return os.fsencode(place) if isinstance(given, bytes) else place
 
-    def _os_open(self, original: Any, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
-        change = self._to_write if flags & _WRITE_FLAGS else self._to_read
-        return self._around(change)(original, path, flags, *args, **kwargs)
 
-    def _saving(self, keyword: str) -> Callable[..., Any]:
-        def around(original: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
-            file = args[0] if args else kwargs.pop(keyword)
-            return original(value, self._to_replace(file, overwrite=True), *args[1:], **kwargs)
+def _folder_of(descriptor: int) -> str:
+    return os.readlink(f"/proc/self/fd/{descriptor}")
 
-        return around
 
-    def _inside(self, path: Any) -> list[str] | None:
-        """The path's parts below the working folder, if that is where it leads."""
-        if getattr(self._thread, "busy", False) or not isinstance(path, str | bytes | os.PathLike):
-            return None
-        whole = os.path.abspath(os.fsdecode(path)) + "/"
-        for top in (self._view, self._real):
-            if whole.startswith(top + "/"):
-                return [part for part in whole[len(top) :].split("/") if part]
-            if whole.startswith(os.path.dirname(self._private) + "/"):
-                return None  # parcheck's own files, where the working folder holds those too
-        return None
+def _across_mounts(by_copying: Any, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
+    """Overlays part one disk into several mounts, and cannot rename a real folder."""
+    try:
+        original(src, dst, **kwargs)
+    except OSError as error:
+        if error.errno not in (errno.EXDEV, errno.EOVERFLOW):
+            raise
+        ends = []
+        for path, start in ((src, kwargs.get("src_dir_fd")), (dst, kwargs.get("dst_dir_fd"))):
+            ends.append(os.path.join("" if start is None else _folder_of(start), os.fsdecode(path)))
+        by_copying(*ends)
 
-    def _to_read(self, path: Any) -> Any:
-        parts = self._inside(path)
-        if parts is None or not os.path.isabs(path) or os.fsdecode(path).endswith((".py", ".pyc")):
-            return path
-        return os.path.join(self._view, *parts)
 
-    def _to_replace(self, path: Any, overwrite: bool = False) -> Any:
-        """The path in the view, in a folder that is the view's own."""
-        if (parts := self._inside(path)) is None:
-            return path
-        with self._alone():
-            for count in range(1, len(parts)):
-                self._own(parts[:count])
-            if overwrite and self._is_ours(parts):
-                os.unlink(os.path.join(self._view, *parts))
-        return os.path.join(self._view, *parts) if os.path.isabs(path) else path
+def _move(source: str, target: str) -> None:
+    if os.path.isdir(source) and not os.path.islink(source):
+        if os.path.lexists(target):
+            os.rmdir(target)  # which fails, as a rename would, unless it is an empty folder
+        shutil.copytree(source, target, symlinks=True)
+        shutil.rmtree(source)
+    else:
+        draft = f"{target}.parcheck-draft"  # another rank may be waiting for the file to appear
+        _copy(source, draft)
+        os.replace(draft, target)
+        os.unlink(source)
 
-    def _to_write(self, path: Any) -> Any:
-        if (parts := self._inside(path)) is None:
-            return path
-        path = self._to_replace(path)
-        with self._alone():
-            self._own(parts)
-        return path
 
-    def _is_ours(self, parts: list[str]) -> bool:
-        """Whether it is a link that stands for the real entry, and not one that the script made."""
-        link = os.path.join(self._view, *parts)
-        return os.path.islink(link) and os.readlink(link).startswith(self._real + "/")
+def _copy(source: str, target: str) -> None:
+    if os.path.lexists(target):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+    shutil.copy2(source, target, follow_symlinks=False)
 
-    def _own(self, parts: list[str]) -> None:
-        if not self._is_ours(parts):
-            return
-        link = os.path.join(self._view, *parts)
-        real, copy = os.readlink(link), f"{self._lock}-copy"
-        if os.path.isdir(real):
-            os.mkdir(copy)
-            for name in os.listdir(real):
-                os.symlink(os.path.join(real, name), os.path.join(copy, name))
-        elif os.path.isfile(real):
-            shutil.copy2(real, copy)
-        else:
-            return
-        os.unlink(link)
-        os.rename(copy, link)
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """The ranks share the view, as they would share the folder."""
-        self._thread.busy = True
-        try:
-            with open(self._lock, "w") as lock:
-                fcntl.flock(lock, fcntl.LOCK_EX)
-                yield
-        finally:
-            self._thread.busy = False
+def _abstract_address(original: Any, family: str) -> Any:
+    return f"\0parcheck-{os.urandom(8).hex()}" if family == "AF_UNIX" else original(family)

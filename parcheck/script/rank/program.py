@@ -21,9 +21,8 @@ from parcheck.launch import exceptions
 from parcheck.launch.messages import Error
 from parcheck.launch.rank import Rank
 from parcheck.script import CannotTell
-from parcheck.script.rank import switches
+from parcheck.script.rank import contained, switches
 from parcheck.script.rank.devices import DeviceStandIn
-from parcheck.script.rank.folder import View
 from parcheck.script.rank.groups import Groups
 from parcheck.script.rank.loaders import Loaders
 from parcheck.script.rank.optimizers import Optimizers
@@ -32,8 +31,6 @@ from parcheck.script.rank.steps import Steps
 from parcheck.script.recording import Recorded, RunScript, ScriptRecording, Stepped
 from parcheck.watch import recorder
 
-# A few steps that are run several times are nothing to log.
-_NO_LOGGING = {"WANDB_MODE": "disabled", "COMET_MODE": "offline", "NEPTUNE_MODE": "debug"}
 _DECORATOR = "__parcheck_batches__"
 
 
@@ -80,7 +77,8 @@ class _Run:
 
     def _prepare(self) -> None:
         rank, job = self._rank, self._job
-        os.environ.update(_NO_LOGGING, LOCAL_RANK=str(rank.rank))
+        contained.enter(job.admission)
+        os.environ.update(LOCAL_RANK=str(rank.rank))
         if self._on_cpu:
             os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
         # New processes would each have a seed of their own, where forks all have the server's.
@@ -88,7 +86,6 @@ class _Run:
             seed((job.seed * job.world + rank.rank + 2**20) % 2**32)
         if job.another_seed:
             switches.reseed((job.seed + 2**21) % 2**32)
-        sys.dont_write_bytecode = True
         self._devices.install()
         Groups(rank, self._devices, self._recording, self._stop, self._steps.end_step).install()
         switches.install(self._devices.note, self._on_cpu)
@@ -97,10 +94,10 @@ class _Run:
         Optimizers(self._steps, job.plan, lambda count: rank.link.send(Stepped(count))).install()
 
     def _execute(self) -> None:
-        job, module, folder = self._job, ModuleType("__main__"), os.getcwd()
+        job, module = self._job, ModuleType("__main__")
+        folder = job.admission.working_folder
         if job.is_module:
             sys.path.insert(0, folder)
-            View(folder, job.private_folder).enter()
             spec = find_spec(job.target)
             if spec and spec.submodule_search_locations is not None:
                 spec = find_spec(f"{job.target}.__main__")
@@ -108,9 +105,8 @@ class _Run:
                 raise CannotTell(f"there is no module {job.target} to run.")
             file, module.__spec__, module.__package__ = spec.origin, spec, spec.parent
         else:
-            file = os.path.abspath(job.target)
+            file = os.path.normpath(os.path.join(folder, job.target))
             sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
-            View(folder, job.private_folder).enter()
         module.__file__, sys.modules["__main__"] = file, module
         sys.argv = [file if job.is_module else job.target, *job.arguments]
         tree = ast.parse(Path(file).read_bytes(), file)

@@ -1,0 +1,41 @@
+"""Takes the fork server, and then each rank, into its part of the sandbox."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+from typing import Any
+
+from parcheck import codec
+from parcheck.containment import overlays
+from parcheck.containment.rules import Admission, Method
+from parcheck.containment.view import View
+from parcheck.script.rank import uploads
+from parcheck.script.rank.folder import Redirection
+
+_redirection: Redirection | None = None  # a forked rank has the server's, with its patches
+
+
+def enter_server(admission: Any) -> None:
+    """Call this before the script's libraries are imported, as they keep what they find."""
+    enter(codec.decode(Admission, admission))
+
+
+def enter(admission: Admission) -> None:
+    global _redirection
+    rules, view = admission.rules, View(admission.rules, admission.run)
+    sys.dont_write_bytecode = True
+    os.environ.update(admission.environment)
+    if _redirection is None:
+        _redirection = Redirection(view)
+        uploads.install(rules)
+    uploads.switch_off_loggers()
+    _redirection.view = view
+    if rules.method is not Method.OVERLAYS:
+        # Compiled code and other programs follow these two into the view.
+        tempfile.tempdir = os.environ["TMPDIR"] = view.to_read(os.path.dirname(rules.folder))
+        os.environ["PWD"] = view.to_read(admission.working_folder)
+        os.chdir(os.environ["PWD"])
+    elif admission.run:
+        overlays.change_root(overlays.RUN)
