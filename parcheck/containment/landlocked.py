@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from parcheck.containment import gate, landlock, layers, seccomp
-from parcheck.containment.places import Survey
+from parcheck.containment.places import Terrain
 from parcheck.containment.rules import Rules
 from parcheck.containment.view import View
 from parcheck.containment.walls import Walls
@@ -18,26 +18,26 @@ from parcheck.containment.walls import Walls
 class Views(Walls):
     """Gives each run a view. Alone, as with --uncontained, that holds only Python's writes."""
 
-    def __init__(self, rules: Rules, survey: Survey):
+    def __init__(self, rules: Rules, terrain: Terrain):
         self._rules = rules
         view = View(rules, 0)
-        for folder in (survey.working_folder, _temporary(), *rules.lasting):
+        for folder in (terrain.working_folder, _temporary(), *rules.lasting):
             view.reach(folder)
 
-    def begin(self, run: int, survey: Survey) -> None:
+    def begin(self, run: int, terrain: Terrain) -> None:
         layers.copy(self._rules.layer(0), self._rules.layer(run))
         view = View(self._rules, run)
         view.reach(_temporary())
-        view.reach(survey.working_folder)
-        view.fill_ahead(survey.working_folder)
+        view.reach(terrain.working_folder)
+        view.fill_ahead(terrain.working_folder)
 
 
 class LandlockedViews(Views):
     """Has the kernel refuse whatever does not go through a view."""
 
-    def __init__(self, rules: Rules, survey: Survey):
+    def __init__(self, rules: Rules, terrain: Terrain):
         landlock.version()
-        super().__init__(rules, survey)
+        super().__init__(rules, terrain)
         self._gate = gate.Gate(rules)
         self._ours, self._theirs = socket.socketpair()
         # Landlock can allow only a folder that is there.

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from parcheck.containment import caches, layers, linux, namespaces
-from parcheck.containment.places import Survey
+from parcheck.containment.places import Terrain
 from parcheck.containment.rules import Rules, is_within, outermost
 from parcheck.containment.walls import Walls
 
@@ -33,7 +33,7 @@ _MOST_OVERLAYS = 100  # side by side, as in a /home of thousands; the rest are l
 class Overlays(Walls):
     """The warden's work where there are user namespaces."""
 
-    def __init__(self, rules: Rules, survey: Survey):
+    def __init__(self, rules: Rules, terrain: Terrain):
         self._rules = rules
         self._root = rules.root
         self._cache_layer = rules.cache_layer
@@ -43,22 +43,22 @@ class Overlays(Walls):
         _mount("/", flags=_PRIVATE | _RECURSIVE)
         os.mkdir(self._root, 0o700)
         os.mkdir(rules.layer(0))
-        self._build(self._root, rules.layer(0), survey)
+        self._build(self._root, rules.layer(0), terrain)
         for cache in self._caches:
             os.makedirs(self._cache_layer + cache)
             with suppress(OSError):
                 os.makedirs(self._root + cache, exist_ok=True)
-                self._cover(cache, self._root, self._cache_layer, survey)
+                self._cover(cache, self._root, self._cache_layer, terrain)
         self._let_through(self._root)
 
     def confine(self) -> None:
         change_root(self._root)
         namespaces.limit_programs()
 
-    def begin(self, run: int, survey: Survey) -> None:
+    def begin(self, run: int, terrain: Terrain) -> None:
         layer, root = self._rules.layer(run), self._root + RUN
         layers.copy(self._rules.layer(0), layer)
-        self._build(root, layer, survey)
+        self._build(root, layer, terrain)
         for cache in self._caches:
             with suppress(OSError):
                 _bind(self._root + cache, root + cache)
@@ -72,10 +72,10 @@ class Overlays(Walls):
         for cache in outermost(self._rules.caches) if keep_caches else ():
             caches.add_new_files(self._cache_layer + cache, cache)
 
-    def _build(self, root: str, layer: str, survey: Survey) -> None:
+    def _build(self, root: str, layer: str, terrain: Terrain) -> None:
         for name in (*_KERNELS, REAL, RUN):
             os.makedirs(layer + name, exist_ok=True)
-        self._cover("/", root, layer, survey)
+        self._cover("/", root, layer, terrain)
         _mount(root, flags=_UNBINDABLE)  # or a bind of the real files would take it along
         _bind("/", root + REAL, read_only=True)
         for folder in _KERNELS:  # devices can be written to all the same
@@ -84,8 +84,8 @@ class Overlays(Walls):
             memory = f"{layer}.memory"  # for batches and collectives, a disk is too slow
             os.mkdir(memory)
             _mount(memory, "tmpfs", "tmpfs")
-            os.makedirs(memory + _SHARED_MEMORY)
-            self._cover(_SHARED_MEMORY, root, memory, survey)
+            os.makedirs(f"{memory}/layer{_SHARED_MEMORY}")
+            self._cover(_SHARED_MEMORY, root, f"{memory}/layer", terrain)
             _unmount(memory)
 
     def _let_through(self, root: str) -> None:
@@ -98,33 +98,33 @@ class Overlays(Walls):
                 Path(root + path).touch()
             _bind(path, root + path)
 
-    def _cover(self, top: str, root: str, layer: str, survey: Survey) -> None:
+    def _cover(self, top: str, root: str, layer: str, terrain: Terrain) -> None:
         """Show the real folder `top` under `root`, with its writes going to `layer`."""
-        trees = self._lay_out(top, layer, survey) if os.path.isdir(top) else []
-        layers.take_over([path for path in survey.foreign if is_within(path, trees)], layer, REAL)
+        trees = self._lay_out(top, layer, terrain) if os.path.isdir(top) else []
+        layers.take_over([path for path in terrain.foreign if is_within(path, trees)], layer, REAL)
         _mount(root + top, layer + top, flags=_BIND)
         for tree in trees:
             try:
                 _overlay(tree, layer, root)
             except OSError as error:
-                if is_within(survey.working_folder, [tree]):
+                if is_within(terrain.working_folder, [tree]):
                     raise OSError(f"no overlay on {tree} with its layer in TMPDIR") from error
                 with suppress(OSError):  # a file system that takes none, or is out of reach
                     _bind(tree, root + tree, read_only=True)
 
-    def _lay_out(self, folder: str, layer: str, survey: Survey) -> list[str]:
+    def _lay_out(self, folder: str, layer: str, terrain: Terrain) -> list[str]:
         """Make the likenesses in the layer. Returns the folders that are to get an overlay."""
         if not any(mount != folder and is_within(mount, [folder]) for mount in self._mounts):
             return [folder]
         trees: list[str] = []
-        for path in survey.entries_of(folder):
+        for path in terrain.entries_of(folder):
             with suppress(OSError):
-                is_wanted = len(trees) < _MOST_OVERLAYS or survey.leads_through(path)
+                is_wanted = len(trees) < _MOST_OVERLAYS or terrain.leads_through(path)
                 if path in _KERNELS or os.path.islink(layer + path):
                     continue
                 if stat.S_ISDIR(os.lstat(path).st_mode) and is_wanted:
                     layers.make_like(path, layer)
-                    trees += self._lay_out(path, layer, survey)
+                    trees += self._lay_out(path, layer, terrain)
                 elif not os.path.lexists(layer + path):
                     layers.stand_in(path, layer, REAL)
         return trees

@@ -19,7 +19,9 @@ _MOST_ENTRIES = 2000  # that are looked at below one place: a folder of data mus
 _QUOTED_PATH = re.compile(r"""["']((?:/|~/|\.\./)[^"'\s{]+)""")
 
 
-class Survey(Struct):
+class Terrain(Struct):
+    """What the command can see of the files, and a user namespace cannot."""
+
     working_folder: str
     places: list[str]
     # Entries of another owner or group that lie in the way of a write. A user namespace knows only
@@ -53,17 +55,17 @@ def usual() -> list[str]:
     return [os.path.realpath(path) for path in paths]
 
 
-def survey(named: list[str]) -> Survey:
+def survey(named: list[str]) -> Terrain:
     variables = [value for value in os.environ.values() if os.path.isabs(value)]
     places = [*named, *usual(), *map(os.path.realpath, variables)]
     if os.geteuid() == 0:
-        return Survey(os.getcwd(), places, [])
+        return Terrain(os.getcwd(), places, [])
     tops = [*named, os.path.dirname(os.getcwd())]
     candidates = {*places, *(path for top in tops for path in _entries_below(top))}
     writable = {Path(path) for path in candidates if _may_write(path)}
     on_the_way = {each for path in writable for each in (path, *path.parents)}
     foreign = {each for path in filter(_is_foreign, on_the_way) for each in (path, *path.parents)}
-    return Survey(os.getcwd(), places, [str(path) for path in sorted(foreign)])
+    return Terrain(os.getcwd(), places, [str(path) for path in sorted(foreign)])
 
 
 def _entries_below(top: str) -> Iterator[str]:

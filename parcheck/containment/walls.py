@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from parcheck.containment.places import Survey
+from parcheck.containment.places import Terrain
 
 
 class Walls:
@@ -21,7 +21,7 @@ class Walls:
     def serve(self, listener: int) -> None:
         """Answer the question that has arrived."""
 
-    def begin(self, run: int, survey: Survey) -> None:
+    def begin(self, run: int, terrain: Terrain) -> None:
         """Prepare a run's layer, which starts with what the fork server's imports wrote."""
 
     def end(self, run: int) -> None:

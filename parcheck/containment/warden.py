@@ -17,7 +17,7 @@ from typing import NoReturn
 from parcheck.containment import layers
 from parcheck.containment.landlocked import LandlockedViews, Views
 from parcheck.containment.overlays import Overlays
-from parcheck.containment.places import Survey
+from parcheck.containment.places import Terrain
 from parcheck.containment.rules import Method, Rules
 from parcheck.containment.walls import Walls
 from parcheck.launch import link, processes
@@ -30,12 +30,12 @@ _POLL_MILLISECONDS = 200
 
 class Contain(Message):
     rules: Rules
-    survey: Survey
+    terrain: Terrain
 
 
 class BeginRun(Message):
     run: int
-    survey: Survey
+    terrain: Terrain
 
 
 class EndRun(Message):
@@ -59,10 +59,10 @@ class Warden:
         self._walls = Walls()
         self._is_dismissed = False
 
-    def guard(self, survey: Survey, command: list[str]) -> int:
+    def guard(self, terrain: Terrain, command: list[str]) -> int:
         """Run the fork server for as long as it is wanted. Returns its exit code."""
         try:
-            self._walls = _WALLS[self._rules.method](self._rules, survey)
+            self._walls = _WALLS[self._rules.method](self._rules, terrain)
             server = self._start(command)
             self._client.send(Done())
             return self._serve(server)
@@ -110,8 +110,8 @@ class Warden:
 
     def _obey(self, request: Message) -> None:
         match request:
-            case BeginRun(run, survey):
-                self._walls.begin(run, survey)
+            case BeginRun(run, terrain):
+                self._walls.begin(run, terrain)
                 self._client.send(Done())
             case EndRun(run):
                 self._walls.end(run)
@@ -137,5 +137,5 @@ def run() -> NoReturn:
     code = 1
     if isinstance(request, Contain):
         with suppress(SystemExit):
-            code = Warden(client, request.rules, int(servers_link)).guard(request.survey, command)
+            code = Warden(client, request.rules, int(servers_link)).guard(request.terrain, command)
     os._exit(code if code >= 0 else 128 - code)
