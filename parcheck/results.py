@@ -17,7 +17,6 @@ class Cause(StrEnum):
     ACCUMULATION = "accumulation"
     CLIPPING = "clipping"
     CONSTANT_OFFSET = "constant-offset"
-    DISCRETE_FLIP = "discrete-flip"
     FROZEN_PARAMETER = "frozen-parameter"
     IDENTICAL_SHARDS = "identical-shards"
     LOCAL_STATISTIC = "local-statistic"
@@ -90,7 +89,6 @@ class Kind(StrEnum):
     RESUMED = "resumed"  # a weight or buffer after resume=
     OPTIMIZER_STATE = "optimizer state"
     ACTIVATION = "activation"
-    RECORDING = "recording"  # a rerun's trace of operations
     TENSOR = "tensor"  # of assert_close
     REPLICAS = "replicas"  # copies that must be equal
     DISTINCT = "distinct"  # of assert_distinct

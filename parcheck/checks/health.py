@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import torch
@@ -21,8 +20,8 @@ from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject, coarsest, dtype_name
 from parcheck.layouts import Grid, Layout, Replicate, dtensor, trees
 from parcheck.layouts.cuts import Elements
+from parcheck.layouts.pieces import is_inexact
 from parcheck.oracle import Oracle
-from parcheck.oracle.guards import graph_nodes
 from parcheck.results import Kind
 from parcheck.watch import recorder
 
@@ -53,7 +52,7 @@ def of_pass(
     if _are_alike(shards) or (seen.grid.size(seen.averaged) > 1 and not _is_split(seen.inputs)):
         yield _SAME_INPUT
     results = [each for subject, each in seen.results.items() if subject in seen.outputs]
-    if all(not out.placements[0].full_shape for out in results) and _count_equally(shards, False):
+    if all(not out.placements[0].full_shape for out in results) and _count_equally(shards):
         yield _EQUAL_TOKENS
 
 
@@ -112,18 +111,7 @@ class TrainingHealth:
     clip: float | None
     _steps: list[Observation] = field(default_factory=list)  # without their results
     _largest_norm: float = 0.0
-    _is_cross_entropy: bool = False
     _hides_masters: bool = False
-
-    def watching(self, loss: Callable[..., Any]) -> Callable[..., Any]:
-        def watched(*args: Any) -> Any:
-            value = loss(*args)
-            if isinstance(value, Tensor) and not self._steps:
-                nearest = islice(graph_nodes([value]), 16)
-                self._is_cross_entropy = any(node.name().startswith("NllLoss") for node in nearest)
-            return value
-
-        return watched
 
     def note(self, step: Observation, oracle: Oracle) -> None:
         self._hides_masters |= not step.computing and any(
@@ -163,7 +151,7 @@ class TrainingHealth:
             not _is_split(first.inputs) and self._is_data_parallel()
         ):
             yield _SAME_INPUT
-        elif all(_count_equally(each, self._is_cross_entropy) for each in shards):
+        elif all(map(_count_equally, shards)):
             yield _EQUAL_TOKENS
 
     def _is_data_parallel(self) -> bool:
@@ -235,32 +223,20 @@ def _are_alike(shards: list[Pieces]) -> bool:
     )
 
 
-def _count_equally(shards: list[Pieces], is_cross_entropy: bool) -> bool:
-    """Whether there are labels or a mask, and every shard has as many tokens that count."""
+def _count_equally(shards: list[Pieces]) -> bool:
+    """Whether a mask or ignored labels mark the tokens that count, and each shard has as many."""
     has_tokens = False
     for takers in shards:
-        if takers[0]().is_floating_point() and not is_cross_entropy:
+        first = takers[0]()
+        if is_inexact(first):
             continue
         pieces = [take() for take in takers]
-        whole = torch.cat([piece.flatten() for piece in pieces])
-        counts: set[Any]
-        if bool(((whole == 0) | (whole == 1)).all()):
+        if all(((piece == 0) | (piece == 1)).all() for piece in pieces):
             counts = {int(piece.count_nonzero()) for piece in pieces}
-            has_tokens |= whole.dtype == torch.bool and pieces[0].dim() > 1
-        elif whole.is_floating_point() or whole.is_complex():
-            continue
-        elif bool((whole < 0).any()):
-            counts, has_tokens = {int((piece >= 0).sum()) for piece in pieces}, True
-        else:  # padding may be any id, which then ends a row several times over
-            counts = {(piece.numel(), _padding(piece)) for piece in pieces}
-            has_tokens |= is_cross_entropy and pieces[0].dim() > 1
+            has_tokens |= first.dtype == torch.bool and first.dim() > 1
+        else:
+            counts = {int((piece >= 0).sum()) for piece in pieces}
+            has_tokens |= any((piece < 0).any() for piece in pieces)
         if len(counts) > 1:
             return False
     return has_tokens
-
-
-def _padding(ids: Tensor) -> int:
-    if not ids.numel() or not ids.dim():
-        return 0
-    repeats = (ids == ids[..., -1:]).flip(-1).cumprod(-1).sum(-1)
-    return int(repeats[repeats > 2].sum())

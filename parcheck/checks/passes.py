@@ -70,13 +70,11 @@ class Pass:
             torch.zeros_like(root) if (piece := self.upstream[at]) is None else piece.to(root)
             for at, root in roots.items()
         ]
-        if roots and is_rerun:
-            # Given tensors, backward would suspend the mode that widens casts; given edges it does
-            # not. A function has no stand-ins, so what else it closes over must get no gradient.
-            only = None if isinstance(self.parallel, nn.Module) else _edges(self._leaves)
-            torch.autograd.backward(_edges(roots), seeds, inputs=only)
-        elif roots:
-            torch.autograd.backward(list(roots.values()), seeds)
+        if roots:
+            # A function has no stand-ins, so what else it closes over must get no gradient.
+            only_inputs = is_rerun and not isinstance(self.parallel, nn.Module)
+            leaves = list(self._leaves.values()) if only_inputs else None
+            torch.autograd.backward(list(roots.values()), seeds, inputs=leaves)
         if self.after_backward is not None:
             self.after_backward(self.parallel)
         own = self.parameters.of(self.parallel)
@@ -96,10 +94,6 @@ class Pass:
         shard = LocalShard.of(subject, gradient, layout, full.shape, self.group)
         shard.zeros = full.dtype if gradient is None else None
         return shard
-
-
-def _edges(tensors: dict[Path, Tensor]) -> list[Any]:
-    return [torch.autograd.graph.get_gradient_edge(tensor) for tensor in tensors.values()]
 
 
 def observe(

@@ -124,7 +124,7 @@ def check_training(
         refuse_unequal_shares(inputs[0].full, this.group.grid, this.scope.variation)
     digests = {f"batch {n}'s {k}": v for n, b in enumerate(inputs) for k, v in b.digests().items()}
     health = TrainingHealth(parallel, clip)
-    single = Oracle(oracle, health.watching(loss), truth, compute_dtype, recorder.forbidden)
+    single = Oracle(oracle, loss, truth, compute_dtype, recorder.forbidden)
     first = inputs[0].full
     weights, buffers = pair(
         this,

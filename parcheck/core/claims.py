@@ -165,14 +165,8 @@ class Claim(Enum):
     OF_MICROBATCHES = " of each micro-batch"
 
     # Precision.
-    SHORT_MANTISSAS = """It is {dtype}, but its values have short mantissas, and its relative error
-        is only {error:.1e}. Was it held in 16 bits on its way?"""
-    MEANT_NARROW = "If that is meant, say compute_dtype=."
     ONE_CAST = """The line {site} rounds values to 16 bits, and with that line alone in float32 the
         code is right. Keep it in float32, or say compute_dtype= if 16 bits are meant."""
-    FLIP = """A rounding tips a discrete choice (top-k, argmax, a threshold) the other way: with the
-        choices that it makes in float32, the same 16-bit code is right. This need not be a bug:
-        make the choice in float32, or test with inputs that are far from a tie."""
     LOSES_MORE = """In float32 the same code is right, but in {dtype} it loses far more than the
         oracle does. Accumulate and merge in float32, and round once at the end."""
     CASTS = """With its casts to 16 bits taken out, the same code is right. Keep that step in

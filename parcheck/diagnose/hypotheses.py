@@ -85,8 +85,6 @@ HYPOTHESES: list[Cheap | Costly] = [
     Costly(rounding.deviation, PASS),
     Costly(rounding.tf32, PASS),
     # Where it is wrong, if not why.
-    Costly(experiments.nothing_narrow, PASS),
-    Cheap(special.short_mantissas, of_one_value=True),
     Cheap(places.stage),
     Costly(experiments.pattern_in_float32, PASS),
 ]

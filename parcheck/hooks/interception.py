@@ -27,11 +27,15 @@ _COMPOSITE = {
 
 
 class Interception(TorchFunctionMode):
-    """Code that torch.compile traces is left as it is, so its calls go unseen."""
+    """Hands calls of torch's functions to their `handlers`, and all other calls to `default`.
 
-    def __init__(self, handlers: Mapping[Any, Handler]):
+    It stays on in a backward pass, and so do the modes that were entered before it. Code that
+    torch.compile traces is left as it is, so its calls go unseen.
+    """
+
+    def __init__(self, handlers: Mapping[Any, Handler], default: Handler | None = None):
         super().__init__()
-        self._handlers = handlers
+        self._handlers, self._default = handlers, default
 
     @dynamo.only_inlined
     def __torch_function__(
@@ -45,6 +49,8 @@ class Interception(TorchFunctionMode):
             if func in _COMPOSITE and set(types) <= {Tensor}:
                 with self:
                     return _opened(func)(*args, **kwargs)
+            if self._default is not None:
+                return self._default(func, *args, **kwargs)
         return func(*args, **kwargs)
 
 
@@ -69,6 +75,6 @@ def without_autocast() -> Iterator[None]:
 
 @contextmanager
 def aside() -> Iterator[None]:
-    """For our own arithmetic in the midst of the user's: no mode, autograd or autocast sees it."""
+    """Hide our own arithmetic, in the midst of the user's, from modes, autograd and autocast."""
     with torch_private.no_modes(), torch.no_grad(), without_autocast():
         yield

@@ -35,10 +35,6 @@ def default_store() -> dist.Store:
     return c10d._get_default_store()
 
 
-def group_named(name: str) -> dist.ProcessGroup:
-    return _C._distributed_c10d._resolve_process_group(name)
-
-
 def gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, **where: str) -> Any:
     """A bare gloo backend that listens on the `hostname` or `interface` given."""
     backend: Any = dist.ProcessGroupGloo
@@ -49,13 +45,6 @@ def gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, **where: s
     options._timeout = timeout
     options._threads = 1
     return backend(store, rank, size, options)
-
-
-def backward(roots: list[torch.Tensor], seeds: list[torch.Tensor]) -> None:
-    """torch.autograd.backward, but function modes stay on for custom and recomputed code."""
-    torch.autograd.graph._engine_run_backward(
-        tuple(roots), tuple(seeds), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
 
 
 # For finding the line at which values stop matching
@@ -476,17 +465,6 @@ def has_saved_tensor_hooks() -> bool:
 
 def current_node() -> Any:
     return _C._current_autograd_node()
-
-
-def backward_nodes(roots: Iterable[Any]) -> set[Any]:
-    """Every node behind these tensors or gradient edges."""
-    stack = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    nodes = set()
-    while stack:
-        if (node := stack.pop()) is not None and node not in nodes:
-            nodes.add(node)
-            stack += [earlier for earlier, _ in node.next_functions]
-    return nodes
 
 
 def wrap_backward(around: Callable[..., Any]) -> None:

@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from parcheck.errors import UsageError
+from parcheck.hooks.autograd import nodes_behind
+from parcheck.hooks.interception import Interception
 from parcheck.layouts import trees
 from parcheck.layouts.pieces import is_inexact, widened
 from parcheck.oracle.state import is_dense, same_bits
@@ -72,37 +73,25 @@ def _distance(first: Any, second: Any) -> float:
 
 
 def dtypes_made(work: Callable[[], object]) -> set[torch.dtype]:
-    """Of every tensor that a torch function returns during `work`."""
+    """The dtypes of all the tensors that torch's functions return during `work`."""
     found: set[torch.dtype] = set()
 
-    class Noting(TorchFunctionMode):
-        def __torch_function__(
-            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            result = func(*args, **(kwargs or {}))
-            found.update([result.dtype] if isinstance(result, Tensor) else ())
-            return result
+    def note(function: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        result = function(*args, **kwargs)
+        if isinstance(result, Tensor):
+            found.add(result.dtype)
+        return result
 
-    with Noting():
+    with Interception({}, note):
         work()
     return found
-
-
-def graph_nodes(roots: Iterable[Tensor]) -> Iterator[Any]:
-    stack = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen = set(stack)
-    while stack:
-        yield (node := stack.pop())
-        for earlier, _ in node.next_functions:
-            if earlier is not None and earlier not in seen:
-                seen.add(earlier)
-                stack.append(earlier)
 
 
 def trainable_leaves(outputs: Iterable[object]) -> list[Tensor]:
     """Every tensor into which a backward pass from these outputs would put a gradient."""
     tensors = [out for out in outputs if isinstance(out, Tensor) and out.requires_grad]
-    deeper = [n.variable for n in graph_nodes(tensors) if type(n).__name__ == "AccumulateGrad"]
+    nodes: Iterator[Any] = nodes_behind(tensors)
+    deeper = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
     return [*(tensor for tensor in tensors if tensor.grad_fn is None), *deeper]
 
 

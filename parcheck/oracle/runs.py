@@ -238,7 +238,7 @@ class Run:
         )
         if roots:
             with self._guarded():
-                torch_private.backward([outputs[at] for at in roots], seeds)
+                torch.autograd.backward([outputs[at] for at in roots], seeds)
         self.input_gradients = {at: _gradient(leaf) for at, leaf in self._leaves.items()}
         self.gradients = {name: _gradient(weight) for name, weight in self._parameters.items()}
         self.unused = {name for name, weight in self._parameters.items() if weight.grad is None}

@@ -22,7 +22,6 @@ from parcheck.plugin.reporting import run_results
 from parcheck.results import Cause, Cell, Comparison, Kind
 
 _LOUD = (Cause.EXCEPTION, Cause.ASSERTION, Cause.CRASH, Cause.TIMEOUT)
-_IMPRECISE = (Cause.PRECISION, Cause.DISCRETE_FLIP)
 # A result this near its limit has only lost precision. So has one that is this little off,
 # relatively, on values that were made hard to round.
 _NEAR, _SLIGHT = 8.0, 0.01
@@ -118,7 +117,7 @@ def _trial(variation: Variation, attempt: Attempt) -> Trial[Ending]:
     elif changes_inputs and wrong and all(each.kind in _OF_FIXED_VALUES for each in wrong):
         trial.result = "dropped"
     elif variation != Variation() and (
-        cause in _IMPRECISE
+        cause == Cause.PRECISION
         or (wrong and all(each.used < _NEAR for each in wrong))
         or (wrong and variation.values in _STRAINING and all(map(_is_slight, wrong)))
     ):

@@ -134,7 +134,7 @@ def test_a_routing_choice_that_a_rounding_tips(ctx):
         return route(x[:, :2].float() + 64, x)
 
     x = ctx.randn(96, 16)
-    assert_cause("discrete-flip", "", check, lambda x: route(x[:, :2] + 64, x), oracle, x, **ROWS)
+    assert_cause("precision", "", check, lambda x: route(x[:, :2] + 64, x), oracle, x, **ROWS)
 
 
 def average(module):
@@ -237,17 +237,6 @@ def said(function, *args, **options):
 def test_cancellation_is_not_called_16_bits(ctx):
     cause, words = said(check, lambda x: (x + 4096) - 4096, torch.clone, ctx.randn(12, 8))
     assert cause == "unexplained" and "16 bits" not in words and "16-bit" not in words
-
-
-@pytest.mark.dist_test(dtype="bfloat16")
-def test_a_choice_that_tips_to_no_effect_is_not_blamed(ctx):
-    def total(x):
-        (x.float() / 3).to(x.dtype).argsort(0)
-        return sum(x)
-
-    assert (
-        said(check, total, lambda x: x.sum(0), ctx.randn(1500, 16).detach().abs())[0] == "precision"
-    )
 
 
 def test_the_first_ranks_halo_is_at_a_boundary(ctx):

@@ -93,7 +93,6 @@ def train(ctx, steps=2, masked=(3, 0), **options):
         ({"steps": 1}, "single step"),
         ({"clip": 100.0}, "clipping never fired"),
         ({"masked": (2, 2)}, "equal token counts"),
-        ({"masked": (0, 0)}, "equal token counts"),
         ({"input_layouts": None}, "same input"),
     ],
 )

@@ -230,12 +230,6 @@ def test_one_element_is_not_finite(s, value):
     assert s.named_whole(wrong).cause == "non-finite"
 
 
-@seeded
-@given(settings_(dtypes=[torch.float32]), st.sampled_from([torch.float16, torch.bfloat16]))
-def test_a_trip_through_16_bits(s, narrow):
-    assert s.named_whole(s.truth.to(narrow).double()).cause == "precision"
-
-
 @settings(seeded, max_examples=400)
 @given(
     settings_(),

@@ -1,133 +1,152 @@
-"""Keeps a rerun from hanging: a rank enters a collective only when its partners will too.
+"""Keeps a rerun from hanging: a rank waits for others only by asking the root whether it may go on.
 
-A rerun may raise on one rank alone, or take another path than the first run. Either way all ranks
-learn of it at the same vote, and give up together.
+A rerun may raise on one rank alone, or take another path than the first run. The root then finds
+that nobody can go on, and all ranks give up together. Sends and receives go through the root too,
+so a rerun that is given up leaves no message behind in the user's groups.
 """
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from functools import cache, partial
 
 import torch
+import torch.distributed as dist
+from msgspec import Struct
 from torch import Tensor
 
 from parcheck.checks.group import Group
-from parcheck.checks.reruns.loose_ends import Half, LooseEnds
 from parcheck.hooks import torch_private
+from parcheck.hooks.interception import aside
 from parcheck.watch.ops import Collective
+
+Route = tuple[str, int, int | None, int | None]  # group, tag, sender and receiver
+
+
+class _Enter(Struct, tag=True):
+    """A collective, which all of `ranks` must be about to enter."""
+
+    ranks: tuple[int, ...]
+    call: str
+
+
+class _Receive(Struct, tag=True, frozen=True):
+    route: Route
+    number: int  # how many messages took this route before
+
+
+class _Sum(Struct, tag=True):
+    axes: Sequence[str]
+    tensor: Tensor
+
+
+class _End(Struct, tag=True):
+    succeeded: bool
+
+
+_Request = _Enter | _Receive | _Sum | _End
+_Message = tuple[_Receive, Tensor]
 
 
 class AbandonedError(Exception):
     """The ranks are no longer doing the same thing."""
 
 
+class _Work(dist.Work):
+    """The handle of a send or a receive, which calls `finish` at the first wait."""
+
+    def __init__(self, finish: Callable[[], None]):
+        super().__init__()
+        self._finish = cache(finish)
+
+    def wait(self, timeout: object = None) -> bool:
+        self._finish()
+        return True
+
+
 class Lockstep:
     def __init__(self, group: Group):
-        self._group = group
-        self._broken, self._thread = False, threading.get_ident()
-        self._loose_ends = LooseEnds()
+        self._group, self._thread = group, threading.get_ident()
+        self._abandoned = False
+        self._calls = Counter[tuple[str, Route]]()
+        self._handles: list[_Work] = []  # torch does not keep their Python side alive
+        self._unposted: list[_Message] = []
+        self._mailbox: dict[_Receive, Tensor] = {}  # on the root
 
-    def gate(self, collective: Collective) -> Any:
+    def gate(self, collective: Collective) -> object:
+        """Stand in for a call to the backend."""
         call = collective.call
-        # A future's callback, as in a DDP hook, runs beside the thread that votes.
+        # A future's callback, as in a DDP hook, runs beside the thread that asks the root.
         is_aside = threading.get_ident() != self._thread and not torch_private.in_backward()
         if len(call.ranks) == 1 or is_aside:
             return collective.run()
-        self._turn(
-            {
-                "call": [call.op, call.group, call.dtype, call.shapes, call.reduce, call.ranks],
-                "peer": call.peer,
-                "tag": call.tag,
-                "blocks": call.waiting == "blocking",
-            }
-        )
-        return self._loose_ends.start(collective) if call.is_p2p else collective.run()
-
-    def _turn(self, ballot: dict[str, Any]) -> dict[int, Any]:
-        """Vote until this rank may go on. In a pipeline, others may have to go first."""
-        while True:
-            ballots = self._vote(ballot)
-            if all("end" in each for each in ballots.values()):
-                return ballots
-            # A rank that has raised, or is at a sum of ours, does not vote again.
-            self._require(all("call" in each or each.get("end") for each in ballots.values()))
-            halves = {r: _half(each) for r, each in ballots.items() if _is_message(each)}
-            is_ring = len(halves) == len(ballots) and (
-                _opens_ring(ballots) or self._loose_ends.are_awaited(halves)
-            )
-            ready = {rank for rank in ballots if is_ring or _is_met(rank, ballots)}
-            # A rank that goes ahead alone might wait for a message that is held up here.
-            self._require(len(ready) >= (1 if self._loose_ends.are_none else len(ballots)))
-            self._require(self._loose_ends.admit({r: h for r, h in halves.items() if r in ready}))
-            if self._group.grid.ranks[self._group.me] in ready:
-                return ballots
+        if call.is_p2p:
+            self._handles.append(self._message(collective))
+            return self._handles[-1].boxed()
+        agreed = call.op, call.group, call.dtype, call.shapes, call.reduce
+        self._ask(_Enter(call.ranks, repr(agreed)))
+        return collective.run()
 
     def summed(self, tensor: Tensor, axes: Sequence[str]) -> Tensor:
         """An all-reduce of our own, which needs none of the user's groups."""
-        ballots = self._vote({"sum": [tensor.shape, str(tensor.dtype)]})
-        self._require(all(each == ballots[self._group.grid.ranks[0]] for each in ballots.values()))
-        line, like = self._group.channel, (tensor.shape, tensor.dtype)
-        if not line.is_root:
-            line.send_tensor(tensor, 0)
-            return line.receive_tensor(*like, 0).to(tensor.device)
-        terms = [tensor.cpu(), *(line.receive_tensor(*like, m) for m in range(1, line.size))]
-        totals = [
-            torch.stack([terms[peer] for peer in self._group.grid.peers(member, axes)]).sum(0)
-            for member in range(line.size)
-        ]
-        for member in range(1, line.size):
-            line.send_tensor(totals[member], member)
-        return totals[0].to(tensor.device)
+        return self._ask(_Sum(axes, tensor))[0].to(tensor.device)
 
     def finish(self, succeeded: bool) -> bool:
-        """Whether every rank got to the end."""
-        ballots = {}
+        """Wait for the other ranks, and return whether all of them got to the end."""
         with suppress(AbandonedError):
-            ballots = self._turn({"end": succeeded})
-        self._loose_ends.tie_up()
-        return bool(ballots) and all(each.get("end") for each in ballots.values())
+            self._ask(_End(succeeded))
+        return not self._abandoned
 
-    def _vote(self, ballot: dict[str, Any]) -> dict[int, Any]:
-        self._require(not self._broken)
-        return dict(
-            zip(self._group.grid.ranks, self._group.channel.all_gather(ballot), strict=True)
-        )
+    def _message(self, collective: Collective) -> _Work:
+        call, me = collective.call, dist.get_rank()
+        sender, receiver = (me, call.peer) if call.op == "send" else (call.peer, me)
+        route = call.group, call.tag, sender, receiver
+        address = _Receive(route, self._calls[call.op, route])
+        self._calls[call.op, route] += 1
+        if call.op == "recv":
+            return _Work(partial(self._receive, address, collective.outputs[0]))
+        self._unposted.append((address, collective.inputs[0].detach().clone()))
+        return _Work(lambda: None)
 
-    def _require(self, agreed: bool) -> None:
-        if not agreed:
-            self._broken = True
-            raise AbandonedError
+    def _receive(self, address: _Receive, into: Tensor) -> None:
+        with aside():
+            (message,) = self._ask(address)
+            into.data.copy_(message.view(into.dtype).view(into.shape))
 
+    def _ask(self, request: _Request) -> list[Tensor]:
+        """Wait until this rank may go on. In a pipeline, others may have to go first."""
+        channel = self._group.channel
+        while not self._abandoned:
+            said = channel.collect((request, self._unposted), tuple[_Request, list[_Message]])
+            self._unposted = []
+            self._mailbox.update(message for _, posted in said for message in posted)
+            requests = [theirs for theirs, _ in said]
+            replies = [self._reply(member, requests) for member in range(len(requests))]
+            may_go = channel.broadcast([reply is not None for reply in replies])
+            tensors = channel.scatter([reply or [] for reply in replies])
+            if may_go[channel.me]:
+                return tensors
+            self._abandoned = not any(may_go)
+        raise AbandonedError
 
-def _is_message(ballot: dict[str, Any]) -> bool:
-    return "call" in ballot and ballot["call"][0] in ("send", "recv")
-
-
-def _half(ballot: dict[str, Any]) -> Half:
-    op, group, dtype, shapes, *_ = ballot["call"]
-    return Half(op, group, ballot["tag"], ballot["peer"], dtype, shapes[0])
-
-
-def _is_met(rank: int, ballots: dict[int, Any]) -> bool:
-    """Whether all the partners of this rank's call are at their side of it."""
-    own = ballots[rank]
-    if "call" not in own:
-        return False
-    op, *rest = own["call"]
-    if not _is_message(own):
-        return all(ballots.get(peer, {}).get("call") == own["call"] for peer in rest[-1])
-    other, counterpart = ballots.get(own["peer"], {}), "recv" if op == "send" else "send"
-    wanted = [[counterpart, *rest], rank, own["tag"]]
-    return [other.get(key) for key in ("call", "peer", "tag")] == wanted
-
-
-def _opens_ring(ballots: dict[int, Any]) -> bool:
-    """All send, or all receive, and none blocks: their partners' calls come next."""
-    kinds = {str([each["call"][0], *each["call"][2:4]]) for each in ballots.values()}  # and shapes
-    peers = {each["peer"] for each in ballots.values()}
-    return (
-        len(kinds) == 1 and peers == set(ballots) and not any(b["blocks"] for b in ballots.values())
-    )
+    def _reply(self, member: int, requests: list[_Request]) -> list[Tensor] | None:
+        """On the root: the tensors with which a member goes on, or None if it has to wait."""
+        grid = self._group.grid
+        if _End(succeeded=False) in requests:
+            return None
+        match own := requests[member]:
+            case _Enter(ranks):
+                by_rank = dict(zip(grid.ranks, requests, strict=True))
+                return [] if all(by_rank.get(rank) == own for rank in ranks) else None
+            case _Receive():
+                return [self._mailbox.pop(own)] if own in self._mailbox else None
+            case _Sum(axes, tensor):
+                peers = [requests[peer] for peer in grid.peers(member, axes)]
+                partials = [each.tensor.cpu() for each in peers if isinstance(each, _Sum)]
+                alike = [p for p in partials if (p.shape, p.dtype) == (tensor.shape, tensor.dtype)]
+                return [torch.stack(alike).sum(0)] if len(alike) == len(peers) else None
+            case _End():
+                return [] if all(each == own for each in requests) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -21,21 +21,19 @@ from parcheck.checks.parameters import settled_parameters
 from parcheck.checks.passes import Pass
 from parcheck.checks.reruns.isolation import bare, can_rerun, in_place, isolated, widen
 from parcheck.checks.reruns.lockstep import Lockstep
-from parcheck.checks.reruns.rounding import RerunPrecision
+from parcheck.checks.reruns.rounding import watching_casts
 from parcheck.checks.trainer import Trainer
 from parcheck.checks.transfer import LocalShard, gather, scatter
 from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
-from parcheck.diagnose.from_reruns.operations import OperationTrace, OperationTracer, under_test
-from parcheck.diagnose.from_reruns.requests import Change, Rerun, Reruns, function_name
+from parcheck.diagnose.from_reruns.operations import OperationTracer, under_test
+from parcheck.diagnose.from_reruns.requests import Change, RankReport, Rerun, Reruns, function_name
 from parcheck.diagnose.search import best_effort
+from parcheck.hooks.autograd import nodes_behind
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement
-from parcheck.oracle.guards import graph_nodes
 from parcheck.oracle.names import oracle_name, unwrapped
 from parcheck.results import Kind
 from parcheck.watch import recorder
-
-_RECORDING = Subject(Kind.RECORDING, "operations")
 
 
 @dataclass
@@ -48,7 +46,6 @@ class RerunServer:
     loss_weight: float = 1.0  # turns this rank's gradients of activations into the oracle's
     loop: Callable[[], list[LocalShard]] | None = None  # a training step's own passes
     trainer: Trainer | None = None  # the user's own, which `run` cannot call
-    _wide_choices: Sequence[Tensor] = ()
 
     def serve(self, group: Group, number: int, explain: Callable[[Reruns | None], Any]) -> Any:
         """The result of `explain` on the root, for every rank. `number` is the check's."""
@@ -74,7 +71,7 @@ class RerunServer:
         def ask(change: Change) -> Rerun | None:
             if change.in_place and not may_be_in_place:
                 return None
-            return self._rerun(Change.decode(group.channel.broadcast(asdict(change))))
+            return self._rerun(group.channel.broadcast(change, Change))
 
         def lead() -> Any:
             try:
@@ -82,8 +79,8 @@ class RerunServer:
             finally:
                 group.channel.broadcast(None)
 
-        while not group.is_root and (request := group.channel.broadcast(None)) is not None:
-            self._rerun(Change.decode(request))
+        while not group.is_root and (change := group.channel.broadcast(None, Change | None)):
+            self._rerun(change)
         return group.on_root(lead)
 
     def _rerun(self, change: Change) -> Rerun | None:
@@ -94,7 +91,8 @@ class RerunServer:
         if not change.in_place:
             run.after_backward = partial(_as_ddp_would, run.parallel, run.after_backward)
             run.parallel = bare(run.parallel)
-        lockstep, rounding = Lockstep(group), RerunPrecision(change, self._wide_choices)
+        lockstep, casts = Lockstep(group), dict[str, None]()
+        rounding = watching_casts(change, casts)
         trace, operations = Activations(change.spots), OperationTracer(copies=change.in_place)
         modules, functions = self._modules(run) if change.spots else {}, set[str]()
 
@@ -107,7 +105,7 @@ class RerunServer:
                 with trace.following(modules):
                     outputs = run.shards_of(run.forward(widen if change.wide else None))
                     roots = run.roots()
-                for node in graph_nodes(roots.values()):
+                for node in nodes_behind(roots.values()):
                     functions.add(name := function_name(node))
                     if name and name == change.sum_before:
                         node.register_prehook(partial(_summed, lockstep, change.sum_over))
@@ -138,12 +136,8 @@ class RerunServer:
                 shards = isolated(run.parallel, partial(under_test, work), change.wide, weights)
         if not lockstep.finish(shards is not None) or shards is None:
             return None
-        if change.wide:
-            self._wide_choices = rounding.choices
         results = gather(group, [s for s in shards if s.subject.name in change.results])
         recorded = [each.piece for each in shards if each.subject.name == change.record]
-        outline, flat = operations.finish(recorded).packed()
-        flats = gather(group, [LocalShard(_RECORDING, flat, Placement(()), "")])
         values = trace.values
         if change.backward:
             values = {spot: each * self.loss_weight for spot, each in trace.gradients.items()}
@@ -156,13 +150,10 @@ class RerunServer:
             spot: replace(each, subject=Subject(kind, spot.module))
             for spot, each in zip(change.spots, gather(group, traced).values(), strict=False)
         }
-        counts = [trace.calls, len(rounding.choices)]
-        said = group.channel.gather([outline, *counts, [*rounding.casts], sorted(functions - {""})])
-        if not group.is_root:
-            return None
-        outlines, *rest = map(list, zip(*said, strict=True))
-        recordings = list(map(OperationTrace.unpacked, outlines, flats[_RECORDING].pieces))
-        return Rerun(results, activations, recordings, *rest)
+        packed = operations.finish(recorded).packed()
+        own_report = RankReport(packed, trace.calls, list(casts), sorted(functions - {""}))
+        reports = group.channel.collect(own_report, RankReport, copy=False)
+        return Rerun(results, activations, reports) if group.is_root else None
 
     def _tensors(self, buffers: Buffers) -> dict[Subject, Tensor]:
         """This rank's side of what `before` has."""

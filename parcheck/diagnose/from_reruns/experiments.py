@@ -12,8 +12,6 @@ import torch
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.diagnose.from_reruns.requests import Change, Rerun
-from parcheck.diagnose.from_values.places import stage, unexplained
-from parcheck.diagnose.from_values.special import short_mantissas
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import PASS, WrongTensor, axis_sets
 from parcheck.judge import Baseline
@@ -92,9 +90,10 @@ def _is_cured(search: Search, again: Rerun | None, allowed: float = 1) -> bool:
 
 
 def in_float32(search: Search) -> Finding | None:
-    """Is it right without 16 bits? Then is one line to blame, or a choice that a rounding tips?"""
+    """Test whether the code is right without 16 bits, and then whether one line is to blame."""
     narrow, same = narrow_dtype(search.wrong), search.recall(control)
-    casts = dict.fromkeys(line for own in (same.casts if same else ()) for line in own if line)
+    reports = same.ranks if same else []
+    casts = dict.fromkeys(line for rank in reports for line in rank.casts if line)
     if not same or not (narrow or casts):
         return None
     if not _is_cured(search, search.recall(_wide), _GONE if narrow else 1):
@@ -103,18 +102,8 @@ def in_float32(search: Search) -> Finding | None:
     for line in islice(casts, _MOST_RERUNS):
         if _is_cured(search, rerun(search, wide_at=line)):
             return Finding(Cause.PRECISION, [Claim.ONE_CAST(site=line)], covers, line=line)
-    if any(same.choices) and _is_cured(search, rerun(search, same_choices=True)):
-        return Finding(Cause.DISCRETE_FLIP, [Claim.FLIP()], covers)
     fact = Claim.LOSES_MORE(dtype=dtype_name(narrow)) if narrow else Claim.CASTS()
     return Finding(Cause.PRECISION, [fact], covers)
-
-
-def nothing_narrow(search: Search) -> Finding | None:
-    """Values that look like 16-bit floats, from code that is seen to have none."""
-    same = search.wrong.recall(short_mantissas) and search.recall(control)
-    return (
-        (stage(search.wrong) or unexplained(search.wrong)) if same and not any(same.casts) else None
-    )
 
 
 def pattern_in_float32(search: Search) -> Finding | None:
@@ -132,7 +121,9 @@ def pattern_in_float32(search: Search) -> Finding | None:
 def sum_in_backward(search: Search) -> Finding | None:
     """Add the all-reduce that a hand-written gather or copy may have left out of its backward."""
     same = search.recall(control)
-    functions = sorted(set.intersection(*map(set, same.functions))) if same else []
+    if same is None:
+        return None
+    functions = sorted(set.intersection(*(set(rank.functions) for rank in same.ranks)))
     for axes, function in islice(product(axis_sets(search.wrong.grid), functions), _MOST_RERUNS):
         if _is_cured(search, rerun(search, sum_before=function, sum_over=axes)):
             fact = Claim.SUM_IN_BACKWARD(function=function, axes=axes)

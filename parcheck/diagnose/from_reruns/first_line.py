@@ -63,7 +63,8 @@ def onset(search: Search) -> Onset | None:
     again = (
         wide or experiments.control(search, record=record) or experiments.in_place(search, record)
     )
-    if not again or not all(RESULT in each.operations for each in again.recordings):
+    traces = [rank.operations.unpacked() for rank in again.ranks] if again else []
+    if not traces or not all(RESULT in each.operations for each in traces):
         return None
     with OperationTracer() as recorder:
         finished = under_test(lambda: search.oracle_on({}, {}))
@@ -74,7 +75,7 @@ def onset(search: Search) -> Onset | None:
     tolerance = min(_LOOSEST * noise, math.sqrt(noise * wrong.relative_error))  # NaN never wins
     loss = search.seen.results.get(LOSS)
     values = _OracleValues(recorder.finish(results), wrong.grid, tolerance)
-    walk = _Walk(again.recordings, values, loss.placements[0].weight if loss else 1.0)
+    walk = _Walk(traces, values, loss.placements[0].weight if loss else 1.0)
     may_stop_short = wrong.kind not in PASS or not search.from_values(wrong).proven
     return walk.onset(wrong.kind == Kind.GRADIENT, may_stop_short) if values.by_size else None
 

@@ -106,7 +106,7 @@ class _Walk:
         self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
         self.oracle, sample = (of_oracle(search, exact, {}) for exact in (True, False))
         again = control(search, spots=list(self.oracle.values), backward=self.backward)
-        calls, held = (again.calls, again.activations) if again else ([], {})
+        calls, held = ([r.calls for r in again.ranks], again.activations) if again else ([], {})
         # A module that the ranks call more often, as on chunks, has no one tensor to compare.
         odd = {name for own in calls for name in own if own[name] != self.oracle.calls[name]}
         held = {spot: each for spot, each in held.items() if spot.module not in odd}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -53,26 +54,25 @@ class OperationTrace:
     operations: dict[str, TracedOperation] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
 
-    def packed(self) -> tuple[list[Any], Tensor]:
-        """As plain data and one tensor, since a message for each would take seconds."""
+    def packed(self) -> PackedTrace:
         is_double = any(each.dtype == torch.float64 for each in self.tensors)
         dtype = torch.float64 if is_double else torch.float32
         flat = [each.detach().to("cpu", dtype).flatten() for each in self.tensors]
-        outline = [self.operations, [each.shape for each in self.tensors]]
-        return outline, torch.cat([torch.zeros(0, dtype=dtype), *flat])
+        shapes = [list(each.shape) for each in self.tensors]
+        return PackedTrace(self.operations, shapes, torch.cat([torch.zeros(0, dtype=dtype), *flat]))
 
-    @classmethod
-    def unpacked(cls, outline: list[Any], flat: Tensor | None) -> OperationTrace:
-        assert flat is not None
-        operations = {
-            key: TracedOperation(name, [Line(*line) for line in lines], *rest)
-            for key, (name, lines, *rest) in outline[0].items()
-        }
-        shapes = list(map(torch.Size, outline[1]))
-        parts = flat.split([shape.numel() for shape in shapes])
-        return cls(
-            operations, [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
-        )
+
+@dataclass
+class PackedTrace:
+    """A trace for the channel, with its tensors joined: a message for each would take seconds."""
+
+    operations: dict[str, TracedOperation]
+    shapes: list[list[int]]
+    flat: Tensor
+
+    def unpacked(self) -> OperationTrace:
+        parts = self.flat.split(list(map(math.prod, self.shapes)))
+        return OperationTrace(self.operations, list(map(Tensor.view, parts, self.shapes)))
 
 
 @dataclass

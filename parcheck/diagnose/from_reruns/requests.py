@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch.autograd.function import BackwardCFunction
 
 from parcheck.diagnose.from_reruns.activations import Spot
-from parcheck.diagnose.from_reruns.operations import OperationTrace
+from parcheck.diagnose.from_reruns.operations import PackedTrace
 from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject
 
@@ -19,7 +19,6 @@ class Change:
     results: Sequence[str]  # the names of those to bring back
     wide: bool = False  # run it in float32, whatever casts its author wrote
     wide_at: str = ""  # or only this file:line
-    same_choices: bool = False  # make the discrete choices that the last wide rerun made
     spots: Sequence[Spot] = ()  # the activations to bring back
     backward: bool = False  # bring back their gradients instead
     record: str = ""  # bring back every operation that led to the result of this name
@@ -27,21 +26,22 @@ class Change:
     sum_over: Sequence[str] = ()  # ...over these axes
     in_place: bool = False  # on the real parameters, with their hooks and the real training loop
 
-    @classmethod
-    def decode(cls, data: dict[str, Any]) -> Change:
-        return replace(cls(**data), spots=[Spot(*spot) for spot in data["spots"]])
+
+@dataclass
+class RankReport:
+    """What one rank saw of a rerun."""
+
+    operations: PackedTrace
+    calls: dict[str, int]  # how often it called each submodule
+    casts: list[str]  # the lines at which it rounded to 16 bits
+    functions: list[str]  # the autograd functions in its graph
 
 
 @dataclass
 class Rerun:
     results: dict[Subject, Sharded]
     activations: dict[Spot, Sharded]  # their placements are not known
-    # The rest has an entry for each member.
-    recordings: list[OperationTrace]
-    calls: list[dict[str, int]]  # how often it called each submodule
-    choices: list[int]  # how many discrete choices it made
-    casts: list[list[str]]  # the lines at which it rounded to 16 bits
-    functions: list[list[str]]  # the autograd functions in its graph
+    ranks: list[RankReport]
 
 
 class Reruns(NamedTuple):
@@ -50,7 +50,10 @@ class Reruns(NamedTuple):
 
 
 def function_name(node: Any) -> str:
-    """Of a custom function, or of a cat that joins this rank's tensor to others without a graph."""
+    """Name a node whose backward may lack a sum, or return "".
+
+    That is a custom function, or a cat that joins this rank's tensor to others without a graph.
+    """
     if isinstance(node, BackwardCFunction):
         # torch's own, such as DTensor's, are handed tensors that are not plain.
         is_torchs = torch_private.function_of(node).__module__.startswith("torch.")

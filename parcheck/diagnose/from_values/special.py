@@ -1,4 +1,4 @@
-"""What shows at a glance: wrong shapes, NaN, zeros, and the bits of a narrower float."""
+"""What shows at a glance: wrong shapes, NaN, zeros, and a difference in the last bits."""
 
 from __future__ import annotations
 
@@ -10,13 +10,9 @@ from torch import Tensor
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
-from parcheck.judge.case import dtype_name
 from parcheck.layouts.cuts import chunk
 from parcheck.layouts.pieces import widened
 from parcheck.results import Cause, Kind
-
-# One float32 in 256 ends in 8 zero bits by chance, so most of even a few values do not.
-_LEAST_VALUES, _MOST_VALUES = 4, 0.6
 
 
 def dropped_rows(wrong: WrongTensor) -> Finding | None:
@@ -95,29 +91,3 @@ def zeros(wrong: WrongTensor) -> Finding | None:
     if wrong.kind == Kind.GRADIENT and wrong.clues.forward_detects is not None:
         return Finding(Cause.WRONG_BACKWARD, [Claim.NO_GRADIENT()], proven=False)
     return Finding(Cause.UNEXPLAINED, [Claim.ZEROS()], proven=False)
-
-
-def short_mantissas(wrong: WrongTensor) -> Finding | None:
-    """An error the size of a 16-bit rounding proves nothing. Mantissas that end early do."""
-    sharded, terms, error = wrong.sharded, len(wrong.grid), wrong.relative_error
-    if sharded.dtype not in (torch.float32, torch.float64) or wrong.truth.is_complex():
-        return None
-    if error > torch.finfo(torch.bfloat16).eps * terms**0.5:
-        return None
-    # A difference of two nearly equal floats, such as an update, ends early in any precision.
-    if wrong.kind == Kind.UPDATE or _end_early(wrong.truth):
-        return None
-    held = [piece.flatten() for m in wrong.case.members if (piece := sharded.pieces[m]) is not None]
-    # A mean over three ranks fills the mantissa again.
-    if not any(_end_early(torch.cat(held) * n) for n in {1, terms, *wrong.grid.sizes}):
-        return None
-    fact = Claim.SHORT_MANTISSAS(dtype=dtype_name(sharded.dtype), error=error)
-    advice = [Claim.MEANT_NARROW()] * (wrong.kind not in (Kind.WEIGHT, Kind.RESUMED))
-    # A rerun can show the cast, or its lack.
-    return Finding(Cause.PRECISION, [fact, *advice], proven=False)
-
-
-def _end_early(values: Tensor) -> bool:
-    """Whether most end in 8 zero bits as float32, as 16-bit floats and their short sums do."""
-    ends = values[values != 0].float().view(torch.int32) & 0xFF
-    return len(ends) >= _LEAST_VALUES and float((ends == 0).float().mean()) > _MOST_VALUES

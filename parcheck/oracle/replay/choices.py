@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from parcheck.hooks.operations import EXTREMES, ROUNDINGS, SORTS, TOP_K
 from parcheck.oracle.matching import rows_of
 from parcheck.oracle.precision import is_fp8
 from parcheck.oracle.replay.operations import (
@@ -278,7 +279,7 @@ _COMPARISONS = {
     for function in spellings(*names)
 }
 _FIXED_CASTS = {Tensor.char: torch.int8, Tensor.byte: torch.uint8}
-_WHOLE = [name + suffix for name in ("round", "floor", "ceil", "trunc") for suffix in ("", "_")]
+_WHOLE = [name + suffix for name in ROUNDINGS for suffix in ("", "_")]
 
 CASTS = [*spellings("to", "type_as"), Tensor.type, Tensor.float, Tensor.half, Tensor.bfloat16]
 READERS: dict[Any, Reader] = {
@@ -288,7 +289,7 @@ READERS: dict[Any, Reader] = {
     **dict.fromkeys(spellings(*_WHOLE), _to_whole),
     **dict.fromkeys([*CASTS, *_FIXED_CASTS], _cast),
     Tensor.copy_: _copy,
-    **dict.fromkeys(spellings("topk"), _top),
-    **dict.fromkeys(spellings("argmax", "argmin", "max", "min"), _extreme),
-    **dict.fromkeys(spellings("sort", "argsort"), _sort),
+    **dict.fromkeys(spellings(*TOP_K), _top),
+    **dict.fromkeys(spellings(*EXTREMES), _extreme),
+    **dict.fromkeys(spellings(*SORTS), _sort),
 }

@@ -17,6 +17,7 @@ from types import FrameType
 from typing import Any, Protocol
 
 from parcheck.hooks import dynamo, frames, torch_private
+from parcheck.hooks.autograd import nodes_behind
 from parcheck.watch.recording import sites, uses
 from parcheck.watch.recording.uses import Use
 
@@ -96,7 +97,7 @@ def start(observer: Observer, *, first: bool = False) -> None:
     for backward in _backwards if torch_private.in_backward() else ():
         if not backward.is_observed:
             backward.is_observed = True
-            nodes = torch_private.backward_nodes(backward.roots) - {torch_private.current_node()}
+            nodes = set(nodes_behind(backward.roots)) - {torch_private.current_node()}
             backward.hooks = [node.register_prehook(_refresh) for node in nodes]
 
 

@@ -1,0 +1,19 @@
+"""The names of torch's random and discrete operations, without an in-place form's underscore."""
+
+DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
+DRAWS = {
+    "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal",
+    "bernoulli", "multinomial", "poisson", "uniform", "exponential", "random",
+}  # fmt: skip
+
+# Choices, which a rounding error can tip, so that the result jumps.
+EXTREMES = {"argmax", "argmin", "max", "min"}
+ROUNDINGS = {"round", "floor", "ceil", "trunc"}
+SORTS = {"sort", "argsort"}
+TOP_K = {"topk"}
+# At a kink only the gradient jumps.
+KINKS = {
+    "relu", "relu6", "leaky_relu", "prelu", "hardtanh", "clamp", "clamp_min", "clamp_max",
+    "l1_loss", "smooth_l1_loss", "max_pool1d", "max_pool2d", "max_pool3d",
+    "adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d",
+}  # fmt: skip
