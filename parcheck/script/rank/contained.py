@@ -11,7 +11,7 @@ from parcheck import codec
 from parcheck.containment import overlays
 from parcheck.containment.rules import Admission, Method
 from parcheck.containment.view import View
-from parcheck.script.rank import uploads
+from parcheck.script.rank import mounts, uploads
 from parcheck.script.rank.folder import Redirection
 
 _redirection: Redirection | None = None  # a forked rank has the server's, with its patches
@@ -29,6 +29,7 @@ def enter(admission: Admission) -> None:
     os.environ.update(admission.environment)
     if _redirection is None:
         _redirection = Redirection(view)
+        mounts.hide_seams()
         uploads.install(rules)
     uploads.switch_off_loggers()
     _redirection.view = view

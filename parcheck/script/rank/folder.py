@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import builtins
-import errno
-import functools
 import io
 import multiprocessing.connection
 import os
-import shutil
+import stat
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -17,6 +16,7 @@ import torch
 
 from parcheck.containment.view import View
 from parcheck.hooks.patches import when_imported, wrap
+from parcheck.script.rank.mounts import anchored
 
 _FOR_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
@@ -65,10 +65,8 @@ class Redirection:
         wrap(torch.jit, "save", self._around(_SAVED))
         wrap(safetensors.torch, "serialize_file", self._around(_SAVED._replace(keyword="filename")))
         when_imported("sqlite3", lambda m: wrap(m, "connect", self._database))
-        for name in ("rename", "replace"):
-            wrap(os, name, functools.partial(_across_mounts, _move))
-        wrap(os, "link", functools.partial(_across_mounts, _copy))
         if view.root:
+            wrap(os, "scandir", self._scandir)
             self._redirect_compiled_code()
 
     def _redirect_compiled_code(self) -> None:
@@ -96,6 +94,10 @@ class Redirection:
         keeps = bool(flags & os.O_EXCL or not flags & os.O_TRUNC or not flags & os.O_CREAT)
         return self._call(original, (_Path(0, "path", writes, follows, keeps),), args, kwargs)
 
+    def _scandir(self, original: Any, path: Any = ".") -> Any:
+        entries = original(path)
+        return entries if self.view.is_busy else _Listing(entries, "." if path is None else path)
+
     def _database(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         name = args[0] if args else kwargs.get("database")
         is_file = name not in ("", ":memory:") and not kwargs.get("uri")
@@ -117,7 +119,7 @@ class Redirection:
         if not (name := os.fsdecode(given)):
             return given
         if kwargs.get(path.start) is not None:
-            name = os.path.join(_folder_of(kwargs[path.start]), name)
+            name = anchored(name, kwargs[path.start])
         follows = path.follows and kwargs.get("follow_symlinks", True)
         if path.writes:
             place = self.view.to_write(name, follows, path.keeps)
@@ -128,40 +130,63 @@ class Redirection:
         return os.fsencode(place) if isinstance(given, bytes) else place
 
 
-def _folder_of(descriptor: int) -> str:
-    return os.readlink(f"/proc/self/fd/{descriptor}")
+class _Listing:
+    """What `os.scandir` gives, with each stand-in showing as the entry that it stands for."""
+
+    def __init__(self, entries: Any, folder: Any):
+        self._entries, self._folder = entries, folder
+        self.close = entries.close
+
+    def __next__(self) -> Any:
+        entry = next(self._entries)
+        if isinstance(self._folder, int):
+            return _Entry(entry.name, entry.name, self._folder) if entry.is_symlink() else entry
+        path = os.path.join(self._folder, entry.name)
+        return _Entry(entry.name, path, None) if entry.is_symlink() or entry.path != path else entry
+
+    def __iter__(self) -> _Listing:
+        return self
+
+    __enter__ = __iter__
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
-def _across_mounts(by_copying: Any, original: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-    """Overlays part one disk into several mounts, and cannot rename a real folder."""
-    try:
-        original(src, dst, **kwargs)
-    except OSError as error:
-        if error.errno not in (errno.EXDEV, errno.EOVERFLOW):
-            raise
-        ends = []
-        for path, start in ((src, kwargs.get("src_dir_fd")), (dst, kwargs.get("dst_dir_fd"))):
-            ends.append(os.path.join("" if start is None else _folder_of(start), os.fsdecode(path)))
-        by_copying(*ends)
+@dataclass
+class _Entry:
+    """An `os.DirEntry` that asks the view."""
 
+    name: Any
+    path: Any
+    _folder: int | None
 
-def _move(source: str, target: str) -> None:
-    if os.path.isdir(source) and not os.path.islink(source):
-        if os.path.lexists(target):
-            os.rmdir(target)  # which fails, as a rename would, unless it is an empty folder
-        shutil.copytree(source, target, symlinks=True)
-        shutil.rmtree(source)
-    else:
-        draft = f"{target}.parcheck-draft"  # another rank may be waiting for the file to appear
-        _copy(source, draft)
-        os.replace(draft, target)
-        os.unlink(source)
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, dir_fd=self._folder, follow_symlinks=follow_symlinks)
 
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return stat.S_ISDIR(self._mode(follow_symlinks))
 
-def _copy(source: str, target: str) -> None:
-    if os.path.lexists(target):
-        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
-    shutil.copy2(source, target, follow_symlinks=False)
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return stat.S_ISREG(self._mode(follow_symlinks))
+
+    def is_symlink(self) -> bool:
+        return stat.S_ISLNK(self._mode(follow_symlinks=False))
+
+    def is_junction(self) -> bool:
+        return False
+
+    def inode(self) -> int:
+        return self.stat(follow_symlinks=False).st_ino
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def _mode(self, follow_symlinks: bool) -> int:
+        try:
+            return self.stat(follow_symlinks=follow_symlinks).st_mode
+        except FileNotFoundError:
+            return 0
 
 
 def _abstract_address(original: Any, family: str) -> Any:
