@@ -11,10 +11,11 @@ import shutil
 import tempfile
 from contextlib import suppress
 
+from parcheck.containment import places
 from parcheck.containment.rules import is_within
 
 _IN_USER_CACHE = ("huggingface", "torch", "torch_extensions", "flashinfer", "matplotlib")
-_IN_HOME = (".triton", ".nv", ".cupy", ".tilelang")
+_IN_HOME = ("~/.triton", "~/.nv", "~/.cupy", "~/.tilelang")
 _VARIABLES = (
     "CUDA_CACHE_PATH",
     "CUPY_CACHE_DIR",
@@ -40,17 +41,23 @@ def of_inductor() -> str:
     return os.environ.get("TORCHINDUCTOR_CACHE_DIR") or default
 
 
-def known(apart_from: list[str]) -> list[str]:
-    """The folders that are known to be caches, unless one holds any of these places."""
-    paths = [of_inductor(), *filter(None, map(os.environ.get, _VARIABLES))]
-    paths += [f"{_user_cache()}/{name}" for name in _IN_USER_CACHE]
-    paths += [f"~/{name}" for name in _IN_HOME]
-    return _without(apart_from, paths)
+def find(named: places.NamedPaths) -> tuple[list[str], list[str]]:
+    """The caches that keep what is added for good, and those that keep it until the command ends.
 
-
-def likely(apart_from: list[str]) -> list[str]:
-    """The folder of all other caches. Some trainers keep their checkpoints there too."""
-    return _without(apart_from, [_user_cache()])
+    The user's cache folder as a whole is of the second kind, as some trainers save checkpoints
+    there. A cache that holds the project, or a path among its arguments, is treated as no cache.
+    """
+    everything = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    known = [of_inductor(), *filter(None, map(os.environ.get, _VARIABLES)), *_IN_HOME]
+    known = places.resolved([*known, *(f"{everything}/{name}" for name in _IN_USER_CACHE)])
+    usual = places.usual()
+    caches = [
+        cache
+        for cache in places.resolved([everything, *known])
+        if cache not in usual and not _holds(cache, usual + named.arguments)
+    ]
+    for_good = [cache for cache in caches if cache in known and not _holds(cache, named.constants)]
+    return for_good, [cache for cache in caches if cache not in for_good]
 
 
 def add_new_files(layer: str, cache: str) -> None:
@@ -75,10 +82,5 @@ def _add(source: str, target: str) -> None:
             os.link(draft, target, follow_symlinks=False)
 
 
-def _user_cache() -> str:
-    return os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-
-
-def _without(places: list[str], paths: list[str]) -> list[str]:
-    caches = {os.path.realpath(os.path.expanduser(path)) for path in paths}
-    return sorted(c for c in caches if not any(is_within(place, [c]) for place in places))
+def _holds(cache: str, paths: list[str]) -> bool:
+    return any(path != cache and is_within(path, [cache]) for path in paths)

@@ -30,8 +30,7 @@ class Gate:
     def __init__(self, rules: Rules):
         self._rules = rules
         self._free = [rules.folder, *rules.writable]
-        self._add_only = [SHARED_MEMORY, *rules.caches]
-        self._added: set[str] = set()
+        self._added: set[str] = set()  # to shared memory and to caches, by this command
 
     def serve(self, listener: int) -> None:
         """Answer one question."""
@@ -53,11 +52,22 @@ class Gate:
     def _error_for(self, question: Question) -> int:
         if question.call.address is not None:
             return self._error_for_address(question, question.call.address)
-        for operand in question.call.operands:
-            path = _path_of(question, operand)
+        operands = question.call.operands
+        paths = [_path_of(question, operand) for operand in operands]
+        if operands[-1].effect is Effect.REPLACES and self._is_made_again(*paths):
+            os.unlink(paths[0])
+            return seccomp.DONE
+        for path, operand in zip(paths, operands, strict=True):
             if error := self._error_for_path(path, operand.effect):
                 return error
         return 0
+
+    def _is_made_again(self, draft: str, target: str) -> bool:
+        """Whether a new file is to replace an old one in a cache, as a compiler's may. The old
+        one then stays: it is either as good, or the user's."""
+        is_old = target not in self._added and is_within(target, self._rules.caches)
+        is_kept = is_old and not is_within(target, self._free) and os.path.isfile(target)
+        return is_kept and draft in self._added and not _is_scratch(target)
 
     def _error_for_path(self, path: str, effect: Effect) -> int:
         if is_within(path, self._free):
@@ -67,13 +77,13 @@ class Gate:
             return errno.EEXIST
         if effect in (Effect.ALTERS, Effect.REMOVES) and not exists:
             return 0  # which fails by itself, or is about a file that has no name
-        if is_within(path, self._add_only):
-            if not exists:
-                self._added.add(path)
-            if path in self._added or _is_scratch(path, self._rules.caches):
-                return 0
-        elif is_within(path, DEVICES) and effect is Effect.WRITES:
+        folder, in_cache = os.path.dirname(path), is_within(path, self._rules.caches)
+        if not exists and (in_cache or folder == SHARED_MEMORY or folder in self._added):
+            self._added.add(path)
+        if path in self._added or (in_cache and _is_scratch(path)):
             return 0
+        if is_within(path, DEVICES) and not is_within(path, [SHARED_MEMORY]):
+            return 0 if effect is Effect.WRITES else errno.EPERM
         if "/__pycache__" not in path:
             refusals.record(self._rules, refusals.Denied.WRITE, path)
         return errno.EROFS
@@ -130,9 +140,9 @@ def _own_names(process: str) -> dict[str, str]:
     return streams | {"/dev/fd": f"{process}/fd", "/proc/self": process}
 
 
-def _is_scratch(path: str, caches: list[str]) -> bool:
+def _is_scratch(path: str) -> bool:
     """Whether an entry of a cache holds nothing of value: a lock, or a part of a ninja build."""
-    if not is_within(path, caches) or os.path.isdir(path):
+    if os.path.isdir(path):
         return False
     is_lock = path.endswith("lock") and os.lstat(path).st_size == 0
     return is_lock or os.path.exists(os.path.join(os.path.dirname(path), "build.ninja"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import errno
 import fcntl
 import os
 import socket
@@ -31,7 +32,10 @@ def enter(own_network: bool) -> None:
                 os._exit(0)
         finally:
             os._exit(1)
-    linux.call("unshare", _USER | _MOUNTS | (_NETWORK | _HOST_NAME if own_network else 0))
+    try:
+        linux.call("unshare", _USER | _MOUNTS | (_NETWORK | _HOST_NAME if own_network else 0))
+    except OSError as error:  # whose own words, such as "No space left on device", mislead
+        raise OSError(f"none may be made, {errno.errorcode[error.errno or 0]}") from None
     os.write(go, b"!")
     os.close(go)
     os.close(wait)

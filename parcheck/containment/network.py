@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import errno
 import ipaddress
-import os
 import socket
 from contextlib import suppress
 from pathlib import Path
@@ -56,7 +54,3 @@ def is_address(host: str) -> bool:
     with suppress(ValueError):
         return bool(ipaddress.ip_address(host))
     return False
-
-
-def unreachable() -> OSError:
-    return OSError(errno.ENETUNREACH, os.strerror(errno.ENETUNREACH))

@@ -10,13 +10,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec import Struct
 
 from parcheck.containment.rules import is_within
 
 _MOST_ENTRIES = 2000  # that are looked at below one place: a folder of data must cost no time
-_QUOTED_PATH = re.compile(r"""["']((?:/|~/|\.\./)[^"'\s{]+)""")
+_QUOTED_PATH = re.compile(r"""["']((?:/|~/|\.\./)[^"'\s{\0]+)""")
 
 
 class Terrain(Struct):
@@ -41,26 +42,33 @@ class Terrain(Struct):
         return [os.path.join(folder, name) for name in sorted(names)]
 
 
-def named_in(words: Iterable[str], source: str) -> list[str]:
-    """The paths that a script's command line and its constants may mean, and the working folder."""
+class NamedPaths(NamedTuple):
+    """The paths that a script's command line and its source may mean."""
+
+    arguments: list[str]
+    constants: list[str]
+
+
+def named_in(words: Iterable[str], source: str) -> NamedPaths:
     values = [word.rpartition("=")[2] for word in words]
-    paths = [value for value in values if "/" in value or os.path.lexists(value)]
-    paths += [path for path in _QUOTED_PATH.findall(source) if "\0" not in path]
-    return list(dict.fromkeys(os.path.realpath(os.path.expanduser(p)) for p in [".", *paths]))
+    arguments = [value for value in values if "/" in value or os.path.lexists(value)]
+    return NamedPaths(resolved(arguments), resolved(_QUOTED_PATH.findall(source)))
 
 
 def usual() -> list[str]:
-    """Where any program may write."""
-    paths = [os.path.expanduser("~"), tempfile.gettempdir(), "/tmp", "/var/tmp"]
-    return [os.path.realpath(path) for path in paths]
+    """Where any script may write."""
+    return resolved([".", "~", tempfile.gettempdir(), "/tmp", "/var/tmp"])
 
 
-def survey(named: list[str]) -> Terrain:
-    variables = [value for value in os.environ.values() if os.path.isabs(value)]
-    places = [*named, *usual(), *map(os.path.realpath, variables)]
+def resolved(paths: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys(os.path.realpath(os.path.expanduser(path)) for path in paths))
+
+
+def survey(named: NamedPaths) -> Terrain:
+    tops = [*resolved([".", ".."]), *named.arguments, *named.constants]
+    places = [*tops, *usual(), *resolved(filter(os.path.isabs, os.environ.values()))]
     if os.geteuid() == 0:
         return Terrain(os.getcwd(), places, [])
-    tops = [*named, os.path.dirname(os.getcwd())]
     candidates = {*places, *(path for top in tops for path in _entries_below(top))}
     writable = {Path(path) for path in candidates if _may_write(path)}
     on_the_way = {each for path in writable for each in (path, *path.parents)}

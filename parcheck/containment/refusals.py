@@ -30,7 +30,7 @@ _SYMPTOMS = {
     ),
     Denied.CONNECTION: re.compile(
         r"Network is unreachable|Temporary failure in name resolution|Could not resolve host"
-        r"|OfflineModeIsEnabled|LocalEntryNotFoundError|[Oo]ffline mode is enabled"
+        r"|OfflineModeIsEnabled|LocalEntryNotFoundError"
         r"|couldn't connect to 'http|outgoing traffic has been disabled"
     ),
     Denied.LOGGING: re.compile(r"parcheck keeps \w+ from reaching"),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from parcheck.containment import caches, network, places, refusals, warden
+from parcheck.containment.places import NamedPaths
 from parcheck.containment.refusals import Refusal
 from parcheck.containment.rules import Admission, Method, Permissions, Rules
 from parcheck.errors import UsageError
@@ -15,6 +16,7 @@ from parcheck.launch import LaunchError, link, machine, server
 from parcheck.launch.forks import ForkServer, Wrapper
 from parcheck.launch.link import Link
 
+_BY_THE_KERNEL = [Method.OVERLAYS, Method.LANDLOCK]
 _SUMMARIES = {
     Method.OVERLAYS: "by user namespaces: its writes go to overlays",
     Method.LANDLOCK: "by Landlock: Python's writes are redirected, and others refused",
@@ -25,19 +27,17 @@ _SUMMARIES = {
 class Sandbox:
     """Starts a contained fork server. `named` are the paths that the script is known to use."""
 
-    def __init__(self, permissions: Permissions, named: list[str]):
+    def __init__(self, permissions: Permissions, named: NamedPaths):
         self._runs = 0
         self._environment = _environment(permissions)
-        methods = [Method.OVERLAYS, Method.LANDLOCK]
-        if permissions.uncontained:
-            methods.append(Method.PYTHON)
+        methods = [*_BY_THE_KERNEL, Method.PYTHON] if permissions.uncontained else _BY_THE_KERNEL
         reasons = []
         for method in methods:
-            try:
-                self._start(_rules(method, permissions, named), named)
+            self._start(_rules(method, permissions, named))
+            if not (error := self._ask(warden.Contain(self.rules, places.survey(named)))):
                 return
-            except LaunchError as reason:
-                reasons.append(f"{method.value}: {reason}")
+            self.close()
+            reasons.append(f"{method.value}: {error}")
         raise UsageError(
             f"this machine cannot keep a script from changing your files ({'; '.join(reasons)}). "
             "With --uncontained it runs all the same, and what compiled code or a child process "
@@ -57,11 +57,12 @@ class Sandbox:
         return Admission(self.rules, run, os.getcwd(), self._environment)
 
     @contextmanager
-    def new_run(self, named: list[str]) -> Iterator[Admission]:
+    def new_run(self, named: NamedPaths) -> Iterator[Admission]:
         """A place for one run's writes, which are then thrown away."""
         self._runs += 1
         self.server.wait_until_ready()  # a run starts with what the imports have written
-        self._ask(warden.BeginRun(self._runs, places.survey(named)))
+        if error := self._ask(warden.BeginRun(self._runs, places.survey(named))):
+            raise LaunchError(f"no place could be made for the run's writes in TMPDIR: {error}")
         try:
             yield self.admission(self._runs)
         finally:
@@ -78,7 +79,7 @@ class Sandbox:
         self.server.close()
         warden.clear_up(self.rules)  # in case it was killed
 
-    def _start(self, rules: Rules, named: list[str]) -> None:
+    def _start(self, rules: Rules) -> None:
         self.rules = rules
         os.mkdir(rules.shared)
         ours, theirs = link.pair()
@@ -87,30 +88,20 @@ class Sandbox:
             wrapper = Wrapper(command, theirs.fileno(), rules.shared, self._environment)
             self.server = ForkServer(wrapper=wrapper)
         self._warden = Link(ours)
-        try:
-            self._ask(warden.Contain(rules, places.survey(named)))
-        except BaseException:
-            self.close()
-            raise
 
-    def _ask(self, request: warden.Contain | warden.BeginRun) -> None:
+    def _ask(self, request: warden.Contain | warden.BeginRun) -> str:
+        """Have the warden do something. Returns why it could not."""
         self._warden.send(request)
         answer = self._warden.receive()
-        if not isinstance(answer, warden.Done):
-            raise LaunchError("the process that contains the script is gone")
-        if answer.error:
-            raise LaunchError(answer.error)
+        return answer.error if isinstance(answer, warden.Done) else "its process is gone"
 
 
-def _rules(method: Method, permissions: Permissions, named: list[str]) -> Rules:
+def _rules(method: Method, permissions: Permissions, named: NamedPaths) -> Rules:
     folder = machine.temporary_folder()
     if full := machine.full_disk(folder):
         folder.rmdir()
         raise UsageError(full)
-    # A project or an output folder may lie in a cache, which is then treated like any folder.
-    apart_from = [*named, *places.usual()]
-    known, likely = caches.known(apart_from), caches.likely(apart_from)
-    return Rules(method, permissions, str(folder), known, likely, network.listeners())
+    return Rules(method, permissions, str(folder), *caches.find(named), network.listeners())
 
 
 def _environment(permissions: Permissions) -> dict[str, str]:

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from parcheck.containment import linux
 
+DONE = -1  # as an answer: the call is not made, and seems to succeed
+
 
 class Effect(Enum):
     """What a call does to the entry that a path names."""
@@ -148,7 +150,7 @@ def receive(listener: int) -> Question | None:
 
 
 def answer(listener: int, question: Question, error: int) -> None:
-    """Make the call fail with this errno, or with 0 let it go ahead."""
+    """Make the call fail with this errno, or with 0 let it go ahead, or with DONE skip it."""
     flags = 0 if error else _GO_AHEAD
     with suppress(OSError):
-        fcntl.ioctl(listener, _SEND, struct.pack("QqiI", question.id, 0, -error, flags))
+        fcntl.ioctl(listener, _SEND, struct.pack("QqiI", question.id, 0, -max(error, 0), flags))

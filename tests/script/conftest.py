@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from parcheck import cli
+from parcheck.containment.places import NamedPaths
 from parcheck.containment.rules import Permissions
 from parcheck.containment.sandbox import Sandbox
 from parcheck.script import runs
@@ -25,7 +26,7 @@ class Answer:
 @pytest.fixture(scope="session")
 def sandbox():
     """One for all the tests, which saves each the import of torch."""
-    shared = Sandbox(Permissions(), [])
+    shared = Sandbox(Permissions(), NamedPaths([], []))
     yield shared
     Sandbox.close(shared)
 

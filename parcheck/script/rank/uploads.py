@@ -5,12 +5,12 @@ A few steps that are run several times are nothing to log or publish, even with 
 
 from __future__ import annotations
 
+import errno
 import functools
 import inspect
 import os
 import re
 import socket
-import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -55,7 +55,6 @@ _LOGGERS = {"aim", "dagshub", "mlflow", *(module for module, _ in _OVERRULED)}
 _HUB_CHANGE = re.compile(
     r"(add|batch|copy|create|delete|duplicate|merge|move|permanently|preupload|super|update|upload)_"
 )
-_SOCKET_EVENTS = {"socket.connect", "socket.sendto", "socket.getaddrinfo", "socket.gethostbyname"}
 
 
 def switch_off_loggers() -> None:
@@ -72,7 +71,10 @@ def install(rules: Rules) -> None:
     for name in ("get_tracking_uri", "_resolve_tracking_uri"):
         _wrap_when_imported("mlflow.tracking._tracking_service.utils", name, _local_store)
     when_imported("huggingface_hub.hf_api", _skip_pushes)
-    sys.addaudithook(functools.partial(_audit, rules))
+    for name in ("getaddrinfo", "gethostbyname"):
+        wrap(socket, name, functools.partial(_look_up, rules))
+    for name in ("connect", "connect_ex", "sendto"):
+        wrap(socket.socket, name, functools.partial(_reach, rules))
 
 
 def _wrap_when_imported(module: str, name: str, around: Callable[..., Any]) -> None:
@@ -119,21 +121,32 @@ def _skip_pushes(hub: Any) -> None:
             setattr(hub, name, getattr(hub.api, name))
 
 
-def _audit(rules: Rules, event: str, arguments: tuple[Any, ...]) -> None:
-    if event not in _SOCKET_EVENTS:
-        return
-    is_lookup = event.startswith("socket.get")
-    address = (arguments[0], 0) if is_lookup else arguments[1]
-    if not isinstance(address, tuple) or not isinstance(address[0], str | bytes):
-        return
-    host, port = os.fsdecode(address[0]), address[1]
+def _look_up(rules: Rules, original: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
+    name = os.fsdecode(host or "")
+    if not network.is_address(name) and _is_refused(rules, name, 0):
+        refusals.record(rules, refusals.Denied.CONNECTION, name)
+        raise socket.gaierror(socket.EAI_NONAME, f"parcheck allows no connection to {name}")
+    return original(host, *args, **kwargs)
+
+
+def _reach(rules: Rules, original: Any, sender: socket.socket, *args: Any) -> Any:
+    if sender.family in (socket.AF_INET, socket.AF_INET6):
+        host, port = os.fsdecode(args[-1][0]), args[-1][1]
+        if _is_refused(rules, host, port):
+            if sender.type == socket.SOCK_STREAM:  # the others mostly seek the machine's address
+                refusals.record(rules, refusals.Denied.CONNECTION, f"{host}:{port}")
+            if original.__name__ == "connect_ex":
+                return errno.ENETUNREACH
+            raise OSError(errno.ENETUNREACH, os.strerror(errno.ENETUNREACH))
+    return original(sender, *args)
+
+
+def _is_refused(rules: Rules, host: str, port: int) -> bool:
     if not network.is_outside(rules, host, port):
-        return
+        return False
     if logger := _calling_logger():  # an OSError would be tried again, for minutes
         raise RuntimeError(f"parcheck keeps {logger} from reaching {host}")
-    if not rules.permissions.network and not (is_lookup and network.is_address(host)):
-        refusals.record(rules, refusals.Denied.CONNECTION, f"{host}:{port}" if port else host)
-        raise socket.gaierror(socket.EAI_NONAME, host) if is_lookup else network.unreachable()
+    return not rules.permissions.network
 
 
 def _calling_logger() -> str:
