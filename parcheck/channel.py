@@ -1,7 +1,7 @@
 """The ranks' private line to each other.
 
-It is a gloo backend that torch.distributed has never heard of: it takes no group name, the user's
-collectives cannot pair with its messages, and it works whatever backend the user chose.
+It is plain TCP between the root and each other member: the user's collectives cannot pair with its
+messages, it works whatever backend the user chose, and a message costs far less than gloo's.
 
 A message is anything that msgspec encodes, with dtypes too. Each call takes the message's type as
 `kind`, by which the receiver rebuilds it; plain JSON values need none.
@@ -10,11 +10,8 @@ A message is anything that msgspec encodes, with dtypes too. Each call takes the
 from __future__ import annotations
 
 import json
-import os
-import socket
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -23,13 +20,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from parcheck import wires
 from parcheck.errors import UsageError
 from parcheck.hashing import bytes_of, digest
 from parcheck.hooks import torch_private
 
-TIMEOUT = timedelta(minutes=30)
 T = TypeVar("T")
-_FRAME = 4096  # bytes: a message that fits takes one transfer, a longer one two
 
 waiting_for: Callable[[Sequence[int]], AbstractContextManager[Any]] = nullcontext
 """Entered with the ranks that this one is about to block on. The watcher replaces it."""
@@ -54,26 +50,17 @@ class Channel:
             prefix = "parcheck/" + ",".join(map(str, ranks))
             store = dist.PrefixStore(prefix, torch_private.default_store())
             with waiting_for([rank for rank in ranks if rank != ranks[self.me]]):
-                where = self._listen_on(store)
-                self._gloo = torch_private.gloo(store, self.me, self.size, TIMEOUT, **where)
-
-    def _listen_on(self, store: dist.Store) -> dict[str, str]:
-        store.set(f"host{self.me}", socket.gethostname())
-        keys = [f"host{member}" for member in range(self.size)]
-        store.wait(keys, TIMEOUT)
-        if interfaces := os.environ.get("GLOO_SOCKET_IFNAME"):
-            return {"interface": interfaces.split(",")[0]}
-        one_machine = len({store.get(key) for key in keys}) == 1
-        return {"hostname": "127.0.0.1"} if one_machine else {}
+                self._wires = wires.connect(store, self.me, self.size)
 
     def send_tensor(self, tensor: Tensor, to: int) -> None:
-        if tensor.numel():
-            self._wait(self._gloo.send([bytes_of(tensor).cpu()], to, 0), to)
+        data = bytes_of(tensor).cpu().numpy().data
+        with waiting_for([self.ranks[to]]):
+            self._wires[to].write(data)
 
     def receive_tensor(self, shape: Sequence[int], dtype: torch.dtype, source: int) -> Tensor:
         tensor = torch.empty(tuple(shape), dtype=dtype, device="cpu")
-        if tensor.numel():
-            self._wait(self._gloo.recv([bytes_of(tensor)], source, 0), source)
+        with waiting_for([self.ranks[source]]):
+            self._wires[source].read_into(bytes_of(tensor).numpy().data)
         return tensor
 
     def gather(self, message: T, kind: object = Any) -> list[T]:
@@ -143,21 +130,12 @@ class Channel:
         return list(tensors[0])
 
     def _send(self, text: bytes, to: int) -> None:
-        data = bytearray((len(text).to_bytes(8) + text).ljust(_FRAME))
-        whole = torch.frombuffer(data, dtype=torch.uint8)
-        self.send_tensor(whole[:_FRAME], to)
-        self.send_tensor(whole[_FRAME:], to)
+        with waiting_for([self.ranks[to]]):
+            self._wires[to].send(text)
 
     def _receive(self, source: int) -> bytes:
-        data = self.receive_tensor([_FRAME], torch.uint8, source).numpy().tobytes()
-        end = 8 + int.from_bytes(data[:8])
-        if end > _FRAME:
-            data += self.receive_tensor([end - _FRAME], torch.uint8, source).numpy().tobytes()
-        return data[8:end]
-
-    def _wait(self, work: Any, peer: int) -> None:
-        with waiting_for([self.ranks[peer]]):
-            work.wait(TIMEOUT)
+        with waiting_for([self.ranks[source]]):
+            return self._wires[source].receive()
 
 
 def _encode(message: object) -> bytes:

@@ -11,7 +11,6 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -33,18 +32,6 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def default_store() -> dist.Store:
     return c10d._get_default_store()
-
-
-def gloo(store: dist.Store, rank: int, size: int, timeout: timedelta, **where: str) -> Any:
-    """A bare gloo backend that listens on the `hostname` or `interface` given."""
-    backend: Any = dist.ProcessGroupGloo
-    options = backend._Options()
-    options._devices = [
-        backend.create_device(**where) if where else backend.create_default_device()
-    ]
-    options._timeout = timeout
-    options._threads = 1
-    return backend(store, rank, size, options)
 
 
 # For finding the line at which values stop matching
