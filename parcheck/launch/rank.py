@@ -89,6 +89,10 @@ class Rank:
         torch.set_num_threads(max(1, int(threads)) if threads.isdigit() else 1)
         torch_private.unfreeze_backend_flags()
         full_precision()
+        # By default a thread that wakes takes the core at once. gloo's then spins on the lock of
+        # the thread that it has displaced. Not every kernel has this policy.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def dump_stacks_to_file(self) -> None:
         faulthandler.enable(self._stack_file)
