@@ -39,7 +39,7 @@ CAUSE = Cause.STREAM_RACE
 TELLING_NAMES = frozenset(
     {"Stream", "ExternalStream", "wait_stream", "wait_event", "non_blocking", "pin_memory"}
 )
-_COPIES = ("copy_", "to", "_to_copy", "_foreach_copy_", "type_as")
+_COPIES = ("copy_", "to", "_foreach_copy_", "type_as")
 # The user cannot mend how FSDP orders its own streams.
 _FSDP = "at torch/distributed/fsdp/"
 # Nor that Lightning makes DDP, which broadcasts the weights, on a stream that nothing waits for.

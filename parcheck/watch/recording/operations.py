@@ -23,10 +23,11 @@ from parcheck.watch.recording.uses import Use
 
 unobserved = torch_private.without_operation_key
 # They touch no elements, and are common. The results of the first four must not reach Python
-# either, since torch goes on to give them a class.
+# either, since torch goes on to give them a class. A cast that does anything shows as its copy.
 _SKIPPED = (
     "detach detach_ alias lift_fresh record_stream view t transpose.int select.int slice.Tensor "
-    "unsqueeze expand permute as_strided"
+    "unsqueeze expand permute as_strided mT narrow split.Tensor split_with_sizes unflatten.int "
+    "promote_types to.dtype"
 )
 
 

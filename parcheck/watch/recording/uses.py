@@ -66,7 +66,7 @@ class Signature:
     def __init__(self, op: Any):
         namespace, name, arguments, self._call, self._go_on = torch_private.describe(op)
         self.is_builtin = namespace == "aten"
-        self.name = _READERS.get(name, name)
+        self.name = "to" if name == "_to_copy" else _READERS.get(name, name)
         self._always_reads = name in _READERS
         self._names = [argument.name for argument in arguments]
         self._written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
