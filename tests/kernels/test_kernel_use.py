@@ -78,7 +78,7 @@ def test_ring_attention_holds_nothing_the_size_of_all_the_keys(ctx):
     pieces = [ctx.randn(2, 2, 64, 8) for _ in "qkv"]
     with Sizes():
         k.ring_attention(*pieces, cu_seqlens=[0, 100, 256]).sum().backward()
-    assert max(sizes) == pieces[1].numel()
+    assert max(sizes) == pieces[1].numel() + pieces[2].numel()
 
 
 def test_the_next_block_travels_while_this_one_is_computed(ctx, monkeypatch):

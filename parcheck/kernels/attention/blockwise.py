@@ -17,7 +17,7 @@ from parcheck.kernels.attention.local import (
     require_attention_shapes,
     without_cudnn,
 )
-from parcheck.kernels.attention.ring import Ring, Transfer
+from parcheck.kernels.attention.ring import Bundle, Ring, Transfer
 from parcheck.kernels.attention.tile_kernel import attend
 from parcheck.kernels.attention.tiles import LAYOUTS, Tile, Tiling
 from parcheck.kernels.collectives import Group
@@ -114,9 +114,10 @@ class _RingAttention(torch.autograd.Function):
                 _add_arrivals(*homecoming, dk, dv)
             # The rank as far ahead as `source` is behind has just used our keys.
             theirs = tiling.tiles(ring.ahead(step), ring.rank)
-            into = [t.new_empty(*t.shape[:2], sum(_widths(theirs)), t.size(3)) for t in (k, v)]
-            dk_dv = _joined([share[1:] for share in shares])
-            homecoming = ring.shift(dk_dv, into if theirs else (), hops=-step), theirs
+            shapes = [(*t.shape[:2], sum(_widths(theirs)), t.size(3)) for t in (k, v)]
+            into = Bundle.empty(k, shapes) if theirs else None
+            dk_dv = Bundle.of(_joined([share[1:] for share in shares])) if shares else None
+            homecoming = ring.shift(dk_dv, into, hops=-step), theirs
             for tile, share in zip(tiles, shares, strict=True):
                 dq[:, :, tile.rows].add_(share[0])
         if homecoming:

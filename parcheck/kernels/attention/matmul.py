@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from parcheck.kernels.attention.ring import Ring
+from parcheck.kernels.attention.ring import Bundle, Ring
 from parcheck.kernels.collectives import Group
 from parcheck.kernels.precision import autocast_inputs, widened
 
@@ -89,7 +89,7 @@ def _sum_at_home(weights: Tensor, rows: Tensor, ring: Ring) -> Tensor:
     columns = weights.tensor_split(ring.size, -1)
     total = widened(columns[ring.ahead(-1)].mT @ rows)
     for step in range(2, ring.size + 1):
-        transfer = ring.shift([total], [total.new_empty(total.shape)])
+        transfer = ring.shift(Bundle.of([total]), Bundle.empty(total, [total.shape]))
         term = columns[ring.ahead(-step)].mT @ rows
         total = transfer.wait()[0] + term
     return total.to(rows.dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,16 +13,38 @@ from parcheck.kernels.collectives import Group, place
 
 
 @dataclass
+class Bundle:
+    """Tensors of one dtype that lie in one buffer, so that they travel as one message."""
+
+    buffer: Tensor
+    tensors: list[Tensor]
+
+    @classmethod
+    def empty(cls, like: Tensor, shapes: Sequence[Sequence[int]]) -> Bundle:
+        sizes = [math.prod(shape) for shape in shapes]
+        buffer = like.new_empty(sum(sizes))
+        parts = zip(buffer.split_with_sizes(sizes), shapes, strict=True)
+        return cls(buffer, [part.view(shape) for part, shape in parts])
+
+    @classmethod
+    def of(cls, tensors: Sequence[Tensor]) -> Bundle:
+        bundle = cls.empty(tensors[0], [tensor.shape for tensor in tensors])
+        for part, tensor in zip(bundle.tensors, tensors, strict=True):
+            part.copy_(tensor)
+        return bundle
+
+
+@dataclass
 class Transfer:
-    sent: Sequence[Tensor]  # kept alive until the wait
-    received: Sequence[Tensor]
+    sent: Bundle | None  # kept alive until the wait
+    received: Bundle | None
     works: list[dist.Work]
 
     def wait(self) -> Sequence[Tensor]:
         while self.works:
             self.works.pop().wait()
-        self.sent = ()
-        return self.received
+        self.sent = None
+        return self.received.tensors if self.received else ()
 
 
 class Ring:
@@ -32,12 +55,14 @@ class Ring:
     def ahead(self, hops: int) -> int:
         return (self.rank + hops) % self.size
 
-    def shift(self, send: Sequence[Tensor], into: Sequence[Tensor], hops: int = 1) -> Transfer:
+    def shift(self, send: Bundle | None, into: Bundle | None, hops: int = 1) -> Transfer:
         """Start to send to the rank `hops` ahead, and to receive from the one as far behind."""
-        send = [tensor.contiguous() for tensor in send]
-        to, source = self.ahead(hops), self.ahead(-hops)
-        ops = [dist.P2POp(dist.isend, t, group=self.group, group_peer=to) for t in send]
-        ops += [dist.P2POp(dist.irecv, t, group=self.group, group_peer=source) for t in into]
+        halves = (dist.isend, send, self.ahead(hops)), (dist.irecv, into, self.ahead(-hops))
+        ops = [
+            dist.P2POp(op, bundle.buffer, group=self.group, group_peer=peer)
+            for op, bundle, peer in halves
+            if bundle
+        ]
         return Transfer(send, into, dist.batch_isend_irecv(ops) if ops else [])
 
     def circulate(
@@ -48,11 +73,12 @@ class Ring:
         A rank's block travels `reach(rank)` hops; beyond that it is yielded empty.
         """
         reach = reach or (lambda rank: self.size - 1)
-        block = own
+        shapes = [tensor.shape for tensor in own]
+        block, held = own, Bundle.of(own) if reach(self.rank) else None
         for step in range(self.size):
             source, following = self.ahead(-step), self.ahead(-step - 1)
-            send = block if step < reach(source) else ()
-            into = [t.new_empty(t.shape) for t in own] if step < reach(following) else ()
+            send = held if step < reach(source) else None
+            into = Bundle.empty(own[0], shapes) if step < reach(following) else None
             transfer = self.shift(send, into)
             yield source, block
-            block = transfer.wait()
+            block, held = transfer.wait(), into
