@@ -15,15 +15,15 @@ from calibration_cases import DTYPES, problem
 from rich.console import Console
 from rich.table import Table
 
-from parcheck.checks.compare import compare
-from parcheck.checks.overrides import Overrides
 from parcheck.core.observation import Inputs, Observation
 from parcheck.judge import limits
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Placement
 from parcheck.layouts.pieces import Terms
 from parcheck.oracle import Oracle
-from parcheck.oracle.reference import reference
+from parcheck.oracle.reference import OracleReference
+from parcheck.verify.compare import compare
+from parcheck.verify.overrides import Overrides
 
 ERRORS = (1e-5, 1e-4, 1e-3, 1e-2, 2e-2, 5e-2, 0.1, 0.3, 1.0)
 LARGE = 1000  # elements: errors are planted in results of this size and more
@@ -48,22 +48,21 @@ class Check:
         self.sample = results(first)
         self.actual = results(Oracle(case.parallel).rounded(case.inputs, {}))
         self.observation = Observation(
-            Grid.of(world=1),
-            inputs,
-            {OUTPUT: ()},
-            {(): Terms(upstream, [upstream])},
-            whole(self.actual),
-            {},
+            grid=Grid.of(world=1),
+            results=whole(self.actual),
+            inputs=inputs,
+            outputs={OUTPUT: ()},
+            upstream={(): Terms(upstream, [upstream])},
             microbatches=case.world,  # either way, it is the number of terms in a sum
         )
-        self.reference = reference(oracle, self.observation)
+        self.expected = OracleReference(oracle, Overrides().ignores).expect(self.observation)
 
     def records(self, results):
         observed = replace(self.observation, results=whole(results))
-        return [outcome.record for outcome in compare(observed, self.reference, Overrides())]
+        return [outcome.record for outcome in compare(observed, self.expected, Overrides())]
 
     def truth(self, subject):
-        return self.reference.baselines[subject].truth
+        return self.expected.baseline(subject).truth
 
     def peers_fail(self, subject, actual):
         sample, truth = self.sample[subject], self.truth(subject)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.trainer import StepInfo, Trainer
+from parcheck.engines.libraries.deepspeed import DeepSpeedEngine, ZeroWeight, loss_scale
 from parcheck.errors import UsageError
 
 
@@ -18,7 +19,7 @@ class DeepSpeedTrainer(Trainer):
     `engine` is the first result of `deepspeed.initialize`; `loss(engine, batch)` returns a scalar.
     """
 
-    def __init__(self, engine: Any, loss: Callable[[Any, Any], Tensor]):
+    def __init__(self, engine: DeepSpeedEngine, loss: Callable[[Any, Any], Tensor]):
         if not hasattr(engine, "gradient_accumulation_steps"):
             raise UsageError(
                 f"DeepSpeedTrainer needs an engine, not a {type(engine).__name__}: "
@@ -44,14 +45,10 @@ class DeepSpeedTrainer(Trainer):
         return torch.stack(losses).mean()
 
     def grads(self) -> dict[str, Tensor | None]:
-        from deepspeed.utils import safe_get_full_grad
-
-        optimizer = self.engine.optimizer
-        scale = getattr(getattr(optimizer, "loss_scale_config", optimizer), "cur_scale", 1.0)
-        grads: dict[str, Tensor | None] = {}
-        for name, parameter in self.engine.module.named_parameters():
-            scaled = safe_get_full_grad(parameter) if parameter.requires_grad else None
-            grads[name] = None if scaled is None else scaled.float() / scale
+        scale, grads = loss_scale(self.engine), dict[str, Tensor | None]()
+        for name, weight in self._weights().items():
+            scaled = weight.gradient()
+            grads[name] = None if scaled is None else scaled.values.float() / scale
         return grads
 
     def step(self) -> StepInfo:
@@ -60,24 +57,13 @@ class DeepSpeedTrainer(Trainer):
         return StepInfo(norm, skipped=not self.engine.was_step_applied())
 
     def params(self) -> dict[str, Tensor]:
-        return {name: whole_weight(p) for name, p in self.engine.module.named_parameters()}
+        return {name: weight.read().values for name, weight in self._weights().items()}
 
     def compute_params(self) -> dict[str, Tensor]:
-        return {name: _gathered(p) for name, p in self.engine.module.named_parameters()}
+        return {name: weight.computing() for name, weight in self._weights().items()}
 
     def named_buffers(self) -> Iterable[tuple[str, Tensor]]:
         return self.engine.module.named_buffers()
 
-
-def whole_weight(parameter: Tensor) -> Tensor:
-    from deepspeed.utils import safe_get_full_fp32_param
-
-    master = safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
-    return _gathered(parameter) if master is None else master
-
-
-def _gathered(parameter: Tensor) -> Tensor:
-    from deepspeed import zero
-
-    with zero.GatheredParameters([parameter]):  # stage 3 shards them, the frozen ones too
-        return parameter.detach().clone()
+    def _weights(self) -> dict[str, ZeroWeight]:
+        return {name: ZeroWeight(each) for name, each in self.engine.module.named_parameters()}

@@ -12,11 +12,8 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from parcheck.checks import health
-from parcheck.checks.compare import compare_tensor
 from parcheck.checks.group import Mesh
-from parcheck.checks.overrides import Tolerances
 from parcheck.checks.pipeline import Check
-from parcheck.checks.strength import with_ceiling
 from parcheck.checks.transfer import LocalShard, gather
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
@@ -25,21 +22,24 @@ from parcheck.errors import UsageError
 from parcheck.hashing import digest
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, coarsest, dtype_name
+from parcheck.judge.limits import least_without_oracle
 from parcheck.layouts import Grid, Placement, Replicate, as_layout, dtensor
 from parcheck.layouts.grid import Axis
 from parcheck.layouts.trees import Layouts
 from parcheck.results import Cause, Comparison, Kind
+from parcheck.verify.compare import compare_tensor
+from parcheck.verify.overrides import Tolerances
+from parcheck.verify.strength import with_ceiling
 
 _TENSOR = Subject(Kind.TENSOR, "tensor")
 _EMPTY = "the tensor is empty on every rank, so any code would pass."
 
 
 def few_roundings(full: Tensor, dtype: torch.dtype | None, terms: int) -> Baseline:
-    """The baseline where no oracle can be run. Wide dtypes also round inside their long sums."""
+    """Make the baseline of a tensor for which no oracle can be run."""
     if dtype is None:
         return Baseline(full, None)
-    least = torch.finfo(dtype).eps * (4 if dtype.itemsize > 2 else 0.5)
-    return Baseline(full, dtype, terms, least=least)
+    return Baseline(full, dtype, terms, least=least_without_oracle(torch.finfo(dtype).eps))
 
 
 def require_tensor(value: Any, function: str) -> None:

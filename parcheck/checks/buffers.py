@@ -10,17 +10,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from parcheck.checks.group import Group
-from parcheck.checks.parameters import Parameters, settled_parameters
+from parcheck.checks.parameters import Parameters
 from parcheck.checks.transfer import LocalShard, gather
+from parcheck.engines import settled_parameters
+from parcheck.engines.names import oracle_name, unwrapped
 from parcheck.errors import UsageError
 from parcheck.judge.case import Sharded, Subject
 from parcheck.oracle import state
-from parcheck.oracle.names import oracle_name, unwrapped
 from parcheck.results import Kind
 
 
 class Buffers:
-    """Which of them matter is known only once the oracle has run, so all are gathered."""
+    """The model's buffers. All are gathered: only the oracle's run shows which of them matter."""
 
     def __init__(self, group: Group, weights: Parameters):
         self._group, self.oracle, self.names = group, weights.oracle, weights.names
@@ -28,7 +29,7 @@ class Buffers:
         self._known: dict[str, Tensor] = {}
 
     def gather(self, parallel: Any) -> dict[Subject, Sharded]:
-        """Those that have not changed since the last call do not travel again."""
+        """Bring the buffers to the root. Those that have not changed do not travel again."""
         if not self.oracle.buffer_names:
             return {}
         return gather(self._group, self.shards(self.of(parallel)), self._known)

@@ -14,13 +14,14 @@ from parcheck.checks.golden import hold_oracle
 from parcheck.checks.group import Mesh
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.outputs import Outputs, subject_at
-from parcheck.checks.overrides import Globs, Tolerances
-from parcheck.checks.parameters import settled_parameters
+from parcheck.checks.parameters import ParameterOptions
 from parcheck.checks.passes import Pass, observe
-from parcheck.checks.pipeline import Check
+from parcheck.checks.pipeline import Check, CheckStep
 from parcheck.checks.reruns.server import RerunServer
-from parcheck.checks.start import pair
-from parcheck.checks.strength import NO_OUTPUT, untested_backward
+from parcheck.checks.start import Start
+from parcheck.core.observation import Observation
+from parcheck.engines import settled_parameters
+from parcheck.engines.names import Names
 from parcheck.errors import UsageError
 from parcheck.explore.inputs import cut
 from parcheck.goldens.store import GoldenStore
@@ -28,9 +29,10 @@ from parcheck.judge.case import Subject, coarsest
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
-from parcheck.oracle.names import Names
 from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.results import Kind
+from parcheck.verify.overrides import Globs, Tolerances
+from parcheck.verify.strength import NO_OUTPUT, untested_backward
 from parcheck.watch import recorder
 
 
@@ -99,39 +101,43 @@ def check(
     dtype = coarsest(single.compute_dtype, *dtypes)
     store = None if golden is None else GoldenStore(this.scope, golden, dtype)
 
-    digests, tensors = given.digests() | upstream.digests(), partial(settled_parameters, parallel)
-    weights, buffers = pair(
-        this, parallel, tensors, single, given.full, digests, param_layouts, names, load
-    )
-    single, before = weights.oracle, buffers.gather(parallel)
-    probe = partial(this.probe, single, given.full, before, backward)
-    outputs = Outputs(group, overrides, probe, output_layouts)
-    this.replaying.begin(group)
+    start = Start(this, parallel, given.full, given.digests() | upstream.digests())
+    options = ParameterOptions(param_layouts, names, load)
+    start.pair(single, partial(settled_parameters, parallel), options)
+    weights, reference, before = start.weights, start.reference, start.buffers.gather(parallel)
+    outputs = Outputs(group, overrides, partial(start.probe, before, backward), output_layouts)
+    this.replaying.begin(group, reference.replay.is_needed)
     run = Pass(
         group, parallel, parallel_call or call, given, weights, outputs.shards, after_backward, axes
     )
-    observation = observe(
-        run, outputs, this.replaying, buffers, before, backward, grad_outputs, seed
-    )
-    returned = map(subject_at, trees.leaves(run.returned))
-    known = [*outputs.subjects, *returned, *observation.results, *observation.after]
-    known += [Subject(Kind.INPUT, given.full.name((key,))) for key in trees.outline(values)]
-    group.on_root(lambda: overrides.require_matches([*known, *weights.subjects(Kind.WEIGHT)]))
-    reference = this.verify(observation, single, RerunServer(run, before))
-    if this.replaying.must_repeat(group):
-        before = buffers.gather(parallel)
-        observation = observe(
-            run, outputs, this.replaying, buffers, before, backward, grad_outputs, seed
+
+    def take() -> Observation:
+        __tracebackhide__ = True
+        # A pass that is repeated without dropout starts from the buffers that the first left.
+        state = before if this.replaying.has_dropout else start.buffers.gather(parallel)
+        seen = observe(
+            run, outputs, this.replaying, start.buffers, state, backward, grad_outputs, seed
         )
-        reference = this.verify(observation, single, RerunServer(run, before))
-    this.followed.leave(lambda: buffers.attributes(parallel))
-    if backward and (
-        run.differentiable or any(w.requires_grad for w in single.parameters.values())
-    ):
+        known = [*outputs.subjects, *map(subject_at, trees.leaves(run.returned))]
+        known += [*seen.results, *seen.after, *weights.subjects(Kind.WEIGHT)]
+        known += [Subject(Kind.INPUT, given.full.name((key,))) for key in trees.outline(values)]
+        group.on_root(lambda: overrides.require_matches(known))
+        return seen
+
+    step = CheckStep(take, lambda seen: RerunServer(run, seen.before))
+    observation = this.verify(step, reference)
+    start.leave()
+    trains = any(weight.requires_grad for weight in weights.oracle.parameters.values())
+    if backward and (run.differentiable or trains):
         if weights.layouts and not outputs.compared:
             raise UsageError(NO_OUTPUT)
         this.record(list(untested_backward(this.outcomes, grad_outputs is not None)))
-    this.conclude(lambda: health.of_pass(run, outputs, observation, this.outcomes))
+    this.conclude(
+        lambda: [
+            *health.of_pass(run, outputs, observation, this.outcomes),
+            *reference.replay.warnings,
+        ]
+    )
     if store is not None:
-        this.settle(lambda: hold_oracle(store, single, observation, reference, overrides))
+        this.settle(lambda: hold_oracle(store, reference, overrides))
     return run.returned

@@ -10,15 +10,11 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.assertions import few_roundings, require_tensor
-from parcheck.checks.compare import compare_tensor
 from parcheck.checks.group import Group, Mesh
-from parcheck.checks.overrides import Overrides, Tolerances
 from parcheck.checks.pipeline import Check
-from parcheck.checks.strength import with_ceiling
 from parcheck.checks.transfer import LocalShard, gather
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
-from parcheck.core.observation import Observation
 from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.goldens.file import Golden, storable
@@ -28,9 +24,12 @@ from parcheck.judge.case import Case, Sharded, Subject, coarsest
 from parcheck.layouts import Grid, Layout, Placement, as_layout, dtensor, trees
 from parcheck.layouts.kinds import full_shape
 from parcheck.layouts.trees import Layouts
-from parcheck.oracle import Oracle
-from parcheck.oracle.reference import Reference, results_of
+from parcheck.oracle.baselines import results_of
+from parcheck.oracle.reference import OracleReference
 from parcheck.results import Cause, Kind
+from parcheck.verify.compare import compare_tensor
+from parcheck.verify.overrides import Overrides, Tolerances
+from parcheck.verify.strength import with_ceiling
 
 
 def golden(
@@ -108,18 +107,17 @@ def _kept(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 def hold_oracle(
-    store: GoldenStore,
-    oracle: Oracle,
-    seen: Observation,
-    reference: Reference,
-    overrides: Overrides,
+    store: GoldenStore, reference: OracleReference, overrides: Overrides
 ) -> list[Outcome]:
-    """On the root, after a check has passed: its truth must still be the stored one.
+    """Require the truth of a check that has passed to be the stored one still.
 
     Truths are compared, not the parallel results, as they are the same on every device and world.
     """
+    oracle, seen = reference.given, reference.history[-1]
     # State is left out: golden files of format 1 have none.
-    baselines = {s.name: reference.baselines[s] for s in seen.results if not overrides.ignores(s)}
+    baselines = {
+        s.name: reference.last.baselines[s] for s in seen.results if not overrides.ignores(s)
+    }
     truths = {name: baseline.truth for name, baseline in baselines.items()}
     upstream = {path: terms.full for path, terms in seen.upstream.items()}
     # Rounded terms depend on the world, so the stored truth starts from the values as given.

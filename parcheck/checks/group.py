@@ -78,6 +78,10 @@ class Group:
         _raise_first(error, [raised])
         return cast(T, result)
 
+    def raise_on_all(self, error: Exception) -> None:
+        """Have the root answer the others' next `on_root` with this error."""
+        self.channel.broadcast((None, _described(error)), tuple[None, _Raised])
+
 
 def _attempt(work: Callable[[], T]) -> tuple[T | None, Exception | None]:
     try:

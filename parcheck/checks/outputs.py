@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from parcheck.checks.group import Group
-from parcheck.checks.overrides import Overrides
 from parcheck.checks.transfer import LocalShard
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject, dtype_name
@@ -19,6 +18,7 @@ from parcheck.layouts.pieces import seed_for
 from parcheck.layouts.trees import Layouts, Path
 from parcheck.oracle.runs import as_tensor
 from parcheck.results import Kind
+from parcheck.verify.overrides import Overrides
 
 
 def subject_at(path: Path) -> Subject:

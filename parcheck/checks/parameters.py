@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 from torch import Tensor, nn
 
 from parcheck.checks.agreement import refuse_differing
-from parcheck.checks.compare import compare_tensor
 from parcheck.checks.group import Group
 from parcheck.checks.inference import infer_layouts
 from parcheck.checks.inputs import SAME_INPUTS
-from parcheck.checks.overrides import Overrides, matches, refuse_unmatched
 from parcheck.checks.transfer import LocalShard, gather
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
+from parcheck.core.pairing import Holding, Pairing, holdings_of
+from parcheck.engines import settled_parameters, weight_of
+from parcheck.engines.names import Names, oracle_name
 from parcheck.errors import UsageError
 from parcheck.hashing import digest
 from parcheck.judge import Baseline
@@ -27,8 +29,9 @@ from parcheck.judge.case import Subject, dtype_name
 from parcheck.layouts import Layout, as_layout, dtensor, infer
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
-from parcheck.oracle.names import Names, oracle_name
 from parcheck.results import Cause, Comparison, Kind
+from parcheck.verify.compare import compare_tensor
+from parcheck.verify.overrides import Overrides, matches, refuse_unmatched
 
 _SAME_WEIGHTS = (
     "Every rank must build the same oracle, requires_grad too: seed the ranks alike before "
@@ -36,32 +39,42 @@ _SAME_WEIGHTS = (
 )
 
 
-def settled_parameters(parallel: Any) -> dict[str, Tensor]:
-    """FSDP2 leaves a root's parameters gathered after a forward pass with no backward."""
-    if not isinstance(parallel, nn.Module):
-        return {}
-    for module in parallel.modules():
-        if any(base.__name__ == "FSDPModule" for base in type(module).__mro__):
-            module.reshard()  # type: ignore[operator]
-    return dict(parallel.named_parameters(remove_duplicate=False))
+class ParameterOptions(NamedTuple):
+    layouts: Layouts
+    names: Names
+    load: bool
+    has_masters: bool = False  # which may be wider than the oracle's weights
+
+
+class _Description(Struct):
+    """What one rank tells the others before a check."""
+
+    inputs: dict[str, str]  # digests
+    oracle: dict[str, str]
+    holdings: dict[str, Holding]
 
 
 class Parameters:
-    """Keyed by the oracle's names. A tied parameter is listed once, unless the ranks untied it."""
+    """This rank's parameters under the oracle's names, and the shards that they are."""
 
-    def __init__(self, group: Group, overrides: Overrides, oracle: Oracle, names: Names):
-        self._group, self._overrides, self.oracle, self.names = group, overrides, oracle, names
-        self._full = oracle.parameters
-        self.layouts: dict[str, Layout] = {}
+    def __init__(
+        self, group: Group, overrides: Overrides, oracle: Oracle, options: ParameterOptions
+    ):
+        self._group, self._overrides, self._options = group, overrides, options
+        self.oracle, self.names, self._full = oracle, options.names, oracle.parameters
+        self.pairing = Pairing()
         self.buffer_layouts: dict[str, Layout] = {}  # those that are declared
-        self.frozen: dict[str, list[int]] = {}  # the members on which each one is
-        self.tied: list[list[str]] = []  # on the ranks, though not in the oracle
         self._holds: set[str] = set()
         self._inferred: set[str] = set()
 
+    @property
+    def layouts(self) -> dict[str, Layout]:
+        return self.pairing.layouts
+
     def subjects(self, *kinds: Kind) -> list[Subject]:
-        """All that `tolerance=` and `ignore=` may name, on either side."""
-        of_weights = [Subject(kind, name) for name in self._every_name for kind in kinds]
+        """List all that `tolerance=` and `ignore=` may name, on either side."""
+        names = [*self._full, *self.pairing.extra]
+        of_weights = [Subject(kind, name) for name in names for kind in kinds]
         return [*of_weights, *(Subject(Kind.BUFFER, name) for name in self.oracle.buffer_names)]
 
     def rename(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
@@ -69,7 +82,7 @@ class Parameters:
         return {name: tensor for name, tensor in named if name is not None and tensor is not None}
 
     def on(self, group: Group, tensors: Mapping[str, Tensor]) -> Parameters:
-        """The same layouts for another model, which may span other ranks."""
+        """Apply the same layouts to another model, which may span other ranks."""
         twin = copy.copy(self)
         twin._group, twin._holds = group, set(self.rename(tensors))
         return twin
@@ -77,69 +90,59 @@ class Parameters:
     def of(self, parallel: Any) -> dict[str, Tensor]:
         return self.rename(settled_parameters(parallel))
 
-    def pair(
-        self,
-        tensors: Mapping[str, Tensor],
-        declared: Layouts,
-        inputs: Mapping[str, str],
-        load: bool,
-    ) -> None:
-        """One exchange also shows whether all ranks have the same oracle and `inputs` (digests)."""
+    def pair(self, tensors: Mapping[str, Tensor], inputs: Mapping[str, str]) -> None:
+        """Agree on the pairing, and require the same oracle and `inputs` (digests) everywhere."""
         own = self.rename(tensors)
-        said: list[dict[str, Any]] = self._group.on_each(
-            lambda: self._describe(tensors, own) | {"inputs": inputs}
-        )
-        refuse_differing(self._group, [each["inputs"] for each in said], SAME_INPUTS)
-        refuse_differing(self._group, [each["oracle"] for each in said], _SAME_WEIGHTS)
-        holdings = [each["own"] for each in said]
         self._holds = set(own)
-        for member, holding in enumerate(holdings):
-            for name, each in holding.items():
-                if each["frozen"]:
-                    self.frozen.setdefault(name, []).append(member)
-                if each["same_as"] not in self.oracle.aliases(name):
-                    self.tied.append([each["same_as"], name])
-        self._every_name = [*self._full, *(name for each in said for name in each["extra"])]
-        declared = self._declared(declared)
-        self.buffer_layouts = {
-            name: layout
-            for name in self.oracle.buffer_names
-            for glob, layout in reversed(declared)
-            if matches(name, glob)
+        said = self._group.on_each(lambda: self._describe(tensors, own, inputs), _Description)
+        refuse_differing(self._group, [each.inputs for each in said], SAME_INPUTS)
+        refuse_differing(self._group, [each.oracle for each in said], _SAME_WEIGHTS)
+        self.pairing = Pairing(_holdings(self._full), [each.holdings for each in said])
+        declared = self._declared(self._options.layouts)
+        for name in self.oracle.buffer_names:
+            if layout := _first_match([name], declared):
+                self.buffer_layouts[name] = layout
+        for name in self.pairing.missing:
+            if not self._overrides.ignores(Subject(Kind.WEIGHT, name)):
+                raise UsageError(
+                    f"no rank holds the oracle's parameter {name}. Pass the parallel module "
+                    "itself, map its name with names=, or leave it out with ignore="
+                )
+        for name in self.pairing.names:
+            layout = _first_match([name, *self.pairing.aliases(name)], declared)
+            self.layouts[name] = layout or self._presence(name)
+        self._infer(own)
+
+    def _presence(self, name: str) -> Layout:
+        """Start an undeclared layout from the ranks that hold the parameter."""
+        holdings = self.pairing.holdings(name)
+        if len({each.is_frozen for each in holdings if each}) > 1:
+            raise UsageError(f"the parallel side's {name} has requires_grad on some ranks only")
+        self._inferred.add(name)
+        return infer.presence(self._group.grid, [each is not None for each in holdings])
+
+    def _infer(self, own: Mapping[str, Tensor]) -> None:
+        """Work out, from their values, the layouts of the shards that nothing else places."""
+        shapes = {
+            name: tuple(each.shape if each else None for each in self.pairing.holdings(name))
+            for name in self.layouts
+            if name in self._inferred and self.pairing.is_unplaced(name)
         }
-        to_infer = {}
-        for name in self._listed(holdings):
-            layout = next(
-                (
-                    v
-                    for a in [name, *self.oracle.aliases(name)]
-                    for g, v in declared
-                    if matches(a, g)
-                ),
-                None,
-            )
-            theirs = [holding.get(name) for holding in holdings]
-            self.layouts[name] = layout or infer.presence(self._group.grid, list(map(bool, theirs)))
-            if layout is None and len({each["trains"] for each in theirs if each}) > 1:
-                raise UsageError(f"the parallel side's {name} has requires_grad on some ranks only")
-            if layout is None:
-                self._inferred.add(name)
-                shapes = tuple(each and tuple(each["shape"]) for each in theirs)
-                whole = set(shapes) <= {None, tuple(self._full[name].shape)}
-                if not whole and not any(each and each["placed"] for each in theirs):
-                    to_infer[name] = shapes
-        if to_infer and load:
-            names = list(to_infer)
+        if not shapes:
+            return
+        if self._options.load:
+            names = list(shapes)
             raise UsageError(
                 f"load=True needs the layout of {', '.join(names[:4])}, which the ranks hold "
                 f'pieces of: add it to param_layouts, as in {{"{names[0]}": Shard(0)}}'
             )
-        if to_infer:
-            for name, layout in infer_layouts(self._group, self._full, own, to_infer).items():
-                whole_grid = isinstance(layout, infer.Listed)
-                self.layouts[name] = layout if whole_grid else self.layouts[name] & layout
+        for name, layout in infer_layouts(self._group, self._full, own, shapes).items():
+            whole_grid = isinstance(layout, infer.Listed)
+            self.layouts[name] = layout if whole_grid else self.layouts[name] & layout
 
-    def _describe(self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor]) -> dict[str, Any]:
+    def _describe(
+        self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor], inputs: Mapping[str, str]
+    ) -> _Description:
         for name, tensor in tensors.items():
             theirs = oracle_name(name, self._full, self.names)
             if theirs is None or self._overrides.ignores(Subject(Kind.WEIGHT, theirs)):
@@ -166,44 +169,13 @@ class Parameters:
                     f"the oracle's {name} is sharded or has no values: keep a plain single-device "
                     "copy (copy.deepcopy) before parallelising the model"
                 )
-        first: dict[int, str] = {}
-        return {
-            "oracle": {
-                f"the oracle's {n}": f"{digest(w)}{w.requires_grad}" for n, w in self._full.items()
-            },
-            "extra": [name for name in own if name not in self._full],
-            "own": {
-                name: {
-                    "same_as": first.setdefault(id(own[name]), name),
-                    "shape": own[name].shape,
-                    "frozen": isinstance(own[name], nn.Parameter) and not own[name].requires_grad,
-                    "placed": dtensor.is_dtensor(own[name]),
-                    "trains": own[name].requires_grad,
-                }
-                for name in self._full
-                if name in own
-            },
+        oracle = {
+            f"the oracle's {n}": f"{digest(w)}{w.requires_grad}" for n, w in self._full.items()
         }
+        in_order = {name: own[name] for name in [*self._full, *own] if name in own}
+        return _Description(dict(inputs), oracle, _holdings(in_order))
 
-    def _listed(self, holdings: list[dict[str, Any]]) -> list[str]:
-        listed = []
-        for name in self._full:
-            same_as = {holding[name]["same_as"] for holding in holdings if name in holding}
-            others = set(self.oracle.aliases(name)) - {name}
-            if same_as - others:
-                listed.append(name)
-            elif not (
-                same_as
-                or any(others & holding.keys() for holding in holdings)
-                or self._overrides.ignores(Subject(Kind.WEIGHT, name))
-            ):
-                raise UsageError(
-                    f"no rank holds the oracle's parameter {name}. Pass the parallel module "
-                    "itself, map its name with names=, or leave it out with ignore="
-                )
-        return listed
-
-    def _declared(self, declared: Any) -> list[tuple[str, Layout]]:
+    def _declared(self, declared: Layouts) -> list[tuple[str, Layout]]:
         if declared is None:
             return []
         if not isinstance(declared, Mapping):
@@ -214,7 +186,7 @@ class Parameters:
     def shard(
         self, kind: Kind, name: str, tensor: Tensor | None, like: Tensor | None = None
     ) -> LocalShard:
-        """This rank's weight or gradient. A missing gradient is zeros, placed `like` its weight."""
+        """Place this rank's weight or gradient. A missing gradient is zeros, `like` its weight."""
         layout = self.layouts[name].gradient() if kind == Kind.GRADIENT else self.layouts[name]
         full, placed = self._full[name], like if tensor is None else tensor
         shard = LocalShard.of(Subject(kind, name), placed, layout, full.shape, self._group)
@@ -241,13 +213,13 @@ class Parameters:
             if shard.piece is not None and shard.piece.shape == placement.shape:
                 # The first term of a sum takes all of it, which is exact; a mean's take it each.
                 is_zero = placement.term > 0 and placement.weight == 1
-                shard.piece.copy_(placement.take(full) * (not is_zero))
+                shard.piece.copy_(torch.zeros(()) if is_zero else placement.take(full))
 
-    def compare(self, own: Mapping[str, Tensor], masters: bool = False) -> list[Outcome]:
-        """On the root, whether the ranks start from the oracle's weights.
+    def compare(self, own: Mapping[str, Tensor]) -> list[Outcome]:
+        """Judge, on the root, whether the ranks start from the oracle's weights.
 
-        Each rank has the oracle, so weights travel only when they differ from it. `masters` may be
-        wider than the oracle's weights, and need only round to them.
+        Each rank has the oracle, so weights travel only when they differ from it. Master weights
+        need only round to the oracle's.
         """
         weights = self.weights(own)
 
@@ -259,7 +231,7 @@ class Parameters:
             if shard.piece is None:
                 return not shard.placement.held
             theirs = shard.placement.take(expected(shard.subject.of, shard.piece.dtype))
-            is_master = masters and shard.piece.itemsize > theirs.itemsize
+            is_master = self._options.has_masters and shard.piece.itemsize > theirs.itemsize
             ours = shard.piece.to(theirs.device, theirs.dtype if is_master else None)
             return shard.placement.terms == 1 and torch.equal(theirs, ours)
 
@@ -290,8 +262,8 @@ class Parameters:
         return outcomes
 
     def _named(self, outcome: Outcome, name: str) -> Outcome:
-        """With the cause, if the ranks hold another parameter under this name."""
-        if names := next((names for names in self.tied if name in names), None):
+        """Name the cause, if the ranks hold another parameter under this name."""
+        if names := self.pairing.tied_with(name):
             return outcome.because(Finding(Cause.TIED_WEIGHTS, [Claim.TIED(names=names)]))
         actual = outcome.case.actual if outcome.case else None
         for other, full in self._full.items():
@@ -303,3 +275,11 @@ class Parameters:
             ):
                 return outcome.because(Finding(Cause.PERMUTED, [Claim.ANOTHER_WEIGHT(name=other)]))
         return outcome
+
+
+def _holdings(tensors: Mapping[str, Tensor]) -> dict[str, Holding]:
+    return holdings_of({name: weight_of(tensor) for name, tensor in tensors.items()})
+
+
+def _first_match(names: Sequence[str], declared: Sequence[tuple[str, Layout]]) -> Layout | None:
+    return next((own for name in names for glob, own in declared if matches(name, glob)), None)

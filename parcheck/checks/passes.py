@@ -14,16 +14,17 @@ from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.outputs import Outputs
-from parcheck.checks.parameters import Parameters, settled_parameters
+from parcheck.checks.parameters import Parameters
 from parcheck.checks.replaying import Replaying
 from parcheck.checks.transfer import LocalShard, gather
 from parcheck.core.observation import Observation
+from parcheck.engines import settled_parameters
 from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name
 from parcheck.layouts import dtensor, trees
 from parcheck.layouts.pieces import Terms, seed_for, split_terms
 from parcheck.layouts.trees import Path
 from parcheck.oracle import guards
-from parcheck.oracle.reference import probe_again
+from parcheck.oracle.baselines import probe_again
 from parcheck.oracle.runs import invoke, with_leaves
 from parcheck.results import Kind
 
@@ -147,19 +148,18 @@ def observe(
         run.parallel
     )
     return Observation(
-        group.grid,
-        run.inputs.full,
-        outputs.subjects,
-        upstream,
-        results,
-        placements,
-        run.averaged,
-        before,
-        after,
-        buffers.declared,
-        run.parameters.frozen,
-        run.parameters.tied,
-        replaying.gather(group),
+        grid=group.grid,
+        results=results,
+        pairing=run.parameters.pairing,
+        before=before,
+        after=after,
+        inputs=run.inputs.full,
+        outputs=outputs.subjects,
+        upstream=upstream,
+        placements=placements,
+        averaged=run.averaged,
+        declared=buffers.declared,
+        recordings=replaying.gather(group),
     )
 
 

@@ -7,10 +7,10 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from parcheck.engines.names import unwrapped
 from parcheck.errors import UsageError
 from parcheck.layouts import dtensor
 from parcheck.layouts.pieces import seed_for
-from parcheck.oracle.names import unwrapped
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from parcheck.channel import among
 from parcheck.checks.group import Group
-from parcheck.checks.overrides import Overrides
+from parcheck.checks.pipeline import Check
+from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
@@ -18,11 +20,47 @@ from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject
 from parcheck.layouts import Grid, Placement
 from parcheck.oracle.following import FollowedState
+from parcheck.oracle.optimizers import SchedulerFactory, coming_rates
 from parcheck.results import Cause, Kind
+from parcheck.verify.overrides import Overrides
 
 
-def remaining(group: Group, stays: bool) -> Group | None:
-    """The ranks that go on after a resume; None on one that does not."""
+@dataclass
+class Resumption:
+    """The parallel side after `resume=`, with the rates that were to come before and after it."""
+
+    trainer: Trainer | None  # None on a rank that is left out
+    rates: Sequence[list[float]] = ()
+    restored: Sequence[list[float]] = ()
+
+    @classmethod
+    def by(
+        cls,
+        resume: Callable[..., Any],
+        trainer: Trainer,
+        scheduler: SchedulerFactory | None,
+        own_scheduler: SchedulerFactory | None,
+    ) -> Resumption:
+        if not isinstance(trainer, ModuleTrainer):
+            return cls(resume(trainer))
+        rates = coming_rates(trainer.scheduler, trainer.optimizer)
+        if not trainer.resume(resume, own_scheduler or scheduler, not own_scheduler):
+            return cls(None)
+        return cls(trainer, rates, coming_rates(trainer.scheduler, trainer.optimizer))
+
+    def train(self, this: Check, train: Callable[[Trainer], list[StepInfo]]) -> list[StepInfo]:
+        """Take the later steps on the ranks that go on. The others wait for their result."""
+        __tracebackhide__ = True
+        whole, first, trainer = this.group, len(this.outcomes), self.trainer
+        this.group = _remaining(whole, trainer is not None) or whole
+        infos = whole.on_each(lambda: [] if trainer is None else train(trainer))[0]
+        this.group = whole
+        this.settle(lambda: _after_resume(self.rates, self.restored, this.outcomes[first:]))
+        return [StepInfo(*info) for info in infos]
+
+
+def _remaining(group: Group, stays: bool) -> Group | None:
+    """Group the ranks that go on after a resume; None on one that does not."""
     staying = group.channel.all_gather(stays)
     if all(staying):
         return group
@@ -41,7 +79,7 @@ def compare_restored(
     followed: FollowedState,
     overrides: Overrides,
 ) -> Iterator[Outcome]:
-    """On the root. The next step starts from what was loaded, so that must be what was saved."""
+    """Require what was loaded to be what was saved, since the next step starts from it."""
     fulls = {
         s: each.full() for s, each in saved.items() if s.kind == Kind.WEIGHT and not each.misfit()
     }
@@ -61,10 +99,10 @@ def compare_restored(
             yield Outcome.of(Case.judged(sharded, baseline))
 
 
-def after_resume(
+def _after_resume(
     rates: Sequence[list[float]], restored: Sequence[list[float]], later: Sequence[Outcome]
 ) -> Iterator[Outcome]:
-    """What the steps since, which have passed, could not show. The rates are those to come."""
+    """Look for what the steps since, which have passed, could not show."""
     for ahead, (old, new) in enumerate(zip(rates, restored, strict=False)):
         if len(old) == len(new) and not np.allclose(new, old, rtol=1e-6, atol=0):
             fact = Claim.SCHEDULE_LOST(ahead=ahead, new=new, old=old)

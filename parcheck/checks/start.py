@@ -3,51 +3,69 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from parcheck.checks.buffers import Buffers
-from parcheck.checks.parameters import Parameters
+from parcheck.checks.parameters import ParameterOptions, Parameters
 from parcheck.checks.pipeline import Check
 from parcheck.core.observation import Inputs
-from parcheck.layouts.trees import Layouts
+from parcheck.explore.inputs import refuse_nan, refuse_overflow
+from parcheck.judge.case import Sharded, Subject
 from parcheck.oracle import Oracle
+from parcheck.oracle.baselines import moving_parameters
 from parcheck.oracle.following import FollowedState
-from parcheck.oracle.names import Names
-from parcheck.oracle.reference import moving_parameters
+from parcheck.oracle.reference import OracleReference
 
 
-def pair(
-    this: Check,
-    parallel: Any,
-    tensors: Callable[[], Mapping[str, Tensor]],
-    oracle: Oracle,
-    inputs: Inputs,
-    digests: Mapping[str, str],
-    layouts: Layouts,
-    names: Names,
-    load: bool,
-    masters: bool = False,
-) -> tuple[Parameters, Buffers]:
-    """`tensors` gives the parallel side's weights, and `digests` stand for all its inputs."""
-    __tracebackhide__ = True
-    this.followed = FollowedState.of(oracle, parallel)
-    frozen = {name for name, weight in oracle.parameters.items() if not weight.requires_grad}
+@dataclass
+class Start:
+    """Both sides of a check, before its first pass."""
 
-    def moving() -> list[str]:
-        earlier = frozen & this.followed.layouts.keys()
-        return sorted({*earlier, *moving_parameters(oracle, inputs)}) if frozen else []
+    check: Check
+    parallel: object
+    inputs: Inputs  # of the first pass
+    digests: Mapping[str, str]  # of all the inputs, which must be the same on every rank
 
-    oracle = replace(oracle, moving=this.group.on_root(moving))
-    weights = Parameters(this.group, this.overrides, oracle, names)
-    weights.pair(tensors(), layouts, digests, load)
-    buffers = Buffers(this.group, weights)
-    if load:
-        weights.load(parallel)
-        buffers.load(parallel)
-    outcomes = weights.compare(weights.rename(tensors()), masters)
-    this.settle(lambda: outcomes)
-    this.followed.go_on(lambda: buffers.attributes(parallel))
-    return weights, buffers
+    def pair(
+        self, oracle: Oracle, tensors: Callable[[], Mapping[str, Tensor]], options: ParameterOptions
+    ) -> None:
+        """Pair the parallel side's weights, which `tensors` gives, and compare them."""
+        __tracebackhide__ = True
+        this, followed = self.check, FollowedState.of(oracle, self.parallel)
+        frozen = {name for name, weight in oracle.parameters.items() if not weight.requires_grad}
+
+        def moving() -> list[str]:
+            if not frozen:
+                return []
+            earlier = frozen & followed.layouts.keys()
+            return sorted({*earlier, *moving_parameters(oracle, self.inputs)})
+
+        oracle = replace(oracle, moving=this.group.on_root(moving))
+        self.weights = Parameters(this.group, this.overrides, oracle, options)
+        self.weights.pair(tensors(), self.digests)
+        self.buffers = Buffers(this.group, self.weights)
+        if options.load:
+            self.weights.load(self.parallel)
+            self.buffers.load(self.parallel)
+        outcomes = self.weights.compare(self.weights.rename(tensors()))
+        this.settle(lambda: outcomes)
+        followed.go_on(self._attributes)
+        screen = refuse_nan if this.scope.is_varied else None
+        self.reference = OracleReference(oracle, this.overrides.ignores, followed, screen)
+
+    def probe(self, before: Mapping[Subject, Sharded], with_backward: bool) -> Any:
+        """Run the oracle once, on the root, to learn what it returns."""
+        outputs = self.reference.probe(self.inputs, before, with_backward)
+        if self.check.scope.variation and self.check.scope.variation.values:
+            refuse_overflow(outputs)
+        return outputs
+
+    def leave(self) -> None:
+        """Remember the parallel side's state, from which its next check may go on."""
+        self.reference.followed.leave(self._attributes)
+
+    def _attributes(self) -> Mapping[str, object]:
+        return self.buffers.attributes(self.parallel)

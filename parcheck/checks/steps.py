@@ -20,6 +20,7 @@ from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.checks.transfer import LocalShard
 from parcheck.core.observation import LOSS, NORM, Observation
+from parcheck.engines.optimizers import settings_by_name
 from parcheck.errors import UsageError
 from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject
@@ -34,7 +35,7 @@ _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # the gradient of the 
 
 
 class Loop:
-    """`done` steps came before it: a resumed run has a loop of its own."""
+    """Takes the training steps. A resumed run has a loop of its own, after `done` steps."""
 
     def __init__(
         self,
@@ -65,6 +66,7 @@ class Loop:
         computing = self._computing()  # only now: an engine may gather them in the forward pass
 
         counts = self._step_counts()
+        settings = settings_by_name(getattr(self._trainer, "optimizer", None), self._own)
         info = self._trainer.step() or StepInfo()
         stepped = [
             name for name, count in self._step_counts().items() if count > counts.get(name, 0)
@@ -93,17 +95,17 @@ class Loop:
             after=self.current,
             recordings=self._replaying.gather(group),
             declared=self._buffers.declared,
-            frozen=self._weights.frozen,
-            tied=self._weights.tied,
+            pairing=self._weights.pairing,
             stepped=self._weights.layouts if isinstance(self._trainer, ModuleTrainer) else stepped,
             resumed=bool(self._done) and len(self.infos) == 1,
             computing=computing,
-            norm=norm if norm is not None and norm.dtype else None,
+            clipping={NORM: norm} if norm is not None and norm.dtype else {},
+            settings=settings,
             skipped=skipped,
         )
 
     def server(self, batch: LocalInputs, step: Observation) -> RerunServer:
-        """A rerun has no optimizer. On stand-ins, it takes the batch as one micro-batch."""
+        """Offer reruns of a step's passes. On stand-ins, they take it as one micro-batch."""
         trainer, shards_of = self._trainer, partial(self._loss, batch)
         if self._accumulate > 1 and self._replaying.drew:
             return RerunServer(None)
@@ -124,7 +126,7 @@ class Loop:
         return RerunServer(run, step.before, weight, loop)
 
     def arrival(self) -> Arrival:
-        """On the root, the state that the optimizer has from earlier steps, if any."""
+        """Bring the state that the optimizer has from earlier steps, if any, to the root."""
         states = self._optimizer_state()
         shards = [
             self._optimizer_shard(name, str(key), value)
@@ -148,7 +150,7 @@ class Loop:
         return found
 
     def _computing(self) -> dict[Subject, Sharded]:
-        """The weights that compute, where they are not the masters."""
+        """Gather the weights that compute, where they are not the masters."""
         if isinstance(self._trainer, ModuleTrainer):
             return {}
         shown = self._weights.rename(getattr(self._trainer, "compute_params", dict)())
@@ -183,7 +185,7 @@ class Loop:
         )
 
     def _loss(self, batch: LocalInputs, value: Any) -> list[LocalShard]:
-        """By default each rank's loss is the mean over its piece of the batch."""
+        """Place this rank's loss. By default it is the mean over its piece of the batch."""
         grid, axes = self._group.grid, set[str]()
         for step in (step for at in batch.placements for step in batch.full.layouts[at].steps):
             if isinstance(step, Select):
@@ -195,7 +197,7 @@ class Loop:
         return [self._scalar(LOSS, value, as_layout(self._declared_loss or mean))]
 
     def _scalar(self, subject: Subject, value: Any, layout: Layout) -> LocalShard:
-        """A rank that has none, such as an early pipeline stage, is left out."""
+        """Place one number. A rank that has none, such as an early pipeline stage, is left out."""
         if not (value is None or isinstance(value, Tensor)):
             value = torch.tensor(value, dtype=torch.float64)
         shard = LocalShard.of(subject, value, layout, (), self._group)
@@ -207,7 +209,7 @@ class Loop:
 
 
 def gather(*args: Any) -> dict[Subject, Sharded]:
-    """A loop may leave work running on other streams, and wait for it only at its next stage."""
+    """Gather unwatched: a loop may leave work on other streams until its next stage."""
     with recorder.aside():
         return transfer.gather(*args)
 

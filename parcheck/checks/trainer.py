@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from parcheck.checks.parameters import settled_parameters
+from parcheck.engines import settled_parameters
 from parcheck.errors import UsageError
 from parcheck.oracle.optimizers import SchedulerFactory, build_scheduler
 

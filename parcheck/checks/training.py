@@ -3,41 +3,41 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from parcheck.checks.compare import WEIGHTS
 from parcheck.checks.group import Mesh
 from parcheck.checks.health import TrainingHealth
 from parcheck.checks.inputs import LocalInputs
-from parcheck.checks.overrides import Globs, Tolerances
-from parcheck.checks.parameters import Parameters
-from parcheck.checks.pipeline import Check
-from parcheck.checks.resuming import after_resume, compare_restored, remaining
-from parcheck.checks.start import pair
+from parcheck.checks.parameters import ParameterOptions, Parameters
+from parcheck.checks.pipeline import Check, CheckStep
+from parcheck.checks.resuming import Resumption, compare_restored
+from parcheck.checks.start import Start
 from parcheck.checks.steps import Loop
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.observation import LOSS, NORM
 from parcheck.core.outcome import Outcome
+from parcheck.engines.names import Names, oracle_name
 from parcheck.errors import UsageError
 from parcheck.explore.inputs import refuse_unequal_shares
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
-from parcheck.oracle.names import Names, oracle_name
 from parcheck.oracle.optimizers import (
     NamedParameters,
     OptimizerFactory,
     SchedulerFactory,
     build,
     build_scheduler,
-    coming_rates,
 )
 from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.oracle.updates import Updates
 from parcheck.results import Cause, Kind
+from parcheck.verify.compare import WEIGHTS
+from parcheck.verify.overrides import Globs, Tolerances
 from parcheck.watch import recorder
 
 
@@ -125,76 +125,45 @@ def check_training(
     digests = {f"batch {n}'s {k}": v for n, b in enumerate(inputs) for k, v in b.digests().items()}
     health = TrainingHealth(parallel, clip)
     single = Oracle(oracle, loss, truth, compute_dtype, recorder.forbidden)
-    first = inputs[0].full
-    weights, buffers = pair(
-        this,
-        parallel,
-        trainer.params,
-        single,
-        first,
-        digests,
-        param_layouts,
-        names,
-        load,
-        masters=True,
-    )
-    single = weights.oracle
-    this.overrides.require_matches(
-        [LOSS, NORM, *weights.subjects(Kind.WEIGHT, Kind.GRADIENT, Kind.UPDATE)]
-    )
+    start = Start(this, parallel, inputs[0].full, digests)
+    options = ParameterOptions(param_layouts, names, load, has_masters=True)
+    start.pair(single, trainer.params, options)
+    weights, reference = start.weights, start.reference
+    of_weights = weights.subjects(Kind.WEIGHT, Kind.GRADIENT, Kind.UPDATE)
+    this.overrides.require_matches([LOSS, NORM, *of_weights])
     if isinstance(trainer, ModuleTrainer):
         _build_optimizer(
             trainer, weights, optimizer, parallel_optimizer, parallel_scheduler or scheduler
         )
     loop = Loop(this.group, this.replaying, trainer, weights, accumulate, loss_layout)
-    this.group.on_root(lambda: _require_scalar(this.probe(single, first, loop.current, True)))
-    this.replaying.begin(this.group)
-    updates = Updates(single, optimizer, clip, scheduler, loop.arrival())
-    steppers = [trainer, getattr(trainer, "optimizer", None)]
-    this.stepping = [*(getattr(each, "step", None) for each in steppers), parallel_clip]
-    this.stepping += [parallel_optimizer, parallel_scheduler, *map(type, steppers)]
+    this.group.on_root(lambda: _require_scalar(start.probe(loop.current, True)))
+    this.replaying.begin(this.group, reference.replay.is_needed)
+    reference.updates = Updates(weights.oracle, optimizer, clip, scheduler, loop.arrival())
 
     def train(loop: Loop, batches: Iterable[LocalInputs]) -> list[StepInfo]:
         __tracebackhide__ = True
         for batch in batches:
-            step = loop.observe(batch)
-            this.verify(step, single, loop.server(batch, step), updates)
-            if this.replaying.must_repeat(this.group):
-                step = loop.observe(batch)
-                this.verify(step, single, loop.server(batch, step), updates)
-            health.note(step, single)
+            step = CheckStep(partial(loop.observe, batch), partial(loop.server, batch))
+            health.note(this.verify(step, reference), weights.oracle)
         return loop.infos
 
-    def train_resumed(trainer: Any, done: int) -> list[StepInfo]:
+    def train_resumed(trainer: Trainer, done: int) -> list[StepInfo]:
         __tracebackhide__ = True
         paired = weights.on(this.group, trainer.params())
         again = Loop(this.group, this.replaying, trainer, paired, accumulate, loss_layout, done)
-        this.settle(
-            lambda: compare_restored(loop.current, again.current, this.followed, this.overrides)
-        )
+        saved, loaded = loop.current, again.current
+        this.settle(lambda: compare_restored(saved, loaded, reference.followed, this.overrides))
         return train(again, map(given, range(len(listed) // 2, len(listed))))
 
-    infos = train(loop, inputs[: len(inputs) // 2] if resume else inputs)
-    if resume is not None:
-        this.stepping.insert(0, resume)
-        rates: list[list[float]] = []
-        restored, first_later = rates, len(this.outcomes)
-        if isinstance(trainer, ModuleTrainer):
-            rates = coming_rates(trainer.scheduler, trainer.optimizer)
-            stays = trainer.resume(resume, parallel_scheduler or scheduler, not parallel_scheduler)
-            restored = coming_rates(trainer.scheduler, trainer.optimizer) if stays else []
-        else:
-            stays = (trainer := resume(trainer)) is not None
-        whole, done = this.group, len(infos)
-        this.group = remaining(whole, stays) or whole
-        # The ranks that were left out wait here, and get the others' result or their error.
-        later = whole.on_each(lambda: train_resumed(trainer, done) if stays else [])[0]
-        this.group, infos = whole, infos + [StepInfo(*info) for info in later]
-        this.settle(lambda: after_resume(rates, restored, this.outcomes[first_later:]))
+    if resume is None:
+        infos = train(loop, inputs)
+        start.leave()
     else:
-        this.followed.leave(lambda: buffers.attributes(parallel))
+        infos = train(loop, inputs[: len(inputs) // 2])
+        resumed = Resumption.by(resume, trainer, scheduler, parallel_scheduler)
+        infos = infos + resumed.train(this, partial(train_resumed, done=len(infos)))
     this.settle(lambda: _skips(infos))
-    this.conclude(lambda: health.warnings(weights, this.outcomes))
+    this.conclude(lambda: [*health.warnings(weights, this.outcomes), *reference.replay.warnings])
     return infos
 
 
@@ -205,7 +174,7 @@ def _build_optimizer(
     own: OptimizerFactory | None,
     make_scheduler: SchedulerFactory | None,
 ) -> None:
-    """The factory gets the oracle's names, so that groups chosen by name serve both sides."""
+    """Build the ranks' optimizer with the oracle's names, so that one factory serves both."""
     trainer.module.zero_grad()
     named = {
         oracle_name(name, weights.oracle.parameters, weights.names) or name: weight
@@ -225,7 +194,7 @@ def _build_optimizer(
 
 
 def _skips(infos: Sequence[StepInfo]) -> Iterator[Outcome]:
-    """A loss scale skips the first steps while it settles, and later a rare one."""
+    """Allow a loss scale to skip the first steps while it settles, and later a rare one."""
     skipped = [info.skipped for info in infos]
     if all(skipped):
         yield Outcome.failure(WEIGHTS, Finding(Cause.BLIND, [Claim.ALL_SKIPPED()]))

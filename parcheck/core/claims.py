@@ -155,6 +155,7 @@ class Claim(Enum):
         ranks' shards add nothing to it."""
     NO_CARRY = "So nothing of the other shards, or of its own place among them, reaches it."
     SPANS_SHARDS = "Look for what should span the shards, and is taken on one."
+    REDUCE_COUNTS = "Reduce sums and counts (of tokens, say) over the ranks, then divide."
     MEAN_OF_MEANS = """It is the mean of the oracle's results on each shard{each} alone, not its
         result on the whole."""
     UNEQUAL = """The shards count unequally ({counts:commas} {what}): add up sums and counts over
@@ -183,6 +184,12 @@ class Claim(Enum):
     NOT_CLEARED = """It is the oracle's plus the last step's: gradients are not cleared between
         steps."""
     REWEIGHTED = "The micro-batches count with the weights {weights:commas}, not 1/{count} each."
+    CLIPPED_BY_HAND = """The gradients are right after backward, and are then scaled by
+        {factors:commas} where the oracle scales them by {own:.4g}. Take the norm over all ranks,
+        counting each element once."""
+    CLIPPED_EARLY = """Each rank clips its own gradients, and they are reduced afterwards. Reduce
+        them first."""
+    WRONG_CLIP = "The gradients are right, but are clipped otherwise than the oracle's."
     WRONG_NORM = "The gradients are right, but this is not their norm."
     SUMMED_NORMS = "The ranks' own norms are {how}, which is not the norm of the whole."
     OWN_NORM = "Each rank clips by the norm of its own gradients alone."
@@ -216,6 +223,7 @@ class Claim(Enum):
         Reduce the statistics over the ranks before they are applied."""
 
     # The optimizer.
+    OTHER_SETTINGS = "The gradient is right, and the ranks' optimizer has {settings:and_}."
     STEP_WITH = "It is the step that the oracle's optimizer takes with {change}."
     ALSO_WITH = "It would also take this step with {changes:or_}."
     BOTH = "{one}, and {other}"

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from parcheck.core.draws import Recording
+from parcheck.core.pairing import Pairing
+from parcheck.engines.optimizers import GroupSettings
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Layout, Placement, trees
 from parcheck.layouts.pieces import Terms
@@ -23,9 +25,9 @@ LOSS, NORM = Subject(Kind.LOSS, "loss"), Subject(Kind.NORM, "gradient norm")
 class Inputs:
     """Full values, in any nest of tuples, lists and dicts, and each tensor's layout and terms."""
 
-    values: Any
-    layouts: dict[Path, Layout]
-    terms: dict[Path, Terms]
+    values: Any = ()
+    layouts: dict[Path, Layout] = field(default_factory=dict)
+    terms: dict[Path, Terms] = field(default_factory=dict)
 
     @cached_property
     def tensors(self) -> dict[Path, Tensor]:
@@ -36,29 +38,38 @@ class Inputs:
         return joined if isinstance(self.values, Mapping) else f"input {joined}".strip()
 
     def totals(self, exact: bool) -> dict[Path, Tensor]:
-        """What the inputs that the ranks got as terms add up to."""
+        """Add up each input that the ranks got as partial sums."""
         return {path: terms.total(exact) for path, terms in self.terms.items() if terms.is_split}
 
 
-@dataclass
+class Rescaling(NamedTuple):
+    """The factors by which a loop scaled its gradients by hand, between backward and the step."""
+
+    reference: float
+    members: Sequence[float]
+
+
+@dataclass(kw_only=True)
 class Observation:
     """Plain data, complete on the root only. Parameters go by the oracle's names."""
 
     grid: Grid
-    inputs: Inputs
-    outputs: dict[Subject, Path]  # where each one is in what the oracle returns
-    upstream: dict[Path, Terms]  # the gradient that was sent back through each output
     results: dict[Subject, Sharded]  # the outputs or the loss, and the gradients
-    placements: dict[Subject, list[Placement]]  # each member's, of each input and weight
-    averaged: tuple[str, ...] = ()  # the axes over which the weights' gradients are averaged
+    pairing: Pairing = field(default_factory=Pairing)
     # The buffers, and a training step's weights, before and after; and the caches among the inputs
     # afterwards. Where only its values can tell a tensor's layout, that is still empty here.
     before: dict[Subject, Sharded] = field(default_factory=dict)
     after: dict[Subject, Sharded] = field(default_factory=dict)
+
+    # Only a check has these. A script's data stays with its reference.
+    is_check: bool = True
+    inputs: Inputs = field(default_factory=Inputs)
+    outputs: dict[Subject, Path] = field(default_factory=dict)  # in what the oracle returns
+    upstream: dict[Path, Terms] = field(default_factory=dict)  # each output's gradient
+    # Each member's, of each input and weight.
+    placements: dict[Subject, list[Placement]] = field(default_factory=dict)
+    averaged: tuple[str, ...] = ()  # the axes over which the weights' gradients are averaged
     declared: dict[str, Layout] = field(default_factory=dict)  # the buffers' layouts
-    # The members on which each parameter is frozen, and the parameters that only the ranks tie.
-    frozen: Mapping[str, list[int]] = field(default_factory=dict)
-    tied: Sequence[list[str]] = ()
     recordings: list[Recording] = field(default_factory=list)  # each member's draws and choices
 
     # Only a training step has these.
@@ -67,11 +78,13 @@ class Observation:
     # The parameters whose gradient surely reached the optimizer: an engine may show None as zeros.
     stepped: Collection[str] = ()
     resumed: bool = False  # it is the first after resume=
-    computing: dict[Subject, Sharded] = field(
-        default_factory=dict
-    )  # the weights, if masters differ
-    norm: Sharded | None = None
-    skipped: list[bool] = field(default_factory=list)  # by member
+    # The weights that the model computes with, where those are not the masters.
+    computing: dict[Subject, Sharded] = field(default_factory=dict)
+    # The norms that clipping returned, and then the clipped gradients, where those can be seen.
+    clipping: dict[Subject, Sharded] = field(default_factory=dict)
+    rescaling: Rescaling | None = None
+    settings: Mapping[str, GroupSettings] = field(default_factory=dict)  # of the optimizer, by name
+    skipped: Sequence[bool] = (False,)  # by member
 
     @property
     def gradients(self) -> dict[str, Sharded]:
@@ -79,5 +92,5 @@ class Observation:
 
 
 def by_name(tensors: Mapping[Subject, Sharded], kind: Kind) -> dict[str, Sharded]:
-    """Those of one kind whose pieces fit together."""
+    """Pick the tensors of one kind whose shards fit together."""
     return {s.of: each for s, each in tensors.items() if s.kind == kind and not each.misfit()}

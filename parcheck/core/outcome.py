@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import torch
@@ -51,3 +52,7 @@ class Outcome:
     def because(self, finding: Finding) -> Outcome:
         """Give a failure its cause. A pass stays as it is."""
         return replace(self, finding=finding) if self.failed else self
+
+
+def failures(outcomes: Iterable[Outcome]) -> list[Outcome]:
+    return [outcome for outcome in outcomes if outcome.failed]

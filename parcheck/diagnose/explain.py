@@ -6,37 +6,28 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
-from parcheck.core.claims import Claim, Fact
+from parcheck.core.claims import Fact
 from parcheck.core.findings import Finding, Onset
 from parcheck.core.observation import LOSS
-from parcheck.core.outcome import Outcome
+from parcheck.core.outcome import Outcome, failures
 from parcheck.diagnose import evidence, wording
+from parcheck.diagnose.clues import clues_of
 from parcheck.diagnose.from_oracle import loop
 from parcheck.diagnose.from_reruns import first_line, first_module
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.hypotheses import diagnose
-from parcheck.diagnose.search import FailedRun, Search, best_effort
+from parcheck.diagnose.search import FailedStep, Search, best_effort
 from parcheck.diagnose.wrong_tensor import PASS, Clues, WrongTensor
 from parcheck.judge.case import Subject
 from parcheck.layouts import Grid
-from parcheck.oracle import state
 from parcheck.results import Cause, Evidence, Kind
 
 _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a heat map
 _MOST_SEARCHED = 1 << 23  # elements: a second or two, after which no further failure gets one
-_BLUNT_LOSS = 1e-4  # a loss that hides more than this says little about the forward pass
 _OF_THE_LOOP = (Cause.ACCUMULATION, Cause.WRONG_UPDATE)  # no module is at fault
-_OF_THE_STEP = (
-    Kind.NORM,
-    Kind.UPDATE,
-    Kind.REPLICAS,
-    Kind.COMPUTING,
-    Kind.RESUMED,
-)  # kinds of result
 _TRACED = (*PASS, Kind.BUFFER, Kind.INPUT)
 _TELL_NOTHING = (Cause.UNEXPLAINED, Cause.SOME_ROWS)
 # These say how a result is wrong, but not where in the code, so a line is looked for too.
@@ -54,24 +45,18 @@ _SYMPTOMS = (
 )
 
 
-def explain(
-    outcomes: Sequence[Outcome], context: FailedRun | None, reruns: Reruns | None
-) -> Diagnosis:
-    """`outcomes` are all of one pass or step, and at least one has failed."""
-    diagnosis = Diagnosis(outcomes, context)
-    diagnosis.search(reruns)
-    return diagnosis
+def explain(outcomes: Sequence[Outcome], context: FailedStep | None = None) -> Diagnosis | None:
+    """Give each failure among the outcomes of one pass or step the cause that its values show."""
+    return Diagnosis(outcomes, context) if failures(outcomes) else None
 
 
 class Diagnosis:
-    """At first, what the values show. Failures go by their names.
+    """Finds the cause of each failed comparison, and writes it into its record.
 
-    `stepping` are the functions that set up, take and resume the ranks' optimizer step.
+    The constructor tries the cheap hypotheses, and `search` tries the rest.
     """
 
-    def __init__(
-        self, outcomes: Sequence[Outcome], context: FailedRun | None, stepping: Sequence[Any] = ()
-    ):
+    def __init__(self, outcomes: Sequence[Outcome], context: FailedStep | None):
         self._context, self._records = context, [outcome.record for outcome in outcomes]
         self._failed = {outcome.record.name: outcome for outcome in outcomes if outcome.failed}
         self._wrongs: dict[str, WrongTensor] = {}
@@ -79,7 +64,6 @@ class Diagnosis:
         self._module = self._line = Onset([])
         self._buffers: list[Fact] = []
         self._setbacks: list[Fact] = []
-        self._stepping = stepping
         searched = 0
         for number, (name, outcome) in enumerate(self._failed.items()):
             if outcome.finding:
@@ -92,12 +76,10 @@ class Diagnosis:
         self.leading = self._clearest()
         if given := self.leading.finding:  # replay knows the place of a wrong draw
             self._module, self._line = Onset([], given.module), Onset([], line=given.line)
-        if self.leading.record.kind in _OF_THE_STEP:
-            self._line = first_line.of_step(stepping, Claim.STEP_CODE)
         self._record()
 
     def _clearest(self) -> Outcome:
-        """The failure that the message is about: the earliest, or a peer with a clearer cause."""
+        """Pick the failure that the message is about: the earliest, or a clearer peer."""
         kind = next(iter(self._failed.values())).record.kind
         kinds = (Kind.LOSS, Kind.GRADIENT) if kind == Kind.LOSS else (kind,)
 
@@ -111,7 +93,7 @@ class Diagnosis:
         return min((each for each in self._failed.values() if each.record.kind in kinds), key=doubt)
 
     def search(self, reruns: Reruns | None, seconds: float = math.inf) -> None:
-        """Look further, with the oracle and the ranks."""
+        """Look further, by running the reference and the ranks again for up to `seconds`."""
         wrongs = [each for each in self._wrongs.values() if each.given.actual is not None]
         wrong = self._wrongs.get(self.leading.record.name)
         if self._context is None or wrong is None or wrong not in wrongs:
@@ -127,9 +109,12 @@ class Diagnosis:
         if wrong.kind == Kind.GRADIENT and LOSS.name in self._failed and not self._module.finding:
             self._module = Onset([])  # its place in backward would lead away from the forward pass
         self._findings |= {each.name: found for each in (wrong.subject, *found.covers)}
-        if wrong.kind not in _OF_THE_STEP:
-            self._line = Onset([], line=found.line)
-        if (found.cause in _SYMPTOMS or not found.proven) and wrong.kind in _TRACED:
+        self._line = Onset([], line=found.line)
+        if (
+            (found.cause in _SYMPTOMS or not found.proven)
+            and wrong.kind in _TRACED
+            and search.seen.is_check
+        ):
             self._line = self._traced(search, found)
             self._buffers = search.recall(loop.differing_buffers) or []
         self._setbacks = [claim() for claim in search.setbacks]
@@ -139,9 +124,6 @@ class Diagnosis:
         # The way back from a wrong loss is shorter than that from its gradients.
         search = replace(search, wrong=self._wrongs.get(LOSS.name, search.wrong))
         onset = search.recall(first_line.onset) or Onset([])
-        if (search.seen.step or 0) > 1 and (search.seen.resumed or not found.proven):
-            left = first_line.of_step(self._stepping, Claim.LEFT_BEHIND)
-            onset = Onset([*onset.facts, *left.facts], line=onset.line or left.line)
         return replace(onset, line=found.line or onset.line)
 
     def _record(self) -> None:
@@ -163,7 +145,7 @@ class Diagnosis:
             record.evidence = known if record.cause else None
 
     def _excess(self, name: str) -> Tensor | None:
-        """That of the hypotheses, if they saw the tensor as it was judged."""
+        """Reuse the hypotheses' excess, if they saw the tensor as it was judged."""
         wrong = self._wrongs.get(name)
         is_shared = wrong and wrong.case is wrong.given and wrong.given.actual is not None
         return wrong.excess if wrong and is_shared else None
@@ -178,44 +160,4 @@ class Diagnosis:
         return wording.message(self.leading, self._records, setting, rerun, notes)
 
     def _clues(self, subject: Subject) -> Clues:
-        if self._context is None:
-            return Clues()
-        seen, oracle = self._context.observation, self._context.oracle
-        forward = [each for each in self._records if each.kind in (Kind.OUTPUT, Kind.LOSS)]
-        detects = max((each.detects for each in forward if each.verdict == "pass"), default=None)
-        only_loss = all(math.prod(each.shape) == 1 for each in forward)
-        if (
-            any(each.verdict == "fail" for each in forward)
-            or only_loss * (detects or 0) > _BLUNT_LOSS
-        ):
-            detects = None
-        cut = {
-            whole
-            for each, (own, *_) in seen.placements.items()
-            for whole, part in zip(own.full_shape, own.shape, strict=False)
-            if each.kind == Kind.INPUT and part != whole and subject.of not in oracle.parameters
-        }
-        clues = Clues(detects, only_loss, resumed=seen.resumed, cut_lengths=cut)
-        given = {seen.inputs.name(at): each.detach() for at, each in seen.inputs.tensors.items()}
-        if subject.kind == Kind.BUFFER:
-            starts = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)
-            return replace(clues, start=starts.get(subject.of))
-        if subject.kind == Kind.INPUT:
-            return replace(clues, start=given.get(subject.of))
-        if subject.kind != Kind.GRADIENT:
-            known = given | {name: each.detach() for name, each in oracle.parameters.items()}
-            return replace(clues, known=known if seen.step is None else {})
-        if (weight := oracle.parameters.get(subject.of)) is not None:
-            clues = replace(
-                clues,
-                averaged=seen.averaged if seen.step is None else None,
-                frozen_in_oracle=not weight.requires_grad,
-                frozen_on=seen.frozen.get(subject.of, ()),
-                tied=next((names for names in seen.tied if subject.of in names), ()),
-            )
-        upstream = {
-            f"the gradient of {output.name}": seen.upstream[path].total(exact=True)
-            for output, path in seen.outputs.items()
-            if path in seen.upstream and seen.step is None
-        }
-        return replace(clues, microbatches=seen.microbatches, known=upstream)
+        return Clues() if self._context is None else clues_of(subject, self._records, self._context)

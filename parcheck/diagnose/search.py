@@ -9,20 +9,22 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.core.observation import Observation
+from parcheck.core.sides import Expectation, Reference
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts.trees import Path
 from parcheck.oracle import Oracle, Run
-from parcheck.oracle.reference import run, weights_of
+from parcheck.oracle.baselines import run, weights_of
+from parcheck.oracle.reference import OracleReference
 from parcheck.oracle.updates import Updates
 from parcheck.results import Cause, Kind
 
@@ -33,33 +35,27 @@ _ODDS = 5  # as a log: dozens of predictions are tried, and a few blurred number
 
 @contextmanager
 def best_effort() -> Iterator[None]:
-    """Around a search for the cause, which must not turn a mismatch into another error."""
+    """Keep a search for the cause from turning a mismatch into another error."""
     try:
         yield
     except Exception:
         logging.getLogger("parcheck").debug("a search for the cause gave up", exc_info=True)
 
 
-@dataclass
-class FailedRun:
-    """`history` has the steps that are still remembered, and ends with the one that failed."""
+class FailedStep(NamedTuple):
+    """The step that failed is the last in its reference's history."""
 
-    oracle: Oracle
-    history: Sequence[Observation]
-    updates: Updates | None = None
-
-    @property
-    def observation(self) -> Observation:
-        return self.history[-1]
+    reference: Reference
+    expectation: Expectation
 
 
 @dataclass
 class Search:
-    """For the cause of `wrong`, which is one of the `failures` of a pass or step."""
+    """The search for the cause of `wrong`, which is one of the `failures` of a pass or step."""
 
     wrong: WrongTensor
     failures: Sequence[WrongTensor]
-    context: FailedRun
+    context: FailedStep
     reruns: Reruns | None
     from_values: Callable[[WrongTensor], Finding]  # the diagnosis that runs nothing
     deadline: float = math.inf  # by time.monotonic; nothing is begun after it
@@ -81,18 +77,41 @@ class Search:
         return Claim.OUT_OF_TIME not in self.setbacks
 
     @property
+    def reference(self) -> Reference:
+        return self.context.reference
+
+    @property
+    def history(self) -> Sequence[Observation]:
+        return self.reference.history
+
+    @property
     def seen(self) -> Observation:
-        return self.context.observation
+        return self.history[-1]
+
+    # The rest of the oracle is within reach only of a hypothesis that is listed as `InProcess`.
+
+    @property
+    def in_process(self) -> OracleReference:
+        assert isinstance(self.reference, OracleReference)
+        return self.reference
+
+    @property
+    def oracle(self) -> Oracle:
+        return self.in_process.oracle
+
+    @property
+    def updates(self) -> Updates | None:
+        return self.in_process.updates
 
     @cached_property
     def weights(self) -> dict[str, Tensor]:
-        """As they were when the pass began."""
-        oracle = self.context.oracle
-        return {n: w.detach() for n, w in oracle.parameters.items()} | weights_of(oracle, self.seen)
+        """The weights as they were when the pass began."""
+        own = {name: weight.detach() for name, weight in self.oracle.parameters.items()}
+        return own | weights_of(self.oracle, self.seen)
 
     def oracle_on(self, values: Mapping[Path, Tensor], weights: Mapping[str, Tensor]) -> Run:
-        """The truth, had these inputs and weights been the pass's."""
-        return run(self.context.oracle, self.seen, True, values, self.weights | dict(weights))
+        """Compute the truth as if these inputs and weights had been the pass's."""
+        return run(self.oracle, self.seen, True, values, self.weights | dict(weights))
 
     def of_kind(self, *kinds: Kind) -> list[WrongTensor]:
         """The failures of the first of these kinds that has any."""

@@ -53,7 +53,7 @@ class Sentences(Formatter):
 
     def ranks(self, members: Iterable[int]) -> str:
         ranks = sorted(self._grid.ranks[member] for member in members)
-        return f"rank{'s' * (len(ranks) > 1)} {self.numbers(ranks)}"
+        return f"{'ranks' if len(ranks) > 1 else 'rank'} {self.numbers(ranks)}"
 
     def numbers(self, numbers: Sequence[int]) -> str:
         spans = stretches(numbers)
@@ -90,7 +90,7 @@ def stretches(numbers: Sequence[int]) -> list[tuple[int, int]]:
 
 
 def _cut_short(words: list[str]) -> str:
-    return ", ".join(words[:_SPANS] + ["..."] * (len(words) > _SPANS))
+    return ", ".join(words if len(words) <= _SPANS else [*words[:_SPANS], "..."])
 
 
 def message(
@@ -162,7 +162,7 @@ def _also(first: Comparison, others: Sequence[Comparison], placed: bool) -> str:
     if len(follow) < 2:
         follow = []
     listed = _listed([c for c in others if all(c is not each for each in follow)], "wrong: ")
-    more = " more" * (first.kind == Kind.GRADIENT)
+    more = " more" if first.kind == Kind.GRADIENT else ""
     folded = f"{len(follow)}{more} gradients are wrong too" if follow else ""
     return "; ".join(filter(None, [listed, folded]))
 
@@ -183,7 +183,8 @@ def _error(case: Case, record: Comparison) -> str:
         if record.error <= record.limit and not measure.passes:
             what = "common" if measure.statistic == "factor" else "worst"
             amount += f", but the {what} {measure.statistic} is {_times(measure.used)} its limit"
-        amount += f" in {measure.part}" * bool(measure.part)
+        if measure.part:
+            amount += f" in {measure.part}"
     if isinstance(multiple := baseline.tolerance, int | float) and multiple < 1:
         amount += (
             f" (tolerance={multiple:g} is a multiple of that noise, not an rtol: "

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from parcheck.diagnose.evidence import excess_of
+from parcheck.engines.optimizers import GroupSettings
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case
 from parcheck.layouts import Grid
@@ -38,12 +39,15 @@ class Clues:
     microbatches: int = 1
     known: Mapping[str, Tensor] = field(default_factory=dict)  # full inputs and weights, by name
     cut_lengths: Collection[int] | None = None  # of the dims along which inputs are cut, if known
+    can_declare: bool = True  # the user has options for layouts, as a check does
     resumed: bool = False  # the step is the first after resume=
     start: Tensor | None = None  # a buffer or a cache, as it was before the pass
     # Of the parameter that a gradient belongs to.
     frozen_in_oracle: bool = False
     frozen_on: Sequence[int] = ()  # members
     tied: Sequence[str] = ()  # its names, if the ranks tie it to one that the oracle keeps apart
+    # Of an update: the settings of the ranks' optimizer, and those of the oracle's.
+    settings: tuple[GroupSettings, GroupSettings] = field(default_factory=lambda: ({}, {}))
 
 
 class WrongTensor:

@@ -54,7 +54,8 @@ class Baseline:
     slack: Tensor | None = None  # each element's error is forgiven this much first
     least: float = 0.0  # a relative noise to assume, where it is above the dtype's least
     samples: list[Tensor] = field(default_factory=list)  # results that are known to be right
-    resample: Callable[[], None] | None = None  # adds jittered samples; a clear pass needs none
+    # Adds jittered samples for a result that is in doubt, and says whether it could add more yet.
+    resample: Callable[[Measure], bool | None] | None = None
 
     def __post_init__(self) -> None:
         if self.truth.is_floating_point() and self.truth.element_size() == 1:

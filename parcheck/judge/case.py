@@ -136,8 +136,9 @@ class Case:
 def judge(sharded: Sharded, baseline: Baseline) -> Case:
     """The verdict on one tensor, with a second opinion on the noise if it fails narrowly."""
     case = Case.judged(sharded, baseline)
-    if baseline.resample is not None and case.measure.in_doubt:
-        baseline.resample()
+    has_more = True
+    while has_more and baseline.resample is not None and case.measure.in_doubt:
+        has_more = bool(baseline.resample(case.measure))
         case = Case.judged(sharded, baseline)
     return case
 

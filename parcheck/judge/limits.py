@@ -61,6 +61,9 @@ ZERO = 1e-5
 
 FLOAT32 = 2.0**-23  # its eps
 
+# Fused optimizers hold their betas in float32, which moves 1 - 0.999 by about this much.
+HYPERPARAMETER_ROUNDING = 1e-5
+
 # How many neighbouring rows share a noise level. One row may be exact by luck, or by the order in
 # which one algorithm adds, as the first row of causal attention is.
 _NEIGHBOURS = 32
@@ -106,6 +109,25 @@ def least_noise(eps: float) -> float:
     In float64 there is no wider run to show the noise, so a long sum's worth is assumed.
     """
     return eps / 4 if eps > FLOAT32 else eps if eps == FLOAT32 else 64 * eps
+
+
+def least_for_norm(eps: float) -> float:
+    """Relative, for one number that a run sums in its own order: one sample cannot tell that."""
+    return eps / 2 if eps > FLOAT32 else 16 * eps
+
+
+def least_without_oracle(eps: float) -> float:
+    """Relative, where nothing can be run for a sample. Wide dtypes round inside their long sums."""
+    return eps / 2 if eps > FLOAT32 else 4 * eps
+
+
+def least_for_reordering(eps: float, count: int) -> float:
+    """Relative, for a sum of `count` terms whose truth is no more precise than its sample.
+
+    Jitter is far below the last bit of a long sum, and so leaves its roundings as they were.
+    Another order of the terms does not: they add up as a random walk.
+    """
+    return min(eps, FLOAT32) / 4 * math.sqrt(count)
 
 
 def growth(terms: int, share: float) -> float:

@@ -23,8 +23,8 @@ from parcheck.layouts import Layout, Placement, trees
 from parcheck.layouts.cuts import Shape
 from parcheck.layouts.kinds import full_shape
 from parcheck.oracle import state, unwritten
+from parcheck.oracle.baselines import OracleBaselines, baselines_of, run, weights_of
 from parcheck.oracle.fitting import best_fit, placed
-from parcheck.oracle.reference import Reference, reference, run, weights_of
 from parcheck.oracle.runs import Oracle
 from parcheck.results import Kind
 
@@ -91,15 +91,15 @@ class FollowedState:
 
     def reference(
         self, oracle: Oracle, seen: Observation, ignores: Callable[[Subject], bool], probed: Any
-    ) -> Reference:
+    ) -> OracleBaselines:
         """With the ranks' state afterwards, put in the layouts that fit the oracle's."""
-        found = reference(oracle, seen, probed)
+        found = baselines_of(oracle, seen, probed)
         passing = _not_state(oracle, seen, found)
         found.baselines = {s: each for s, each in found.baselines.items() if s not in passing}
         if seen.microbatches > 1 and any(s.kind == Kind.BUFFER for s in found.baselines):
             matters = _state_matters(oracle, seen, found)
             oracle = replace(oracle, call=_in_microbatches(oracle, seen))
-            again = reference(oracle, seen)
+            again = baselines_of(oracle, seen)
             again.baselines = {s: each for s, each in again.baselines.items() if s not in passing}
             found = again if matters else _with_state(found, again)
         own = state.buffers(oracle.target, oracle.moving) | dict(oracle.buffers)
@@ -121,7 +121,7 @@ class FollowedState:
             # The ranks have run before their first check. Their results are still held to the
             # oracle's own start, so this passes only where that state has no effect on them.
             onward = replace(oracle, buffers=dict(oracle.buffers) | moved)
-            found = _with_state(found, reference(onward, seen))
+            found = _with_state(found, baselines_of(onward, seen))
             found.earlier |= {Subject(Kind.BUFFER, name): each for name, each in moved.items()}
         for subject, began in found.earlier.items():
             if sharded := found.state.get(subject):
@@ -134,7 +134,7 @@ class FollowedState:
         self,
         subject: Subject,
         seen: Observation,
-        found: Reference,
+        found: OracleBaselines,
         own: Mapping[str, Tensor | None],
     ) -> tuple[Sharded, Layout | None] | None:
         after, truth = seen.after.get(subject), found.baselines[subject].truth
@@ -176,7 +176,7 @@ def _written(after: Sharded, start: Tensor | None, seen: Observation) -> Sharded
     return replace(after, pieces=[made.get(id(piece)) for piece in after.pieces])
 
 
-def _not_state(oracle: Oracle, seen: Observation, found: Reference) -> set[Subject]:
+def _not_state(oracle: Oracle, seen: Observation, found: OracleBaselines) -> set[Subject]:
     """What a pass sets without keeping anything of it, so that the ranks may do otherwise.
 
     That is a plain attribute that only logs a value, and a table that is built on demand, as long
@@ -207,13 +207,13 @@ def _not_state(oracle: Oracle, seen: Observation, found: Reference) -> set[Subje
     return passing
 
 
-def _with_state(found: Reference, other: Reference) -> Reference:
+def _with_state(found: OracleBaselines, other: OracleBaselines) -> OracleBaselines:
     of_state = {s: each for s, each in other.baselines.items() if s.kind == Kind.BUFFER}
     kept = {s: of_state.get(s, each) for s, each in found.baselines.items()}
     return replace(found, baselines=kept, carried=other.carried)
 
 
-def _state_matters(oracle: Oracle, seen: Observation, found: Reference) -> bool:
+def _state_matters(oracle: Oracle, seen: Observation, found: OracleBaselines) -> bool:
     """Whether the loss depends on the buffers that a pass changes."""
     later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == Kind.BUFFER}
     forward, weights = replace(seen, upstream={}), weights_of(oracle, seen)

@@ -1,233 +1,168 @@
-"""The oracle's runs for one observation, as a baseline for each tensor. Runs on the root."""
+"""The reference of a check: the user's oracle, run on the root with the ranks' draws replayed."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from parcheck.core.draws import Recording
-from parcheck.core.observation import Inputs, Observation, by_name
+from parcheck.core.activations import Activations, ActivationTrace
+from parcheck.core.observation import Inputs, Observation
+from parcheck.core.outcome import Outcome, failures
+from parcheck.core.sides import Expectation, Tensors
+from parcheck.engines.names import submodules
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
-from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
-from parcheck.oracle import guards
-from parcheck.oracle.precision import is_fp8
-from parcheck.oracle.replay.randomness import DrawFinder
-from parcheck.oracle.runs import Oracle, Run, Weights, as_tensor
+from parcheck.oracle import shards, state
+from parcheck.oracle.baselines import OracleBaselines, probe, results_of, run, weights_of
+from parcheck.oracle.following import FollowedState
+from parcheck.oracle.replay.review import ReplayReview
+from parcheck.oracle.runs import Oracle, invoke
+from parcheck.oracle.updates import Updates
 from parcheck.results import Kind
 
-# How often the oracle runs on jittered values for a second opinion, and how many of those runs get
-# a truth of their own, which tells rounding apart from the effect of the jitter.
-JITTERED_RUNS, JITTERED_TRUTHS = 8, 4
-
-# The relative distance within which an activation is the oracle's but for rounding. Past it the
-# matcher looks further, so these decide about time and not about verdicts.
-_CLOSE_IN_16_BITS, _CLOSE = 0.03, 1e-3
-
-Tensors = Mapping[Subject, Tensor]
+_REMEMBERED = 1 << 25  # weights times steps: the diagnosis gets all the steps of a small model
+_UNPAIRED = (
+    "the oracle changes {0}, but the ranks' side of it is not compared. Give it the oracle's name, "
+    'or map it with names=; declare its layout, as in param_layouts={{"{0}": Shard(0)}}; or, in a '
+    "Trainer, show it in named_buffers(). ignore= leaves it out."
+)
+_RANKS_OWN = (
+    "the ranks change the buffer {0}, and the oracle does not. If it is scratch space, leave it "
+    'out with ignore="{0}".'
+)
 
 
 @dataclass
-class Reference:
-    oracle: Oracle  # with the draws that the ranks made
-    baselines: dict[Subject, Baseline]
-    dtypes: Collection[torch.dtype]  # of the oracle's inputs and weights
-    unused: Collection[str] = ()  # the parameters that get no gradient
-    ties: Collection[list[str]] = ()  # the names of each parameter that has several
-    # A training step's norm and updates. They are made as they are read, one tensor at a time.
-    updates: Iterable[tuple[Subject, Baseline]] = field(default_factory=list)
-    # The ranks' side of each buffer and cache that the oracle changes; None if it cannot be paired.
-    state: dict[Subject, Sharded | None] = field(default_factory=dict)
-    earlier: dict[Subject, Tensor] = field(default_factory=dict)  # their values before the pass
-    carried: tuple[dict[str, Any], dict[str, Any]] = ({}, {})  # for the oracle's next runs
-    minds_zero: Callable[[str], bool] = lambda name: False  # the optimizer, for this parameter
-    # The coarsest dtype that the oracle computes in. Finding that out takes a run.
-    coarsest: Callable[[], torch.dtype | None] = lambda: None
+class OracleReference:
+    """A `Reference`. `screen` sees each step's truths, and may refuse them."""
 
+    given: Oracle
+    ignores: Callable[[Subject], bool]
+    followed: FollowedState = field(default_factory=FollowedState)
+    screen: Callable[[Iterable[Tensor]], object] | None = None
+    updates: Updates | None = None
+    history: list[Observation] = field(default_factory=list)
+    replay: ReplayReview = field(default_factory=ReplayReview)
+    last: OracleBaselines = field(init=False)
+    _probed: Any = None
 
-def probe(
-    oracle: Oracle, inputs: Inputs, with_backward: bool, weights: Weights | None = None
-) -> Run:
-    """A first forward pass, to refuse a misuse and to learn what the ranks have to record."""
+    @property
+    def oracle(self) -> Oracle:
+        """The oracle of the last step: at the ranks' state, and with their draws."""
+        return self.last.oracle
 
-    def start(oracle: Oracle) -> Run:
-        return oracle.rounded(inputs.values, inputs.totals(exact=False), weights)
+    def probe(self, inputs: Inputs, before: Mapping[Subject, Sharded], with_backward: bool) -> Any:
+        """Learn what the oracle returns and whether it draws. Its next run must return the same."""
+        first = probe(self.followed.start(self.given, before), inputs, with_backward)
+        self._probed, self.replay.is_needed = first.outputs, first.playback.heard_any
+        return first.outputs
 
-    first = None
-    with suppress(guards.HiddenDraw):
-        first = start(oracle)
-    if first is None or first.playback.generators.reseeded:
-        playback = oracle.replay.draws_only()
-        with DrawFinder(playback.names) as finder, suppress(guards.HiddenDraw):
-            start(replace(oracle, follow=lambda: playback))
-        if finder.found:
-            raise guards.HiddenDraw(finder.found)
-        first = first or start(oracle)
-    if with_backward:
-        first.refuse_hidden()
-    return first.backward({})
+    def expect(self, observation: Observation) -> Expectation:
+        size = sum(weight.numel() for weight in self.given.parameters.values())
+        self.history = [*self.history, observation][-max(1, _REMEMBERED // max(size, 1)) :]
+        self._start = self.followed.start(self.given, observation.before)
+        self.last = self._baselines(free=False)
+        self._probed = None
+        self.replay.require_matched(self.oracle.replay, False, self._follow)
+        return self._expectation(self.last)
 
+    def reconsider(self, outcomes: Sequence[Outcome]) -> Expectation | None:
+        if all(each.record.kind == Kind.UPDATE for each in failures(outcomes)):
+            return None
+        self.replay.require_matched(self.oracle.replay, True, self._follow)
+        if doubt := self.replay.unmatched_choice(self.oracle.replay):
+            return replace(self._expectation(self._baselines(free=True)), doubt=doubt)
+        return None
 
-def probe_again(oracle: Oracle, inputs: Inputs, recordings: Sequence[Recording]) -> Run:
-    """With the ranks' draws and choices, on which the shapes of the outputs may depend."""
+    def review(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
+        for record in (outcome.record for outcome in outcomes if outcome.record.dtype):
+            is_of_step = record.kind in (Kind.NORM, Kind.UPDATE)
+            record.truth = "float64" if is_of_step else str(self.oracle.ladder)
+        return self.replay.amend(self.oracle.replay, list(outcomes))
 
-    def start(oracle: Oracle, exact: bool) -> Run:
-        return (oracle.exact if exact else oracle.rounded)(inputs.values, inputs.totals(exact))
-
-    return _settled(oracle, inputs, start, recordings)[1].backward({})
-
-
-def moving_parameters(oracle: Oracle, inputs: Inputs) -> list[str]:
-    """The frozen parameters that a pass changes, as it does a moving average."""
-    frozen = [name for name, weight in oracle.parameters.items() if not weight.requires_grad]
-    return [
-        name
-        for name in probe(replace(oracle, moving=frozen), inputs, False).buffers
-        if name in frozen
-    ]
-
-
-def reference(oracle: Oracle, observation: Observation, probed: Any = None) -> Reference:
-    """The truth and the noise of a pass, at the ranks' weights and with their draws and choices.
-
-    `probed` is what the oracle returned in an earlier run of the same pass.
-    """
-    weights = weights_of(oracle, observation)
-
-    def whole(oracle: Oracle, exact: bool, jitter_seed: int | None = None) -> Run:
-        return run(oracle, observation, exact, {}, weights, jitter_seed)
-
-    def forward(exact: bool) -> Any:
-        return run(oracle, replace(observation, upstream={}), exact, {}, weights).outputs
-
-    inputs, recordings = observation.inputs, observation.recordings
-    replayed, first, exact = _settled(oracle, inputs, whole, recordings, observation.step or 0)
-    if probed is not None:
-        again = forward(False) if recordings else first.outputs
-        guards.require_repeatable(probed, again, lambda: forward(True))
-    sample = results_of(first, observation)
-    # A change that the test's dtype rounds away is one that the ranks need not make either.
-    truth = {
-        subject: t for subject, t in results_of(exact, observation).items() if subject in sample
-    }
-    following = replace(replayed, follow=replayed.replay.following)
-    found = baselines(
-        truth,
-        sample,
-        lambda seed, exact: results_of(whole(following, exact, seed), observation),
-        len(observation.grid) * observation.microbatches,
-        oracle.compute_dtype,
-    )
-    # An fp8 result is a choice that was replayed, so one of its roundings is no allowance.
-    for baseline in found.values():
-        if is_fp8(baseline.dtype) and not oracle.replay.free:
-            baseline.dtype = oracle.ladder.own or torch.float32
-    return Reference(
-        replayed,
-        found,
-        _dtypes(oracle, inputs),
-        first.unused,
-        oracle.ties,
-        carried=(first.attributes, exact.attributes),
-        coarsest=cache(lambda: coarsest(*guards.dtypes_made(lambda: forward(False)))),
-    )
-
-
-def _settled(
-    oracle: Oracle,
-    inputs: Inputs,
-    start: Callable[[Oracle, bool], Run],
-    recordings: Sequence[Recording],
-    step: int = 0,
-) -> tuple[Oracle, Run, Run]:
-    """The oracle with a replay of these recordings, and then its noise run and its truth."""
-    own = oracle.ladder.own = coarsest(oracle.compute_dtype, *_dtypes(oracle, inputs))
-    close = (
-        _CLOSE if own is not None and own.itemsize > 2 and not oracle.tf32 else _CLOSE_IN_16_BITS
-    )
-    replay = oracle.replay.of(recordings, close, step)
-    oracle = replace(oracle, replay=replay)
-    return oracle, *replay.settle(
-        lambda follow: start(replace(oracle, follow=follow), False),
-        lambda follow: oracle.ladder.descend(lambda: start(replace(oracle, follow=follow), True)),
-    )
-
-
-def _dtypes(oracle: Oracle, inputs: Inputs) -> set[torch.dtype]:
-    given = [*inputs.tensors.values(), *oracle.parameters.values()]
-    return {tensor.dtype for tensor in given if not is_fp8(tensor.dtype)}
-
-
-def baselines(
-    truth: Tensors,
-    sample: Tensors,
-    jittered: Callable[[int, bool], Tensors],
-    terms: int,
-    compute_dtype: torch.dtype | None,
-) -> dict[Subject, Baseline]:
-    """`jittered(seed, exact)` runs the oracle again on jittered values, as a sample or a truth."""
-    found: dict[Subject, Baseline] = {}
-
-    @cache
-    def resample() -> None:
-        for seed in range(JITTERED_RUNS):
-            own_truth = jittered(seed, True) if seed < JITTERED_TRUTHS else {}
-            for subject, result in jittered(seed, False).items():
-                if subject in found:
-                    found[subject].observe_jittered(result, own_truth.get(subject))
-
-    for subject, exact in truth.items():
-        dtype = coarsest(sample[subject].dtype)
-        dtype = dtype and coarsest(dtype, compute_dtype)
-        exact = exact.double() if is_fp8(exact.dtype) else exact
-        found[subject] = Baseline(exact, dtype, terms, resample=resample)
-        found[subject].observe(sample[subject])
-    return found
-
-
-def weights_of(oracle: Oracle, observation: Observation) -> dict[str, Tensor]:
-    """The ranks' weights. Masters are rounded to the model's dtype, as for a forward pass."""
-    held = by_name(observation.before, Kind.WEIGHT)
-    return {name: each.full().to(oracle.parameters[name]) for name, each in held.items()}
-
-
-def run(
-    oracle: Oracle,
-    observation: Observation,
-    exact: bool,
-    values: Mapping[Path, Tensor],
-    weights: Weights,
-    jitter_seed: int | None = None,
-) -> Run:
-    """The oracle's version of the observed pass. `values` stand in for some of its inputs."""
-    inputs, start = observation.inputs, oracle.exact if exact else oracle.rounded
-    as_summed = exact and jitter_seed is None  # a jittered truth starts from its sample's values
-    started = start(inputs.values, inputs.totals(as_summed) | dict(values), weights, jitter_seed)
-    return started.backward({at: t.total(as_summed) for at, t in observation.upstream.items()})
-
-
-def results_of(finished: Run, observation: Observation) -> dict[Subject, Tensor]:
-    """What a run of the oracle has for each observed result, and the state that it changed."""
-    returned = trees.leaves(finished.outputs)
-    found: dict[Subject, Any] = {
-        subject: as_tensor(returned.get(path), subject, "the oracle")
-        for subject, path in observation.outputs.items()
-        if subject in observation.results
-    }
-    for path, gradient in finished.input_gradients.items():
-        found[Subject(Kind.GRADIENT, observation.inputs.name(path))] = gradient
-    found |= {Subject(Kind.GRADIENT, name): each for name, each in finished.gradients.items()}
-    found = {subject: found[subject] for subject in observation.results}
-    found |= {Subject(Kind.BUFFER, name): each for name, each in finished.buffers.items()}
-    if observation.step is None:  # a training step's batch is used once
-        found |= {
-            Subject(Kind.INPUT, observation.inputs.name(at)): t for at, t in finished.caches.items()
+    def rerun(self, weights: Mapping[str, Tensor]) -> Tensors:
+        seen = self.history[-1]
+        weights = weights_of(self.oracle, seen) | {
+            name: weight.to(self.oracle.parameters[name]) for name, weight in weights.items()
         }
-    return found
+        return results_of(run(self.oracle, seen, True, {}, weights), seen)
+
+    def rerun_on_shards(self) -> list[Tensors]:
+        return shards.on_shards(self.oracle, self.history[-1])
+
+    def activations(self) -> tuple[ActivationTrace, ActivationTrace] | None:
+        if not submodules(self.oracle.target):
+            return None
+        return self.trace(True, {}), self.trace(False, {})
+
+    def trace(self, exact: bool, values: Mapping[Path, Tensor]) -> ActivationTrace:
+        """Run the last step again through the submodules. `values` stand in for some inputs."""
+        kept, oracle, seen = Activations(), self.oracle, self.history[-1]
+
+        def call(module: nn.Module, *args: object, **kwargs: object) -> object:
+            with kept.following(submodules(module)):
+                return invoke(module, oracle.call, kwargs or args)
+
+        run(replace(oracle, call=call), seen, exact, values, weights_of(oracle, seen))
+        return kept.trace()
+
+    def _baselines(self, free: bool) -> OracleBaselines:
+        replay = replace(self._start.replay, dropout=self.replay.has_dropout, free=free)
+        oracle = replace(self._start, replay=replay)
+        found = self.followed.reference(oracle, self.history[-1], self.ignores, self._probed)
+        if self.screen is not None:
+            self.screen(each.truth for each in found.baselines.values())
+        return found
+
+    def _follow(self) -> None:
+        """Keep the oracle's optimizer from missing a step that is not judged."""
+        if self.updates is not None:
+            self.updates.follow(self.history[-1], self.last.unused)
+
+    def _expectation(self, found: OracleBaselines) -> Expectation:
+        seen, updates = self.history[-1], self.updates
+        paired = {s: each for s, each in found.state.items() if each and not self.ignores(s)}
+
+        def baseline(subject: Subject) -> Baseline | None:
+            if subject.kind in (Kind.NORM, Kind.UPDATE):
+                return updates.baseline(seen, found.unused, subject) if updates else None
+            own, held = found.baselines[subject], paired.get(subject) or seen.results[subject]
+            # A result may be rounded to the test's dtype where the oracle's is not, but to no less.
+            if own.dtype is not None and held.dtype in found.dtypes:
+                own.dtype = coarsest(own.dtype, held.dtype)
+            return own
+
+        expectation = Expectation(baseline, found.coarsest, paired, found.earlier)
+        expectation.remarks = list(self._uncompared_state(found))
+        expectation.weights = self.given.parameters
+        if updates is not None:
+            expectation.needs_none = lambda name: name in found.unused and updates.minds_zero(name)
+            expectation.settings = updates.settings
+        return expectation
+
+    def _uncompared_state(self, found: OracleBaselines) -> Iterator[Outcome]:
+        for subject, sharded in found.state.items():
+            if self.ignores(subject):
+                yield Outcome.noted(subject, "ignored")
+            elif sharded is None:
+                yield Outcome.noted(subject, "weak", _UNPAIRED.format(subject.of))
+        # A buffer that only the ranks change is scratch space or a fault: nothing shows which.
+        seen = self.history[-1]
+        alone = [s for s in seen.before if s.kind == Kind.BUFFER and s not in found.state]
+        registered = state.registered(self.given.target) if alone else ()
+        for subject in alone:
+            if subject.of in registered and not self.ignores(subject):
+                pairs = zip(seen.before[subject].pieces, seen.after[subject].pieces, strict=True)
+                if any(_is_overwritten(old, new) for old, new in pairs):
+                    yield Outcome.noted(subject, "weak", _RANKS_OWN.format(subject.of))
+
+
+def _is_overwritten(old: Tensor | None, new: Tensor | None) -> bool:
+    """Whether a buffer has other values, other than by a cast or as a table that has grown."""
+    if old is None or new is None or old is new or (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    return not state.same_bits(old, new)

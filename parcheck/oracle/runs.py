@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from parcheck.engines.names import parameters
 from parcheck.errors import UsageError
 from parcheck.hooks import torch_private
 from parcheck.hooks.interception import Interception
@@ -22,7 +23,6 @@ from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
 from parcheck.oracle import fused, guards, rungs, state
 from parcheck.oracle.alone import alone
-from parcheck.oracle.names import parameters
 from parcheck.oracle.precision import TensorFloat32, at_least, cast, is_fp8, jitter
 from parcheck.oracle.replay import Replay
 from parcheck.oracle.replay.playback import Maker

@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from parcheck.engines.names import unwrapped
 from parcheck.hashing import bytes_of
 from parcheck.hooks import torch_private
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
-from parcheck.oracle.names import unwrapped
 
 _DEEPEST = 8  # levels of an object's attributes; a Hugging Face cache has three
 _MODULES_OWN = frozenset(vars(nn.Module()))

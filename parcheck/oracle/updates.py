@@ -5,23 +5,23 @@ A free-running oracle drifts away from correct code, so its error would grow wit
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from parcheck.core.observation import NORM, Observation, by_name
+from parcheck.engines.optimizers import GroupSettings, settings_by_name
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
-from parcheck.layouts.pieces import widened
+from parcheck.judge.limits import least_for_norm
+from parcheck.judge.updates import update_baseline
 from parcheck.oracle.optimizers import Arrival, Follower, OptimizerFactory, SchedulerFactory
 from parcheck.oracle.precision import cast
 from parcheck.oracle.runs import Oracle, Weights
 from parcheck.results import Kind
 
-# Fused optimizers hold their betas in float32, which moves 1 - 0.999 by about this much.
-HYPERPARAMETER_ROUNDING = 1e-5
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s
 
 
@@ -38,9 +38,13 @@ class Updates:
     def __post_init__(self) -> None:
         self._followers: list[Follower] = []
         self.unused: dict[int | None, Collection[str]] = {}  # by step: these got no gradient
+        self._norm: Baseline | None = None
+        self._weights: dict[str, Tensor] = {}
+        self._settings: dict[str, GroupSettings] = {}
+        self._step: Observation | None = None  # the last that was followed
 
     def follower(self, weights: Weights, dtype: torch.dtype | None) -> Follower:
-        """A new one, at the state with which the ranks' optimizer arrived."""
+        """Make an optimizer that starts from the state which the ranks' own began with."""
         follower = Follower(self.make_optimizer, self.oracle, weights, dtype, self.make_scheduler)
         if self.arrival.state or self.arrival.schedule_position:
             follower.adopt(self.arrival, self._stepped(weights, dtype, self.arrival.state))
@@ -59,7 +63,7 @@ class Updates:
     def _stepped(
         self, weights: Weights, dtype: torch.dtype | None, names: Iterable[str]
     ) -> Follower:
-        """One to look at, which has taken a step with zero gradients for these parameters."""
+        """Make an optimizer to look at, and step it with zero gradients for these parameters."""
         follower = Follower(self.make_optimizer, self.oracle, weights, dtype)
         own = self.oracle.parameters | dict(weights)
         follower.step(weights, {name: torch.zeros_like(own[name]) for name in names}, 1.0)
@@ -70,62 +74,60 @@ class Updates:
         return 1.0 if self.clip is None else min(1.0, self.clip / (norm + _CLIP_EPSILON))
 
     def once(self, tensors: Mapping[str, Sharded]) -> dict[str, Sharded]:
-        """On the oracle's device, under the name by which it first lists each parameter."""
+        """Move tensors to the oracle's device, and list a tied one under its first name only."""
         own, first = self.oracle.parameters, {n: tie[0] for tie in self.oracle.ties for n in tie}
         return {first.get(n, n): each.to(own[n].device) for n, each in tensors.items()}
 
-    def baselines(
-        self, step: Observation, unused: Collection[str]
-    ) -> Iterator[tuple[Subject, Baseline]]:
-        before, self.unused[step.step] = by_name(step.before, Kind.WEIGHT), unused
+    def baseline(
+        self, step: Observation, unused: Collection[str], subject: Subject
+    ) -> Baseline | None:
+        """Make the baseline of a step's gradient norm, or of one of its updates."""
+        self.follow(step, unused)
+        if subject == NORM:
+            return self._norm
+        before = step.before[Subject(Kind.WEIGHT, subject.of)]
         if step.skipped[0]:
-            for name, weight in before.items():
-                nothing = torch.zeros(weight.placements[0].full_shape, dtype=torch.float64)
-                yield Subject(Kind.UPDATE, name), Baseline(nothing, None)
+            return Baseline(torch.zeros(before.placements[0].full_shape, dtype=torch.float64), None)
+        first = self.oracle.aliases(subject.of)[0]
+        old, (exact, rounded) = self._weights[first], self._followers
+        dtype = coarsest(old.dtype, step.results[Subject(Kind.GRADIENT, subject.of)].dtype)
+        truth, sample = exact.weights[first].detach(), rounded.weights[first].detach()
+        return update_baseline(old, truth, sample, dtype, roundings=0 if first in unused else 1)
+
+    def settings(self, name: str) -> GroupSettings:
+        return self._settings.get(self.oracle.aliases(name)[0], {})
+
+    def follow(self, step: Observation, unused: Collection[str]) -> None:
+        """Take the step from the ranks' weights and gradients, unless it has been taken."""
+        if step is self._step:
             return
-        weights = {name: each.full() for name, each in self.once(before).items()}
+        self._step, self.unused[step.step], self._norm = step, unused, None
+        if step.skipped[0]:
+            return
+        before = self.once(by_name(step.before, Kind.WEIGHT))
+        self._weights = {name: each.full() for name, each in before.items()}
         gradients = {n: g.full() for n, g in self.once(step.gradients).items() if n not in unused}
-        norm = total_norm(list(gradients.values()), torch.float64) if self.clip else torch.zeros(())
-        if self.clip is not None and step.norm is not None:
-            dtype = coarsest(step.norm.dtype, *(each.dtype for each in gradients.values()))
-            terms = len(step.grid) * step.microbatches
-            baseline = Baseline(norm, dtype, terms, least=least_for_norm(dtype))
-            baseline.observe(total_norm(list(gradients.values()), None))
-            yield NORM, baseline
-            if not step.norm.misfit() and baseline.accepts(step.norm.full()):
-                norm = step.norm.full()  # its rounding is the run's own, not the optimizer's error
-        self._followers = self._followers or [
-            self.follower(weights, d) for d in (torch.float64, None)
-        ]
-        scale = self.clipping(float(norm))
-        exact, rounded = (each.step(weights, gradients, scale) for each in self._followers)
-        for name in before:
-            first = self.oracle.aliases(name)[0]
-            old, stored = widened(weights[first]), weights[first].dtype
-            # The update is judged against its own size. Storing the sum costs up to one spacing.
-            baseline = Baseline(
-                exact[first] - old,
-                coarsest(stored, step.results[Subject(Kind.GRADIENT, name)].dtype),
-                least=HYPERPARAMETER_ROUNDING,
-            )
-            if stored.is_floating_point and first in gradients:
-                baseline.slack = spacing(torch.maximum(old.abs(), exact[first].abs()), stored)
-            baseline.observe(widened(rounded[first]) - old)
-            yield Subject(Kind.UPDATE, name), baseline
+        scale = self.clipping(self._take_norm(step, list(gradients.values()))) if self.clip else 1.0
+        if not self._followers:
+            self._followers = [self.follower(self._weights, d) for d in (torch.float64, None)]
+        self._settings = settings_by_name(self._followers[0].optimizer, self._followers[0].weights)
+        for follower in self._followers:
+            follower.step(self._weights, gradients, scale)
 
-
-def least_for_norm(dtype: torch.dtype | None) -> float:
-    """One number, summed in an order of the run's own: one sample cannot tell its noise."""
-    return 0.0 if dtype is None else torch.finfo(dtype).eps * (16 if dtype.itemsize > 2 else 0.5)
+    def _take_norm(self, step: Observation, gradients: list[Tensor]) -> float:
+        """Make the norm's baseline, and return the norm to clip by."""
+        norm = total_norm(gradients, torch.float64)
+        if theirs := step.clipping.get(NORM):
+            dtype = coarsest(theirs.dtype, *(each.dtype for each in gradients))
+            least = least_for_norm(torch.finfo(dtype).eps) if dtype else 0.0
+            self._norm = Baseline(norm, dtype, len(step.grid) * step.microbatches, least=least)
+            self._norm.observe(total_norm(gradients, None))
+            if not theirs.misfit() and self._norm.accepts(theirs.full()):
+                norm = theirs.full()  # its rounding is the run's own, not the optimizer's error
+        return float(norm)
 
 
 def total_norm(gradients: list[Tensor], dtype: torch.dtype | None) -> Tensor:
-    """As clip_grad_norm_ takes it: the norm of the norms, each in `dtype` or its own."""
+    """Take the norm of the norms, as clip_grad_norm_ does, each in `dtype` or its own."""
     norms = [torch.linalg.vector_norm(cast(gradient, dtype)) for gradient in gradients]
     return torch.linalg.vector_norm(torch.stack(norms)) if norms else torch.zeros(())
-
-
-def spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """The gap between neighbouring floats of `dtype` at each value."""
-    info = torch.finfo(dtype)
-    return values.abs().clamp(min=info.smallest_normal).log2().floor().exp2() * info.eps

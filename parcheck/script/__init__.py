@@ -7,8 +7,11 @@ ranks' data, has the script run at one rank on that data and those weights, and 
 import textwrap
 
 
-class CannotTell(Exception):
+class _NoVerdict(Exception):
     """There is no verdict to be had. The message has the reason and the way out."""
+
+
+CannotTell = _NoVerdict
 
 
 def quoted(text: str) -> str:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, coarsest
-from parcheck.judge.limits import FLOAT32
+from parcheck.judge.limits import FLOAT32, HYPERPARAMETER_ROUNDING, least_for_norm
+from parcheck.judge.updates import spacing
 from parcheck.layouts.pieces import widened
-from parcheck.oracle.updates import HYPERPARAMETER_ROUNDING, least_for_norm, spacing
 from parcheck.results import Kind
 from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
@@ -53,16 +53,25 @@ class Baselines:
         truth = self.value(self.truth, step, subject)
         stored = coarsest(truth.dtype)
         if subject.kind == Kind.NORM:
-            return Baseline(widened(truth), stored, self._terms, least=least_for_norm(stored))
+            return Baseline(
+                widened(truth),
+                stored,
+                self._terms,
+                least=least_for_norm(torch.finfo(stored or torch.float32).eps),
+            )
         if subject.kind == Kind.CLIPPED_GRADIENT:
-            return Baseline(widened(truth), stored, least=least_for_norm(stored))
+            return Baseline(
+                widened(truth),
+                stored,
+                least=least_for_norm(torch.finfo(stored or torch.float32).eps),
+            )
         if before is not None:
             return self._of_update(step, subject, widened(before), truth)
 
         def sample(seed: int, size: int = 1) -> Tensor:
             return self.value(self._follow(seed, size), step, subject)
 
-        def resample() -> None:
+        def resample(_: object) -> None:
             """One more run at each call: most doubts are gone after the first."""
             for seed in next(rounds):
                 baseline.observe_jittered(sample(seed))

@@ -13,7 +13,7 @@ from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
 from parcheck.diagnose import wording
-from parcheck.diagnose.explain import explain
+from parcheck.diagnose.explain import Diagnosis
 from parcheck.judge.case import Case, Subject
 from parcheck.results import Cause, Evidence, Kind
 from parcheck.script.baselines import Baselines
@@ -43,7 +43,7 @@ class Difference:
 
     @classmethod
     def explained(cls, outcomes: Sequence[Outcome]) -> Difference:
-        difference = cls(outcomes, explain(outcomes, None, None).leading)
+        difference = cls(outcomes, Diagnosis(outcomes, None).leading)
         for evidence in filter(None, (outcome.record.evidence for outcome in outcomes)):
             evidence.explanation = _FOR_CHECKS.sub("", evidence.explanation)
         return difference

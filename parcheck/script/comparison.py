@@ -10,17 +10,19 @@ from dataclasses import replace
 
 import torch
 
-from parcheck.checks.compare import difference, drift
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
 from parcheck.core.observation import LOSS, NORM
 from parcheck.core.outcome import Outcome
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, judge
 from parcheck.layouts import Grid, Placement
-from parcheck.results import Kind
+from parcheck.results import Cause, Kind
 from parcheck.script.baselines import SECOND_OPINIONS, Baselines
 from parcheck.script.causes import failure, quoting
 from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store
+from parcheck.verify.compare import _difference, _have_drifted
 
 # A gradient that is zero in exact arithmetic, as a key's bias has, is noise on both sides. It
 # counts as verified if it is held to this share of a usual gradient.
@@ -179,10 +181,12 @@ class StepComparison:
             subject = Subject(Kind.UPDATE, name)
             before, after = (self._state(subject, self._step + n) for n in (0, 1))
             baseline = self._baselines.of(self._step, subject, before.full())
-            outcome = Outcome.of(_judged(difference(subject, before, after), baseline))
+            outcome = Outcome.of(_judged(_difference(subject, before, after), baseline))
             if not baseline.size and not outcome.failed:
                 outcome = Outcome.noted(subject, "ignored", _NO_UPDATE)
             yield outcome
             may_drift = len(after.versions()) > 1 and not outcome.failed
-            if may_drift and (gradient := self.gradient(Subject(Kind.GRADIENT, name))):
-                yield from drift(before, gradient, after)
+            if may_drift and (gradient := self.gradient(Subject(Kind.GRADIENT, name))):  # noqa: SIM102
+                if _have_drifted(before, gradient, after):
+                    replicas = Subject(Kind.REPLICAS, f"weight {name}")
+                    yield Outcome.failure(replicas, Finding(Cause.REPLICAS_DIFFER, [Claim.DRIFT()]))

@@ -185,8 +185,7 @@ def test_a_step_with_an_odd_factor_is_not_put_down_to_its_rate(ctx):
             super().step()
 
     words = train(ctx, parallel_optimizer=partial(Longer, lr=0.1))
-    assert_held(words, 4)
-    assert "learning rate" not in words
+    assert "1.414 times" in words and "learning rate" not in words
 
 
 def test_clipping_that_scales_up(ctx):

@@ -1,5 +1,6 @@
 """`parcheck selftest`, and the page that lists the causes."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,4 +58,4 @@ def test_promises(dtype, odd, broken):
 
 def test_every_cause_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "causes.md").read_text()
-    assert not {cause for cause in Cause if f"| `{cause}` |" not in page}
+    assert not {cause for cause in Cause if not re.search(rf"^\|[^|]*`{cause}`", page, re.M)}

@@ -32,7 +32,7 @@ def passes(truth, sample, actual, has_oracle, gains=1):
     baseline = Baseline(truth, sample.dtype)
     baseline.observe(sample)
 
-    def resample():
+    def resample(_):
         for _ in range(4):
             moved = torch.finfo(sample.dtype).eps / 4 * gains * torch.randn_like(truth)
             baseline.observe_jittered(sample + moved)

@@ -71,7 +71,7 @@ def test_detects_is_the_edge_whatever_a_second_opinion_shows(seed, dtype, shape,
         baseline, _ = product(seed, dtype, *shape)
         runs = []
 
-        def resample():
+        def resample(_):
             for _ in range(8):
                 moved = amplified * baseline.noise * torch.randn_like(baseline.truth)
                 runs.append(baseline.observe_jittered(baseline.truth + moved))
@@ -192,7 +192,7 @@ def test_a_gradient_that_is_zero_in_exact_arithmetic_passes_in_float64():
 
     def judged(actual):
         baseline = baseline_of(residue(), torch.float64)
-        baseline.resample = lambda: [baseline.observe_jittered(residue()) for _ in range(8)]
+        baseline.resample = lambda _: any(baseline.observe_jittered(residue()) for _ in range(8))
         return verdict(baseline, actual).record()
 
     torch.manual_seed(0)

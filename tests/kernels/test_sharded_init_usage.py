@@ -8,7 +8,7 @@ from torch import nn
 
 from parcheck import dist_test
 from parcheck.kernels import build_sharded, reshard
-from parcheck.kernels.sharded_init.recipe import CHUNK, Piece, Recipe, Step
+from parcheck.kernels.sharded_init.recipe import CHUNK, InitStep, Piece, Recipe
 
 
 class Awkward(nn.Module):
@@ -62,7 +62,7 @@ def test_a_dim_for_each_name(ctx):
 )
 def test_chunks_give_the_bits_of_one_call_whatever_is_left_over(numel, draw, dtype):
     generator = torch.Generator().manual_seed(numel)
-    recipe = Recipe(numel, dtype, [Step(0, numel, draw, generator.get_state())])
+    recipe = Recipe(numel, dtype, [InitStep(0, numel, draw, generator.get_state())])
     whole = draw(torch.empty(numel, dtype=dtype), generator=generator)
     assert torch.equal(recipe.make(Piece(period=3, offset=1, width=1)), whole[1::3])
 

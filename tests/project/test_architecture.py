@@ -14,8 +14,8 @@ ROOT = Path(__file__).parents[2]
 SOURCES = sorted((ROOT / "parcheck").rglob("*.py"))
 LAYERS = """
     __main__ cli script containment catalogue plugin report launch adapters checks explore goldens
-    diagnose watch oracle core judge layouts channel wires hashing hooks codec results streams
-    errors kernels
+    verify diagnose watch oracle core judge engines layouts channel wires hashing hooks codec
+    results streams errors kernels
 """.split()  # noqa: SIM905
 NEVER = {
     "containment": "torch",

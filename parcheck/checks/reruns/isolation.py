@@ -12,11 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from parcheck.engines import every_engine
 from parcheck.layouts import dtensor
-
-# These keep the real weights elsewhere, and gather them in hooks of their own.
-_FSDP = "torch.distributed.fsdp"
-_ENGINES = (_FSDP, "deepspeed", "fairscale.nn.data_parallel", "torch.jit")
 
 
 def bare(parallel: Any) -> Any:
@@ -30,12 +27,7 @@ def can_rerun(parallel: Any, in_place: bool = False) -> bool:
     """`parallel` is a function, a module or a Trainer."""
     modules = [each for root in _roots(parallel) for each in bare(root).modules()]
     kinds = {kind for module in modules for kind in type(module).__mro__}
-    # FSDP2 is as before after a pass. The others count passes, or keep their gradients apart.
-    return not any(
-        kind.__module__.startswith(_ENGINES) or "DistributedDataParallel" in kind.__name__
-        for kind in kinds
-        if not (in_place and kind.__module__.startswith(_FSDP) and kind.__name__.startswith("FSDP"))
-    )
+    return all(engine.allows_rerun(kind, in_place) for engine in every_engine() for kind in kinds)
 
 
 def _roots(parallel: Any) -> list[nn.Module]:

@@ -17,21 +17,21 @@ from torch.nn.parallel import DistributedDataParallel
 from parcheck.checks import scope
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
-from parcheck.checks.parameters import settled_parameters
 from parcheck.checks.passes import Pass
 from parcheck.checks.reruns.isolation import bare, can_rerun, in_place, isolated, widen
 from parcheck.checks.reruns.lockstep import Lockstep
 from parcheck.checks.reruns.rounding import watching_casts
 from parcheck.checks.trainer import Trainer
 from parcheck.checks.transfer import LocalShard, gather, scatter
-from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
+from parcheck.core.activations import Activations, Spot
 from parcheck.diagnose.from_reruns.operations import OperationTracer, under_test
 from parcheck.diagnose.from_reruns.requests import Change, RankReport, Rerun, Reruns, function_name
 from parcheck.diagnose.search import best_effort
+from parcheck.engines import settled_parameters
+from parcheck.engines.names import oracle_name, submodules, unwrapped
 from parcheck.hooks.autograd import nodes_behind
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement
-from parcheck.oracle.names import oracle_name, unwrapped
 from parcheck.results import Kind
 from parcheck.watch import recorder
 

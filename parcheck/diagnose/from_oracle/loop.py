@@ -10,12 +10,14 @@ import torch
 
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
-from parcheck.diagnose.from_oracle.shards import MOST_RUNS, by_microbatch
+from parcheck.core.observation import by_name
+from parcheck.diagnose.from_oracle.shards import by_microbatch
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.search import Search
 from parcheck.judge.case import Subject
 from parcheck.oracle import state
-from parcheck.oracle.reference import results_of, run, weights_of
+from parcheck.oracle.baselines import results_of, run
+from parcheck.oracle.shards import MOST_RUNS
 from parcheck.results import Cause, Kind
 
 _ALIKE = 0.1  # weights that differ by less are one factor, which says nothing of micro-batches
@@ -23,23 +25,24 @@ _NAMED = 4  # buffers in a message
 
 
 def stale_weights(search: Search) -> Finding | None:
-    """All of them, or those of one module."""
-    if len(search.context.history) < 2:
+    """The pass computed with the last step's weights: all of them, or those of one module."""
+    if len(search.history) < 2:
         return None
-    old = weights_of(search.context.oracle, search.context.history[-2])
+    old = {name: w.full() for name, w in by_name(search.history[-2].before, Kind.WEIGHT).items()}
     modules = [name.rpartition(".")[0] for name in old] + [name.partition(".")[0] for name in old]
     for part in islice(dict.fromkeys(["", *modules, *old]), MOST_RUNS):
+        if not search.has_time():
+            break
         stale = {name: old[name] for name in old if not part or f"{name}.".startswith(f"{part}.")}
-        results = results_of(search.oracle_on({}, stale), search.seen)
         fact = Claim.STALE(part=Claim.OF_PART(name=part) if part else None)
-        if found := search.predicted(results, Cause.WRONG_UPDATE, fact):
+        if found := search.predicted(search.reference.rerun(stale), Cause.WRONG_UPDATE, fact):
             return found
     return None
 
 
 def _unlike_oracles(search: Search) -> dict[str, dict[int, torch.Tensor]]:
-    """By buffer and member, those that began with the oracle's shape and other values."""
-    oracle, found = search.context.oracle, dict[str, dict[int, torch.Tensor]]()
+    """Find each member's buffers that began with the oracle's shape and other values."""
+    oracle, found = search.oracle, dict[str, dict[int, torch.Tensor]]()
     for name, own in (state.buffers(oracle.target) | dict(oracle.buffers)).items():
         held = search.seen.before.get(Subject(Kind.BUFFER, name))
         for member, piece in enumerate(held.pieces if held else ()):
@@ -51,18 +54,18 @@ def _unlike_oracles(search: Search) -> dict[str, dict[int, torch.Tensor]]:
 
 
 def _few(names: Collection[str]) -> list[str]:
-    return [*names][:_NAMED] + ["more"] * (len(names) > _NAMED)
+    return [*names] if len(names) <= _NAMED else [*islice(names, _NAMED), "more"]
 
 
 def differing_buffers(search: Search) -> list[Fact]:
-    """No cause, since a rank may hold its own offset in one. But `to_empty` leaves them so."""
+    """Mention buffers that began otherwise. It is no cause: a rank may keep its offset in one."""
     names = _unlike_oracles(search)
     return [Claim.BUFFERS_DIFFER(names=_few(names))] if names else []
 
 
 def other_buffers(search: Search) -> Finding | None:
     """A buffer that no pass changes is never compared, so only its effect shows."""
-    oracle = search.context.oracle
+    oracle = search.oracle
     theirs = {
         name: pieces[0]
         for name, pieces in _unlike_oracles(search).items()
@@ -76,9 +79,9 @@ def other_buffers(search: Search) -> Finding | None:
 
 
 def not_cleared(search: Search) -> Finding | None:
-    if len(search.context.history) < 2:
+    if len(search.history) < 2:
         return None
-    earlier = search.context.history[-2].results
+    earlier = search.history[-2].results
     sums = {
         wrong.subject: wrong.truth + earlier[wrong.subject].to(wrong.truth.device).full()
         for wrong in search.of_kind(Kind.GRADIENT)

@@ -115,8 +115,8 @@ class _Record:
 
 def _recorded(search: Search) -> _Record | None:
     """If a replay with nothing changed gives the truth."""
-    updates, wrong = search.context.updates, search.wrong
-    if updates is None or search.context.history[0].step != 1 or search.seen.skipped[0]:
+    updates, wrong = search.updates, search.wrong
+    if updates is None or search.history[0].step != 1 or search.seen.skipped[0]:
         return None
     if not isinstance(updates.follower({}, None).optimizer, torch.optim.Optimizer):
         return None
@@ -175,7 +175,7 @@ def altered(search: Search) -> Finding | None:
                 yield from _rate(search, record, lost)
 
     # A setting that had always been wrong would have shown by the second step.
-    is_sudden = search.seen.resumed or len(search.context.history) > 2
+    is_sudden = search.seen.resumed or len(search.history) > 2
     lost = _best(search, partial(_lost_state, search)) if is_sudden else None
     return lost or _best(search, singly) or _best(search, both)
 

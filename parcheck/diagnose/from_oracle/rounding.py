@@ -10,7 +10,7 @@ from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.diagnose.search import Search
 from parcheck.judge import Baseline
-from parcheck.oracle.reference import results_of, run
+from parcheck.oracle.baselines import results_of, run
 from parcheck.results import Cause
 
 _LEAST_TF32 = 1 / 8  # of TF32's noise: rounding to nearest leaves under half of what cutting does
@@ -20,7 +20,7 @@ _SAME_ERROR = 1 / 4  # of the error: what may be left once that of TF32 is taken
 def deviation(search: Search) -> Finding | None:
     """A choice that replay would not take over, or a draw that the oracle has no use for."""
     causes = {"choice": Cause.WRONG_CHOICE, "extra": Cause.WRONG_DRAW}
-    for found in search.context.oracle.replay.deviations:
+    for found in search.oracle.replay.deviations:
         if found.kind in causes:
             covers = [each.subject for each in search.failures]
             facts = [Claim.QUOTED(text=found.words)]
@@ -32,7 +32,7 @@ def deviation(search: Search) -> Finding | None:
 
 def tf32(search: Search) -> Finding | None:
     """On a GPU an error of TF32's size is enough. Elsewhere it has to be that very error."""
-    wrong, oracle = search.wrong, search.context.oracle
+    wrong, oracle = search.wrong, search.oracle
     if wrong.baseline.dtype != torch.float32 or oracle.tf32:
         return None
     cut = replace(oracle, tf32=True, follow=oracle.replay.following)

@@ -10,26 +10,22 @@ from itertools import islice
 import torch
 from torch import Tensor
 
+from parcheck.core.activations import Spot
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
-from parcheck.diagnose.from_reruns.activations import Spot, submodules
-from parcheck.diagnose.from_reruns.first_module import of_oracle
+from parcheck.core.sides import Tensors
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.from_values.readings import readings
 from parcheck.diagnose.search import Search
+from parcheck.engines.names import submodules
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Placement, trees
 from parcheck.layouts.pieces import assemble
-from parcheck.layouts.trees import Path
+from parcheck.oracle.baselines import run
 from parcheck.oracle.matching import Sought, locate, paste, rows_of
-from parcheck.oracle.reference import results_of, run
+from parcheck.oracle.shards import IGNORED_LABEL, MOST_RUNS, data_shards, mean_of, on_shards
 from parcheck.results import Cause, Kind
-
-MOST_RUNS = 32  # of the oracle, for one hypothesis
-_IGNORED_LABEL = -100  # cross_entropy's default
-
-Tensors = dict[Subject, Tensor]
 
 
 def _cut(search: Search) -> dict[Subject, tuple[Tensor, list[Placement]]]:
@@ -45,14 +41,14 @@ def _cut(search: Search) -> dict[Subject, tuple[Tensor, list[Placement]]]:
 
 
 def _outputs(search: Search, given: Mapping[Subject, Tensor]) -> Tensors:
-    """Of a forward pass with these inputs and weights."""
+    """Run the oracle's forward pass with these inputs and weights."""
     seen = replace(search.seen, upstream={})
     paths = {seen.inputs.name(path): path for path in seen.inputs.tensors}
     values = {
         paths[subject.of]: each for subject, each in given.items() if subject.kind == Kind.INPUT
     }
     weights = {subject.of: each for subject, each in given.items() if subject.kind == Kind.WEIGHT}
-    finished = run(search.context.oracle, seen, True, values, search.weights | weights)
+    finished = run(search.oracle, seen, True, values, search.weights | weights)
     returned = trees.leaves(finished.outputs)
     return {s: torch.as_tensor(returned[at]) for s, at in seen.outputs.items() if s in seen.results}
 
@@ -104,7 +100,7 @@ def local_batch(search: Search) -> Finding | None:
     if not cut or len(wrong.grid) > MOST_RUNS:
         return None
     alone = [
-        run(search.context.oracle, seen, True, values, search.weights).buffers[wrong.subject.of]
+        run(search.oracle, seen, True, values, search.weights).buffers[wrong.subject.of]
         for m in range(len(wrong.grid))
         for values in [{at: own[m].take(full) for at, (full, own) in cut.items()}]
     ]
@@ -119,70 +115,36 @@ def local_batch(search: Search) -> Finding | None:
     return None
 
 
-def _regions(search: Search) -> list[list[dict[Path, Tensor]]]:
-    """For each micro-batch and each shard of it, the flat positions of its inputs' elements."""
-    seen, count = search.seen, search.seen.microbatches
-    paths = [at for at, full in seen.inputs.tensors.items() if full.dim()]
-    by_input = [seen.placements[Subject(Kind.INPUT, seen.inputs.name(at))] for at in paths]
-    shards = [dict(zip(paths, s, strict=True)) for s in dict.fromkeys(zip(*by_input, strict=True))]
-    return [
-        [{at: own.positions().tensor_split(count)[index] for at, own in s.items()} for s in shards]
-        for index in range(count if 1 < len(shards) * count <= MOST_RUNS else 0)
-    ]
-
-
-def _on_region(search: Search, region: Mapping[Path, Tensor], by_labels: bool) -> Tensors:
-    """Shards of a sequence attend to each other, so `by_labels` only hides the others' labels."""
-    tensors = search.seen.inputs.tensors
-
-    def spread(path: Path, part: Tensor, fill: int) -> Tensor:
-        whole = part.new_full(tensors[path].shape, fill)
-        return whole.put_(region[path].to(part.device), part)
-
-    parts = {at: tensors[at].detach().flatten()[own] for at, own in region.items()}
-    if by_labels:
-        labels = [at for at in parts if (tensors[at] == _IGNORED_LABEL).any()]
-        parts = {at: spread(at, parts[at], _IGNORED_LABEL) for at in labels}
-    finished = search.oracle_on(parts, {})
-    for path in parts.keys() & finished.input_gradients.keys():
-        finished.input_gradients[path] = spread(path, finished.input_gradients[path], 0)
-    results = results_of(finished, search.seen)
-    return {subject: results[subject] for subject in search.seen.results}
-
-
-def by_microbatch(search: Search, by_labels: bool = False) -> list[Tensors]:
-    """For each micro-batch, the mean of the oracle's results on its shards."""
-    regions = _regions(search)
-    return [_mean([_on_region(search, each, by_labels) for each in shards]) for shards in regions]
-
-
-def _mean(results: Sequence[Tensors]) -> Tensors:
-    return {key: torch.stack([each[key] for each in results]).mean(0) for key in results[0]}
+def by_microbatch(search: Search) -> list[Tensors]:
+    return search.reference.rerun_on_shards()
 
 
 def mean_of_means(search: Search) -> Finding | None:
+    """The result is the mean of what each shard of the data gives alone."""
     seen = search.seen
     if any(seen.results[each].placements[0].cuts for each in seen.outputs.keys() & seen.results):
         return None
     fact = Claim.MEAN_OF_MEANS(each=Claim.OF_MICROBATCHES() if seen.microbatches > 1 else None)
 
     def tried(parts: list[Tensors] | None) -> Finding | None:
-        return search.predicted(_mean(parts), Cause.LOCAL_STATISTIC, fact) if parts else None
+        return search.predicted(mean_of(parts), Cause.LOCAL_STATISTIC, fact) if parts else None
 
-    has_labels = any((full == _IGNORED_LABEL).any() for full in seen.inputs.tensors.values())
     found = tried(search.recall(by_microbatch))
-    found = found or (tried(by_microbatch(search, by_labels=True)) if has_labels else None)
+    if not found and any((full == IGNORED_LABEL).any() for full in seen.inputs.tensors.values()):
+        found = tried(on_shards(search.oracle, seen, by_labels=True))
     return found and replace(found, facts=[fact, *_why_local(search, is_mean=True)])
 
 
 def _why_local(search: Search, is_mean: bool) -> list[Fact]:
-    """What makes the shards alone differ from the whole, as far as that can be shown."""
-    regions = [region for shards in _regions(search) for region in shards]
+    """Say what makes the shards alone differ from the whole, as far as that can be shown."""
+    if not search.seen.is_check:
+        return [Claim.REDUCE_COUNTS()]
+    shards = [shard for microbatch in data_shards(search.seen) for shard in microbatch]
     facts = search.recall(_mixing_module) or []
-    for path, full in search.seen.inputs.tensors.items() if is_mean and regions else ():
-        if path in regions[0]:
-            counted = (full != _IGNORED_LABEL).flatten()
-            counts = [int(counted[region[path]].sum()) for region in regions]
+    if is_mean and shards:
+        for path in shards[0]:
+            counted = (search.seen.inputs.tensors[path] != IGNORED_LABEL).flatten()
+            counts = [int(counted[shard[path]].sum()) for shard in shards]
             if len(set(counts)) > 1:
                 what = "elements" if counted.all() else "labels"
                 return [*facts, Claim.UNEQUAL(counts=counts, what=what)]
@@ -191,12 +153,12 @@ def _why_local(search: Search, is_mean: bool) -> list[Fact]:
 
 def _mixing_module(search: Search) -> list[Fact]:
     """The first module that, given part of its input, does not give that part of its output."""
-    modules, regions = submodules(search.context.oracle.target), _regions(search)
+    modules, regions = submodules(search.oracle.target), data_shards(search.seen)
     if not modules or not regions:
         return []
     tensors = search.seen.inputs.tensors
     shard = {at: tensors[at].detach().flatten()[own] for at, own in regions[0][0].items()}
-    whole, alone = (of_oracle(search, True, values).values for values in ({}, shard))
+    whole, alone = (search.in_process.trace(True, values).values for values in ({}, shard))
 
     def is_part(spot: Spot) -> bool:
         if spot not in alone or spot not in whole:
@@ -211,8 +173,10 @@ def _mixing_module(search: Search) -> list[Fact]:
     if first is None or first.side == "input" or alone[first].numel() == 1:
         return []
     module = modules[first.module]
-    fact = Claim.BATCH_STATISTICS(module=first.module, kind=type(module).__name__)
-    return [fact, *[Claim.SYNCHRONISE()] * hasattr(module, "running_mean")]
+    facts = [Claim.BATCH_STATISTICS(module=first.module, kind=type(module).__name__)]
+    if hasattr(module, "running_mean"):
+        facts.append(Claim.SYNCHRONISE())
+    return facts
 
 
 def cut_otherwise(search: Search) -> Finding | None:

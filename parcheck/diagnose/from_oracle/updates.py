@@ -75,9 +75,9 @@ def replay(
     member: int | None = None,
 ) -> tuple[Follower, dict[str, Tensor]]:
     """Take the steps again, on one member's shards if it is given. Returns the last updates."""
-    updates, follower = search.context.updates, None
+    updates, follower = search.updates, None
     assert updates is not None
-    for step in (step for step in search.context.history if not step.skipped[0]):
+    for step in (step for step in search.history if not step.skipped[0]):
         before, gradients = map(updates.once, (by_name(step.before, Kind.WEIGHT), step.gradients))
         weights, given = (
             {
@@ -101,7 +101,7 @@ def replay(
 def _replayed(
     search: Search, cause: Cause, fact: Fact, norm: Norm, on_shards: bool = False
 ) -> Finding | None:
-    history = search.context.history
+    history = search.history
     if history[0].step != 1 or history[0].grid != search.seen.grid:  # its state came from elsewhere
         return None
     by_member = [
@@ -119,7 +119,7 @@ def _replayed(
 
 
 def clipped_otherwise(search: Search) -> Finding | None:
-    updates, wrongs = search.context.updates, search.of_kind(Kind.UPDATE)
+    updates, wrongs = search.updates, search.of_kind(Kind.UPDATE)
     # Where some replicas are right, the fault is that the others are not.
     if updates is None or updates.clip is None or any(w.is_right_somewhere for w in wrongs):
         return None
@@ -142,6 +142,26 @@ def on_shards(search: Search) -> Finding | None:
     if not any(own.cuts for wrong in search.failures for own in wrong.sharded.placements):
         return None
     return _replayed(search, Cause.LOCAL_STATISTIC, Claim.STEP_ON_SHARDS(), _true_norm, True)
+
+
+def other_settings(wrong: WrongTensor) -> Finding | None:
+    """The two optimizers' `param_groups` differ."""
+    theirs, own = wrong.clues.settings
+    settings = [
+        Claim.SETTING(name=key.replace("_", " "), value=_shown(theirs[key]), own=_shown(value))
+        for key, value in own.items()
+        if theirs.get(key, value) != value
+    ]
+    if not settings:
+        return None
+    facts = [Claim.OTHER_SETTINGS(settings=settings)]
+    if wrong.clues.resumed:
+        facts.append(Claim.OVER_RESUME())
+    return Finding(Cause.WRONG_UPDATE, facts)
+
+
+def _shown(setting: object) -> object:
+    return tuple(setting) if isinstance(setting, list) else setting
 
 
 def unchanged(wrong: WrongTensor) -> Finding | None:

@@ -5,16 +5,14 @@ Nobody declares the layouts of activations, so one is right if any layout of its
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
+from parcheck.core.activations import ActivationTrace, Spot
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding, Onset
-from parcheck.diagnose.from_reruns.activations import Activations, Spot, submodules
 from parcheck.diagnose.from_reruns.experiments import control
 from parcheck.diagnose.from_values.factors import scaled_part
 from parcheck.diagnose.from_values.readings import readings
@@ -23,8 +21,6 @@ from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, coarsest
 from parcheck.layouts import Placement
-from parcheck.layouts.trees import Path
-from parcheck.oracle.reference import run
 from parcheck.results import Cause, Kind
 
 _TOLERANCE = 8.0  # times the noise: one sample of it, and no rerun to settle a near miss
@@ -32,8 +28,9 @@ _GROSS = 0.3  # relative error: what a right tensor scores when read by the wron
 _NEARBY = 32  # activations before or after a wrong one that are worth a look
 _READINGS = 3  # of a wrong activation, the nearest that are diagnosed
 _APART = (Cause.MISSING_REDUCTION, Cause.REPLICAS_DIFFER)
-_CONFINED = (Cause.SOME_ROWS, Cause.SOME_RANKS, Cause.SCALED)  # these give way only to...
-_UNDONE = (Cause.MISSING_REDUCTION, Cause.SCALED, Cause.CONSTANT_OFFSET)  # ...these
+# The module's cause is preferred to a mere symptom only if it is a proven sum, factor or offset.
+_SYMPTOMS = (Cause.SOME_ROWS, Cause.SOME_RANKS, Cause.SCALED)
+_REPAIRS = (Cause.MISSING_REDUCTION, Cause.SCALED, Cause.CONSTANT_OFFSET)
 
 
 @dataclass
@@ -76,42 +73,32 @@ def cause(search: Search) -> Finding | None:
     # An activation in another order may be in a layout of its own, which the next module expects.
     if there.cause == Cause.PERMUTED and search.wrong.truth.numel() == 1:
         return None
-    if own in _CONFINED:
-        return there if there.proven and there.cause in _UNDONE else None
+    if own in _SYMPTOMS:
+        return there if there.proven and there.cause in _REPAIRS else None
     is_located = own == Cause.UNEXPLAINED != there.cause and search.wrong.kind != Kind.GRADIENT
     return there if there.proven or there.cause == Cause.SCALED or is_located else None
 
 
 def onset(search: Search) -> Onset | None:
-    target = search.context.oracle.target
-    return _Walk(search).run() if isinstance(target, nn.Module) and any(target.children()) else None
-
-
-def of_oracle(search: Search, exact: bool, values: Mapping[Path, Tensor]) -> Activations:
-    kept, oracle = Activations(), search.context.oracle
-
-    def call(module: Any, *args: Any, **kwargs: Any) -> Any:
-        with kept.following(submodules(module)):
-            return oracle.call(module, *args, **kwargs) if oracle.call else module(*args, **kwargs)
-
-    run(replace(oracle, call=call), search.seen, exact, values, search.weights)
-    return kept
+    """Find the first wrong module, if both sides can be traced."""
+    traces = search.reference.activations()
+    return _Walk(search, *traces).run() if traces else None
 
 
 class _Walk:
-    """Through the activations in the order in which they are made, up to the first wrong one."""
+    """Goes through the activations in the order in which they are made, up to a wrong one."""
 
-    def __init__(self, search: Search):
+    def __init__(self, search: Search, exact: ActivationTrace, sample: ActivationTrace):
         self.search, self.backward = search, search.wrong.kind == Kind.GRADIENT
         self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
-        self.oracle, sample = (of_oracle(search, exact, {}) for exact in (True, False))
-        again = control(search, spots=list(self.oracle.values), backward=self.backward)
+        self.flow = exact.flow
+        again = control(search, spots=list(exact.values), backward=self.backward)
         calls, held = ([r.calls for r in again.ranks], again.activations) if again else ([], {})
         # A module that the ranks call more often, as on chunks, has no one tensor to compare.
-        odd = {name for own in calls for name in own if own[name] != self.oracle.calls[name]}
+        odd = {name for own in calls for name in own if own[name] != self.flow.calls.get(name)}
         held = {spot: each for spot, each in held.items() if spot.module not in odd}
-        truth, noise = (k.gradients if self.backward else k.values for k in (self.oracle, sample))
-        spots = self.oracle.backward_order() if self.backward else self.oracle.reached
+        truth, noise = (k.gradients if self.backward else k.values for k in (exact, sample))
+        spots = self.flow.backward if self.backward else self.flow.forward
         self.ahead = [_Activation(s, held.get(s), truth.get(s), noise.get(s)) for s in spots]
         self.passed: list[_Activation] = []
 
@@ -121,14 +108,15 @@ class _Walk:
             if each.cases and not each.is_right and not self._is_misread(each):
                 return self._at(each)
             self.passed.append(each)
-            for wrong in self.search.failures if self.backward else ():
-                if (wrong.subject.of.rpartition(".")[0], "output") == each.spot[::2]:
-                    return self._at_weight(each.spot.module, wrong)
+            if self.backward and each.spot.side == "output":
+                for wrong in self.search.failures:
+                    if wrong.subject.of.rpartition(".")[0] == each.spot.module:
+                        return self._at_weight(each.spot.module, wrong)
         # No submodule is wrong, so it happens in the outermost module's own code.
         wrong = self.search.wrong
         if found := self._in_a_sum(wrong, self.search.from_values(wrong)):
             return found
-        if self.oracle.is_whole and self.passed and all(each.is_right for each in self.passed):
+        if self.flow.is_whole and self.passed and all(each.is_right for each in self.passed):
             return Onset([Claim.ALL_RIGHT(kind="gradient" if self.backward else "output")])
         return None
 
@@ -138,7 +126,7 @@ class _Walk:
             return False
         for each in self.ahead[:_NEARBY]:
             pair = (each.spot, suspect.spot) if self.backward else (suspect.spot, each.spot)
-            if self.oracle.feeds(*pair) and each.is_right and each.cases[0].baseline.size:
+            if self.flow.feeds(*pair) and each.is_right and each.cases[0].baseline.size:
                 return True
         return False
 
@@ -155,7 +143,7 @@ class _Walk:
         if side == self.made:
             facts = [(Claim.LEAVES_FIRST if self.backward else Claim.OUTPUT_FIRST)(module=module)]
         else:  # it happened in the code between two modules
-            caller = self.oracle.caller(culprit.spot)
+            caller = self.flow.caller(culprit.spot)
             facts = [(Claim.REACHES_FIRST if self.backward else Claim.INPUT_FIRST)(module=module)]
             facts.append(Claim.OWN_CODE(caller=caller) if caller else Claim.OUTER_CODE())
             if caller and not self.backward:
@@ -190,7 +178,9 @@ class _Walk:
         """Terms that were never added up, or a branch that counts too much or too little."""
         if finding.cause in _APART and (found := self._unsummed()):
             return found
-        for each in [] if finding.proven or self.backward else self.passed[::-1][: 4 * _NEARBY]:
+        if finding.proven or self.backward:
+            return None
+        for each in self.passed[::-1][: 4 * _NEARBY]:
             (name, _, side), part = each.spot, each.truth
             if side == "output" and part is not None and (share := scaled_part(wrong, name, part)):
                 return Onset([Claim.ADDED_IN(module=name)], name, share)

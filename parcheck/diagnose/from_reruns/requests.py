@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch.autograd.function import BackwardCFunction
 
-from parcheck.diagnose.from_reruns.activations import Spot
+from parcheck.core.activations import Spot
 from parcheck.diagnose.from_reruns.operations import PackedTrace
 from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject

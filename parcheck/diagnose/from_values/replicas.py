@@ -44,7 +44,9 @@ def _reductions(
     """Each way in which the ranks' totals may stand for the truth, and the totals put right."""
     grid, full, count = wrong.grid, wrong.truth, wrong.grid.size(axes)
 
-    def declare(*op: str) -> Fact:
+    def declare(*op: str) -> Fact | None:
+        if not wrong.clues.can_declare:
+            return None
         axis = axis_argument(grid, axes)
         layout = f"Partial({', '.join([*op, *[f'axis={axis}'] * bool(axis)])})"
         is_gradient = wrong.kind == Kind.GRADIENT

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parcheck.kernels import private
 from parcheck.kernels.private import TorchDispatchMode, tree_leaves, tree_map_only
-from parcheck.kernels.sharded_init.recipe import Recipe, Step
+from parcheck.kernels.sharded_init.recipe import InitStep, Recipe
 
 SMALLEST = 256  # elements; anything smaller costs less than its recipe
 
@@ -88,7 +88,9 @@ class Deferred(Tensor):
 
     def record(self, op: Any, *args: Any, generator: Any = None, **kwargs: Any) -> Deferred:
         start = int(self.storage_offset())
-        step = Step(start, start + self.numel(), lambda x, **more: op(x, *args, **kwargs, **more))
+        step = InitStep(
+            start, start + self.numel(), lambda x, **more: op(x, *args, **kwargs, **more)
+        )
         if op.overloadpacket in _DRAWS:
             generator = generator or torch.default_generator
             step = replace(step, random_state=generator.get_state())

@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Step:
+class InitStep:
     """An in-place operation on the flat elements from `start` to `stop`."""
 
     start: int
@@ -57,11 +57,11 @@ class Step:
 class Recipe:
     numel: int
     dtype: torch.dtype
-    steps: list[Step] = field(default_factory=list)
+    steps: list[InitStep] = field(default_factory=list)
     made: Tensor | None = None
     """The flat tensor, once something has needed all of it. The steps are then out of date."""
 
-    def add(self, step: Step, overwrites: bool) -> None:
+    def add(self, step: InitStep, overwrites: bool) -> None:
         if overwrites and step.stop - step.start == self.numel:
             self.steps.clear()
         self.steps.append(step)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from parcheck.adapters.deepspeed import whole_weight
+from parcheck.engines.libraries.deepspeed import ZeroWeight
 from parcheck.layouts import dtensor
 from parcheck.script import CannotTell
 from parcheck.script.rank.switches import LOSS_SCALE
@@ -52,7 +52,9 @@ class EngineWeights(Weights):
         self.engine = engine
 
     def read(self, weight: Tensor) -> Tensor:
-        return whole_weight(weight) if isinstance(weight, torch.nn.Parameter) else weight
+        return (
+            ZeroWeight(weight).read().values if isinstance(weight, torch.nn.Parameter) else weight
+        )
 
     def write(self, weight: Any, value: Tensor) -> None:
         from deepspeed.utils import safe_set_full_fp32_param

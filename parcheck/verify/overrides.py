@@ -35,7 +35,7 @@ def refuse_unmatched(option: str, globs: Iterable[str], names: Iterable[str]) ->
 
 
 class Overrides:
-    """A glob is tried on a comparison's name and on its parameter's, input's or output's."""
+    """The user's globs, each tried on a comparison's name and on that of what it belongs to."""
 
     def __init__(self, tolerance: Tolerances = None, ignore: Globs = None):
         self._by_name = isinstance(tolerance, Mapping)

@@ -1,4 +1,4 @@
-"""How much a check that has not failed proves. Pure, and on the root."""
+"""How much a comparison that has not failed proves. These functions are pure."""
 
 from __future__ import annotations
 
@@ -12,16 +12,12 @@ from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
-from parcheck.results import Cause, Kind
+from parcheck.results import Cause, Comparison, Kind
 
 # The largest relative error that a plain pass may miss. A missing term or a wrong factor is
 # rarely below the first. Noise in float32 that hides the second is no mere rounding.
 CEILING, FLOAT32_CEILING = 0.25, 0.01
 _FORWARD = (Kind.OUTPUT, Kind.TENSOR, Kind.GOLDEN)
-_BLIND = (
-    "the error allowed is as large as the values. Tighten tolerance=, or use inputs, weights and "
-    "learning rates that keep the result well above the dtype's rounding."
-)
 NO_OUTPUT = (
     "there is nothing to compare but state, and no gradient: every output is None or ignored. "
     "Does call= return the result? To compare the state alone, pass backward=False"
@@ -58,7 +54,9 @@ def with_ceiling(
     def marked(outcome: Outcome) -> Outcome:
         record = outcome.record
         if record.verdict == "blind":
-            return outcome.with_verdict("blind", f"zeros would pass for {record.name}: {_BLIND}")
+            return outcome.with_verdict(
+                "blind", f"zeros would pass for {record.name}: {_blind(record)}"
+            )
         is_widened_state = record.kind in (Kind.BUFFER, Kind.INPUT) and record.tolerance
         counts = record.kind in kinds or is_widened_state
         if record.verdict != "pass" or not counts or not is_over(outcome):
@@ -75,12 +73,21 @@ def with_ceiling(
     return list(map(marked, outcomes))
 
 
+def _blind(record: Comparison) -> str:
+    if record.tolerance:
+        return "the error allowed is as large as the values. Tighten tolerance=."
+    return (
+        "the error allowed is as large as the values. Use inputs, weights and learning rates that "
+        "keep the result well above the dtype's rounding."
+    )
+
+
 def _is_fine(dtype: torch.dtype | None) -> bool:
     return dtype is None or torch.finfo(dtype).eps <= torch.finfo(torch.float32).eps
 
 
 def untested_backward(outcomes: Sequence[Outcome], has_grad_outputs: bool) -> Iterator[Outcome]:
-    """Of a check that was to compare gradients."""
+    """Call a check weak if it was to compare gradients, and could not."""
     gradients = [each.record for each in outcomes if each.record.kind == Kind.GRADIENT]
     subject = Subject(Kind.BACKWARD, "the backward pass")
     if torch.is_inference_mode_enabled():
@@ -89,7 +96,7 @@ def untested_backward(outcomes: Sequence[Outcome], has_grad_outputs: bool) -> It
         yield Outcome.noted(subject, "weak", _ZERO_GRADIENTS)
 
 
-def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outcome]:
+def shortfalls(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
     """Refuses a check that has no evidence, and fails one that could not have failed."""
     made = [
         each
@@ -110,18 +117,25 @@ def shortfalls(outcomes: Sequence[Outcome], is_training: bool) -> Iterator[Outco
         )
     if all(each.record.verdict == "blind" for each in evidence):
         names = list(dict.fromkeys(each.record.name for each in evidence[:4]))
-        finding = Finding(Cause.BLIND, [Claim.CANNOT_FAIL(names=names, why=_BLIND)])
-        yield Outcome(replace(evidence[0].record, verdict="fail", note="")).because(finding)
-    for kind in (Kind.GRADIENT, Kind.UPDATE) if is_training else ():
-        of_kind = [each for each in made if each.record.kind == kind]
+        finding = Finding(
+            Cause.BLIND, [Claim.CANNOT_FAIL(names=names, why=_blind(evidence[0].record))]
+        )
+        yield Outcome(replace(evidence[0].record, verdict="fail", note="", step=None)).because(
+            finding
+        )
+    for kind in (Kind.GRADIENT, Kind.UPDATE):
+        of_kind = [each for each in made if each.record.kind == kind and each.record.step]
         if of_kind and not any(each.is_evidence for each in of_kind):
             words = f"every {kind} of the oracle is zero, so none was tested."
-            advice = " Is the learning rate 0 in every step?" * (kind == Kind.UPDATE)
-            yield Outcome.noted(Subject(kind, "the weights"), "weak", words + advice)
+            if kind == Kind.UPDATE:
+                words += " Is the learning rate 0 in every step?"
+            yield Outcome.noted(Subject(kind, "the weights"), "weak", words)
     updates = [each.record for each in evidence if each.record.kind == Kind.UPDATE]
-    if (sharpest := min((each.detects for each in updates), default=0.0)) > CEILING:
-        words = (
-            f"an error of {min(sharpest, 1):.0%} in every update would pass. Tighten tolerance=, "
-            "or raise the learning rate until a step is well above the rounding of the weights."
-        )
+    sharpest = min(updates, key=lambda record: record.detects, default=None)
+    if sharpest and sharpest.detects > CEILING:
+        words = f"an error of {min(sharpest.detects, 1):.0%} in every update would pass. "
+        if sharpest.tolerance:
+            words += "Tighten tolerance=."
+        else:
+            words += "Raise the learning rate until a step is well above the weights' rounding."
         yield Outcome.noted(Subject(Kind.UPDATE, "the weights"), "weak", words)

@@ -1,0 +1,1 @@
+"""One `Engine` for each library. None imports its library: the code under test does."""
