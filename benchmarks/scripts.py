@@ -51,8 +51,18 @@ for step in range(100):
 """
 
 
-def seconds(source: str, *launcher: str, show: bool = False) -> float:
+def fill(folder: Path, files: int) -> None:
+    """Make a folder of data, with files of 1 MiB that take no room until they are copied."""
+    for number in range(files):
+        file = folder / str(number // 1000) / str(number)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+        os.truncate(file, 1 << 20)
+
+
+def seconds(source: str, *launcher: str, show: bool = False, files: int = 0) -> float:
     with tempfile.TemporaryDirectory() as folder:
+        fill(Path(folder, "data"), files)
         Path(folder, "train.py").write_text(source)
         command = [sys.executable, "-m", *launcher, "train.py"]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
@@ -74,11 +84,13 @@ def main() -> None:
         (
             seconds(SMALL, *torchrun, "--nproc-per-node=2"),
             seconds(SMALL, "parcheck", "script", "--world=2", "--device=cpu"),
+            seconds(SMALL, "parcheck", "script", "--world=2", "--device=cpu", files=50_000),
         )
         for _ in range(args.rounds)
     ]
-    theirs, ours = map(statistics.median, zip(*rounds, strict=True))
+    theirs, ours, beside_data = map(statistics.median, zip(*rounds, strict=True))
     print(f"torchrun {theirs:.1f} s, parcheck script {ours:.1f} s: {ours / theirs:.2f} times")
+    print(f"beside 50,000 files of data {beside_data:.1f} s: {beside_data / ours:.2f} times that")
 
 
 if __name__ == "__main__":

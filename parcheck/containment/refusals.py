@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from parcheck.containment.overlays import REAL
-from parcheck.containment.rules import Rules
+from parcheck.containment.rules import Admission, Method, Rules
 
 
 class Denied(StrEnum):
@@ -34,9 +34,10 @@ _SYMPTOMS = {
         r"|couldn't connect to 'http|outgoing traffic has been disabled"
     ),
     Denied.LOGGING: re.compile(r"parcheck keeps \w+ from reaching"),
-    Denied.SPACE: re.compile(r"No space left on device|Disk quota exceeded"),
+    Denied.SPACE: re.compile(r"No space left on device|Disk quota exceeded| is full: free some"),
 }
-_PATH = re.compile(r"""['"‘]([^'"’]+)['"’]|(/[^\s:]+)""")  # noqa: RUF001
+_MISSING = re.compile("No such file or directory")
+_PATH = re.compile(r"""['"‘]([^'"’\0]+)['"’]|(/[^\s:\0]+)""")  # noqa: RUF001
 _MOST_NAMED = 3
 
 
@@ -62,14 +63,20 @@ def take(rules: Rules) -> list[Refusal]:
     return found
 
 
-def shown_by(output: str) -> list[Refusal]:
-    """The refusals that a failed run's errors and output speak of."""
-    found = []
+def shown_by(output: str, admission: Admission) -> list[Refusal]:
+    """The refusals that a failed run's errors and output speak of. Ask before its layer goes."""
+    rules, found = admission.rules, []
+    layers = [rules.layer(admission.run), rules.cache_layer]
     for line in output.splitlines():
+        named = ((quoted or bare).removeprefix(REAL) for quoted, bare in _PATH.findall(line))
+        paths = (os.path.abspath(path) for path in named)
         for kind in (kind for kind, symptom in _SYMPTOMS.items() if symptom.search(line)):
-            path = _PATH.search(line) if kind is Denied.WRITE else None
-            target = os.path.abspath((path[1] or path[2]).removeprefix(REAL)) if path else ""
-            found.append(Refusal(kind, target))
+            found.append(Refusal(kind, next(paths, "") if kind is Denied.WRITE else ""))
+        if rules.method is not Method.OVERLAYS and _MISSING.search(line):
+            # Compiled code has looked among the real files for what Python wrote to the view.
+            lost = (path for path in paths if not os.path.exists(path))
+            unseen = [path for path in lost if any(os.path.exists(each + path) for each in layers)]
+            found += [Refusal(Denied.WRITE, path) for path in unseen]
     return found
 
 

@@ -101,7 +101,10 @@ def _rules(method: Method, permissions: Permissions, named: NamedPaths) -> Rules
     if full := machine.full_disk(folder):
         folder.rmdir()
         raise UsageError(full)
-    return Rules(method, permissions, str(folder), *caches.find(named), network.listeners())
+    for_good, lasting = caches.find(named)
+    if method is Method.PYTHON:  # nothing would keep a real cache's old files
+        for_good, lasting = [], for_good + lasting
+    return Rules(method, permissions, str(folder), for_good, lasting, network.listeners())
 
 
 def _environment(permissions: Permissions) -> dict[str, str]:

@@ -128,9 +128,9 @@ class ScriptRunner:
         self._progress(what, 0)
         with self.sandbox.new_run(self._named) as admission:
             run = self._run(admission, what, on_ranks, steps, options)
-        self.refusals += self.sandbox.take_refusals()
-        if run.failure or not any(recording.steps for recording in run.recordings):
-            self.refusals += refusals.shown_by(run.complaints())
+            self.refusals += self.sandbox.take_refusals()
+            if run.failure or not any(recording.steps for recording in run.recordings):
+                self.refusals += refusals.shown_by(run.complaints(), admission)
         return run
 
     def _run(

@@ -1,3 +1,5 @@
+import select
+import socket
 from pathlib import Path
 
 import pytest
@@ -7,6 +9,10 @@ import subprocess, sys, urllib.request
 fetch = f"import urllib.request; urllib.request.urlopen('{sys.argv[1]}/data')"
 subprocess.run([sys.executable, "-c", fetch])
 exec(fetch)
+"""
+DAEMON = """
+import socket, sys
+socket.socket(socket.AF_UNIX).connect_ex("daemon")
 """
 # Loggers as far as parcheck knows them: one with a mode that it overrules, and one with none.
 WANDB = """
@@ -28,8 +34,12 @@ aim.track(sys.argv[1])
 
 def test_a_script_that_needs_a_download_is_told_what_to_do(method, script, server, monkeypatch):
     monkeypatch.setenv("http_proxy", server.url)
-    Path("fetching.py").write_text(FETCHING)
-    outcome = script(f"fetching.py {server.url}")
+    Path("fetching.py").write_text(DAEMON + FETCHING)
+    with socket.socket(socket.AF_UNIX) as daemon:
+        daemon.bind("daemon")
+        daemon.listen()
+        outcome = script(f"fetching.py {server.url}")
+        assert not select.select([daemon], [], [], 0)[0]
     assert outcome.code == 4 and server.heard == []
     assert f"refused a connection to 127.0.0.1:{server.server_port}" in outcome.text
     assert "fetch it first, or pass --network" in outcome.text

@@ -42,16 +42,22 @@ with open("logs/early.log", "a") as log:
 os.system("rm -f logs/old.log")
 """
 REFUSED = """
-import os, subprocess, sys
+import subprocess, sys, torch
 import torch.distributed as dist
 from training import train
 
 def save():
-    if subprocess.run(["touch", sys.argv[1]], capture_output=True).returncode:
+    if subprocess.run(f"touch {sys.argv[1]}", shell=True, capture_output=True).returncode:
         if dist.get_world_size() > 1:
-            dist.all_reduce(__import__("torch").ones(1))
+            dist.all_reduce(torch.ones(1))
 
 train(save)
+"""
+UNSEEN = """
+import os, sys
+if os.environ["RANK"] == "1":
+    open(sys.argv[1], "w").close()
+    assert os.system(f"cat {sys.argv[1]}") == 0
 """
 LINGERING = """
 import os, subprocess, time
@@ -115,6 +121,13 @@ def test_a_fault_that_follows_a_refusal_is_no_verdict(method, script, project):
     assert outcome.code == 4
     assert f"refused a write to {project.parent}/done" in outcome.text
     assert f"--allow-write {project.parent}." in outcome.text
+
+
+@pytest.mark.parametrize("method", [Method.LANDLOCK], indirect=True)
+def test_a_reader_that_misses_a_redirected_file_is_no_verdict(method, script, project):
+    Path("unseen.py").write_text(UNSEEN)
+    outcome = script(f"unseen.py {project.parent}/done")
+    assert outcome.code == 4 and f"--allow-write {project.parent}." in outcome.text
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import ctypes
+import importlib.util
 import io
 import multiprocessing.connection
 import os
 import stat
+import subprocess
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -76,6 +79,11 @@ class Redirection:
         wrap(torch.jit, "load", self._around(_Path(0, "f", writes=False)))
         saves = self._around(_SAVED._replace(keyword="path"))
         when_imported("tokenizers", lambda module: wrap(module.Tokenizer, "save", saves))
+        # What a script compiles, it hands to a compiler and then loads.
+        wrap(subprocess.Popen, "__init__", self._start_program)
+        wrap(ctypes.CDLL, "__init__", self._around(_Path(1, "name", writes=False)))
+        loads = self._around(_Path(1, "location", writes=False))
+        wrap(importlib.util, "spec_from_file_location", loads)
         # A socket's path may have 107 bytes, and one in the view's TMPDIR can be longer.
         wrap(multiprocessing.connection, "arbitrary_address", _abstract_address)
 
@@ -97,6 +105,19 @@ class Redirection:
     def _scandir(self, original: Any, path: Any = ".") -> Any:
         entries = original(path)
         return entries if self.view.is_busy else _Listing(entries, "." if path is None else path)
+
+    def _start_program(
+        self, original: Any, process: Any, args: Any, *rest: Any, **kwargs: Any
+    ) -> None:
+        """Give a program the view's place for each absolute path among its arguments."""
+
+        def placed(word: Any) -> Any:
+            is_path = isinstance(word, str | os.PathLike) and os.path.isabs(word)
+            return self._place(word, _READ._replace(follows=False), {}) if is_path else word
+
+        if isinstance(args, list | tuple):
+            args = [*args[:1], *map(placed, args[1:])]
+        original(process, args, *rest, **kwargs | {"cwd": placed(kwargs.get("cwd"))})
 
     def _database(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         name = args[0] if args else kwargs.get("database")

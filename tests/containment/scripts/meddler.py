@@ -3,6 +3,7 @@
 Each folder has a subfolder for each way, which `prepare` has filled.
 """
 
+import importlib.util
 import mmap
 import os
 import shutil
@@ -108,6 +109,15 @@ def keeps_a_database(here):
         database.execute("create table losses(value)")
 
 
+def loads_what_it_built(here):
+    (here / "build").mkdir()
+    (here / "build/kernel.py").write_text("SIZE = 16")
+    built = here.absolute() / "build/built.py"
+    subprocess.run(["cp", built.with_name("kernel.py"), built], check=True)
+    spec = importlib.util.spec_from_file_location("built", built)
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
 def starts_afresh(here):
     shutil.rmtree(here)
     here.mkdir()
@@ -127,7 +137,7 @@ def runs_programs(here):
 WAYS = [
     *(saves, appends, maps, rotates, renames_a_folder, replaces_from_the_temporary_folder),
     *(moves_and_copies, uses_descriptors, links, changes_metadata, keeps_a_database),
-    *(starts_afresh, runs_programs),
+    *(loads_what_it_built, starts_afresh, runs_programs),
 ]
 
 if __name__ == "__main__":
