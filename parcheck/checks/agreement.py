@@ -17,7 +17,7 @@ def require_same_call(group: Group, function: str, options: Mapping[str, Any]) -
 
 
 def refuse_differing(group: Group, said: Sequence[Mapping[str, str]], fix: str) -> None:
-    """`said` has each member's words for, or digests of, the things that must be the same."""
+    """Raise if the members disagree. `said` has each one's words or digests, by name."""
     for rank, theirs in zip(group.grid.ranks, said, strict=True):
         for name in {**said[0], **theirs}:
             if theirs.get(name) != said[0].get(name):
@@ -27,7 +27,7 @@ def refuse_differing(group: Group, said: Sequence[Mapping[str, str]], fix: str) 
 
 
 def _shown(option: Any) -> str:
-    """Without what may rightly differ: a function, and the order of a dict or a set."""
+    """Spell an option without what may rightly differ: a function, and a dict's or set's order."""
 
     def shown(value: Any) -> str:
         if isinstance(value, Layout):

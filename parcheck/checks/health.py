@@ -100,7 +100,8 @@ def _of_idle(outcomes: Sequence[Outcome], oracle: Oracle) -> Iterator[str]:
 
 
 def _listed(names: Sequence[str], most: int) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+    first = ", ".join(names[:most])
+    return f"{first} and {len(names) - most} more" if len(names) > most else first
 
 
 @dataclass
@@ -208,7 +209,7 @@ def _is_split(inputs: Inputs) -> bool:
 
 
 def _shards(seen: Observation) -> list[Pieces]:
-    """For each input that is cut, its distinct pieces."""
+    """List the distinct shards of each input that is cut."""
     found: list[Pieces] = []
     for path, full in seen.inputs.tensors.items():
         placements = dict.fromkeys(seen.placements[Subject(Kind.INPUT, seen.inputs.name(path))])

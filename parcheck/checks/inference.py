@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +10,10 @@ from torch import Tensor
 from parcheck.checks.group import Group
 from parcheck.errors import UsageError
 from parcheck.hashing import digest
-from parcheck.layouts import Layout, infer
-from parcheck.layouts.cuts import Shape
-
-Shapes = tuple[Shape | None, ...]
+from parcheck.layouts import Layout, Placement
+from parcheck.layouts.cuts import Spans
+from parcheck.layouts.fit import Shapes, candidates
+from parcheck.layouts.spans import find_spans, from_spans
 
 
 def infer_layouts(
@@ -23,25 +22,26 @@ def infer_layouts(
     own: Mapping[str, Tensor],
     shapes: Mapping[str, Shapes],
 ) -> dict[str, Layout]:
-    """For each parameter in `shapes`, which has every member's shape of it."""
-    options = {
-        name: infer.candidates(group.grid, tuple(full[name].shape), shapes[name]) for name in shapes
-    }
-    fits = group.on_each(
-        lambda: {name: _fits(group, options[name], full[name], own.get(name)) for name in shapes}
-    )
+    """Find the layout of each parameter in `shapes`, which has every member's shape of it.
+
+    Each rank tries the candidates on its own shard, so that no weights travel.
+    """
+    options = {n: candidates(group.grid, tuple(full[n].shape), shapes[n]) for n in shapes}
+
+    def marks_of(name: str) -> list[str | None]:
+        return _marks(
+            [each.placements[group.me] for each in options[name]], full[name], own.get(name)
+        )
+
+    said = group.on_each(lambda: {name: marks_of(name) for name in shapes})
     found: dict[str, list[Layout]] = {}
     for name in shapes:
         # Layouts that put the same elements on the same ranks are one answer.
         answers: dict[tuple[str, ...], Layout] = {}
-        for layout, *marks in zip(options[name], *(each[name] for each in fits), strict=True):
+        for option, *marks in zip(options[name], *(each[name] for each in said), strict=True):
             if None not in marks:
-                answers.setdefault(tuple(marks), layout)
-        found[name] = list(answers.values())
-    if unnamed := [name for name in shapes if not found[name]]:
-        spans = group.on_each(lambda: {n: _spans(full[n], own.get(n)) for n in unnamed})
-        for name in unnamed:
-            found[name] = [_from_spans(group, name, full[name], [each[name] for each in spans])]
+                answers.setdefault(tuple(marks), option.layout)
+        found[name] = list(answers.values()) or [_by_spans(group, name, full[name], own.get(name))]
     if unclear := {name: layouts for name, layouts in found.items() if len(layouts) > 1}:
         lines = [f'    "{n}": {first},  # or {other}' for n, (first, other, *_) in unclear.items()]
         raise UsageError(
@@ -53,29 +53,29 @@ def infer_layouts(
 
 
 def _comparable(full: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
-    """Both in the narrower dtype: either may be the other's rounding."""
+    """Bring both to the narrower dtype, as either may be the other's rounding."""
     dtype = min(full.dtype, piece.dtype, key=lambda dtype: dtype.itemsize)
     return full.detach().to(piece.device, dtype), piece.detach().to(dtype)
 
 
-def _fits(group: Group, layouts: Sequence[Layout], full: Tensor, piece: Tensor | None) -> list[Any]:
-    """For each layout, None if it is not this rank's; else a mark of the positions it gives."""
+def _marks(placements: Sequence[Placement], full: Tensor, piece: Tensor | None) -> list[str | None]:
+    """Hash the positions of each placement that gives this rank's shard; None for the others."""
     if piece is None:
-        return [""] * len(layouts)
+        return [""] * len(placements)
     full, piece = _comparable(full, piece)
-    placements = [layout.placement(full.shape, group.grid, group.me) for layout in layouts]
-    return [digest(s.positions()) if torch.equal(s.take(full), piece) else None for s in placements]
+    return [digest(p.positions()) if torch.equal(p.take(full), piece) else None for p in placements]
 
 
-def _spans(full: Tensor, piece: Tensor | None) -> Any:
-    return [None, []] if piece is None else infer.find_spans(*_comparable(full, piece))
+def _by_spans(group: Group, name: str, full: Tensor, piece: Tensor | None) -> Layout:
+    def search() -> tuple[int, Spans] | None:
+        return (0, ()) if piece is None else find_spans(*_comparable(full, piece))
 
-
-def _from_spans(group: Group, name: str, full: Tensor, answers: list[Any]) -> Layout:
-    dims = {answer and answer[0] for answer in answers if answer != [None, []]}
-    if len(dims) == 1 and (dim := dims.pop()) is not None:
-        spans = [tuple(map(tuple, answer[1])) for answer in answers]
-        if layout := infer.from_spans(group.grid, tuple(full.shape), dim, spans):
+    answers = group.on_each(search, tuple[int, Spans])
+    found = [answer for answer in answers if answer is not None]
+    dims = {dim for dim, spans in found if spans}
+    if len(found) == len(answers) and len(dims) == 1:
+        spans = [own for _, own in found]
+        if layout := from_spans(group.grid, tuple(full.shape), dims.pop(), spans):
             return layout
     raise UsageError(
         f"the ranks' values of {name} are not pieces that make up the oracle's, so its layout "

@@ -26,7 +26,9 @@ from parcheck.errors import UsageError
 from parcheck.hashing import digest
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, dtype_name
-from parcheck.layouts import Layout, as_layout, dtensor, infer
+from parcheck.layouts import Layout, as_layout, dtensor
+from parcheck.layouts.fit import presence
+from parcheck.layouts.spans import Listed
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
 from parcheck.results import Cause, Comparison, Kind
@@ -119,7 +121,7 @@ class Parameters:
         if len({each.is_frozen for each in holdings if each}) > 1:
             raise UsageError(f"the parallel side's {name} has requires_grad on some ranks only")
         self._inferred.add(name)
-        return infer.presence(self._group.grid, [each is not None for each in holdings])
+        return presence(self._group.grid, [each is not None for each in holdings])
 
     def _infer(self, own: Mapping[str, Tensor]) -> None:
         """Work out, from their values, the layouts of the shards that nothing else places."""
@@ -137,7 +139,7 @@ class Parameters:
                 f'pieces of: add it to param_layouts, as in {{"{names[0]}": Shard(0)}}'
             )
         for name, layout in infer_layouts(self._group, self._full, own, shapes).items():
-            whole_grid = isinstance(layout, infer.Listed)
+            whole_grid = isinstance(layout, Listed)
             self.layouts[name] = layout if whole_grid else self.layouts[name] & layout
 
     def _describe(

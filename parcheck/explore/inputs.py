@@ -49,7 +49,7 @@ def cut(values: Any, variation: Variation) -> Any:
 
 
 def refuse_overflow(returned: Any) -> None:
-    """Values that the oracle itself cannot take are no test of the parallel side."""
+    """Refuse values that the oracle itself cannot take: they do not test the parallel side."""
     for value in trees.leaves(returned).values():
         is_float = isinstance(value, Tensor) and value.is_floating_point() and value.itemsize > 1
         if is_float and bool((value.isnan() | value.isposinf()).any()):
@@ -57,13 +57,13 @@ def refuse_overflow(returned: Any) -> None:
 
 
 def refuse_nan(truths: Iterable[Tensor]) -> None:
-    """As a mean over no labels is, once a batch is cut short."""
+    """Refuse a truth that is NaN, as a mean over no labels is once a batch is cut short."""
     if any(bool(truth.isnan().any()) for truth in truths):
         raise UsageError("the oracle's own result is NaN for these inputs")
 
 
 def refuse_unequal_shares(batch: Inputs, grid: Grid, variation: Variation | None) -> None:
-    """A training check whose two sides share one loss takes a mean of the ranks' means."""
+    """Refuse shards that count unequally, where a check takes the mean of the ranks' means."""
     for path, tensor in batch.tensors.items():
         shapes = {each.shape for each in _shards(tensor, batch.layouts[path], grid)}
         if len(shapes) > 1 or (variation is not None and variation.values == "masked"):
@@ -96,7 +96,7 @@ def _shards(tensor: Tensor, layout: Layout, grid: Grid) -> list[Placement]:
 
 
 def _is_ordered(tensor: Tensor) -> bool:
-    """Offsets and document numbers: their order is part of the code's contract."""
+    """Whether these are offsets or document numbers, whose order the code relies on."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool:
         return False
     return tensor.dim() == 1 and len(tensor) > 1 and bool((tensor[1:] >= tensor[:-1]).all())
@@ -143,7 +143,7 @@ def _by_shard(tensor: Tensor, shards: list[Placement]) -> Tensor:
 
 
 def _repeated(tensor: Tensor, pick: Callable[[Tensor], Tensor]) -> Tensor:
-    """A negative label means "ignore", and stays."""
+    """Make all labels the picked one, but for the negative ones, which mean "ignore"."""
     return torch.where(tensor < 0, tensor, pick(tensor.clamp(min=0)))
 
 

@@ -33,7 +33,7 @@ class Trial(Generic[T]):
 
 @dataclass
 class Explorer(Generic[T]):
-    """`run` runs the test under a variation. `mesh` has the sizes of the test's own axes."""
+    """Searches one test's variations, each tried by `run`. `mesh` has the test's own axes."""
 
     run: Callable[[Variation], Trial[T]]
     mesh: tuple[int, ...]
@@ -84,29 +84,29 @@ class Explorer(Generic[T]):
         """What it takes, as far as the variations that were tried can tell."""
         if found.values:
             return f"with {VALUES[found.values]}"
-        world = math.prod(found.mesh or self.mesh)
-        for old, new in found.lengths if len(self.mesh) == 1 else ():
-            results = [
-                (dict(each.lengths).get(old, old), math.prod(each.mesh or self.mesh), trial.result)
-                for each, trial in {Variation(): Trial[T]("passed"), **self.tried}.items()
-                if not each.values and trial.result in ("passed", "silent")
-            ]
-            failures = {(n, w) for n, w, result in results if result == "silent"}
-            if len(failures) > 1 and all(
-                bool(n % w) == (result == "silent") for n, w, result in results
-            ):
-                return f"whenever the length (now {old}) does not divide by the world"
-            if new < world:
-                return f"when the length (now {old}) is {new}, below the world"
-        if found.lengths:
-            return "when " + " and ".join(
-                f"a length of {old} is {new}" for old, new in found.lengths
-            )
-        return (
-            f"at world {'x'.join(map(str, found.mesh))}"
-            if found.mesh
-            else "with other random values"
-        )
+        if not found.lengths:
+            world = "x".join(map(str, found.mesh))
+            return f"at world {world}" if found.mesh else "with other random values"
+        if len(self.mesh) == 1:
+            for old, new in found.lengths:
+                if self._fails_on_remainders(old):
+                    return f"whenever the length (now {old}) does not divide by the world"
+                if new < math.prod(found.mesh or self.mesh):
+                    return f"when the length (now {old}) is {new}, below the world"
+        return "when " + " and ".join(f"a length of {old} is {new}" for old, new in found.lengths)
+
+    def _fails_on_remainders(self, length: int) -> bool:
+        """Whether the trials failed just where this length did not divide by the world."""
+        failures = set()
+        for each, trial in {Variation(): Trial[T]("passed"), **self.tried}.items():
+            if each.values or trial.result not in ("passed", "silent"):
+                continue
+            now, world = dict(each.lengths).get(length, length), math.prod(each.mesh or self.mesh)
+            if bool(now % world) != (trial.result == "silent"):
+                return False
+            if trial.result == "silent":
+                failures.add((now, world))
+        return len(failures) > 1
 
     def _trial(self, variation: Variation) -> Trial[T]:
         if variation not in self.tried:
@@ -114,12 +114,12 @@ class Explorer(Generic[T]):
         return self.tried[variation]
 
     def _is_confirmed(self, variation: Variation) -> bool:
-        """On other values. Where nothing but the seed was varied, a few seeds get the chance."""
+        """Whether it fails on other values too. A mere change of seed gets a few chances."""
         draws = range(variation.draw + 1, variation.draw + (4 if variation.draw else 2))
         return any(self._trial(replace(variation, draw=n)).result == "silent" for n in draws)
 
     def _variations(self) -> Iterator[Variation]:
-        """The kinds take turns, each with its likeliest first, so that few tries cover all."""
+        """List the variations. Kinds take turns, likeliest first, so that few tries cover all."""
         values = [Variation(values=kind) for kind in VALUES if kind in self.outline.values]
         by_kind = {
             "sizes": list(self._sizes()),

@@ -32,10 +32,13 @@ class Variation(Struct, frozen=True):
     in_float64: bool = False  # a control, which is never a finding and so has no spelling
 
     def __str__(self) -> str:
-        words = [f"world={'x'.join(map(str, self.mesh))}"] * bool(self.mesh)
+        words = [f"world={'x'.join(map(str, self.mesh))}"] if self.mesh else []
         words += [f"{old}={new}" for old, new in self.lengths]
-        words += [f"values={self.values}"] * bool(self.values)
-        return ",".join(words + [f"draw={self.draw}"] * bool(self.draw or not words))
+        if self.values:
+            words.append(f"values={self.values}")
+        if self.draw or not words:
+            words.append(f"draw={self.draw}")
+        return ",".join(words)
 
     @classmethod
     def parse(cls, text: str) -> Variation:

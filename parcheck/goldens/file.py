@@ -57,7 +57,7 @@ def path_for(folder: Path, name: str, dtypes: list[str]) -> Path:
 
 
 def storable(tensor: Tensor) -> Tensor:
-    """safetensors takes neither views nor complex128."""
+    """Copy a tensor for safetensors, which takes neither views nor complex128."""
     tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
 
@@ -97,7 +97,7 @@ def read(path: Path) -> Golden:
 
 
 def write(path: Path, golden: Golden) -> None:
-    """Atomic: a reader, or an interruption, finds the old file whole or the new one."""
+    """Write a golden, so that a reader or an interruption finds the old file or the new."""
     notes = {
         "format": FORMAT,
         "version": str(VERSION),

@@ -24,6 +24,7 @@ from parcheck.judge.case import Subject, dtype_name
 from parcheck.results import Cause, Kind
 
 _PROJECTIONS = (0.618, 1.414, 2.236, 2.718)
+_AGAIN = "If that is meant, record it again"
 
 
 def sketch(tensor: Tensor) -> list[Any]:
@@ -84,7 +85,7 @@ class GoldenStore:
         )
 
     def hold(self, new: Golden, compare: Callable[[Golden], Iterable[Outcome]]) -> list[Outcome]:
-        """`compare` judges the new values against a stored golden that has the same inputs."""
+        """Hold new values to the stored golden, by `compare` if its inputs were the same."""
         pending = self.settings.pending_goldens
         waiting = self.path if pending is None else self._in_run(golden_file.SUFFIX)
         with self._turn() as may_write:
@@ -109,26 +110,23 @@ class GoldenStore:
         changed = [
             n for n in {**old.given, **new.given} if not _alike(old.given.get(n), new.given.get(n))
         ]
-        seeds = f" It was made with seed {old.provenance.seed}, not {new.provenance.seed}."
-        seeds *= old.provenance.seed != new.provenance.seed
+        seeds = ""
+        if old.provenance.seed != new.provenance.seed:
+            seeds = f" It was made with seed {old.provenance.seed}, not {new.provenance.seed}."
         if changed:
             words = f"these are not what {self.path.name} was made from: {', '.join(changed[:4])}."
-            return self._fail(
-                Cause.INPUTS_CHANGED, words + seeds, "If that is meant, record it again"
+            return self._fail(Cause.INPUTS_CHANGED, words + seeds, _AGAIN)
+        for name in {**old.tensors, **new.tensors}:
+            was, now = (
+                list(g.tensors[name].shape) if name in g.tensors else "absent" for g in (old, new)
             )
-        shapes = [{name: list(t.shape) for name, t in each.tensors.items()} for each in (old, new)]
-        if odd := [
-            name
-            for name in {**shapes[0], **shapes[1]}
-            if shapes[0].get(name) != shapes[1].get(name)
-        ]:
-            was, now = (each.get(odd[0], "absent") for each in shapes)
-            words = f"the {odd[0]} was {was} in {self.path.name}, and is now {now}."
-            return self._fail(Cause.GOLDEN_DIFFERS, words, "If that is meant, record it again")
+            if was != now:
+                words = f"the {name} was {was} in {self.path.name}, and is now {now}."
+                return self._fail(Cause.GOLDEN_DIFFERS, words, _AGAIN)
         cause, words = Cause.GOLDEN_DIFFERS, f"it no longer has the values in {self.path.name}."
         if new.provenance.oracle:
             words = "the kernel matches its oracle, but the oracle no longer gives what it did."
-        words += f" {self._advice('If that is meant, record it again')}"
+        words += f" {self._advice(_AGAIN)}"
         if seeds and not new.provenance.oracle:
             cause, words = Cause.INPUTS_CHANGED, f"{self.path.name} does not match.{seeds}"
         finding = Finding(cause, [Claim.QUOTED(text=words)])

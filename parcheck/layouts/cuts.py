@@ -58,7 +58,7 @@ class Elements(Struct, frozen=True, tag=True, array_like=True):
 
     @classmethod
     def at(cls, index: Tensor) -> Elements:
-        """From the flat position of each element, where -1 is padding."""
+        """Make the cut that takes the elements at these flat positions, where -1 is padding."""
         flat = index.flatten().cpu()
         before, after = flat[:-1], flat[1:]
         continues = torch.where(before < 0, after < 0, after == before + 1)

@@ -34,7 +34,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def summable(values: Any) -> Any:
-    """With the masked partials among them reduced. torch can do that only once for each."""
+    """Reduce the masked partials among these values. torch can do that only once for each."""
 
     def is_masked(value: Any) -> bool:
         return is_dtensor(value) and any(hasattr(each, "mask_buffer") for each in value.placements)

@@ -26,6 +26,15 @@ class Grid:
     def __len__(self) -> int:
         return len(self.ranks)
 
+    @property
+    def wide_axes(self) -> list[str]:
+        """The axes that have several ranks."""
+        return [name for name, size in zip(self.names, self.sizes, strict=True) if size > 1]
+
+    def argument(self, name: str) -> str | None:
+        """What a layout along this axis passes as `axis=`."""
+        return name if len(self.names) > 1 else None
+
     def axes(self, axis: Axis, asker: object = "") -> tuple[str, ...]:
         """The names that `axis=` stands for. None means the only axis there is."""
         if axis is None:

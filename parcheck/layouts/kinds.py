@@ -30,6 +30,9 @@ class Layout:
     def __rand__(self, other: object) -> Layout:
         return as_layout(other) & self
 
+    def has(self, kind: type[AxisLayout]) -> bool:
+        return any(isinstance(step, kind) for step in self.steps)
+
     def gradient(self) -> Layout:
         """The layout of this tensor's gradient."""
         return Chain(tuple(part for step in self.steps for part in step.gradient_steps()))

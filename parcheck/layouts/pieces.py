@@ -16,7 +16,7 @@ from parcheck.layouts.placement import Placement
 
 
 def seed_for(*words: object) -> int:
-    """For a generator of our own: the user's random state is never touched."""
+    """Derive a seed for a generator of our own, so that the user's random state is not touched."""
     return xxhash.xxh32_intdigest(repr(words).encode())
 
 
@@ -25,7 +25,7 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """In the widest dtype of its kind. It may be the same tensor."""
+    """The tensor in the widest dtype of its kind. It may be the same tensor."""
     if tensor.is_complex():
         return tensor.to(torch.complex128)
     return tensor.double() if tensor.is_floating_point() else tensor

@@ -14,7 +14,7 @@ from parcheck.layouts.cuts import Cut, Shape
 
 @dataclass(frozen=True)
 class Placement:
-    """The full tensor is `weight` times the sum of `terms` terms; this rank has a cut of one."""
+    """One rank's part of a tensor, which is `weight` times a sum of partials: a cut of one."""
 
     full_shape: Shape
     cuts: tuple[Cut, ...] = ()

@@ -21,7 +21,10 @@ _VARIABLES = {"WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1", "RANK": "0"}
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """The functions' code is swapped and not their names, which may have been imported already."""
+    """Make torch.distributed and the environment report a world of one.
+
+    The functions' code is swapped and not their names, which may have been imported already.
+    """
     variables = {name: os.environ[name] for name in _VARIABLES if name in os.environ}
     with ExitStack() as stack:
         for function, answer in _ANSWERS.items():

@@ -47,7 +47,7 @@ class Attention:
     statistics: bool = False  # whether to return each query's log-sum-exp and largest score too
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        """All are (batch, heads, length, head). Query heads may share key heads."""
+        """Attend. Tensors are (batch, heads, length, head), and query heads may share key heads."""
         batch, heads, length, _ = query.shape
         key, value = (_with_heads(t, heads).expand(batch, -1, -1, -1) for t in (key, value))
         rows = max(1, scores_at_once(query) // max(1, key.size(2)))

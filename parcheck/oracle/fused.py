@@ -26,7 +26,7 @@ _ANY_BACKEND = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPB
 def substitutes(
     wide: torch.dtype | None, tf32: bool = False, own: torch.dtype | None = None
 ) -> dict[Any, Handler]:
-    """For a run that is widened to `wide`, or for one in the oracle's `own` dtype."""
+    """The handlers for a run that is widened to `wide`, or is in the oracle's `own` dtype."""
     found: dict[Any, Handler] = {SDPA: _any_backend if wide else _within_memory}
     if tf32 and not wide:  # as matmuls, which can be given TF32
         found[SDPA] = lambda _, *args, **kwargs: attention(*args, **kwargs)
@@ -42,7 +42,7 @@ def substitutes(
 
 @contextmanager
 def uncompiled() -> Iterator[None]:
-    """A compiled oracle runs eagerly, since nothing can be widened or replayed inside a graph."""
+    """Run compiled code eagerly, since nothing can be widened or replayed inside a graph."""
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:  # or else nothing is compiled, and importing it is slow
             stack.enter_context(torch.compiler.set_stance("force_eager"))
@@ -63,7 +63,7 @@ def attention(
     enable_gqa: bool = False,
     kept: Tensor | None = None,
 ) -> Tensor:
-    """As scaled_dot_product_attention, where dropout keeps the weights that `kept` marks."""
+    """Compute scaled_dot_product_attention, where dropout keeps the weights that `kept` marks."""
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(query.device.type)
     else:
@@ -157,7 +157,7 @@ def _flex_attention(
 
 
 def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
-    """For each block of queries, which blocks of keys a BlockMask lists."""
+    """Mark, for each block of queries, the blocks of keys that a BlockMask lists."""
     in_use = torch.arange(indices.size(-1), device=indices.device) < counts[..., None]
     listed = indices.new_zeros(*counts.shape, max(blocks, indices.size(-1)), dtype=torch.int32)
     return listed.scatter_add(-1, indices.long() * in_use, in_use.int()) > 0
@@ -170,7 +170,7 @@ def _rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """The default eps is smaller in float64, and the difference would count as rounding."""
+    """Keep float32's default eps: float64's is smaller, which would count as rounding."""
     eps = torch.finfo(torch.float32).eps if eps is None else eps
     return function(input, normalized_shape, weight, eps)
 
@@ -209,7 +209,7 @@ def _grouped_mm(
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`offs` ends the groups along the dimension that a 2-D operand has in place of a batch."""
+    """Multiply by groups. `offs` ends them along the dimension that stands for a batch in 2-D."""
     a, b = input, mat2
     groups = [] if offs is None else [slice(*ends) for ends in pairwise([0, *offs.tolist()])]
     if offs is None:

@@ -32,7 +32,7 @@ class HiddenDraw(UsageError):
 
 @contextmanager
 def no_randomness() -> Iterator[None]:
-    """From Python's generator. Replay looks after torch's."""
+    """Refuse a draw from Python's generator. Replay looks after torch's."""
     before = random.getstate()
     try:
         yield
@@ -44,7 +44,7 @@ def no_randomness() -> Iterator[None]:
 
 
 def require_repeatable(first: Any, second: Any, exact: Callable[[], Any]) -> None:
-    """Two runs returned `first` and `second`. What differs between them would count as noise.
+    """Refuse an oracle whose two runs returned different values: that would count as noise.
 
     Atomic additions differ too, but only by a rounding, which is tiny in the truth's dtype.
     """
@@ -57,7 +57,7 @@ def require_repeatable(first: Any, second: Any, exact: Callable[[], Any]) -> Non
 
 
 def _distance(first: Any, second: Any) -> float:
-    """The largest between two results, in roundings of their own dtype."""
+    """The largest distance between two results, in roundings of their own dtype."""
     ours, theirs, found = trees.leaves(first), trees.leaves(second), 0.0
     for path, a in ours.items():
         b = theirs.get(path)

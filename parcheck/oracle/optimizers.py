@@ -45,7 +45,7 @@ SchedulerFactory = Callable[[Any], Any]
 
 
 def build(factory: OptimizerFactory, named: Mapping[str, Tensor]) -> Any:
-    """For `optimizer=`, which serves several sets of parameters and so must use those it gets."""
+    """Call `optimizer=`, and refuse it if it ignores the parameters that it gets."""
     given = NamedParameters(named)
     optimizer = factory(given)
     held = [
@@ -146,7 +146,7 @@ class Follower:
         return dict(getattr(self.optimizer, "state", {}).get(self.weights[name], {}))
 
     def adopt(self, arrival: Arrival, stepped: Follower) -> None:
-        """`stepped` is a twin that has taken a step: it shows the state's keys and types."""
+        """Take on the ranks' state. `stepped` is a twin whose step shows the keys and types."""
         for name, weight in self.weights.items():
             template, theirs = stepped.state(name), arrival.state.get(name, {})
             if template and template.keys() <= theirs.keys():
@@ -161,7 +161,7 @@ class Follower:
                 self.scheduler.step()  # type: ignore[union-attr]
 
     def _widened(self) -> AbstractContextManager[Any]:
-        """A cast to 16 bits, as in Muon, is rounding: the truth does without it.
+        """Take out an optimizer's casts to 16 bits, as in Muon: the truth has no rounding.
 
         torch's optimizers that have a foreach version make no such cast, and are spared the cost.
         """

@@ -21,7 +21,7 @@ _TF32_BITS = -(1 << 13)  # of a float32: the sign, the exponent and ten bits of 
 
 
 class Widening(TorchFunctionMode):
-    """Without this, a model that computes its norms in float32 has no float32 noise to measure.
+    """Lifts casts and operands to `dtype`, so that a norm written in float32 has a wider truth.
 
     An operation that refuses `dtype` runs in the first of `lower` that it takes, and is listed in
     `narrowed` with that dtype.
@@ -81,7 +81,7 @@ class Widening(TorchFunctionMode):
         return value
 
     def _narrowly(self, dtype: torch.dtype, func: Any, args: Any, kwargs: Any) -> Any:
-        """None if that fails too, or if it writes to its arguments, which here are copies."""
+        """Retry a call in `dtype`. None if that fails too, or writes to its copied arguments."""
         versions: list[tuple[Tensor, int | None]] = []
 
         def narrow(value: Any) -> Any:

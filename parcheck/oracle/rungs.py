@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 class OracleRaised(UsageError):
-    """The oracle's own exception is the cause."""
+    """The oracle raised an exception, which is this one's cause."""
 
 
 @dataclass
 class Ladder:
-    """The rung that the truth is on. One oracle keeps it through all its runs."""
+    """The widest dtype in which the oracle runs. One oracle keeps it through all its runs."""
 
     dtype: torch.dtype | None = torch.float64  # None is the oracle itself, in its own dtype
     is_declared: bool = False  # by truth=, and so not left
@@ -31,12 +31,12 @@ class Ladder:
 
     @property
     def lower(self) -> list[torch.dtype]:
-        """The dtypes to try for one operation that refuses this rung's, the finest first."""
+        """The dtypes to try for one operation that refuses the truth's, the finest first."""
         halves = [self.own] if self.own in HALVES else list(HALVES)
         return [torch.float32, *halves] if self.dtype == torch.float64 else halves
 
     def descend(self, attempt: Callable[[], T]) -> T:
-        """The result of `attempt` on the highest rung where the oracle runs."""
+        """Call `attempt` in ever narrower dtypes, until the oracle runs."""
         while True:
             try:
                 return attempt()
@@ -56,7 +56,7 @@ class Ladder:
 
 
 def refusal(error: Exception, truth: torch.dtype | None) -> OracleRaised:
-    """`truth` is the dtype of the run, if it was widened."""
+    """Word the oracle's exception. `truth` is the dtype of the run, if it was widened."""
     if not is_out_of_memory(error):
         hint = (
             f" when run in {truth} for the truth. Leave truth= out, or pass a dtype, a function "

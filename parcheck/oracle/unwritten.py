@@ -21,7 +21,7 @@ from parcheck.oracle.state import same_bits
 def fit_of_writes(
     after: Sharded, truth: Tensor, before: Sharded, start: Tensor
 ) -> tuple[Sharded, Layout] | None:
-    """As `best_fit`, by the elements that changed. `start` is what the oracle began with."""
+    """Find a buffer's layout by the elements that changed. The oracle began with `start`."""
     pairs = zip(before.pieces, after.pieces, strict=True)
     writes = [None if new is None else _only_writes(old, new) for old, new in pairs]
     fit = best_fit(replace(after, pieces=writes), _only_writes(start, truth), (), (before, start))

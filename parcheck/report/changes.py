@@ -106,7 +106,7 @@ def _growth_note(old: Cell, new: Cell, growth: float) -> str:
 
 
 def _by_identity(cell: Cell) -> dict[tuple[object, ...], Comparison]:
-    """By name and occurrence, so that adding a check of another tensor unpairs nothing."""
+    """Key comparisons by name and occurrence, so that a check of another tensor unpairs none."""
     seen = Counter[tuple[object, ...]]()
     found: dict[tuple[object, ...], Comparison] = {}
     for comparison in overview.counted(cell):
@@ -117,7 +117,7 @@ def _by_identity(cell: Cell) -> dict[tuple[object, ...], Comparison]:
 
 
 def _growth(was: Comparison, now: Comparison) -> float:
-    """An error near the noise is luck, and one that grew with the noise is other inputs."""
+    """How many times an error has grown, beyond luck near the noise and the noise's own growth."""
     scatter = 1 + 2 / math.sqrt(max(1, math.prod(now.shape)))  # few elements, much luck
     rescale = max(1.0, now.noise / was.noise) if was.noise > 0 else 1.0
     expected = max(was.error * rescale, now.noise * scatter)

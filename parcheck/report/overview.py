@@ -94,8 +94,8 @@ def name_runs(cells: Iterable[Cell], results: Results) -> str:
     if len(results.runs) < 2:
         return ""
     numbers = sorted({cell.run + 1 for cell in cells})
-    listed = ", ".join(map(str, numbers[:4])) + ", ..." * (len(numbers) > 4)
-    return f"run{'s' * (len(numbers) > 1)} {listed}"
+    listed = ", ".join(map(str, numbers[:4])) + (", ..." if len(numbers) > 4 else "")
+    return f"runs {listed}" if len(numbers) > 1 else f"run {listed}"
 
 
 def tally(counts: Counter[str]) -> str:
@@ -149,7 +149,7 @@ def run_facts(run: RunInfo) -> dict[str, str]:
 
 
 def describe_run(run: RunInfo) -> str:
-    """In one line, what tells a run from the others that it was merged with."""
+    """One line that tells a run from the others that it was merged with."""
     return "; ".join(filter(None, [moment(run.started), run.placement, run.command]))
 
 
@@ -159,13 +159,13 @@ def severity(used: float) -> float:
 
 
 def counted(cell: Cell) -> list[Comparison]:
-    """Without the tensors that were not judged, and the mismatches that the test expected."""
+    """A test's comparisons, but for those not judged and the mismatches that it expected."""
     unwanted = ("ignored", "unjudged") + (() if cell.status in BROKEN else ("fail",))
     return [one for one in cell.comparisons if one.verdict not in unwanted and not one.expected]
 
 
 def tensor_name(comparison: Comparison) -> str:
-    """As people say it: a layer's parameter called "weight" is compared as "weight weight"."""
+    """A tensor's name as people say it: "parameter weight", and not "weight weight"."""
     if comparison.kind in ("weight", "replicas") and comparison.name.startswith("weight "):
         return f"parameter {comparison.name.removeprefix('weight ')}"
     return comparison.name
@@ -257,7 +257,9 @@ def by_warning(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
 def survivors(cells: Iterable[Cell]) -> list[Survivor]:
     found: dict[tuple[str, ...], Survivor] = {}
     for cell in cells:
-        for fault in cell.audit.faults if cell.audit else ():
+        if cell.audit is None:
+            continue
+        for fault in cell.audit.faults:
             if fault.outcome == "survived":
                 key = (fault.line, fault.collective, fault.phase, fault.kind)
                 survivor = found.setdefault(key, Survivor(fault, []))
@@ -267,7 +269,7 @@ def survivors(cells: Iterable[Cell]) -> list[Survivor]:
 
 
 def explored(cells: Iterable[Cell]) -> list[Cell]:
-    """Those with the most to say of what the code does not support come first."""
+    """The explored tests, first those with most to say of what the code does not support."""
     return sorted((cell for cell in cells if cell.explored), key=lambda cell: -len(cell.explored))
 
 

@@ -68,7 +68,7 @@ class Journal:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Parsing makes millions of objects and no cycles: looking for those would double its time."""
+    """Pause the garbage collector, which would double the time to parse millions of objects."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -115,7 +115,7 @@ def load(path: Path) -> Results:
 
 
 def _upgrade_from_1(cell: Cell) -> None:
-    """Format 1 does not say which mismatches a test caught: all but the check that ended it."""
+    """Mark the mismatches that a test caught, as format 1 did not: all but its last check's."""
     failed = [comparison for comparison in cell.comparisons if comparison.verdict == "fail"]
     last = max((one.check for one in failed if one.cause == cell.cause), default=None)
     for comparison in failed:

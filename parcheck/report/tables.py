@@ -25,7 +25,7 @@ _measures = attrgetter("error", "noise", "limit", "used", "detects", "rtol", "at
 
 @dataclass
 class Table:
-    """Each row starts with the columns that name its test, and goes on with the table's own."""
+    """A flat table, whose rows start with the columns that name a test and go on with its own."""
 
     own_columns: dict[str, type]
     own_values: Callable[[Cell], Iterator[tuple[Any, ...]]]

@@ -15,13 +15,13 @@ def short_dtype(dtype: str) -> str:
 
 
 def dtype_order(dtype: str) -> tuple[int, str]:
-    """Most precise first."""
+    """A sort key for dtypes, the most precise first."""
     known = list(_SHORT_DTYPES)
     return (known.index(dtype) if dtype in known else len(known), dtype)
 
 
 def printable(text: str) -> str:
-    """Without colour codes, with paths as UTF-8, and with other control characters spelt out."""
+    """Drop colour codes, read paths as UTF-8, and spell out other control characters."""
     text = _UNDECODED.sub(_as_utf8, _COLOUR_CODE.sub("", text))
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 

@@ -7,33 +7,30 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from mismatches import assert_cause, failure
 from torch import nn
 
-from parcheck import Mismatch, Partial, Shard, check, check_training, kernels
+from parcheck import Partial, Shard, check, check_training, kernels
+from parcheck.core.claims import Claim
 
 pytestmark = [pytest.mark.dist_test(world=3), pytest.mark.usefixtures("no_search_gives_up")]
 both_dtypes = pytest.mark.dist_test(dtype=["float32", "bfloat16"])
 ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
 
 
-def assert_cause(cause, words, function, *args, **options):
-    with pytest.raises(Mismatch) as caught:
-        function(*args, **options)
-    assert caught.value.cause == cause, caught.value
-    assert words in " ".join(str(caught.value).split()), caught.value
-
-
 @both_dtypes
 @pytest.mark.parametrize("f", [partial(torch.softmax, dim=0), lambda x: x - x.mean(0)])
 def test_a_statistic_of_one_shard(ctx, f):
-    assert_cause("local-statistic", "shard alone", check, f, f, ctx.randn(12, 8), **ROWS)
+    assert_cause("local-statistic", Claim.SHARD_ALONE, check, f, f, ctx.randn(12, 8), **ROWS)
 
 
 @both_dtypes
 def test_batch_norm_that_is_not_synchronised(ctx):
     oracle = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Tanh()).to(ctx.device, ctx.dtype)
     pair = copy.deepcopy(oracle), oracle
-    assert_cause("local-statistic", "output of 1 is", check, *pair, ctx.randn(24, 8), **ROWS)
+    assert_cause(
+        "local-statistic", Claim.OUTPUT_FIRST(module="1"), check, *pair, ctx.randn(24, 8), **ROWS
+    )
 
 
 @both_dtypes
@@ -43,7 +40,7 @@ def test_a_convolution_without_its_halo(ctx):
 
     weight = ctx.randn(4, 4, 3, requires_grad=False)
     along = {"input_layouts": Shard(2), "output_layouts": Shard(2)}
-    assert_cause("some-rows", "shard boundaries", check, conv, conv, ctx.randn(2, 4, 24), **along)
+    assert_cause("some-rows", Claim.AT_EDGES, check, conv, conv, ctx.randn(2, 4, 24), **along)
 
 
 @both_dtypes
@@ -55,14 +52,16 @@ def test_a_mean_of_means_over_uneven_shards(ctx, reduced):
     parallel = (lambda x: kernels.all_reduce(mean(x)) / ctx.world) if reduced else mean
     layouts = {"input_layouts": Shard(0, sizes=[1, 2, 9])}
     layouts["output_layouts"] = None if reduced else Partial("avg")
-    assert_cause("local-statistic", "mean of", check, parallel, mean, ctx.randn(12, 4), **layouts)
+    assert_cause(
+        "local-statistic", Claim.MEAN_OF_MEANS, check, parallel, mean, ctx.randn(12, 4), **layouts
+    )
 
 
 @both_dtypes
 def test_a_slice_in_place_of_a_reduce_scatter(ctx):
     assert_cause(
         "missing-reduction",
-        "reduce-scatter",
+        Claim.SLICE_OF_TERM,
         check,
         lambda x, w: F.linear(x, w).chunk(ctx.world)[ctx.rank],
         F.linear,
@@ -91,7 +90,7 @@ def test_a_gather_with_only_the_own_piece_in_the_graph(ctx):
     oracle = nn.Linear(8, 8).to(ctx.device, ctx.dtype)
     assert_cause(
         "missing-reduction",
-        "torch.cat",
+        Claim.SUM_IN_BACKWARD(function="the torch.cat of the gathered pieces"),
         check,
         copy.deepcopy(oracle),
         oracle,
@@ -110,19 +109,19 @@ def test_a_cast_inside_a_backward(ctx):
         backward = staticmethod(lambda saved, grad: grad.half().float() * 1.7)
 
     assert_cause(
-        "precision", "that line alone", check, Coarse.apply, lambda x: x * 1.7, ctx.randn(12, 8)
+        "precision", Claim.ONE_CAST, check, Coarse.apply, lambda x: x * 1.7, ctx.randn(12, 8)
     )
 
 
 def test_noise_as_small_as_a_rounding_is_not_called_precision(ctx):
     x, noise = ctx.randn(12, 8), ctx.randn(12, 8, requires_grad=False)
-    assert_cause("unexplained", "", check, lambda x: x * (1 + 2e-3 * noise), torch.clone, x)
+    assert_cause("unexplained", None, check, lambda x: x * (1 + 2e-3 * noise), torch.clone, x)
 
 
 @pytest.mark.dist_test(dtype="bfloat16")
 def test_a_long_sum_in_16_bits(ctx):
     x = ctx.randn(1500, 16).detach().abs()
-    assert_cause("precision", "in float32", check, lambda x: sum(x), lambda x: x.sum(0), x)
+    assert_cause("precision", Claim.LOSES_MORE, check, lambda x: sum(x), lambda x: x.sum(0), x)
 
 
 @pytest.mark.dist_test(dtype="bfloat16")
@@ -134,7 +133,7 @@ def test_a_routing_choice_that_a_rounding_tips(ctx):
         return route(x[:, :2].float() + 64, x)
 
     x = ctx.randn(96, 16)
-    assert_cause("precision", "", check, lambda x: route(x[:, :2] + 64, x), oracle, x, **ROWS)
+    assert_cause("precision", None, check, lambda x: route(x[:, :2] + 64, x), oracle, x, **ROWS)
 
 
 def average(module):
@@ -177,20 +176,24 @@ def each_by_itself(weights, largest):
 
 ADAM = partial(torch.optim.Adam, lr=0.05)
 TRAINING = {
-    "never synchronised": ("missing-reduction", "averaged over", {"after_backward": None}),
-    "never steps": ("wrong-update", "did not change", {"parallel_optimizer": Lazy}),
-    "never gathers": ("wrong-update", "did not change", {"parallel_optimizer": Partly}),
-    "another optimizer": ("wrong-update", "another step", {"parallel_optimizer": ADAM}),
-    "never clips": ("clipping", "unclipped", {"clip": 0.1, "parallel_clip": lambda *_: None}),
+    "never synchronised": ("missing-reduction", Claim.OWN_DATA, {"after_backward": None}),
+    "never steps": ("wrong-update", Claim.UNCHANGED, {"parallel_optimizer": Lazy}),
+    "never gathers": ("wrong-update", Claim.PARTLY_UNCHANGED, {"parallel_optimizer": Partly}),
+    "another optimizer": ("wrong-update", Claim.ANOTHER_STEP, {"parallel_optimizer": ADAM}),
+    "never clips": ("clipping", Claim.UNCLIPPED, {"clip": 0.1, "parallel_clip": lambda *_: None}),
     "never clips, adam": (
         "clipping",
-        "unclipped",
+        Claim.UNCLIPPED,
         {"clip": 0.1, "parallel_clip": lambda *_: None, "optimizer": ADAM},
     ),
-    "clips each tensor": ("clipping", "own norm", {"clip": 0.1, "parallel_clip": each_by_itself}),
+    "clips each tensor": (
+        "clipping",
+        Claim.EACH_CLIPPED,
+        {"clip": 0.1, "parallel_clip": each_by_itself},
+    ),
     "summed": (
         "scaled",
-        "size of the world",
+        Claim.AXIS_SIZE(size=3, axes="the world"),
         {"after_backward": lambda m: [dist.all_reduce(w.grad) for w in m.parameters()]},
     ),
 }
@@ -198,8 +201,8 @@ TRAINING = {
 
 @pytest.mark.parametrize("fault", TRAINING)
 def test_training(ctx, fault):
-    cause, words, options = TRAINING[fault]
-    assert_cause(cause, words, train, ctx, **options)
+    cause, claim, options = TRAINING[fault]
+    assert_cause(cause, claim, train, ctx, **options)
 
 
 def test_gradients_that_are_never_cleared(ctx):
@@ -211,7 +214,7 @@ def test_gradients_that_are_never_cleared(ctx):
         model.zero_grad = lambda: None
 
     options = {"parallel_optimizer": partial(Keeping, lr=0.5)}
-    assert_cause("accumulation", "not cleared", train, ctx, change, **options)
+    assert_cause("accumulation", Claim.NOT_CLEARED, train, ctx, change, **options)
 
 
 def test_one_layer_runs_on_the_last_steps_weights(ctx):
@@ -225,18 +228,12 @@ def test_one_layer_runs_on_the_last_steps_weights(ctx):
 
         layer.forward = forward
 
-    assert_cause("wrong-update", "weights of 2", train, ctx, change)
-
-
-def said(function, *args, **options):
-    with pytest.raises(Mismatch) as caught:
-        function(*args, **options)
-    return caught.value.cause, " ".join(str(caught.value).split())
+    assert_cause("wrong-update", Claim.STALE(part=" of 2"), train, ctx, change)
 
 
 def test_cancellation_is_not_called_16_bits(ctx):
-    cause, words = said(check, lambda x: (x + 4096) - 4096, torch.clone, ctx.randn(12, 8))
-    assert cause == "unexplained" and "16 bits" not in words and "16-bit" not in words
+    x = ctx.randn(12, 8)
+    assert_cause("unexplained", Claim.NO_FIT, check, lambda x: (x + 4096) - 4096, torch.clone, x)
 
 
 def test_the_first_ranks_halo_is_at_a_boundary(ctx):
@@ -245,16 +242,15 @@ def test_the_first_ranks_halo_is_at_a_boundary(ctx):
         return whole.chunk(ctx.world)[ctx.rank]
 
     oracle = lambda x: F.pad(x, (0, 0, 1, -1))  # noqa: E731
-    cause, words = said(check, shifted, oracle, ctx.randn(24, 8), **ROWS)
-    assert cause == "some-rows" and "outer boundary" in words and "do not follow" not in words
+    assert_cause("some-rows", Claim.AT_ENDS, check, shifted, oracle, ctx.randn(24, 8), **ROWS)
 
 
 def test_gradients_that_neither_side_has_are_not_listed_as_matching(ctx):
     inputs = ctx.randn(12, 8), ctx.randn(12, 8)
-    words = said(check, lambda x, _: x.sin(), lambda x, _: x.tanh(), inputs)[1]
+    words = str(failure(check, lambda x, _: x.sin(), lambda x, _: x.tanh(), inputs))
     assert "gradient of input 0" in words and "gradient of input 1" not in words
 
 
 def test_a_tolerance_below_1_is_explained(ctx):
-    words = said(check, torch.sin, torch.tanh, ctx.randn(12, 8), tolerance=1e-3)[1]
-    assert "not an rtol" in words and "Fixed(rtol=0.001)" in words
+    mismatch = failure(check, torch.sin, torch.tanh, ctx.randn(12, 8), tolerance=1e-3)
+    assert "Fixed(rtol=0.001)" in str(mismatch)

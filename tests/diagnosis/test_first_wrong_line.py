@@ -8,22 +8,18 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from mismatches import failure, says
 from torch import nn
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
-from parcheck import Mismatch, Shard, check, check_training, kernels
+from parcheck import Shard, check, check_training, kernels
 from parcheck.catalogue.parts import passed_on
 from parcheck.checks import scope
+from parcheck.core.claims import Claim
 
 pytestmark = [pytest.mark.dist_test(world=3), pytest.mark.usefixtures("no_search_gives_up")]
 both_dtypes = pytest.mark.dist_test(dtype=["float32", "bfloat16"])
 COLUMNS = {"input_layouts": Shard(1), "output_layouts": Shard(1)}
-
-
-def failure(function, *args, **options):
-    with pytest.raises(Mismatch) as caught:
-        function(*args, **options)
-    return caught.value
 
 
 def assert_at_fault(ctx, mismatch):
@@ -49,7 +45,7 @@ def test_terms_go_through_an_activation(ctx):
         check, parallel, lambda x, a, b: (x @ a).tanh() @ b, inputs, input_layouts=layouts
     )
     assert_at_fault(ctx, mismatch)
-    assert mismatch.cause == "unexplained" and "only a hint" in " ".join(str(mismatch).split())
+    assert mismatch.cause == "unexplained" and says(mismatch, Claim.LINES_AFTER)
 
 
 @both_dtypes
@@ -143,7 +139,7 @@ def test_a_backward_under_dtensor(ctx):
     parallel[1] = Squash()
     mismatch = failure(check, parallel, oracle, ctx.randn(6, 8))
     assert_at_fault(ctx, mismatch)
-    assert mismatch.cause == "wrong-backward" and "leaves 1 is" in str(mismatch)
+    assert mismatch.cause == "wrong-backward" and says(mismatch, Claim.LEAVES_FIRST(module=1))
 
 
 def test_a_backward_under_ddp_in_training(ctx):
@@ -214,4 +210,4 @@ def test_a_rerun_that_gives_other_values_names_no_line(ctx):
     mismatch = failure(
         check, lambda x: calls.append(1) or (len(calls) * x).sin(), F.silu, ctx.randn(8, 12)
     )
-    assert not mismatch.line and "no use of reruns" in str(mismatch)
+    assert not mismatch.line and says(mismatch, Claim.RERUN_DIFFERS)

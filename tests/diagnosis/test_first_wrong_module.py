@@ -6,13 +6,15 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+from mismatches import failure, says
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.utils.checkpoint import checkpoint
 
-from parcheck import Mismatch, Packed, Shard, check, check_training, kernels, randomize
+from parcheck import Packed, Shard, check, check_training, kernels, randomize
 from parcheck.checks import scope
+from parcheck.core.claims import Claim
 
 pytestmark = [
     pytest.mark.dist_test(world=2, dtype=["float32", "bfloat16"]),
@@ -90,12 +92,6 @@ def models(ctx, module=None, fault=None):
     return parallel, oracle
 
 
-def failure(function, *args, **options):
-    with pytest.raises(Mismatch) as caught:
-        function(*args, **options)
-    return caught.value
-
-
 def assert_found(ctx, mismatch, cause, module):
     assert mismatch.cause == cause, mismatch
     assert module in str(mismatch).partition("\n  module ")[2].partition("\n  also")[0], mismatch
@@ -148,7 +144,7 @@ def test_what_follows_is_folded(ctx):
 def test_a_fused_weight_cut_as_one_block_in_every_layer(ctx):
     options = {"param_layouts": LAYOUTS | {"*.up.*": Shard(0)}, "load": True}
     mismatch = failure(check, *models(ctx), ctx.randn(2, 12, WIDTH), **options)
-    assert mismatch.cause == "permuted" and "Packed(0, 2)" in str(mismatch)
+    assert mismatch.cause == "permuted" and says(mismatch, Claim.MISREAD(layout="Packed(0, 2)"))
 
 
 def test_through_checkpointing(ctx):
@@ -215,5 +211,6 @@ def test_fsdp_runs_once_more_and_its_convention_is_named(ctx):
     calls = []
     parallel.register_forward_hook(lambda *_: calls.append(1))
     mismatch = failure(check, parallel, oracle, ctx.randn(8, WIDTH), **ROWS)
-    assert mismatch.cause == "scaled" and "grad_average=True" in str(mismatch)
+    assert mismatch.cause == "scaled"
+    assert says(mismatch, Claim.SAY_AVERAGED(options="grad_average=True"))
     assert len(calls) == (2 if ctx.device.type == "cpu" else 1)  # no rerun in place on a GPU

@@ -7,7 +7,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
+from mismatches import says
 
+from parcheck.core.claims import Claim
 from parcheck.diagnose import hypotheses, wording
 from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
 from parcheck.judge import Baseline
@@ -33,6 +35,10 @@ def diagnose(case, clues=None):
     return SimpleNamespace(
         cause=found.cause, words=wording.sentences(found.facts, case.sharded.grid)
     )
+
+
+def is_at_a_boundary(found):
+    return says(found.words, Claim.AT_EDGES) or says(found.words, Claim.AT_ENDS)
 
 
 @dataclass
@@ -100,7 +106,7 @@ def settings_(draw, least_dims=1, dtypes=(torch.float32, torch.float16, torch.bf
 def test_terms_that_were_never_reduced(s, op, kind):
     found = s.named(s.pieces(s.truth, Partial(op, axis=s.axis)), Replicate(), kind)
     assert found.cause == "missing-reduction"
-    assert ("averaged" in found.words) == (op == "avg")
+    assert says(found.words, Claim.OWN_DATA) == (op == "avg")
     assert s.axis in found.words
 
 
@@ -109,15 +115,15 @@ def test_terms_that_were_never_reduced(s, op, kind):
 def test_a_factor_that_is_an_axis_size(s, power):
     found = s.named_whole(s.truth * s.count**power)
     assert found.cause == "scaled"
-    assert (f"{s.count} is the size of" in found.words) == (s.count > 2)
-    assert ("may come from" in found.words) == (s.count == 2) and s.axis in found.words
+    assert says(found.words, Claim.AXIS_SIZE(size=s.count)) == (s.count > 2)
+    assert says(found.words, Claim.MAY_BE_TWO) == (s.count == 2) and s.axis in found.words
 
 
 @seeded
 @given(settings_(), st.sampled_from([0.37, 1.13, 5.0, -2.5]))
 def test_any_other_factor(s, factor):
     found = s.named_whole(s.truth * factor)
-    assert found.cause == "scaled" and "no axis's size" in found.words
+    assert found.cause == "scaled" and says(found.words, Claim.TIMES_ANY)
 
 
 @seeded
@@ -133,7 +139,7 @@ def test_a_bias_from_every_rank(s):
     bias = s.draw(s.truth.size(-1)) / 2
     found = s.named_whole(s.truth + (s.count - 1) * bias, clues=Clues(known={"out.bias": bias}))
     assert found.cause == "constant-offset"
-    assert f"{s.count - 1} times out.bias" in found.words
+    assert says(found.words, Claim.TIMES_KNOWN(count=s.count - 1, name="out.bias"))
 
 
 @seeded
@@ -141,7 +147,7 @@ def test_a_bias_from_every_rank(s):
 def test_pieces_cut_by_another_layout(s, cut, kind):
     other = replace(s, cut=cut).layout
     found = s.named(s.pieces(s.truth, other), s.layout, kind)
-    assert found.cause == "permuted" and "the pieces match the oracle as" in found.words
+    assert found.cause == "permuted" and says(found.words, Claim.OTHER_LAYOUT)
 
 
 @seeded
@@ -183,7 +189,7 @@ def test_rows_at_the_shard_boundaries(s):
     for edge in range(length // s.count, length, length // s.count):
         wrong.select(s.dim, edge).add_(s.draw().select(s.dim, edge))
     found = s.named_whole(wrong, Shard(s.dim, axis=s.axis))
-    assert found.cause == "some-rows" and "lie at the shard boundaries" in found.words
+    assert found.cause == "some-rows" and says(found.words, Claim.AT_EDGES)
 
 
 @seeded
@@ -192,8 +198,8 @@ def test_rows_inside_a_shard(s):
     wrong = s.truth.clone()
     wrong.narrow(s.dim, 2, 2).mul_(-0.5)
     found = s.named_whole(wrong, Shard(s.dim, axis=s.axis))
-    assert found.cause == "some-rows" and f"rows 2, 3 of dim {s.dim}" in found.words
-    assert "boundar" not in found.words
+    assert found.cause == "some-rows" and says(found.words, Claim.SOME_ROWS(rows="2, 3", dim=s.dim))
+    assert not is_at_a_boundary(found)
 
 
 @seeded
@@ -203,7 +209,7 @@ def test_rows_dropped_by_integer_division(s, gathered):
     s.truth = torch.cat([kept, s.draw().narrow(s.dim, 0, 1)], s.dim)
     layout = Replicate() if gathered else Shard(s.dim, axis=s.axis)
     found = s.named(s.pieces(kept, layout), layout)
-    assert found.cause == "some-rows" and "drops the remainder" in found.words
+    assert found.cause == "some-rows" and says(found.words, Claim.DROPPED_ROWS)
 
 
 @seeded
@@ -219,7 +225,8 @@ def test_one_replica_strays(s, kind):
     pieces = s.pieces(s.truth, Replicate())
     pieces[-1] = (s.truth + s.draw()).to(s.dtype)
     found = s.named(pieces, Replicate(), kind)
-    assert found.cause == "replicas-differ" and f"wrong on rank {len(s.grid) - 1}" in found.words
+    assert found.cause == "replicas-differ"
+    assert says(found.words, Claim.RIGHT_AND_WRONG(wrong=f"rank {len(s.grid) - 1}"))
 
 
 @seeded
@@ -308,4 +315,4 @@ def test_rows_that_only_reach_a_boundary_do_not_lie_at_it(first):
     pieces = s.pieces(torch.cat([truth[:first], s.draw()[first:]]), s.layout)
     sharded = Sharded(Subject("output", "x"), "", s.grid, s.placements(s.layout), pieces)
     found = diagnose(Case.judged(sharded, Baseline(truth, torch.float32)))
-    assert found.cause == "some-rows" and "boundar" not in found.words
+    assert found.cause == "some-rows" and not is_at_a_boundary(found)

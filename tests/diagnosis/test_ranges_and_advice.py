@@ -8,22 +8,22 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from mismatches import failure, says
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.optim import SGD, Adam
 
-from parcheck import Flat, Mismatch, Shard, check, check_training, kernels
+from parcheck import Flat, Shard, check, check_training, kernels
 from parcheck.adapters.zero import ZeroTrainer
+from parcheck.core.claims import Claim
 
 pytestmark = [pytest.mark.dist_test(world=2), pytest.mark.usefixtures("no_search_gives_up")]
 ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
 
 
 def words_of(function, *args, **options):
-    with pytest.raises(Mismatch) as caught:
-        function(*args, **options)
-    return " ".join(str(caught.value).partition("\n  rerun")[0].split())
+    return " ".join(str(failure(function, *args, **options)).partition("\n  rerun")[0].split())
 
 
 def assert_held(words, most):
@@ -103,7 +103,7 @@ def test_a_last_step_that_is_missing(ctx):
 
     words = words_of(check, parallel, lambda x: x.exp().sin(), data(ctx, 8, 6), **ROWS)
     assert_held(words, 2)
-    assert "may be missing" in words
+    assert says(words, Claim.STOPS_SHORT)
 
 
 def test_a_cache(ctx):
@@ -114,7 +114,7 @@ def test_a_cache(ctx):
     inputs = data(ctx, 4, 8), torch.zeros(4, 3, 8, device=ctx.device)
     words = words_of(check, partial(write, slot=1), partial(write, slot=2), inputs, **ROWS)
     assert_held(words, 2)
-    assert "transpose" not in words
+    assert not says(words, Claim.DIMS_SWAPPED)
 
 
 def under_fsdp(model):
@@ -143,7 +143,7 @@ def test_what_can_have_no_stand_ins_is_traced_in_place(ctx, wrap):
     if ctx.device.type == "cpu":
         assert_held(words, 6)
     else:
-        assert "stop matching" not in words
+        assert not says(words, Claim.LINES_AFTER)
 
 
 def test_a_trace_in_place_puts_the_weights_back(ctx):
@@ -185,7 +185,7 @@ def test_a_step_with_an_odd_factor_is_not_put_down_to_its_rate(ctx):
             super().step()
 
     words = train(ctx, parallel_optimizer=partial(Longer, lr=0.1))
-    assert "1.414 times" in words and "learning rate" not in words
+    assert says(words, Claim.TIMES_ANY(factor="1.414 times")) and not says(words, Claim.RATE)
 
 
 def test_clipping_that_scales_up(ctx):
@@ -195,19 +195,21 @@ def test_clipping_that_scales_up(ctx):
             each.grad *= most / norm
         return norm
 
-    assert "scaled up" in train(ctx, clip=50.0, parallel_clip=clip)
+    assert says(train(ctx, clip=50.0, parallel_clip=clip), Claim.SCALED_UP)
 
 
-@pytest.mark.parametrize("said", ["rounded to bfloat16", "no bias correction"])
-def test_state_that_a_resume_spoils(ctx, said):
+@pytest.mark.parametrize("claim", [Claim.STATE_ROUNDED(dtype="bfloat16"), Claim.UNCORRECTED])
+def test_state_that_a_resume_spoils(ctx, claim):
     def resume(model, optimizer):
         for state in optimizer.state.values():
-            for key in ("exp_avg", "exp_avg_sq") if "rounded" in said else ():
-                state[key].copy_(state[key].bfloat16())
-            state["step"] += 1e6 * ("bias" in said)
+            if claim is Claim.UNCORRECTED:
+                state["step"] += 1e6
+            else:
+                for key in ("exp_avg", "exp_avg_sq"):
+                    state[key].copy_(state[key].bfloat16())
         return model, optimizer
 
-    assert said in train(ctx, optimizer=partial(Adam, lr=0.01), resume=resume)
+    assert says(train(ctx, optimizer=partial(Adam, lr=0.01), resume=resume), claim)
 
 
 def test_a_wrong_loss_is_not_explained_by_its_gradients_rows(ctx):
@@ -227,14 +229,16 @@ def test_rows_of_a_dimension_that_was_never_cut_are_at_no_boundary(ctx):
 
     inputs, layouts = (data(ctx, 16, 12), data(ctx, 6, 12).T), (Shard(1), Shard(0))
     words = words_of(check, parallel, torch.matmul, inputs, input_layouts=layouts)
-    assert "only row 8" in words and "They lie" not in words
+    assert says(words, Claim.ONE_ROW(rows=8))
+    assert not says(words, Claim.AT_EDGES) and not says(words, Claim.AT_ENDS)
 
 
 def test_weights_that_are_cut_at_the_wrong_offsets(ctx):
     oracle, own = (nn.Linear(8, rows, bias=False).to(ctx.device) for rows in (12, 6))
     own.weight.data.copy_(oracle.weight[5 * ctx.rank :][:6])
     layouts = {"output_layouts": Shard(1), "param_layouts": Shard(0)}
-    assert "rows 0:6, 5:11" in words_of(check, own, oracle, data(ctx, 4, 8), **layouts)
+    words = words_of(check, own, oracle, data(ctx, 4, 8), **layouts)
+    assert says(words, Claim.ROWS_MISTAKEN(rows="0:6, 5:11"))
 
 
 def test_replicas_that_agree_on_one_ranks_shard(ctx):
@@ -243,13 +247,13 @@ def test_replicas_that_agree_on_one_ranks_shard(ctx):
 
     oracle, x = (lambda x: x.square().sum(0)), data(ctx, 8, 16)
     words = words_of(check, parallel, oracle, x, input_layouts=Shard(0))
-    assert "on the shard of rank 0 alone" in words and "each rank's" not in words
+    assert says(words, Claim.ONE_SHARD(members="rank 0")) and not says(words, Claim.SHARD_ALONE)
 
 
 @pytest.mark.dist_test(mesh={"dp": 2, "cp": 2}, world=4)
 def test_a_factor_of_two_names_every_axis_of_that_size(ctx):
     words = words_of(check, lambda x: x.sin() / 2, torch.sin, data(ctx, 8, 8))
-    assert '"dp" or "cp" having 2 ranks' in words
+    assert says(words, Claim.MAY_BE_TWO(axes='"dp" or "cp"'))
 
 
 def test_a_shard_of_one_row_has_no_boundary_to_blame(ctx):
@@ -260,7 +264,8 @@ def test_a_shard_of_one_row_has_no_boundary_to_blame(ctx):
     words = words_of(
         check, lambda x: parallel(kernels.gather(x, 1)), torch.sin, data(ctx, 2, 2, 16), **layouts
     )
-    assert "some-rows" in words and "boundar" not in words
+    assert "some-rows" in words
+    assert not says(words, Claim.AT_EDGES) and not says(words, Claim.AT_ENDS)
 
 
 def test_a_buffer_that_lacks_its_reduction_gets_lines(ctx):

@@ -7,11 +7,13 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 import torch.distributed as dist
+from mismatches import failure, says
 from torch import nn
 
 from parcheck import Mismatch, Shard, check, kernels
 from parcheck.catalogue.parts import passed_on
 from parcheck.checks import pipeline, scope
+from parcheck.core.claims import Claim
 
 pytestmark = pytest.mark.dist_test(world=3)
 
@@ -55,8 +57,8 @@ def test_the_module_is_as_one_pass_leaves_it(ctx):
 
     def checked(module):
         weights = list(module.parameters())
-        with pytest.raises(Mismatch, match="every submodule's output is right"):
-            check(module, Calm(module.inner), x, grad_outputs=upstream)
+        mismatch = failure(check, module, Calm(module.inner), x, grad_outputs=upstream)
+        assert says(mismatch, Claim.ALL_RIGHT(kind="output"))
         assert all(a is b for a, b in zip(weights, module.parameters(), strict=True))
 
     ours, state = state_after(checked)
@@ -98,7 +100,7 @@ def test_a_rank_that_acts_otherwise_the_second_time(ctx, talk, upset):
         )
     assert caught.value.cause == "unexplained"
     is_rerun = ctx.device.type == "cpu" or talk is kernels.all_reduce  # on a GPU, sends are not
-    assert ("gave up" in str(caught.value)) == (is_rerun and upset != "nothing")
+    assert says(caught.value, Claim.RERUN_FAILED) == (is_rerun and upset != "nothing")
     assert kernels.all_reduce(torch.ones((), device=ctx.device)) == ctx.world
 
 
@@ -126,6 +128,27 @@ def test_messages_of_a_rerun_that_is_given_up_reach_no_later_call(ctx, order):
         check(parallel, torch.tanh, ctx.randn(6, 6))
     assert len(calls) > 1
     assert passed_on(torch.tensor([ctx.rank + 1.0])).item() == behind + 1
+
+
+@pytest.mark.filterwarnings("ignore:this works on gloo")
+def test_messages_in_any_order_reach_their_receives_in_a_rerun(ctx):
+    def parallel(x):
+        peers = [peer for peer in range(3) if peer != ctx.rank]
+        got = {(peer, n): torch.empty_like(x) for peer in peers for n in (1, 2)}
+        works = [dist.irecv(into, peer) for (peer, _), into in got.items()]
+        works += [dist.isend(n * x, peer) for peer, n in got]
+        for work in reversed(works):
+            work.wait()
+        return (x + sum(got[peer, 2] - got[peer, 1] for peer in peers)).sin()
+
+    def oracle(x):
+        return x.view(3, 2, 6).sum(0).repeat(3, 1).tanh()
+
+    if ctx.device.type != "cpu":
+        pytest.skip("on a GPU, code that sends is not run again")
+    rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+    mismatch = failure(check, parallel, oracle, ctx.randn(6, 6, requires_grad=False), **rows)
+    assert mismatch.line and not says(mismatch, Claim.RERUN_DIFFERS)
 
 
 def test_a_rerun_does_not_reach_ranks_outside_the_check(ctx):
@@ -160,4 +183,4 @@ def test_the_search_is_bounded(ctx, monkeypatch, limit):
     calls = []
     with pytest.raises(Mismatch) as caught:
         check(lambda x: calls.append(1) or x.sin(), torch.tanh, ctx.randn(6, 6))
-    assert len(calls) == 1 and ("ran out of time" in str(caught.value)) == (limit == "no time")
+    assert len(calls) == 1 and says(caught.value, Claim.OUT_OF_TIME) == (limit == "no time")

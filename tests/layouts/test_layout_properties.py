@@ -17,9 +17,10 @@ from parcheck import (
     Zigzag,
     codec,
 )
-from parcheck.layouts import Grid, Placement, as_layout, infer, trees
+from parcheck.layouts import Grid, Placement, as_layout, trees
 from parcheck.layouts.kinds import full_shape
 from parcheck.layouts.pieces import assemble, split_terms, versions
+from parcheck.layouts.spans import find_spans
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 
@@ -193,6 +194,6 @@ def test_a_sequence_of_layouts_matches_values_not_axes():
 
 def test_spans_are_found_from_values():
     full = torch.randn(12, 3)
-    assert infer.find_spans(full, torch.cat([full[4:8], full[9:10]])) == (0, ((4, 4), (9, 1)))
-    assert infer.find_spans(full, full[:4] + 1) is None
-    assert infer.find_spans(torch.zeros(12), torch.zeros(4)) is None
+    assert find_spans(full, torch.cat([full[4:8], full[9:10]])) == (0, ((4, 4), (9, 1)))
+    assert find_spans(full, full[:4] + 1) is None
+    assert find_spans(torch.zeros(12), torch.zeros(4)) is None

@@ -16,14 +16,14 @@ from parcheck.core.findings import Finding
 from parcheck.core.sides import Tensors
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
 from parcheck.diagnose.from_values.places import confined
-from parcheck.diagnose.from_values.readings import readings
 from parcheck.diagnose.search import Search
 from parcheck.engines.names import submodules
 from parcheck.judge.case import Sharded, Subject
-from parcheck.layouts import Placement, trees
+from parcheck.layouts import Layout, Packed, Placement, Shard, trees
+from parcheck.layouts.matching import Sought, locate, paste, rows_of
 from parcheck.layouts.pieces import assemble
 from parcheck.oracle.baselines import run
-from parcheck.oracle.matching import Sought, locate, paste, rows_of
+from parcheck.oracle.fitting import readings
 from parcheck.oracle.shards import IGNORED_LABEL, MOST_RUNS, data_shards, mean_of, on_shards
 from parcheck.results import Cause, Kind
 
@@ -186,23 +186,34 @@ def cut_otherwise(search: Search) -> Finding | None:
     for layout, misread in islice(_misreadings(search), MOST_RUNS // 2):
         outputs = _outputs(search, {subject: each.full() for subject, each in misread.items()})
         fact = Claim.MISREAD(name=next(iter(misread)).of, layout=layout)
-        advice = [Claim.CUT_FUSED()] * (
-            "Packed" in layout and next(iter(misread)).kind == Kind.WEIGHT
-        )
+        is_fused = layout.has(Packed) and next(iter(misread)).kind == Kind.WEIGHT
+        advice = [Claim.CUT_FUSED()] if is_fused else []
         if found := search.predicted(outputs, Cause.PERMUTED, fact, *advice):
             return found
     return None
 
 
-def _misreadings(search: Search) -> Iterator[tuple[str, dict[Subject, Sharded]]]:
+def _misreadings(search: Search) -> Iterator[tuple[Layout, dict[Subject, Sharded]]]:
     """Of tensors cut together: a weight and its bias, and that layer in every block."""
-    groups: dict[tuple[str, object], dict[Subject, Sharded]] = defaultdict(dict)
+    groups: dict[tuple[Layout, object], dict[Subject, Sharded]] = defaultdict(dict)
     for subject, (full, own) in _cut(search).items():
         layer = subject.of.split(".")[-2:-1] if subject.kind == Kind.WEIGHT else []
         lengths = [n for n, m in zip(full.shape, own[0].shape, strict=False) if n != m]
         sharded = Sharded(subject, "", search.seen.grid, own, [each.take(full) for each in own])
-        for other in readings(sharded) if own[0].terms == 1 else ():
-            if other.placements != own and "&" not in other.layout:
-                groups[other.layout, (*layer, *lengths)][subject] = other
-    for likely in (", 3", ", 2", "Shard"):  # fused q, k and v; a fused gate; no fusion after all
-        yield from ((layout, each) for (layout, _), each in groups.items() if likely in layout)
+        if own[0].terms > 1:
+            continue
+        for other, layout in readings(sharded):
+            if other.placements != own and len(layout.steps) == 1:
+                groups[layout, (*layer, *lengths)][subject] = other
+    for parts in (3, 2, 1):  # fused q, k and v; a fused gate; no fusion after all
+        yield from (
+            (layout, each) for (layout, _), each in groups.items() if _parts(layout) == parts
+        )
+
+
+def _parts(layout: Layout) -> object:
+    """Into how many parts a layout of one step splits a dimension, each of which it shards."""
+    (step,) = layout.steps
+    if isinstance(step, Packed):
+        return step.parts
+    return 1 if isinstance(step, Shard) else None

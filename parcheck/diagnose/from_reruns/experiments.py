@@ -36,12 +36,11 @@ def rerun(search: Search, **changes: Any) -> Rerun | None:
 
 
 def in_place(search: Search, record: str) -> Rerun | None:
-    """The last resort, where stand-ins cannot be used or leave out a hook or the micro-batches."""
+    """Rerun on the real tensors, where stand-ins fail or leave out a hook or the micro-batches."""
     if search.reruns is None or not search.has_time():
         return None
-    again = search.reruns.ask(
-        Change([record] * (search.wrong.kind in PASS), record=record, in_place=True)
-    )
+    results = [record] if search.wrong.kind in PASS else []
+    again = search.reruns.ask(Change(results, record=record, in_place=True))
     if again is None or not _is_same(again, search.wrong):
         return None
     for setback in _FUTILE:
@@ -107,7 +106,7 @@ def in_float32(search: Search) -> Finding | None:
 
 
 def pattern_in_float32(search: Search) -> Finding | None:
-    """It is wrong in float32 too, where the noise hides less of the pattern."""
+    """Diagnose a 16-bit failure in float32, where the noise hides less of the pattern."""
     wrong, wide = search.wrong, search.recall(_wide)
     if not narrow_dtype(wrong) or not wide or used(wide, wrong) <= 1:
         return None

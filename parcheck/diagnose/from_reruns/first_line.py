@@ -33,7 +33,7 @@ from parcheck.diagnose.from_reruns.operations import (
 from parcheck.diagnose.search import Search, best_effort
 from parcheck.diagnose.wrong_tensor import PASS, axis_sets
 from parcheck.layouts import Grid
-from parcheck.oracle.matching import Sought, covered, locate, paste, rows_of
+from parcheck.layouts.matching import Sought, covered, locate, paste, rows_of
 from parcheck.results import Kind
 
 _FLOAT32_NOISE = 1e-6  # relative, where no float32 oracle has been run to measure it
@@ -96,7 +96,7 @@ class _OracleValues:
             self.by_size[tensor.numel()].append((float(_comparable(tensor).norm()), tensor))
 
     def has(self, pieces: Sequence[Tensor | None], scale: float) -> bool:
-        """`pieces` has each member's, and `scale` times them may be the oracle's too."""
+        """Whether the members' shards, as they are or times `scale`, make up an oracle's value."""
         for shards in self._readings(
             [each if each is None else _comparable(each) for each in pieces]
         ):
@@ -114,7 +114,9 @@ class _OracleValues:
         """The distinct pieces as they are, and after each reduction over each set of axes."""
         held = [each for each in pieces if each is not None]
         yield self._distinct(held)
-        for axes in axis_sets(self._grid) if len(held) == len(pieces) else ():
+        if len(held) < len(pieces):
+            return
+        for axes in axis_sets(self._grid):
             groups = [[held[member] for member in group] for group in self._grid.groups(axes)]
             if all(len({e.shape for e in g}) == 1 and len(self._distinct(g)) > 1 for g in groups):
                 for reduce in _REDUCTIONS:
@@ -123,7 +125,8 @@ class _OracleValues:
     def _distinct(self, pieces: list[Tensor]) -> list[Tensor]:
         found: list[Tensor] = []
         for piece in pieces:
-            found += [] if any(self._are_close(piece, each) for each in found) else [piece]
+            if not any(self._are_close(piece, each) for each in found):
+                found.append(piece)
         return found
 
     def _are_close(self, one: Tensor, other: Tensor) -> bool:
@@ -131,7 +134,7 @@ class _OracleValues:
         return same_shape and bool((one - other).norm() <= self._tolerance * other.norm())
 
     def _make_up(self, shards: list[Tensor], whole: Tensor) -> bool:
-        """Element by element and in order, or a fault that only moves values would be cleared."""
+        """Whether the shards give the whole in order, so that moved values are not cleared."""
         if len(shards) == 1:
             return self._are_close(shards[0].flatten(), whole.flatten())
         pieces = list(map(Sought, shards))
@@ -159,7 +162,7 @@ class _Walk:
         self._is_known = cache(self._matches)
 
     def _reads(self, key: str) -> Iterator[tuple[tuple[int, ...], set[str]]]:
-        """For each tensor that the operation reads: each member's, and what made them."""
+        """List what an operation reads: each member's tensor, and the operations that made it."""
         reads = [
             each.operations[key].reads if key in each.operations else []
             for each in self._recordings
@@ -229,7 +232,7 @@ class _Walk:
         return sorted((k for k in keys if self._operations[k].lines), key=self._times.__getitem__)
 
     def _lines(self, keys: Iterable[str]) -> list[Line]:
-        """Of every rank, since they may take different branches."""
+        """The lines of these operations on every rank, since ranks may take different branches."""
         held = (each.operations.get(key) for key in keys for each in self._recordings)
         return list(dict.fromkeys(line for each in held if each for line in each.lines))
 

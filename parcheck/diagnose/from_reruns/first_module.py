@@ -15,12 +15,12 @@ from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding, Onset
 from parcheck.diagnose.from_reruns.experiments import control
 from parcheck.diagnose.from_values.factors import scaled_part
-from parcheck.diagnose.from_values.readings import readings
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, coarsest
 from parcheck.layouts import Placement
+from parcheck.oracle.fitting import readings
 from parcheck.results import Cause, Kind
 
 _TOLERANCE = 8.0  # times the noise: one sample of it, and no rerun to settle a near miss
@@ -51,7 +51,7 @@ class _Activation:
         baseline.observe(sample)
         sharded = replace(sharded, placements=[Placement(tuple(truth.shape))] * count)
         distinct, found = len({id(piece) for piece in sharded.pieces}), []
-        for reading in readings(sharded.to(truth.device), sums=True):
+        for reading, _ in readings(sharded.to(truth.device), partials=True):
             if reading.placements[0].terms <= distinct:  # copies of one tensor are not terms
                 found.append(Case.judged(reading, baseline))
                 if found[-1].measure.passes:

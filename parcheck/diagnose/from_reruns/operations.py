@@ -49,7 +49,7 @@ class TracedOperation(NamedTuple):
 
 @dataclass
 class OperationTrace:
-    """Keys are the same on all ranks that run the same code. Tensors are as they were when read."""
+    """A pass's operations, by keys that ranks share, and its tensors as they were when read."""
 
     operations: dict[str, TracedOperation] = field(default_factory=dict)
     tensors: list[Tensor] = field(default_factory=list)
@@ -85,7 +85,7 @@ class _Storage:
 
 
 class OperationTracer(torch_private.DispatchMode):
-    """Copies a tensor only when it is about to be overwritten, so async results are seen complete.
+    """Traces a pass. A tensor is copied just before it is overwritten, when async work is done.
 
     With `copies` it copies each as it is read, for memory that is freed or refilled unseen. A pass
     that is too large leaves an empty recording.
@@ -187,7 +187,7 @@ def under_test(work: Callable[[], T]) -> T:
 
 
 def _lines(frame: FrameType | None) -> list[Line]:
-    """The innermost first, but a caller of parcheck's own kernels before those."""
+    """The calling lines, the innermost first, but a caller of parcheck's kernels before those."""
     found: list[Line] = []
     while frame is not None and frame.f_code is not under_test.__code__:
         code = frame.f_code

@@ -28,9 +28,14 @@ class Span(NamedTuple):
     first: int
     last: int
 
+    @property
+    def text(self) -> str:
+        start = f"{frames.short(self.file)}:{self.first}"
+        return f"{start}-{self.last}" if self.last > self.first else start
+
 
 def listed(spans: Iterable[Span]) -> list[str]:
-    """Those that touch are joined, in the place of the earlier."""
+    """Spell out the spans. Those that touch are joined, in the place of the earlier."""
     joined: list[Span] = []
     for file, first, last in spans:
         near = [s for s in joined if s.file == file and first - 1 <= s.last and s.first <= last + 1]
@@ -38,15 +43,16 @@ def listed(spans: Iterable[Span]) -> list[str]:
         joined = [each for each in joined if each not in near]
         ends = [first, last, *(end for each in near for end in each[1:])]
         joined.insert(at, Span(file, min(ends), max(ends)))
-    words = [f"{frames.short(file)}:{a}" + f"-{b}" * (b > a) for file, a, b in joined]
-    more = len(words) - _MOST_RANGES
-    return words[:_MOST_RANGES] + [f"{more} more places"] * (more > 0)
+    words = [span.text for span in joined[:_MOST_RANGES]]
+    if len(joined) > _MOST_RANGES:
+        words.append(f"{len(joined) - _MOST_RANGES} more places")
+    return words
 
 
 def around(
     suspects: Sequence[Line], right: Collection[Line], traced: Collection[Line], goes_on: bool
 ) -> list[Span]:
-    """In each function, from the line of its last `right` value to its last suspect line.
+    """Find each function's span from its last `right` value to its last suspect line.
 
     That first line counts, since a value may be the oracle's and yet not the one that is needed. A
     range `goes_on` to the next right value where later lines matter, as they do to a gradient.
@@ -74,7 +80,7 @@ class _Source:
         self._nodes: list[Any] = [node for node in ast.walk(tree) if hasattr(node, "lineno")]
 
     def _holding(self, number: int, kinds: Any) -> list[Any]:
-        """The outermost first."""
+        """The nodes of these kinds that hold a line, the outermost first."""
         nodes = (node for node in self._nodes if isinstance(node, kinds))
         return [node for node in nodes if node.lineno <= number <= node.end_lineno]
 
@@ -83,7 +89,7 @@ class _Source:
         return int(inside[0].end_lineno) if inside else number
 
     def widened(self, function: int, first: int, last: int) -> Span:
-        """To whole statements, and to the end of a loop, whose last lines prepare its next turn."""
+        """Widen a span to whole statements, and to a loop's end, which prepares its next turn."""
         simple = (*_ASSIGNMENTS, ast.Expr, ast.Return)
         begun, going = (
             self._holding(first, simple),
@@ -110,7 +116,7 @@ class _Source:
         return found[1:]
 
     def _definitions(self, called: set[str], number: int, with_backward: bool) -> Iterator[Any]:
-        """Of the functions that this line knows by these names."""
+        """Find the definitions of the functions that this line knows by these names."""
         in_sight = set(self._holding(number, _SCOPES))
         for node in (node for node in self._nodes if isinstance(node, ast.FunctionDef)):
             outer = [each for each in self._holding(node.lineno, _SCOPES) if each is not node]
@@ -123,13 +129,12 @@ class _Source:
                 yield node
 
     def _assignments(self, number: int) -> Iterator[Any]:
-        """Of variables in the functions around this line, and of attributes in its class."""
+        """Find the assignments in the functions around this line, and to its class's fields."""
         for scope in reversed(self._holding(number, _SCOPES)):
             for node in (node for node in ast.walk(scope) if isinstance(node, _ASSIGNMENTS)):
                 if isinstance(scope, ast.ClassDef):
-                    yield from [node] * any(
-                        "." in name for name in _names(ast.walk(node), ast.Store)
-                    )
+                    if any("." in name for name in _names(ast.walk(node), ast.Store)):
+                        yield node
                 elif self._holding(node.lineno, (ast.FunctionDef, ast.ClassDef))[-1:] == [scope]:
                     yield node
 

@@ -50,14 +50,16 @@ def named_factor(wrong: WrongTensor) -> Finding | None:
         for factor, meaning in _named_factors(wrong.grid, ratios=not blunt)
         if abs(fitted / factor - 1) < _NEAR and wrong.explains(wrong.actual / factor)
     ]
+    by_microbatches = (count, 1 / count) if count > 1 else ()
     if named:
         factor = min(named, key=lambda each: abs(fitted / each[0] - 1))[0]
         meanings = _meanings(named, factor)
-        meanings += [Claim.MICROBATCHES()] * (count > 1 and factor in (count, 1 / count))
+        if factor in by_microbatches:
+            meanings.append(Claim.MICROBATCHES())
         facts = _with_meaning(Claim.TIMES(factor=factor), factor, meanings)
         facts += _advice(wrong, factor)
         return Finding(Cause.SCALED, facts, proven=not _is_tiny(wrong))
-    for factor in (count, 1 / count) if count > 1 else ():
+    for factor in by_microbatches:
         if wrong.explains(wrong.actual / factor):
             fact = Claim.TIMES_MICROBATCHES(factor=factor, count=count)
             return Finding(Cause.ACCUMULATION, [fact])
@@ -81,21 +83,23 @@ def _named_factors(grid: Grid, ratios: bool) -> Iterator[tuple[float, Fact]]:
     sets = [(grid.size(axes), axes) for axes in axis_sets(grid)]
     for size, axes in sets:
         yield from ((each, Claim.AXIS_SIZE(size=size, axes=axes)) for each in (size, 1 / size))
-    for (above, top), (below, bottom) in permutations(sets, 2) if ratios else ():
+    if not ratios:
+        return
+    for (above, top), (below, bottom) in permutations(sets, 2):
         if above != below and not set(top) & set(bottom):
             yield above / below, Claim.AXIS_RATIO(top=top, above=above, bottom=bottom, below=below)
-    for size, axes in sets if ratios else ():
+    for size, axes in sets:
         yield from ((each, Claim.AXIS_SQUARED(axes=axes)) for each in (size**2, 1 / size**2))
 
 
 def _meanings(named: Sequence[tuple[float, Fact]], factor: float) -> list[Fact]:
-    """The simplest, and every axis of that size: nothing tells them apart."""
+    """A factor's simplest meaning, and every axis of that size: nothing tells them apart."""
     first, *rest = [meaning for other, meaning in named if other == factor]
     return [first, *(each for each in rest if each.claim is Claim.AXIS_SIZE)]
 
 
 def _with_meaning(times: Fact, factor: float, meanings: list[Fact]) -> list[Fact]:
-    """A factor of 2 has too many other sources to be put down to an axis of that size."""
+    """Say what a factor may mean. One of 2 has too many sources to be put down to an axis."""
     if 2 in (factor, 1 / factor) and meanings[0].claim is Claim.AXIS_SIZE:
         also = Claim.OR_MICROBATCHES() if Claim.MICROBATCHES() in meanings else None
         axes = [Claim.AXES(**each.values) for each in meanings if each.claim is Claim.AXIS_SIZE]
@@ -114,11 +118,13 @@ def _advice(wrong: WrongTensor, factor: float) -> list[Fact]:
             return [Claim.SAY_AVERAGED(options=options)]
     if factor == wrong.sharded.placements[0].terms > 1:
         return [Claim.WHOLE_TERMS()]
-    return [Claim.TOO_LARGE() if factor > 1 else Claim.TOO_SMALL()] * (factor > 0 and is_of_pass)
+    if factor > 0 and is_of_pass:
+        return [Claim.TOO_LARGE() if factor > 1 else Claim.TOO_SMALL()]
+    return []
 
 
 def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
-    """The result is a sum, and this part is in it too often or too seldom."""
+    """Test whether the result is a sum that has this part in it too often or too seldom."""
     values, full = wrong.actual, wrong.truth
     if part.shape != full.shape or full.numel() < 2 * LEAST_FOR_FIT:
         return None
@@ -133,7 +139,9 @@ def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
     facts = _with_meaning(
         Claim.PART_TIMES(name=name, factor=factor), factor, _meanings(named, factor)
     )
-    return Finding(Cause.SCALED, facts + [Claim.REDUCED_TWICE()] * (factor > 1))
+    if factor > 1:
+        facts.append(Claim.REDUCED_TWICE())
+    return Finding(Cause.SCALED, facts)
 
 
 def offset_along(error: Tensor, kept: Sequence[int]) -> Tensor:
@@ -156,7 +164,7 @@ def bias(wrong: WrongTensor) -> Finding | None:
 
 
 def any_offset(wrong: WrongTensor) -> Finding | None:
-    """Unless it is confined to some ranks or rows, which says more."""
+    """An offset along any dimension, unless it is confined to some ranks or rows."""
     dims = range(wrong.truth.dim())
     for kept in [[], *([dim] for dim in reversed(dims)), list(dims[1:]), list(dims[-2:])]:
         if (offset := _offset(wrong, kept)) is not None:
@@ -165,9 +173,8 @@ def any_offset(wrong: WrongTensor) -> Finding | None:
 
 
 def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
-    if (
-        wrong.kind == Kind.UPDATE
-    ):  # Adam's steps are all of one size, so any error looks like an offset
+    # Adam's steps are all of one size, so any error looks like an offset.
+    if wrong.kind == Kind.UPDATE:
         return None
     fitted = math.prod(wrong.truth.size(dim) for dim in kept)
     spare = wrong.truth.numel() - fitted
@@ -176,26 +183,35 @@ def _offset(wrong: WrongTensor, kept: list[int]) -> Tensor | None:
         return None
     offset = offset_along(wrong.error, kept)
     # It must be most of the error, which is quicker to tell.
-    if 2 * rms(offset) < wrong.case.measure.error or not wrong.explains(
-        repaired := wrong.actual - offset
-    ):
+    if 2 * rms(offset) < wrong.case.measure.error:
+        return None
+    repaired = wrong.actual - offset
+    if not wrong.explains(repaired):
         return None
     clear = _CLEARLY * wrong.baseline.measure(repaired).error < wrong.case.measure.error
     return offset if clear else None
 
 
 def _offset_found(wrong: WrongTensor, offset: Tensor, kept: list[int]) -> Finding:
-    known, advice = None, []
-    for name, vector in wrong.clues.known.items() if kept else ():
+    if not kept:
+        return Finding(Cause.CONSTANT_OFFSET, [Claim.OFFSET(offset=offset.item())])
+    name, count = _known_multiple(wrong, offset)
+    known = Claim.TIMES_KNOWN(count=count, name=name) if count else None
+    facts = [Claim.ROW_OFFSET(dims=[f"dim {dim}" for dim in kept], known=known)]
+    if count + 1 in map(wrong.grid.size, axis_sets(wrong.grid)):
+        facts.append(Claim.BIAS_EVERYWHERE())
+    if count == -1:
+        facts.append(Claim.LEFT_OUT())
+    return Finding(Cause.CONSTANT_OFFSET, facts)
+
+
+def _known_multiple(wrong: WrongTensor, offset: Tensor) -> tuple[str, int]:
+    """Find the input or weight of which an offset is a whole multiple. The count is 0 if none."""
+    for name, vector in wrong.clues.known.items():
         if vector.numel() == offset.numel() and vector.is_floating_point():
             vector = widened(vector).to(offset.device).reshape(offset.shape)
             times = ratio(offset, vector)
             count = round(times) if math.isfinite(times) else 0
             if count and wrong.explains(wrong.actual - count * vector):
-                known = Claim.TIMES_KNOWN(count=count, name=name)
-                by_ranks = any(count == wrong.grid.size(axes) - 1 for axes in axis_sets(wrong.grid))
-                advice = [Claim.BIAS_EVERYWHERE()] * by_ranks + [Claim.LEFT_OUT()] * (count == -1)
-                break
-    dims = [f"dim {dim}" for dim in kept]
-    fact = Claim.ROW_OFFSET(dims=dims, known=known) if kept else Claim.OFFSET(offset=offset.item())
-    return Finding(Cause.CONSTANT_OFFSET, [fact, *advice])
+                return name, count
+    return "", 0

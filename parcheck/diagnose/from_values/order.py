@@ -14,10 +14,10 @@ from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.diagnose.evidence import rms
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
-from parcheck.diagnose.from_values.readings import readings
 from parcheck.diagnose.wording import stretches
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
-from parcheck.layouts import Placement
+from parcheck.layouts import Packed, Placement
+from parcheck.oracle.fitting import readings
 from parcheck.results import Cause, Kind
 
 _MOST_ROWS, _MOST_WORK = 4096, 1 << 28  # rows are matched all against all, on some columns
@@ -47,10 +47,14 @@ def permuted(wrong: WrongTensor) -> Finding | None:
 
 
 def _other_layouts(wrong: WrongTensor) -> Reorderings:
-    declared = wrong.sharded.layout.removesuffix(", inferred")
-    for other in () if wrong.is_sum else readings(wrong.sharded):
-        if other.placements != wrong.sharded.placements:
-            advice = [Claim.CUT_FUSED()] * ("Packed" in declared + other.layout)
+    if wrong.is_sum:
+        return
+    declared, own = wrong.sharded.layout.removesuffix(", inferred"), wrong.sharded.placements
+    others = list(readings(wrong.sharded))
+    is_fused = any(layout.has(Packed) for other, layout in others if other.placements == own)
+    for other, layout in others:
+        if other.placements != own:
+            advice = [Claim.CUT_FUSED()] if is_fused or layout.has(Packed) else []
             yield other.full(), Claim.OTHER_LAYOUT(other=other.layout, declared=declared), advice
 
 
@@ -58,12 +62,15 @@ def _regathered(wrong: WrongTensor) -> Reorderings:
     """A whole tensor, as if its pieces were cut by one layout and joined by another."""
     grid, whole, shape = wrong.grid, wrong.actual, tuple(wrong.truth.shape)
     is_whole = not wrong.is_sum and not any(each.cuts for each in wrong.sharded.placements)
-    for axes in axis_sets(grid) if is_whole else ():
+    if not is_whole:
+        return
+    for axes in axis_sets(grid):
         count, places = grid.size(axes), [grid.position(m, axes) for m in range(len(grid))]
         for dim in (dim for dim, length in enumerate(shape) if not length % count):
             blocks = whole.chunk(count, dim)
             placements, pieces = [Placement(shape)] * len(grid), [blocks[p] for p in places]
-            for other in readings(replace(wrong.sharded, placements=placements, pieces=[*pieces])):
+            chunked = replace(wrong.sharded, placements=placements, pieces=[*pieces])
+            for other, _ in readings(chunked):
                 yield other.full(), Claim.JOINED_PLAINLY(layout=other.layout), []
                 by_place = dict(zip(places, other.placements, strict=True))
                 joined = torch.cat([by_place[place].take(whole) for place in range(count)], dim)
@@ -74,9 +81,9 @@ def _regathered(wrong: WrongTensor) -> Reorderings:
 
 def mistaken_rows(wrong: WrongTensor) -> Finding | None:
     """Weights cut at the wrong offsets. No line can be traced for them, so this must say more."""
-    for dim, distances in (
-        _row_distances(wrong) if wrong.kind in (Kind.WEIGHT, Kind.RESUMED) else ()
-    ):
+    if wrong.kind not in (Kind.WEIGHT, Kind.RESUMED):
+        return None
+    for dim, distances in _row_distances(wrong):
         sources = distances.argmin(1)
         if wrong.explains(wrong.minus(wrong.truth.index_select(dim, sources))):
             return Finding(Cause.PERMUTED, [Claim.ROWS_MISTAKEN(dim=dim, rows=sources.tolist())])
@@ -84,7 +91,7 @@ def mistaken_rows(wrong: WrongTensor) -> Finding | None:
 
 
 def _row_distances(wrong: WrongTensor) -> Iterator[tuple[int, Tensor]]:
-    """For each dimension, from each of its rows to each of the oracle's."""
+    """The distances from each row to each of the oracle's, along each dimension in turn."""
     values, full = wrong.actual, wrong.truth
     for dim, length in enumerate(full.shape):
         are_telling = full.numel() >= LEAST_FOR_FIT * length or _is_sharp(wrong)
@@ -106,7 +113,8 @@ def _rows_moved(wrong: WrongTensor) -> Reorderings:
             not length % count and not any(a % (length // count) for a, _ in stretches(sources))
             for count in map(wrong.grid.size, axis_sets(wrong.grid))
         )
-        yield repaired, Claim.ROWS_MOVED(dim=dim, rows=sources), [Claim.SHARDS_MOVED()] * by_shards
+        advice = [Claim.SHARDS_MOVED()] if by_shards else []
+        yield repaired, Claim.ROWS_MOVED(dim=dim, rows=sources), advice
 
 
 def _paired(distances: Tensor) -> list[int]:
@@ -124,7 +132,9 @@ def _paired(distances: Tensor) -> list[int]:
 def _dims_swapped(wrong: WrongTensor) -> Reorderings:
     """A reshape where a transpose was needed, or the other way about."""
     shape = wrong.truth.shape
-    for order in list(permutations(range(len(shape))))[1:] if len(shape) <= _MOST_DIMS else ():
+    if len(shape) > _MOST_DIMS:
+        return
+    for order in list(permutations(range(len(shape))))[1:]:
         back = sorted(range(len(order)), key=order.__getitem__)
         repaired = wrong.actual.reshape([shape[dim] for dim in order]).permute(back)
         yield repaired, Claim.DIMS_SWAPPED(order=order), []

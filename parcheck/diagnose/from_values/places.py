@@ -38,8 +38,11 @@ class _Rows(NamedTuple):
 def confined(wrong: WrongTensor) -> Finding | None:
     if wrong.truth.numel() < 2:
         return None
-    excess, owners = wrong.excess, owners_of(wrong.case) * (not wrong.is_sum)
-    members = [] if wrong.is_sum else _wrong_members(wrong, owners)
+    excess, owners = wrong.excess, owners_of(wrong.case)
+    if wrong.is_sum:  # no element is one rank's own
+        members, owners = [], torch.zeros_like(owners)
+    else:
+        members = _wrong_members(wrong, owners)
     found = [rows for dim in range(excess.dim()) if (rows := _wrong_rows(wrong, dim))]
     rows = min(found, key=lambda rows: len(rows.wrong) / rows.length, default=None)
     if members:
@@ -102,14 +105,14 @@ def _splits(levels: Tensor, elements: int) -> list[list[int]]:
 
 
 def _gap(parts: int, wrong: int, elements: int) -> float:
-    """Among random errors a few are small by chance, so few right elements must be far smaller."""
+    """How much smaller the right parts' errors must be: a few are small by chance."""
     choices = math.lgamma(parts + 1) - math.lgamma(wrong + 1) - math.lgamma(parts - wrong + 1)
     right = max(1, elements * (parts - wrong) // parts)
     return _GAP * math.exp((choices + math.log(_ODDS)) / right)
 
 
 def _right_outside(wrong: WrongTensor, mask: Tensor) -> bool:
-    """And right for a reason: where the truth is zero, any multiple of it is right too."""
+    """Whether it is right outside the mask, and not just because the truth is zero there."""
     full, accepts = wrong.truth, wrong.baseline.accepts
     if not accepts(torch.where(mask, full, wrong.actual)):
         return False
@@ -126,16 +129,20 @@ def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
     for count in counts:
         if length > count and rows.wrong == list(range(length // count * count, length)):
             return [Claim.REMAINDER(length=length, count=count)]
-    own = edges_of(owners, rows.dim, everywhere=False)
-    # A gathered result has no shards of its own, but it may have been made of some.
-    gathered = [list(range(0, length, -(-length // count)))[1:] for count in counts]
-    spans, ends = stretches(rows.wrong), [0, length]
-    was_cut = wrong.clues.cut_lengths is None or length in wrong.clues.cut_lengths
+    cuts = []
+    if own := edges_of(owners, rows.dim, everywhere=False):
+        cuts = [own]
+    elif wrong.clues.cut_lengths is None or length in wrong.clues.cut_lengths:
+        # A gathered result has no shards of its own, but it may have been made of some.
+        cuts = [list(range(0, length, math.ceil(length / count)))[1:] for count in counts]
     # In shards of two rows, every row lies at a boundary.
-    cuts = [each for each in ([own] if own else gathered * was_cut) if length > 2 * (len(each) + 1)]
+    cuts = [each for each in cuts if length > 2 * (len(each) + 1)]
+    if not cuts:
+        return []
+    spans, ends = stretches(rows.wrong), [0, length]
+    reach = min(_HALO, max(1, _NEAR_EDGE * length / (len(cuts[0]) + 1)))
     # The tensor's own ends are boundaries too: the first rank's halo is padding.
-    for edges in [*cuts, ends, *([0, *each, length] for each in cuts)] if cuts else ():
-        reach = min(_HALO, max(1, _NEAR_EDGE * length / (len(cuts[0] if cuts else ()) + 1)))
+    for edges in [*cuts, ends, *([0, *each, length] for each in cuts)]:
         touching = all(any(a <= e <= b + 1 for e in edges) for a, b in spans)
         if touching and all(any(abs(row + 0.5 - e) < reach for e in edges) for row in rows.wrong):
             return [Claim.AT_ENDS() if edges is ends else Claim.AT_EDGES(edges=edges)]
@@ -143,15 +150,12 @@ def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
 
 
 def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
-    """With nothing to undo, what came before the tensor still tells which stage is at fault."""
+    """Tell which stage of a step is at fault, from what matched before this tensor."""
     where = where or wrong.recall(confined)
     detail, bound = where.facts[:1] if where else [], wrong.clues.forward_detects
     if wrong.kind == Kind.UPDATE:
-        return Finding(
-            Cause.WRONG_UPDATE,
-            [Claim.ANOTHER_STEP(), *detail, *[Claim.OVER_RESUME()] * wrong.clues.resumed],
-            proven=False,
-        )
+        advice = [Claim.OVER_RESUME()] if wrong.clues.resumed else []
+        return Finding(Cause.WRONG_UPDATE, [Claim.ANOTHER_STEP(), *detail, *advice], proven=False)
     if (
         wrong.kind == Kind.GRADIENT
         and bound is not None

@@ -48,7 +48,8 @@ def _reductions(
         if not wrong.clues.can_declare:
             return None
         axis = axis_argument(grid, axes)
-        layout = f"Partial({', '.join([*op, *[f'axis={axis}'] * bool(axis)])})"
+        arguments = [*op, f"axis={axis}"] if axis else op
+        layout = f"Partial({', '.join(arguments)})"
         is_gradient = wrong.kind == Kind.GRADIENT
         layout = f"{layout} in param_layouts" if wrong.kind == Kind.BUFFER else layout
         return Claim.DECLARE(layout=f"Replicate(grad={layout})" if is_gradient else layout)
@@ -103,13 +104,16 @@ def differ(wrong: WrongTensor) -> Finding | None:
 def identical_shards(wrong: WrongTensor) -> Finding | None:
     sharded, twins = wrong.sharded, set[int]()
     # Equal gradients have no seed or slice to blame: a backward gathered the wrong thing.
-    for a, b in combinations(wrong.case.members, 2) if wrong.kind != Kind.GRADIENT else ():
+    if wrong.kind == Kind.GRADIENT:
+        return None
+    for a, b in combinations(wrong.case.members, 2):
         first, second = sharded.placements[a], sharded.placements[b]
         one, other = sharded.pieces[a], sharded.pieces[b]
         if one is None or other is None or first.cuts == second.cuts or one.numel() < 2:
             continue
         if one.equal(other) and (one != one.flatten()[0]).any():
             second.put(copied := wrong.truth.clone(), first.take(wrong.truth))
-            twins |= set() if wrong.baseline.accepts(copied) else {a, b}
+            if not wrong.baseline.accepts(copied):
+                twins |= {a, b}
     fact = Claim.IDENTICAL_SHARDS(members=twins)
     return Finding(Cause.IDENTICAL_SHARDS, [fact]) if twins else None

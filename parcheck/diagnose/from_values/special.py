@@ -17,7 +17,9 @@ from parcheck.results import Cause, Kind
 
 def dropped_rows(wrong: WrongTensor) -> Finding | None:
     """Pieces of the wrong shape, because an integer division lost the remainder."""
-    for axes in axis_sets(wrong.grid) if wrong.case.actual is None else ():
+    if wrong.case.actual is not None:
+        return None
+    for axes in axis_sets(wrong.grid):
         count = wrong.grid.size(axes)
         line = [p for m in wrong.grid.groups(axes)[0] if (p := wrong.sharded.pieces[m]) is not None]
         for dim, length in enumerate(wrong.truth.shape):
@@ -77,7 +79,7 @@ def complex_and_real(wrong: WrongTensor) -> Finding | None:
 
 
 def last_bits(wrong: WrongTensor) -> Finding | None:
-    """It had to be equal, and would have passed with one rounding allowed."""
+    """A tensor that had to be equal, and would have passed with one rounding allowed."""
     if not wrong.case.measure.passes:
         return None
     if any(version.passes for version in wrong.given.versions):

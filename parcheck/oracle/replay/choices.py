@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parcheck.hooks.operations import EXTREMES, ROUNDINGS, SORTS, TOP_K
-from parcheck.oracle.matching import rows_of
+from parcheck.layouts.matching import rows_of
 from parcheck.oracle.precision import is_fp8
 from parcheck.oracle.replay.operations import (
     Operation,
@@ -24,7 +24,7 @@ from parcheck.oracle.replay.operations import (
 
 
 class Choice(Operation):
-    """Outcomes are in rows. One that `takes` another outcome than its `own` has flipped."""
+    """A discrete choice, with outcomes in rows. It has flipped where it is not its `own`."""
 
     is_mild = False  # a flip changes no value by more than a rounding, only a gradient or a mask
 
@@ -64,7 +64,7 @@ class Rectifier(Choice):
 
 
 class Threshold(Choice):
-    """As the sign of a difference, so that `x > 0` and ReLU match each other."""
+    """A comparison, as the sign of a difference so that `x > 0` and ReLU match each other."""
 
     kind, is_mild = "sign", True
 
@@ -86,7 +86,7 @@ class Threshold(Choice):
 
 
 class Rounding(Choice):
-    """`call` makes the call on another tensor, and `exact` rounds as it does."""
+    """A rounding to a grid. `call` makes it on another tensor, and `exact` rounds as it does."""
 
     def __init__(
         self, kind: str, x: Tensor, exact: Callable[[Tensor], Tensor], call: Callable[[Tensor], Any]
@@ -124,7 +124,7 @@ class Selection(Choice):
 
     @cached_property
     def values(self) -> Tensor:
-        """With the dimension that is chosen from last."""
+        """The values, with the dimension that is chosen from last."""
         x = local(self.tensor)
         return x.flatten() if self._dim is None else x.movedim(self._dim, -1)
 
@@ -259,7 +259,7 @@ def _sort(
 
 
 def round_gradient(upcast: Tensor, dtype: torch.dtype) -> None:
-    """Autograd rounds the gradient of an fp8 tensor to fp8. Do it first, where it can be seen."""
+    """Round an fp8 tensor's gradient where replay can see it, before autograd does so unseen."""
     upcast.register_hook(partial(_there_and_back, dtype))
 
 

@@ -90,7 +90,7 @@ class Dropout(Draw):
 
 
 class AttentionDropout(Draw):
-    """The mask is over the attention weights, so it has a row for each query."""
+    """Dropout inside attention. Its mask is over the weights, with a row for each query."""
 
     is_dropout = by_row = True
 
@@ -117,7 +117,7 @@ class AttentionDropout(Draw):
         return query + keys
 
     def read(self, result: Tensor) -> Tensor:
-        """With zero queries all weights are equal, and rows of the identity as values show them."""
+        """Recover the mask: zero queries make all weights equal, and an identity shows them."""
         given = self._arguments
         flat = {name: _zeros_like(given[name]) for name in ("query", "key")}
         if type(mask := given.get("attn_mask")) is Tensor:
@@ -200,12 +200,12 @@ class Sampling(Draw):
     def __init__(self, weights: Tensor, count: int, replacement: bool):
         super().__init__(weights)
         self._count = count
-        manner = " with replacement" * (replacement and count > 1)
+        manner = " with replacement" if replacement and count > 1 else ""
         self.kind = f"sampling of {count} from {weights.size(-1)}{manner}"
 
     @cached_property
     def values(self) -> Tensor:
-        """Logarithms, since rounding is about equally large in all the logits."""
+        """The probabilities as logarithms, since rounding is about equally large in all logits."""
         weights = at_least_float32(local(self.tensor))
         return (weights / weights.sum(-1, keepdim=True) / _NEGLIGIBLE).log1p()
 

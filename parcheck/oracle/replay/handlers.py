@@ -20,7 +20,7 @@ Call = Callable[[], Any]
 
 
 class Listener:
-    """`call()` does what the code asked for, by way of the `fallback` handlers."""
+    """Hears each draw and choice. `call()` makes it as written, by way of `fallback` handlers."""
 
     def on_draw(self, draw: draws.Draw, call: Call) -> Any:
         raise NotImplementedError

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from parcheck.hooks.interception import aside
-from parcheck.oracle.matching import rows_of
+from parcheck.layouts.matching import rows_of
 from parcheck.oracle.replay.choices import Choice, Rectifier, Rounding, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.draws import Draw

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from parcheck.core.draws import Event, Recording
 from parcheck.hashing import digest
-from parcheck.oracle.matching import Match, Sought, covered, locate, paste, rows_of
+from parcheck.layouts.matching import Match, Sought, covered, locate, paste, rows_of
 from parcheck.oracle.replay.choices import Choice, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.draws import Draw
@@ -39,7 +39,7 @@ class Entry:
 
     @cached_property
     def picks(self) -> Sought:
-        """Of a selection: which values it took."""
+        """The values that a selection took."""
         return Sought((self.event.outcome > 0).view(self.event.values.shape))
 
     def spend(self, rows: Tensor) -> None:
@@ -81,7 +81,8 @@ class Candidates:
         for recording in recordings:
             calls = Counter[str]()
             for event in recording.events:
-                calls[event.kind] += not event.recomputed
+                if not event.recomputed:
+                    calls[event.kind] += 1
                 turns.append((calls[event.kind], Entry(event, recording.rank)))
         for _, entry in sorted(turns, key=lambda turn: turn[0]):
             if entry.event.recomputed:
@@ -109,7 +110,7 @@ class Candidates:
         return offer
 
     def for_draw(self, draw: Draw, ticket: str, site: Site) -> Offer | None:
-        """Each draw of a rank stands for one of the oracle's, and for no second one."""
+        """Find the ranks' draws for one of the oracle's. None of them is used twice."""
         width = rows_of(draw.values).size(1)
         left = [entry for entry in self._by_kind.get(draw.kind, []) if entry.is_left]
         left = [entry for entry in left if not draw.by_row or entry.piece.width == width]
@@ -137,7 +138,7 @@ class Candidates:
     def _spend_replicas(
         self, placed: list[tuple[Entry, Match]], copies: list[tuple[Entry, Match]], site: Site
     ) -> None:
-        """One from each other rank: any more are for later calls on the same values."""
+        """Use up one copy from each other rank. Any more are for later calls on the same values."""
         for first, place in placed:
             ranks = {first.rank}
             for entry, match in copies:
@@ -159,7 +160,7 @@ class Candidates:
             self.deviations.append(_at(entry, site, words, decisive=True))
 
     def _check_fresh(self, draw: Draw, entry: Entry, ticket: str, site: Site) -> None:
-        """The oracle's numbers are independent, so the ranks' must be."""
+        """Note a draw that repeats another's numbers, since the oracle's are independent."""
         if entry.is_left or not entry.event.state:
             return
         use = DrawUse(entry.rank, self._step, ticket, site)
@@ -181,7 +182,7 @@ class Candidates:
             )
 
     def draws_left(self) -> list[Entry]:
-        """Those that no call of the oracle has taken, nor another rank's copy of them."""
+        """The draws that no call of the oracle has taken, nor another rank's copy of them."""
         draws = [each for kind in self._by_kind.values() for each in kind if each.event.is_draw]
         taken = {(id(e.event.values), e.digest): e.rank for e in draws if not e.is_left}
         left = (each for each in draws if each.is_left)
@@ -201,7 +202,7 @@ class Candidates:
 
 
 def _at(entry: Entry, site: Site, words: str, decisive: bool = False) -> Deviation:
-    """With the rank's line, as that is the code to mend."""
+    """Make a deviation at the rank's line, as that is the code to mend."""
     return Deviation("draw", words, Site(entry.event.line, site.module), decisive)
 
 

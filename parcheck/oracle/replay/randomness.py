@@ -33,7 +33,7 @@ class Generators:
 
     @contextmanager
     def borrowed(self) -> Iterator[None]:
-        """The user's generators are left as they were."""
+        """Put these generators in place of the user's, which are restored afterwards."""
         before = random_state()
         set_random_state(self._state)
         self._known.add(state_digest(random_state()))

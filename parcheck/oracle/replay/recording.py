@@ -25,7 +25,7 @@ MOST_DRAWN, MOST_CHOSEN = 1 << 29, 1 << 27
 
 
 class Recorder(Listener):
-    """`with recorder.listening():` around each part of a pass, and then read `recording`."""
+    """Notes the draws and choices made inside `listening()`, in `recording`."""
 
     def __init__(self, rank: int = 0, dropout: bool = True):
         """Without `dropout` it changes one thing: dropout keeps everything, and is only noted."""
@@ -42,7 +42,7 @@ class Recorder(Listener):
         self._note_unseen(random_state())
 
     def repeating(self) -> AbstractContextManager[Any]:
-        """For the same draws once more. The caller restores the generators."""
+        """Make the same draws once more. The caller restores the generators."""
         if self.drawn:
             set_random_state(self._start)
         return nullcontext() if self._dropout else Recorder(dropout=False).listening()
@@ -97,7 +97,7 @@ class Recorder(Listener):
         return event
 
     def _note_unseen(self, state: list[Tensor]) -> None:
-        """Seeding a generator draws nothing."""
+        """Note if the generators have moved without a recorded draw. Seeding them is no draw."""
         for device, now, expected in zip(("cpu", "cuda"), state, self._expected, strict=False):
             if not now.equal(expected):
                 seed = torch.Generator(device).set_state(now).initial_seed()

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 @dataclass
 class Replay:
-    """Of one pass. Without recordings the oracle makes its own choices, and can make no draws."""
+    """Settles one pass's draws and choices. With no recordings, choices are the oracle's own."""
 
     recordings: Sequence[Recording] = ()
     close: float = 0.0  # the relative distance within which rounding leaves a tensor
@@ -64,11 +64,11 @@ class Replay:
         return sample, truth
 
     def following(self) -> Playback:
-        """For another run on the same values, or on jittered ones."""
+        """Replay everything, for another run on the same values or on jittered ones."""
         return Playback(self)
 
     def draws_only(self) -> Playback:
-        """For a run on other values, which makes its own choices."""
+        """Replay the draws alone, for a run on other values, which makes its own choices."""
         return Playback(self, choices=False)
 
     def restart(self) -> None:
@@ -85,7 +85,7 @@ class Replay:
 
     @property
     def deviations(self) -> list[Deviation]:
-        """The firmest first."""
+        """What the ranks drew or chose that the oracle would not have, the firmest first."""
         found = [*self.pool.deviations, *self.pool.redrawn()]
         for entry in self.pool.draws_left():
             kind, site = entry.event.kind, Site(entry.event.line)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from parcheck.judge import limits
-from parcheck.oracle.matching import FOUND, without_fills
+from parcheck.layouts.matching import FOUND, without_fills
 
 # A gap is the difference of two errors, and thousands of gaps are tried: four of its deviations
 # would be exceeded by chance, and this is nearly six.
@@ -28,7 +28,7 @@ class Noise:
 
     @classmethod
     def between(cls, rounded: Tensor, truth: Tensor) -> Noise | None:
-        """None if the two runs are not at the same operation."""
+        """Measure the noise. None if the two runs are not at the same operation."""
         exact = _finite(truth, rounded)
         error = _finite(rounded, truth) - exact
         noise, size = _rms(error), _rms(exact)
@@ -43,7 +43,7 @@ class Noise:
         return cls(noise.maximum(max(typical, least) * size))
 
     def tolerance(self, truth: Tensor, theirs: Tensor | None, is_kink: bool) -> Tensor:
-        """For each element. Large elements round more, and so may the ranks, within the limit.
+        """Each element's near-tie. Large ones round more, and so may the ranks, within the limit.
 
         At a kink there is no limit: taking its sign takes none of the error in the ranks' values.
         """
@@ -58,7 +58,7 @@ class Noise:
         return self._excess(truth, theirs) <= limits.MULTIPLE * limits.few_elements(truth.size(1))
 
     def admits_order(self, truth: Tensor, theirs: Tensor) -> Tensor:
-        """As `admits`, but for what keeps the order: a scale, a shift of a row, or a softmax."""
+        """The rows that `admits` takes once a scale, a row's shift or a softmax is allowed for."""
         ours, others = _finite(truth, theirs), _finite(theirs, truth)
         ours, others = ours - ours.mean(1, keepdim=True), others - others.mean(1, keepdim=True)
         slope = float((ours * others).sum() / ours.square().sum())
@@ -72,7 +72,7 @@ class Noise:
 
 
 def _finite(rows: Tensor, other: Tensor) -> Tensor:
-    """With zeros where either is filled by a mask."""
+    """The rows in float64, with zeros where either side is filled by a mask."""
     filled = [~(each.abs() < min(torch.finfo(each.dtype).max, 1e30)) for each in (rows, other)]
     return rows.double().masked_fill(filled[0] | filled[1], 0)
 

@@ -1,23 +1,18 @@
-"""Work out the layout of a parameter from its values."""
+"""Find a parameter's shards among the oracle's values, where no named layout gives them."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import permutations, product
 
 import torch
 from torch import Tensor
 
-from parcheck.errors import UsageError
 from parcheck.layouts.cuts import Shape, Slices, Spans
 from parcheck.layouts.grid import Grid
-from parcheck.layouts.kinds import AxisLayout, Chain, Flat, Layout, OnRank, Packed, Shard, Striped
+from parcheck.layouts.kinds import AxisLayout, Layout, Packed
 from parcheck.layouts.placement import Placement
-
-_PARTS = (2, 3, 4)  # gate and up; q, k and v; an LSTM's gates
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,45 +36,8 @@ class Listed(AxisLayout):
         return f"dim {self.dim} by rank: {', '.join(each)}"
 
 
-@lru_cache(maxsize=256)
-def candidates(grid: Grid, full: Shape, shapes: tuple[Shape | None, ...]) -> list[Layout]:
-    """The layouts, along one mesh axis or two, that give every holder the shape that it has."""
-    axes = [name for name in grid.names if grid.size([name]) > 1]
-    found: list[Layout] = []
-    for names in [*permutations(axes, 1), *permutations(axes, 2)]:
-        for steps in product(*(_steps(grid, name, full, shapes) for name in names)):
-            if _gives(Chain(steps), grid, full, shapes):
-                found.append(Chain(steps))
-    return found
-
-
-def _steps(
-    grid: Grid, name: str, full: Shape, shapes: Sequence[Shape | None]
-) -> Iterator[AxisLayout]:
-    axis = name if len(grid.names) > 1 else None
-    holder = next(member for member, shape in enumerate(shapes) if shape is not None)
-    line = [shapes[member] or () for member in grid.peers(holder, [name])]
-    for dim in range(len(full)):
-        yield Shard(dim, axis=axis)
-        yield from (Packed(dim, parts, axis=axis) for parts in _PARTS)
-        yield Striped(dim, axis=axis)
-        if all(len(shape) == len(full) for shape in line):
-            yield Shard(dim, sizes=tuple(shape[dim] for shape in line), axis=axis)
-    yield Flat(axis=axis)
-
-
-def _gives(layout: Layout, grid: Grid, full: Shape, shapes: Sequence[Shape | None]) -> bool:
-    try:
-        return all(
-            shape is None or layout.placement(full, grid, member).shape == shape
-            for member, shape in enumerate(shapes)
-        )
-    except UsageError:
-        return False
-
-
 def find_spans(full: Tensor, piece: Tensor) -> tuple[int, Spans] | None:
-    """The piece as the fewest spans of one dimension of `full`, if only one such reading exists."""
+    """Express a shard as the fewest spans of one dimension of `full`, if only one way does."""
     if piece.dim() != full.dim():
         return None
     differing = [dim for dim in range(full.dim()) if piece.size(dim) != full.size(dim)]
@@ -96,7 +54,7 @@ def find_spans(full: Tensor, piece: Tensor) -> tuple[int, Spans] | None:
         places[label].append(at)
     spans: list[tuple[int, int]] = []
     while own:
-        runs = sorted((_run(whole[at:], own), at) for at in places[own[0]])
+        runs = sorted((_common_length(whole[at:], own), at) for at in places[own[0]])
         if not runs or (len(runs) > 1 and runs[-1][0] == runs[-2][0]):
             return None
         length, start = runs[-1]
@@ -105,7 +63,7 @@ def find_spans(full: Tensor, piece: Tensor) -> tuple[int, Spans] | None:
     return dim, tuple(spans)
 
 
-def _run(a: list[int], b: list[int]) -> int:
+def _common_length(a: list[int], b: list[int]) -> int:
     return next(
         (n for n, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b))
     )
@@ -118,20 +76,10 @@ def from_spans(grid: Grid, full: Shape, dim: int, spans: Sequence[Spans]) -> Lay
         return None
     for name in grid.names:
         sizes = tuple(length * grid.size([name]) for _, length in spans[0])
-        packed = Packed(dim, sizes, axis=name if len(grid.names) > 1 else None)
+        packed = Packed(dim, sizes, axis=grid.argument(name))
         if sum(sizes) == full[dim] and all(
             packed.placement(full, grid, member).cuts == (Slices(dim, own),)
             for member, own in enumerate(spans)
         ):
             return packed
     return Listed(dim, tuple(spans))
-
-
-def presence(grid: Grid, holds: Sequence[bool]) -> Layout:
-    """The OnRank steps that the holders have in common, or no steps."""
-    steps = []
-    for name in grid.names:
-        positions = {grid.position(member, [name]) for member, held in enumerate(holds) if held}
-        if len(positions) == 1 and grid.size([name]) > 1:
-            steps.append(OnRank(positions.pop(), axis=name if len(grid.names) > 1 else None))
-    return Chain(tuple(steps))

@@ -91,7 +91,7 @@ def locate(
 
 
 def covered(whole: Tensor, pieces: Sequence[Sought], matches: Sequence[Match]) -> Tensor:
-    """For each row of the whole, whether the matches supply all of its columns."""
+    """Mark the rows of the whole for which the matches supply every column."""
     height, width = rows_of(whole).shape
     reached = torch.zeros(height, dtype=torch.long, device="cpu")
     for match in sorted(matches, key=lambda match: match.column):
@@ -139,7 +139,7 @@ class _Search:
         return matches
 
     def _fits(self, shape: torch.Size) -> Iterator[Match]:
-        """For each piece of this shape, its best places."""
+        """Find the best places for each piece of this shape."""
         numbers = self._by_shape[shape]
         height, width = self._pieces[numbers[0]].height, self._pieces[numbers[0]].width
         places = list(product(_blocks(self._shape[:-1], shape[:-1]), self._columns(width)))
@@ -173,7 +173,7 @@ class _Search:
         return any(match.column == o.column and match.rows.equal(o.rows) for o in others)
 
     def single_rows(self, close: float, done: Tensor, blocks: Sequence[Match]) -> list[Match]:
-        """For each row that is not `done`, the nearest row of any piece, if it beats its block."""
+        """Match each row not `done` to the nearest of any piece, if that beats its block."""
         wanted, matches = (~done).nonzero()[:, 0], []
         for width in sorted({self._pieces[n[0]].width for n in self._by_shape.values()}):
             fitting = [n for ns in self._by_shape.values() for n in ns]
@@ -269,7 +269,7 @@ def _embedded(vectors: Tensor) -> Tensor:
 
 
 def _distances(some: Tensor, others: Tensor) -> Tensor:
-    """Never below float32's rounding, so that all exact matches tie."""
+    """All pairs' distances, raised to float32's rounding so that all exact matches tie."""
     return torch.cdist(_embedded(some), _embedded(others)).clamp(min=1e-6)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from parcheck.oracle.matching import Sought, covered, locate, paste, rows_of
+from parcheck.layouts.matching import Sought, covered, locate, paste, rows_of
 
 
 def zigzag(x):
