@@ -34,7 +34,7 @@ def place(cell):
     ranges = re.findall(r"(\S+\.py):(\d+)(?:-(\d+))?", cell.message.partition("through")[2])
     if not any(is_marked(*each) for each in ranges):
         return "not in the range"
-    return "in a listed function" if "steps are not traced" in cell.message else "in the range"
+    return "in the range"
 
 
 def main(show_messages):

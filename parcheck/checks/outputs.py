@@ -12,13 +12,16 @@ from torch import Tensor
 from parcheck.checks.group import Group
 from parcheck.checks.transfer import LocalShard
 from parcheck.errors import UsageError
-from parcheck.judge.case import Subject, dtype_name
+from parcheck.judge.case import Subject
 from parcheck.layouts import Layout, trees
 from parcheck.layouts.pieces import seed_for
 from parcheck.layouts.trees import Layouts, Path
 from parcheck.oracle.runs import as_tensor
 from parcheck.results import Kind
 from parcheck.verify.overrides import Overrides
+
+# The containers that the oracle returns, and each tensor's path, shape and dtype.
+_Description = tuple[Any, list[tuple[Path, tuple[int, ...], torch.dtype]]]
 
 
 def subject_at(path: Path) -> Subject:
@@ -43,28 +46,27 @@ class Outputs:
     def __init__(
         self, group: Group, overrides: Overrides, oracle: Callable[[], Any], layouts: Layouts
     ):
-        """The root calls `oracle` to learn what there is, as a rank may hold only some of it."""
+        """Learn the outputs from the root's `oracle`, as a rank may hold only some of them."""
         self._group, self._overrides, self._layouts = group, overrides, layouts
         self.learn(oracle)
 
     def learn(self, oracle: Callable[[], Any]) -> None:
-        outline, tensors = self._group.on_root(lambda: self._describe(oracle()))
+        outline, tensors = self._group.on_root(lambda: self._describe(oracle()), _Description)
         by_path = trees.broadcast(self._layouts, outline, "output_layouts")
         self.paths = list(by_path)
         self.subjects = {subject_at(path): path for path in self.paths}
         self.compared = [
-            Output(tuple(path), tuple(shape), getattr(torch, dtype), by_path[tuple(path)])
-            for path, shape, dtype in tensors
+            Output(path, shape, dtype, by_path[path]) for path, shape, dtype in tensors
         ]
 
-    def _describe(self, returned: Any) -> list[Any]:
+    def _describe(self, returned: object) -> _Description:
         tensors = [
-            [path, tensor.shape, dtype_name(tensor.dtype)]
+            (path, tuple(tensor.shape), tensor.dtype)
             for path, value in trees.leaves(returned).items()
             if not self._overrides.ignores(subject_at(path))
             and (tensor := as_tensor(value, subject_at(path), "the oracle")) is not None
         ]
-        return [trees.outline(returned), tensors]
+        return trees.outline(returned), tensors
 
     def shards(self, returned: Any) -> list[LocalShard]:
         """This rank's side of each output."""

@@ -52,7 +52,7 @@ class Start:
             self.buffers.load(self.parallel)
         outcomes = self.weights.compare(self.weights.rename(tensors()))
         this.settle(lambda: outcomes)
-        followed.go_on(self._attributes)
+        followed.begin_check(self._attributes)
         screen = refuse_nan if this.scope.is_varied else None
         self.reference = OracleReference(oracle, this.overrides.ignores, followed, screen)
 
@@ -65,7 +65,7 @@ class Start:
 
     def leave(self) -> None:
         """Remember the parallel side's state, from which its next check may go on."""
-        self.reference.followed.leave(self._attributes)
+        self.reference.followed.end_check(self._attributes)
 
     def _attributes(self) -> Mapping[str, object]:
         return self.buffers.attributes(self.parallel)

@@ -278,10 +278,6 @@ class Claim(Enum):
         ({operation}): `{code}`."""
     STOPS_SHORT = """The oracle has these values too, on its way, whole or as the ranks' shares. So
         a step or a term may be missing. They come from {site} ({operation}): `{code}`."""
-    LEFT_BEHIND = """Earlier steps matched, so it may also be something that they left behind, on
-        the way through {ranges:commas}."""
-    STEP_CODE = """Steps are not traced. In your own code, setting one up and taking it runs through
-        {ranges:commas}."""
     LINES_AFTER = """That is only a hint, as correct code may take other steps than the oracle. From
         the last matching values to the wrong result it runs through {ranges:commas}."""
 

@@ -31,7 +31,7 @@ from parcheck.results import Kind
 
 @dataclass
 class FollowedState:
-    """On the root. One for each oracle and parallel model, as long as those live."""
+    """Keeps an oracle's state at the ranks', on the root, as long as both models live."""
 
     # The buffers that the oracle changes and the ranks have too: the layout, or None if the ranks
     # place their own pieces, and the last full shape.
@@ -52,15 +52,15 @@ class FollowedState:
             return by_model.setdefault(model, FollowedState())
         return FollowedState()
 
-    def leave(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
-        """At the end of a check. `parallel` gives that side's attributes."""
+    def end_check(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
+        """Note the ranks' attributes, which `parallel` gives, to tell later if they were reset."""
         names = self.carried[0].keys() - self.layouts.keys()
         self.left = (
             {name: value for name, value in parallel().items() if name in names} if names else {}
         )
 
-    def go_on(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
-        """At the start of the next. If the ranks' side has been reset, so is the oracle's."""
+    def begin_check(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
+        """Forget the attributes kept from the last check, if the user has reset the ranks'."""
         now = parallel() if self.left else {}
         kept = [
             now.get(n) is v or (type(v) in (int, float) and repr(now.get(n)) == repr(v))
@@ -92,7 +92,7 @@ class FollowedState:
     def reference(
         self, oracle: Oracle, seen: Observation, ignores: Callable[[Subject], bool], probed: Any
     ) -> OracleBaselines:
-        """With the ranks' state afterwards, put in the layouts that fit the oracle's."""
+        """Run the oracle, and put the ranks' state afterwards in the layouts that fit its own."""
         found = baselines_of(oracle, seen, probed)
         passing = _not_state(oracle, seen, found)
         found.baselines = {s: each for s, each in found.baselines.items() if s not in passing}
@@ -113,10 +113,16 @@ class FollowedState:
             found.state[subject], layout = _written(after[0], start, seen), after[1]
             if subject.kind == Kind.BUFFER:
                 self.layouts[subject.of] = layout, tuple(found.baselines[subject].truth.shape)
-                found.earlier |= {} if start is None else {subject: start}
+                if start is None:
+                    continue
+                found.earlier[subject] = start
                 theirs = self.buffers({subject: seen.before[subject]}).get(subject.of)
-                if start is not None and theirs is not None and theirs.shape == start.shape:
-                    moved |= {} if theirs.to(start).equal(start) else {subject.of: theirs}
+                if (
+                    theirs is not None
+                    and not theirs.to(start).equal(start)
+                    and theirs.shape == start.shape
+                ):
+                    moved[subject.of] = theirs
         if moved:
             # The ranks have run before their first check. Their results are still held to the
             # oracle's own start, so this passes only where that state has no effect on them.
@@ -164,7 +170,7 @@ _BY_ORACLE = WeakIdKeyDictionary()
 
 
 def _full_shape(sharded: Sharded, layout: Layout) -> tuple[int, ...]:
-    """A cache may have grown since the oracle was built."""
+    """Work out the full shape from the shards: a cache may have grown since the last pass."""
     shapes = [() if piece is None else tuple(piece.shape) for piece in sharded.pieces]
     return full_shape(layout, sharded.grid, shapes)
 

@@ -76,7 +76,7 @@ def with_leaves(
 
 @dataclass
 class Oracle:
-    """`guard` is entered around every run: the checks use it to forbid communication."""
+    """The single-device side, and how to run it. `guard` forbids communication in each run."""
 
     target: Any
     call: Callable[..., Any] | None = None

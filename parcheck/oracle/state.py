@@ -118,7 +118,7 @@ class Snapshot:
         return attributes(self._module)
 
     def buffers(self, also: Collection[str] = ()) -> dict[str, Tensor]:
-        """Those that changed, and those in `also`."""
+        """The buffers that changed, and those in `also`."""
         return {
             name: written(old, new.detach())
             for name, old in self._buffers.items()
@@ -151,7 +151,7 @@ class Snapshot:
 
 
 def written(old: Any, new: Tensor) -> Tensor:
-    """A cache from torch.empty may hold NaN where nothing is written yet. That counts as 0."""
+    """Zero the NaN that a cache from torch.empty may hold where nothing is written yet."""
     has_gaps = isinstance(old, Tensor) and old.is_floating_point() and bool(old.isnan().any())
     return torch.where(new.isnan(), 0, new) if has_gaps and new.is_floating_point() else new
 
@@ -178,7 +178,7 @@ def contents(inputs: Any) -> dict[Path, Tensor | int | float]:
 
 
 def _is_object(value: object) -> bool:
-    """A bare object() is a sentinel, and a copy of it would be another."""
+    """Whether this may hold state. A bare object() is a sentinel, and must not be copied."""
     plain = isinstance(value, Tensor | int | float | str | None) or type(value) is object
     if isinstance(value, nn.Module):  # as a cache may be
         return not any(weight.requires_grad for weight in value.parameters())

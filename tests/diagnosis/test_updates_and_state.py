@@ -66,7 +66,7 @@ def test_decay_that_is_not_decoupled(ctx):
     coupled = partial(Adam, **ADAMW.keywords)
     assert_only(
         "wrong-update",
-        Claim.SETTING(name="decoupled_weight_decay"),
+        Claim.SETTING(name="decoupled weight decay"),
         train,
         ctx,
         parallel_optimizer=coupled,

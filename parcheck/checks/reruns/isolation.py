@@ -17,14 +17,14 @@ from parcheck.layouts import dtensor
 
 
 def bare(parallel: Any) -> Any:
-    """Without DDP, whose reducer belongs to the real parameters."""
+    """Unwrap DDP, whose reducer belongs to the real parameters."""
     while isinstance(parallel, nn.parallel.DistributedDataParallel):
         parallel = parallel.module
     return parallel
 
 
 def can_rerun(parallel: Any, in_place: bool = False) -> bool:
-    """`parallel` is a function, a module or a Trainer."""
+    """Whether this function, module or Trainer is as before after another pass."""
     modules = [each for root in _roots(parallel) for each in bare(root).modules()]
     kinds = {kind for module in modules for kind in type(module).__mro__}
     return all(engine.allows_rerun(kind, in_place) for engine in every_engine() for kind in kinds)
@@ -120,15 +120,17 @@ def _same_attributes(parallel: Any, clears: bool) -> Iterator[None]:
     """Counters, caches and generators go back to what they were, and real gradients stay out."""
     roots = _roots(parallel)
     owners = [module for root in roots for module in root.modules()]
-    owners += [parallel] * (not callable(parallel) and hasattr(parallel, "__dict__"))  # a Trainer
+    if not callable(parallel) and hasattr(parallel, "__dict__"):  # a Trainer
+        owners.append(parallel)
     attributes = [(vars(owner), dict(vars(owner))) for owner in owners]
     held = [value for _, saved in attributes for value in saved.values()]
     lists = [(value, list(value)) for value in held if type(value) is list]
     dicts = [(value, dict(value)) for value in held if type(value) is dict]
     generators = [(each, each.get_state()) for each in held if isinstance(each, torch.Generator)]
     gradients = [(weight, weight.grad) for root in roots for weight in root.parameters()]
-    for weight, _ in gradients if clears else ():
-        weight.grad = None
+    if clears:
+        for weight, _ in gradients:
+            weight.grad = None
     try:
         yield
     finally:

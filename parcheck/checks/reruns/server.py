@@ -38,7 +38,7 @@ from parcheck.watch import recorder
 
 @dataclass
 class RerunServer:
-    """`run` is the pass that failed, or None where it cannot be repeated."""
+    """Runs the pass that failed again, on request. `run` is None where it cannot be repeated."""
 
     run: Pass | None
     # On the root, the weights and buffers to start from.
@@ -49,7 +49,7 @@ class RerunServer:
 
     def serve(self, group: Group, number: int, explain: Callable[[Reruns | None], Any]) -> Any:
         """The result of `explain` on the root, for every rank. `number` is the check's."""
-        # A check inside the parallel code would talk across our votes, and a vote that fails
+        # A check inside the parallel code would talk across the lockstep, and giving up
         # inside a batch of NCCL sends would leave that batch open.
         nested = scope.current().checks > number + 1
         on_gpu = torch.cuda.is_initialized()
@@ -138,22 +138,24 @@ class RerunServer:
             return None
         results = gather(group, [s for s in shards if s.subject.name in change.results])
         recorded = [each.piece for each in shards if each.subject.name == change.record]
-        values = trace.values
-        if change.backward:
-            values = {spot: each * self.loss_weight for spot, each in trace.gradients.items()}
-        traced = [
-            LocalShard(Subject(Kind.ACTIVATION, str(n)), values.get(spot), Placement(()), "")
-            for n, spot in enumerate(change.spots)
-        ]
-        kind = Kind.GRADIENT if change.backward else Kind.OUTPUT
-        activations: dict[Spot, Sharded] = {
-            spot: replace(each, subject=Subject(kind, spot.module))
-            for spot, each in zip(change.spots, gather(group, traced).values(), strict=False)
-        }
+        activations = self._activations(group, change, trace)
         packed = operations.finish(recorded).packed()
         own_report = RankReport(packed, trace.calls, list(casts), sorted(functions - {""}))
         reports = group.channel.collect(own_report, RankReport, copy=False)
         return Rerun(results, activations, reports) if group.is_root else None
+
+    def _activations(self, group: Group, change: Change, trace: Activations) -> dict[Spot, Sharded]:
+        """Bring the activations that were asked for, or their gradients, to the root."""
+        kind, values = Kind.OUTPUT, trace.values
+        if change.backward:
+            kind = Kind.GRADIENT
+            values = {spot: each * self.loss_weight for spot, each in trace.gradients.items()}
+        own = [
+            LocalShard(Subject(Kind.ACTIVATION, str(n)), values.get(spot), Placement(()), "")
+            for n, spot in enumerate(change.spots)
+        ]
+        gathered = zip(change.spots, gather(group, own).values(), strict=False)
+        return {spot: replace(each, subject=Subject(kind, spot.module)) for spot, each in gathered}
 
     def _tensors(self, buffers: Buffers) -> dict[Subject, Tensor]:
         """This rank's side of what `before` has."""
@@ -175,7 +177,9 @@ class RerunServer:
         known = submodules(oracle.target)
 
         def rename(name: str, module: nn.Module) -> str:
-            for inner, _ in module.named_parameters() if name else ():
+            if not name:
+                return ""
+            for inner, _ in module.named_parameters():
                 theirs = oracle_name(f"{name}.{inner}", oracle.parameters, names) or ""
                 if theirs.endswith(suffix := f".{unwrapped(inner)}"):
                     return theirs.removesuffix(suffix)
@@ -188,9 +192,10 @@ class RerunServer:
 
 def _whole_pass(run: Pass) -> list[LocalShard]:
     outputs = run.shards_of(run.forward())
-    if not run.upstream:
-        settled_parameters(run.parallel)
-    return outputs + (run.backward(run.roots(), is_rerun=True) if run.upstream else [])
+    if run.upstream:
+        return outputs + run.backward(run.roots(), is_rerun=True)
+    settled_parameters(run.parallel)
+    return outputs
 
 
 def _summed(
@@ -203,8 +208,8 @@ def _summed(
 
 def _as_ddp_would(wrapper: Any, then: Callable[[Any], Any] | None, module: nn.Module) -> None:
     """Average the gradients. DDP's own reducer belongs to the real parameters."""
-    for weight in module.parameters() if isinstance(wrapper, DistributedDataParallel) else ():
-        if weight.requires_grad:
+    if isinstance(wrapper, DistributedDataParallel):
+        for weight in (each for each in module.parameters() if each.requires_grad):
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
             dist.all_reduce(weight.grad, group=wrapper.process_group)
             weight.grad /= wrapper.process_group.size()

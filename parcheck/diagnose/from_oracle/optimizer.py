@@ -1,4 +1,4 @@
-"""An update that the oracle's optimizer gives too, with one setting or part of its state changed.
+"""An update that the oracle's optimizer gives too, with another rate or part of its state lost.
 
 The steps are recorded once, and then replayed on one parameter at a time.
 """
@@ -27,16 +27,12 @@ from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.judge.case import dtype_name
 from parcheck.results import Cause
 
-_SAMPLE = 4096  # elements on which a setting is fitted, if the optimizer is element-wise
-_STARTS = [0.0, 0.5, 0.8, 0.9, 0.95, 0.99, 0.999, *(10.0**-n for n in range(1, 11))]  # usual values
-_ITERATIONS, _NUDGE = 8, 1e-6  # of Gauss-Newton, and its relative step for a derivative
 _AHEAD = 32  # steps of the schedule past the failed one, among which its rate is looked for
 _ANOTHER_RATE = 0.05  # relative: nobody sets a rate closer than this to the one that is meant
 _SAME = 1e-5  # relative: two learning rates, or a replay and the truth, that count as equal
 _ROUND = 1e-4  # relative: a number this close to one of two digits is that number
 _AS_GOOD = 1.5  # times the best fit's error: the noise cannot tell such fits apart
 _FOR_EVER = 10**7  # steps, after which Adam's bias correction is 1
-_MECHANICS = {"lr", "initial_lr", "foreach", "fused", "capturable", "differentiable"}
 
 
 @dataclass
@@ -51,6 +47,10 @@ class _Step:
 
 
 Alter = Callable[[_Step], object]
+
+
+def _as_it_is(step: _Step) -> None:
+    pass
 
 
 class _Guess(NamedTuple):
@@ -89,23 +89,16 @@ class _Record:
 
         self._hook = self._optimizer.register_step_pre_hook(note)
 
-    def update(self, name: str, alter: Alter, rows: Any = ...) -> Tensor:
-        """The last step's, with `alter` applied as each step begins."""
-
-        def part(value: Any) -> Any:
-            if not isinstance(value, Tensor):
-                return value
-            return (value[rows] if value.shape == steps[0].weight.shape else value).clone()
+    def update(self, name: str, alter: Alter) -> Tensor:
+        """Replay the steps with `alter` applied as each begins, and return the last update."""
 
         steps, twin = self.steps[name], object.__new__(type(self._optimizer))
         vars(twin).update({k: v for k, v in vars(self._optimizer).items() if k != "step"})
-        weight = nn.Parameter(part(steps[0].weight))
-        twin.state = defaultdict(dict, {weight: {k: part(v) for k, v in steps[0].state.items()}})
+        weight = nn.Parameter(steps[0].weight.clone())
+        twin.state = defaultdict(dict, {weight: copy.deepcopy(steps[0].state)})
         for step in steps:
-            own = _Step(
-                part(step.weight), part(step.gradient), dict(step.settings), twin.state[weight]
-            )
-            alter(own := replace(own, is_last=step is steps[-1]))
+            own = replace(copy.deepcopy(step), state=twin.state[weight], is_last=step is steps[-1])
+            alter(own)
             weight.detach().copy_(own.weight)
             weight.grad, twin.param_groups = own.gradient, [own.settings | {"params": [weight]}]
             with warnings.catch_warnings(action="ignore"):
@@ -114,7 +107,7 @@ class _Record:
 
 
 def _recorded(search: Search) -> _Record | None:
-    """If a replay with nothing changed gives the truth."""
+    """Record the steps. None unless a replay with nothing changed gives the truth."""
     updates, wrong = search.updates, search.wrong
     if updates is None or search.history[0].step != 1 or search.seen.skipped[0]:
         return None
@@ -122,22 +115,26 @@ def _recorded(search: Search) -> _Record | None:
         return None
     record = _Record(search)
     is_faithful = wrong.subject.of in record.steps and wrong.fits(
-        record.update(wrong.subject.of, id)
+        record.update(wrong.subject.of, _as_it_is)
     )
     return record if is_faithful else None
 
 
 def _best(search: Search, guesses: Callable[[_Record], Iterator[_Guess]]) -> Finding | None:
+    """The guess that gives the wrong update most nearly, with the others that do as well."""
     wrong, record, fitting = search.wrong, search.recall(_recorded), []
-    for guess in guesses(record) if record else ():
-        if record and (repaired := _repaired(record, wrong, guess.alter)) is not None:
+    if record is None:
+        return None
+    for guess in guesses(record):
+        if (repaired := _repaired(record, wrong, guess.alter)) is not None:
             fitting.append((float((repaired - wrong.truth).norm()), guess))
-    if not record or not fitting:
+    if not fitting:
         return None
     least = min(error for error, _ in fitting)
     first, *others = [guess for error, guess in fitting if error <= _AS_GOOD * least]
     facts = [Claim.STEP_WITH(change=first.facts[0]), *first.facts[1:]]
-    facts += [Claim.ALSO_WITH(changes=[each.facts[0] for each in others])] * bool(others)
+    if others:
+        facts.append(Claim.ALSO_WITH(changes=[each.facts[0] for each in others]))
     covers = [w.subject for w in search.failures if _repaired(record, w, first.alter) is not None]
     return Finding(Cause.WRONG_UPDATE, facts, covers)
 
@@ -162,11 +159,10 @@ def none_or_zero(search: Search) -> Finding | None:
 
 
 def altered(search: Search) -> Finding | None:
-    """One thing. Failing that, a loss of state with another rate, as when nothing is restored."""
+    """Guess one change to the optimizer, or else lost state together with another rate."""
 
     def singly(record: _Record) -> Iterator[_Guess]:
-        yield from _rate(search, record, _Guess(id, []))
-        yield from _settings(search, record)
+        yield from _rate(search, record, _Guess(_as_it_is, []))
         yield from _lost_state(search, record)
 
     def both(record: _Record) -> Iterator[_Guess]:
@@ -174,49 +170,51 @@ def altered(search: Search) -> Finding | None:
             with suppress(Exception):
                 yield from _rate(search, record, lost)
 
-    # A setting that had always been wrong would have shown by the second step.
+    # A rate that had always been wrong would have shown by the second step.
     is_sudden = search.seen.resumed or len(search.history) > 2
     lost = _best(search, partial(_lost_state, search)) if is_sudden else None
     return lost or _best(search, singly) or _best(search, both)
 
 
 def _lost_state(search: Search, record: _Record) -> Iterator[_Guess]:
-    def lose(is_lost: Callable[[str], bool], step: _Step) -> None:
-        for key in filter(is_lost, step.state) if step.is_last else ():
+    """Guess what happened to the optimizer's state just before the last step."""
+
+    def lose(keys: set[str], step: _Step) -> None:
+        for key in keys & step.state.keys():
             step.state[key] = step.state[key] * 0
 
     def miscount(by: int, step: _Step) -> None:
-        if step.is_last:
-            fresh = {key: torch.zeros_like(step.weight) for key in record.keys}
-            count = torch.zeros((), device=step.weight.device)  # where a fused Adam needs it
-            step.state |= {**fresh, "step": count} | step.state
-            step.state["step"] = step.state["step"] + by
+        fresh = {key: torch.zeros_like(step.weight) for key in record.keys}
+        count = torch.zeros((), device=step.weight.device)  # where a fused Adam needs it
+        step.state |= {**fresh, "step": count} | step.state
+        step.state["step"] = step.state["step"] + by
 
     def narrow(dtype: torch.dtype, step: _Step) -> None:
-        for key in step.state.keys() - {"step"} if step.is_last else ():
+        for key in step.state.keys() - {"step"}:
             step.state[key] = step.state[key].float().to(dtype).to(step.state[key])
 
-    advice = [Claim.OVER_RESUME()] * search.seen.resumed
+    def guess(alter: Alter, fact: Fact) -> _Guess:
+        may_be_resume = search.seen.resumed and fact.claim is not Claim.UNCORRECTED
+        facts = [fact, Claim.OVER_RESUME()] if may_be_resume else [fact]
+        return _Guess(lambda step: alter(step) if step.is_last else None, facts)
+
     for dtype in (torch.bfloat16, torch.float16):
-        yield _Guess(
-            partial(narrow, dtype), [Claim.STATE_ROUNDED(dtype=dtype_name(dtype)), *advice]
-        )
-    yield _Guess(
-        lambda step: step.state.clear() if step.is_last else None, [Claim.STATE_LOST(), *advice]
-    )
+        yield guess(partial(narrow, dtype), Claim.STATE_ROUNDED(dtype=dtype_name(dtype)))
+    yield guess(lambda step: step.state.clear(), Claim.STATE_LOST())
     if "step" not in record.keys:  # as for SGD, whose one moment is all of its state
         return
-    yield _Guess(partial(lose, lambda key: key != "step"), [Claim.MOMENTS_LOST(), *advice])
-    yield _Guess(partial(lose, lambda key: key == "step"), [Claim.COUNT_LOST(), *advice])
+    moments = record.keys - {"step"}
+    yield guess(partial(lose, moments), Claim.MOMENTS_LOST())
+    yield guess(partial(lose, {"step"}), Claim.COUNT_LOST())
     for by in (1, -1):
-        yield _Guess(partial(miscount, by), [Claim.COUNT_OFF(by=by), *advice])
-    yield _Guess(partial(miscount, _FOR_EVER), [Claim.UNCORRECTED()])
-    for key in sorted(record.keys - {"step"}):
-        yield _Guess(partial(lose, key.__eq__), [Claim.MOMENT_LOST(key=key), *advice])
+        yield guess(partial(miscount, by), Claim.COUNT_OFF(by=by))
+    yield guess(partial(miscount, _FOR_EVER), Claim.UNCORRECTED())
+    for key in sorted(moments):
+        yield guess(partial(lose, {key}), Claim.MOMENT_LOST(key=key))
 
 
 def _rate(search: Search, record: _Record, other: _Guess) -> Iterator[_Guess]:
-    """Updates are linear in the learning rate, so one trial rate gives the fit."""
+    """Guess another learning rate. Updates are linear in it, so one trial gives the fit."""
     wrong, name = search.wrong, search.wrong.subject.of
 
     def alter(rate: float, step: _Step) -> None:
@@ -247,71 +245,11 @@ def _rate(search: Search, record: _Record, other: _Guess) -> Iterator[_Guess]:
         facts.append(Claim.SCHEDULE_AT(position=at[0], step=len(record.steps[name])))
     elif own:
         facts.append(Claim.OR_FACTOR(factor=rate / own))
-    facts += [Claim.OVER_RESUME()] * (search.seen.resumed and not other.facts)
+    if search.seen.resumed and not other.facts:
+        facts.append(Claim.OVER_RESUME())
     yield _Guess(partial(alter, rate), facts)
 
 
-def _settings(search: Search, record: _Record) -> Iterator[_Guess]:
-    wrong, name = search.wrong, search.wrong.subject.of
-    rows: Any = ...
-    with suppress(Exception):
-        some = slice(max(1, _SAMPLE * len(wrong.truth) // wrong.truth.numel()))
-        if record.update(name, id, some).allclose(record.update(name, id)[some], _SAME, 0):
-            rows = some
-
-    def alter(key: str, value: Any, step: _Step) -> None:
-        if step.is_last or not search.seen.resumed:  # from the start, or from a resume
-            step.settings[key] = value
-
-    def residual(key: str, values: list[float]) -> Tensor:
-        value = tuple(values) if len(values) > 1 else values[0]
-        return record.update(name, partial(alter, key, value), rows) - wrong.actual[rows]
-
-    for key, own in record.steps[name][-1].settings.items():
-        numbers = list(own) if isinstance(own, tuple | list) else [own]
-        if key in _MECHANICS or {type(each) for each in numbers} - {bool, int, float}:
-            continue
-        with suppress(Exception):
-            values = (
-                [not own] if isinstance(own, bool) else _fitted(partial(residual, key), numbers)
-            )
-            value = tuple(values) if len(values) > 1 else values[0]
-            said = "weight decay" if key == "weight_decay" else key
-            yield _Guess(
-                partial(alter, key, value), [Claim.SETTING(name=said, value=value, own=own)]
-            )
-
-
-def _fitted(misfit: Callable[[list[float]], Tensor], own: list[float]) -> list[float]:
-    """The values, as round as may be, that make `misfit` least. `own` are the oracle's."""
-
-    def residual(values: list[float]) -> Tensor:
-        return misfit(values).flatten().cpu()
-
-    def error(values: list[float]) -> float:
-        with suppress(ArithmeticError, RuntimeError, TypeError, ValueError):
-            return float(residual(values).norm().nan_to_num(math.inf))
-        return math.inf
-
-    def but(at: int, value: float) -> list[float]:
-        return [*best[:at], value, *best[at + 1 :]]
-
-    best = list(map(float, own))
-    best = min((but(at, start) for at in range(len(own)) for start in _STARTS), key=error)
-    for _ in range(_ITERATIONS):
-        now, nudges = residual(best), [_NUDGE * (abs(value) or 1) for value in best]
-        slopes = [(residual(but(at, best[at] + h)) - now) / h for at, h in enumerate(nudges)]
-        moves = torch.linalg.lstsq(torch.stack(slopes, 1), now[:, None]).solution[:, 0].tolist()
-        trials = [[b - share * m for b, m in zip(best, moves, strict=True)] for share in (1, 0.25)]
-        if (nearer := min(best, *trials, key=error)) is best:
-            break
-        best = nearer
-    allowed = _AS_GOOD * error(best)
-    for at, usual in enumerate(own):
-        best[at] = next(v for v in [usual, *_rounded(best[at])] if error(but(at, v)) <= allowed)
-    return best
-
-
 def _rounded(value: float) -> list[float]:
-    """The simplest first."""
+    """The value rounded to ever more digits."""
     return [0.0, *(float(f"{value:.{digits}g}") for digits in range(1, 7)), value]

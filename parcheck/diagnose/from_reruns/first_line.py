@@ -13,7 +13,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache, cached_property
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +29,7 @@ from parcheck.diagnose.from_reruns.operations import (
     OperationTracer,
     under_test,
 )
-from parcheck.diagnose.search import Search, best_effort
+from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import PASS, axis_sets
 from parcheck.layouts import Grid
 from parcheck.layouts.matching import Sought, covered, locate, paste, rows_of
@@ -235,12 +234,3 @@ class _Walk:
         """The lines of these operations on every rank, since ranks may take different branches."""
         held = (each.operations.get(key) for key in keys for each in self._recordings)
         return list(dict.fromkeys(line for each in held if each for line in each.lines))
-
-
-def of_step(functions: Sequence[Any], claim: Claim) -> Onset:
-    """A step is not taken again, so all that is known is which of the user's functions took it."""
-    with best_effort():
-        if spans := source.of_functions(functions):
-            line = Line(spans[0].file, spans[0].first, spans[0].first)
-            return Onset([claim(ranges=source.listed(spans))], line=line.site)
-    return Onset([])

@@ -7,11 +7,9 @@ ranges also take in the lines that set what the suspect lines read.
 from __future__ import annotations
 
 import ast
-import inspect
 import linecache
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 from parcheck.diagnose.from_reruns.operations import Line
@@ -142,30 +140,3 @@ class _Source:
 def _names(nodes: Iterable[ast.AST], use: type) -> set[str]:
     named = (node for node in nodes if isinstance(node, ast.Name | ast.Attribute))
     return {ast.unparse(node) for node in named if isinstance(node.ctx, use)}
-
-
-def of_functions(functions: Iterable[Any]) -> list[Span]:
-    """The user's own among these, and the methods and functions that they call by name."""
-    found: list[Span] = []
-    pending = list(functions)
-    for each in pending:  # it grows
-        each = each.func if isinstance(each, partial) else each
-        owner = each if isinstance(each, type) else getattr(each, "__self__", None)
-        function = inspect.unwrap(
-            vars(each).get("__init__", id) if isinstance(each, type) else each
-        )
-        code = getattr(function, "__code__", None)
-        if code is None or frames.owner_of(code.co_filename) is not frames.Owner.USER:
-            continue
-        if not linecache.getlines(code.co_filename):  # as for a dataclass's own __init__
-            continue
-        lines, first = inspect.getsourcelines(code)
-        if (span := Span(code.co_filename, first, first + len(lines) - 1)) not in found:
-            found.append(span)
-            scope = inspect.getclosurevars(getattr(function, "__func__", function))
-            pending += filter(
-                inspect.isfunction, [*scope.nonlocals.values(), *scope.globals.values()]
-            )
-            methods = (inspect.getattr_static(owner, name, None) for name in code.co_names)
-            pending += [method.__get__(owner) for method in methods if inspect.isfunction(method)]
-    return found

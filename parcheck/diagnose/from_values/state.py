@@ -34,7 +34,7 @@ def unmoved(wrong: WrongTensor) -> Finding | None:
 
 
 def moved_too_far(wrong: WrongTensor) -> Finding | None:
-    """Or not far enough, as with another momentum. A counter's one number is simply stated."""
+    """State whose change is a multiple of the oracle's, as with another momentum."""
     start = wrong.clues.start
     if start is None or start.shape != wrong.truth.shape:
         return None
