@@ -19,7 +19,7 @@ from parcheck.core.observation import Inputs, Observation
 from parcheck.judge import limits
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Placement
-from parcheck.layouts.pieces import Terms
+from parcheck.layouts.shards import Partials
 from parcheck.oracle import Oracle
 from parcheck.oracle.reference import OracleReference
 from parcheck.verify.compare import compare
@@ -52,7 +52,7 @@ class Check:
             results=whole(self.actual),
             inputs=inputs,
             outputs={OUTPUT: ()},
-            upstream={(): Terms(upstream, [upstream])},
+            grad_outputs={(): Partials(upstream, [upstream])},
             microbatches=case.world,  # either way, it is the number of terms in a sum
         )
         self.expected = OracleReference(oracle, Overrides().ignores).expect(self.observation)

@@ -55,7 +55,7 @@ def assert_close(
     mesh: Mesh = None,
     tolerance: Tolerances = None,
 ) -> Tensor | None:
-    """The ranks' `local` pieces make up `full`, a tensor or a nested list, within a few roundings.
+    """The ranks' `local` shards make up `full`, a tensor or a nested list, within a few roundings.
 
     The allowance is relative to the tensor's own scale. Returns `local`.
     """
@@ -79,7 +79,7 @@ def assert_close(
             truth = truth.double()  # [1, 2] written for floats
         dtype = coarsest(actual.dtype) and coarsest(actual.dtype, truth.dtype)
         baseline = few_roundings(truth, dtype, len(group.grid))
-        copies = {id(piece): piece for piece in wanted.pieces if piece is not None}
+        copies = {id(shard): shard for shard in wanted.shards if shard is not None}
         if len(copies) > 1 and not all(map(baseline.accepts, copies.values())):
             raise UsageError(
                 "`full` differs between ranks. Pass the whole expected tensor on every rank, and a "
@@ -112,24 +112,24 @@ def _expected(full: Any) -> Tensor:
 def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -> Tensor:
     """Ranks along `axis` (default: all ranks) hold exactly the same values. Returns `tensor`."""
     __tracebackhide__ = True
-    this, groups, piece = _start("assert_replicated", tensor, axis, mesh)
+    this, groups, local = _start("assert_replicated", tensor, axis, mesh)
     said = this.group.on_each(
-        lambda: (digest(piece), bool(piece.isnan().any()), piece.shape), tuple[str, bool, list[int]]
+        lambda: (digest(local), bool(local.isnan().any()), local.shape), tuple[str, bool, list[int]]
     )
     subject = Subject(Kind.REPLICAS, "tensor")
-    shard = LocalShard(subject, piece, Placement(tuple(piece.shape)), "Replicate()")
+    shard = LocalShard(subject, local, Placement(tuple(local.shape)), "Replicate()")
     alike = all(said[m] == said[peers[0]] and not said[m][1] for peers in groups for m in peers)
     gathered = {} if alike else gather(this.group, [shard])
 
     def compare() -> list[Outcome]:
         for peers in groups if gathered else ():
             ranks = tuple(this.group.grid.ranks[member] for member in peers)
-            pieces = [gathered[subject].pieces[member] for member in peers]
-            assert pieces[0] is not None
-            placements = [Placement(tuple(pieces[0].shape))] * len(peers)
+            shards = [gathered[subject].shards[member] for member in peers]
+            assert shards[0] is not None
+            placements = [Placement(tuple(shards[0].shape))] * len(peers)
             grid = Grid(("",), (len(peers),), ranks)
-            sharded = Sharded(subject, "Replicate()", grid, placements, pieces)
-            outcome = Outcome.of(Case.judged(sharded, Baseline(pieces[0], None)))
+            sharded = Sharded(subject, "Replicate()", grid, placements, shards)
+            outcome = Outcome.of(Case.judged(sharded, Baseline(shards[0], None)))
             if any(said[member][1] for member in peers):
                 outcome = outcome.because(Finding(Cause.NON_FINITE, [Claim.HOLDS_NAN()]))
             elif not sharded.misfit():
@@ -140,7 +140,7 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
                 return [outcome]
         if not any(math.prod(shape) for _, _, shape in said):
             return [Outcome.noted(subject, "weak", _EMPTY)]
-        return [_passed(subject, piece)]  # perhaps the same values in other bits, such as -0.0
+        return [_passed(subject, local)]  # perhaps the same values in other bits, such as -0.0
 
     this.settle(compare)
     return tensor
@@ -149,9 +149,9 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
 def assert_distinct(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -> Tensor:
     """No two ranks along `axis` (default: all ranks) hold the same values. Returns `tensor`."""
     __tracebackhide__ = True
-    this, groups, piece = _start("assert_distinct", tensor, axis, mesh)
-    values = piece + 0 if piece.is_floating_point() else piece  # -0.0 becomes 0.0
-    said = this.group.on_each(lambda: [piece.numel() and digest(values), bool(piece.isnan().any())])
+    this, groups, shard = _start("assert_distinct", tensor, axis, mesh)
+    values = shard + 0 if shard.is_floating_point() else shard  # -0.0 becomes 0.0
+    said = this.group.on_each(lambda: [shard.numel() and digest(values), bool(shard.isnan().any())])
     subject, ranks = Subject(Kind.DISTINCT, "tensor"), this.group.grid.ranks
 
     def compare() -> list[Outcome]:
@@ -165,7 +165,7 @@ def assert_distinct(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -> 
             return [Outcome.failure(subject, Finding(Cause.IDENTICAL_SHARDS, [fact]))]
         if not any(values for values, _ in said):
             return [Outcome.noted(subject, "weak", _EMPTY)]
-        return [_passed(subject, piece)]
+        return [_passed(subject, shard)]
 
     this.settle(compare)
     return tensor
@@ -181,6 +181,6 @@ def _start(
     return this, grid.groups(axes), dtensor.local(tensor).detach()
 
 
-def _passed(subject: Subject, piece: Tensor) -> Outcome:
-    shape, dtype = list(piece.shape), dtype_name(piece.dtype)
+def _passed(subject: Subject, shard: Tensor) -> Outcome:
+    shape, dtype = list(shard.shape), dtype_name(shard.dtype)
     return Outcome(Comparison(subject.name, subject.kind, "pass", shape=shape, dtype=dtype))

@@ -38,7 +38,7 @@ class Buffers:
         """Copy the oracle's in: whole, or through a declared layout."""
         own, fulls = self.of(parallel), state.buffers(self.oracle.target, self.oracle.moving)
         for shard in self.shards(own):
-            buffer, full = shard.piece, fulls[shard.subject.of]
+            buffer, full = shard.tensor, fulls[shard.subject.of]
             if buffer is not None and full is not None:
                 if shard.layout and buffer.shape == shard.placement.shape != full.shape:
                     buffer.copy_(shard.placement.take(full.detach()))

@@ -23,12 +23,12 @@ def save(folder: Path, nodeid: str, outcomes: Sequence[Outcome]) -> None:
 
 
 def _save(folder: Path, nodeid: str, record: Comparison, case: Case | None) -> None:
-    """The keys are `truth`, `parallel` (put together, if the pieces fit) and `rank0`, `rank1`..."""
+    """The keys are `truth`, `parallel` (put together, if the shards fit) and `rank0`, `rank1`..."""
     if case is None or record.evidence is None:
         return
-    pieces = zip(case.sharded.grid.ranks, case.sharded.pieces, strict=True)
+    shards = zip(case.sharded.grid.ranks, case.sharded.shards, strict=True)
     tensors = {"truth": case.baseline.truth, "parallel": case.actual}
-    tensors |= {f"rank{rank}": piece for rank, piece in pieces}
+    tensors |= {f"rank{rank}": shard for rank, shard in shards}
     words = re.sub(r"[^A-Za-z0-9]+", "-", f"{nodeid.rpartition('::')[2]} {record.name}").strip("-")
     key = repr((nodeid, case.sharded.grid.ranks, record.check, record.step, record.name))
     path = folder / f"{words[:120]}-{xxhash.xxh32_hexdigest(key.encode())}.safetensors"

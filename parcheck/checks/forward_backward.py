@@ -59,9 +59,9 @@ def check(
     ignore: Globs = None,
     golden: str | None = None,
 ) -> Any:
-    """Run `parallel` on each rank's pieces of `inputs`, and hold it to `oracle` on the full ones.
+    """Run `parallel` on each rank's shards of `inputs`, and hold it to `oracle` on the full ones.
 
-    `inputs` is a tuple or a dict of full values, the same on every rank. Layouts say which piece
+    `inputs` is a tuple or a dict of full values, the same on every rank. Layouts say which shard
     of each input, output and parameter a rank holds. Weights, outputs and all gradients are
     compared, each within a small multiple of the oracle's own rounding error.
 

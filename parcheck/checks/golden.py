@@ -41,7 +41,7 @@ def golden(
     shape: Sequence[int] | None = None,
     tolerance: Tolerances = None,
 ) -> Tensor | None:
-    """The ranks' pieces make up the tensor stored as `name`, within a few roundings.
+    """The ranks' shards make up the tensor stored as `name`, within a few roundings.
 
     `--update-golden` records it. Flat and Select need the full `shape`. Returns `tensor`.
     """
@@ -119,17 +119,17 @@ def hold_oracle(
         s.name: reference.last.baselines[s] for s in seen.results if not overrides.ignores(s)
     }
     truths = {name: baseline.truth for name, baseline in baselines.items()}
-    upstream = {path: terms.full for path, terms in seen.upstream.items()}
+    grad_outputs = {path: partials.full for path, partials in seen.grad_outputs.items()}
     # Rounded terms depend on the world, so the stored truth starts from the values as given.
     # It takes nothing from the ranks either: it makes its own choices, and no draws.
-    given_terms = [*seen.inputs.terms.values(), *seen.upstream.values()]
-    if seen.recordings or any(terms.is_split for terms in given_terms):
-        again = results_of(oracle.exact(seen.inputs.values, {}).backward(upstream), seen)
+    given_terms = [*seen.inputs.partials.values(), *seen.grad_outputs.values()]
+    if seen.recordings or any(partials.is_split for partials in given_terms):
+        again = results_of(oracle.exact(seen.inputs.values, {}).backward(grad_outputs), seen)
         truths = {subject.name: truth for subject, truth in again.items() if subject.name in truths}
     inputs = trees.leaves(seen.inputs.values).items()
     given: dict[str, Any] = {seen.inputs.name(path): value for path, value in inputs}
     given |= {f"weight {name}": weight for name, weight in oracle.parameters.items()}
-    given |= {f"upstream gradient {'.'.join(at)}".strip(): t for at, t in upstream.items()}
+    given |= {f"upstream gradient {'.'.join(at)}".strip(): t for at, t in grad_outputs.items()}
     new = Golden(
         store.provenance(next(iter(truths.values())).device, oracle=True),
         {name: _kept(truth, baselines[name].dtype) for name, truth in truths.items()},

@@ -20,12 +20,12 @@ from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject, coarsest, dtype_name
 from parcheck.layouts import Grid, Layout, Replicate, dtensor, trees
 from parcheck.layouts.cuts import Elements
-from parcheck.layouts.pieces import is_inexact
+from parcheck.layouts.shards import is_inexact
 from parcheck.oracle import Oracle
 from parcheck.results import Kind
 from parcheck.watch import recorder
 
-Pieces = list[Callable[[], Tensor]]  # not yet taken, as that may copy them
+LazyShards = list[Callable[[], Tensor]]  # not yet taken, as that may copy them
 
 _SAME_INPUT = (
     "every rank gets the same input, which hides a missing reduction and pieces in the wrong "
@@ -162,7 +162,7 @@ class TrainingHealth:
         ):
             return False
         return all(
-            own.held and own.terms == 1 and not own.irregular and all(map(_is_flat, own.cuts))
+            own.held and own.partials == 1 and not own.irregular and all(map(_is_flat, own.cuts))
             for subject, placements in self._steps[0].placements.items()
             for own in placements
             if subject.kind == Kind.WEIGHT
@@ -170,7 +170,7 @@ class TrainingHealth:
 
 
 def _is_flat(cut: object) -> bool:
-    return isinstance(cut, Elements) and len(cut.piece_shape) == 1
+    return isinstance(cut, Elements) and len(cut.shard_shape) == 1
 
 
 def _of_any(seen: Observation, oracle: Oracle) -> Iterator[str]:
@@ -208,9 +208,9 @@ def _is_split(inputs: Inputs) -> bool:
     return not all(isinstance(step, Replicate) for step in steps)
 
 
-def _shards(seen: Observation) -> list[Pieces]:
+def _shards(seen: Observation) -> list[LazyShards]:
     """List the distinct shards of each input that is cut."""
-    found: list[Pieces] = []
+    found: list[LazyShards] = []
     for path, full in seen.inputs.tensors.items():
         placements = dict.fromkeys(seen.placements[Subject(Kind.INPUT, seen.inputs.name(path))])
         if len(placements) > 1 and all(own.cuts and not own.irregular for own in placements):
@@ -218,26 +218,26 @@ def _shards(seen: Observation) -> list[Pieces]:
     return found
 
 
-def _are_alike(shards: list[Pieces]) -> bool:
+def _are_alike(shards: list[LazyShards]) -> bool:
     return bool(shards) and all(
         first().equal(other()) for first, *others in shards for other in others
     )
 
 
-def _count_equally(shards: list[Pieces]) -> bool:
+def _count_equally(inputs: list[LazyShards]) -> bool:
     """Whether a mask or ignored labels mark the tokens that count, and each shard has as many."""
     has_tokens = False
-    for takers in shards:
+    for takers in inputs:
         first = takers[0]()
         if is_inexact(first):
             continue
-        pieces = [take() for take in takers]
-        if all(((piece == 0) | (piece == 1)).all() for piece in pieces):
-            counts = {int(piece.count_nonzero()) for piece in pieces}
+        shards = [take() for take in takers]
+        if all(((shard == 0) | (shard == 1)).all() for shard in shards):
+            counts = {int(shard.count_nonzero()) for shard in shards}
             has_tokens |= first.dtype == torch.bool and first.dim() > 1
         else:
-            counts = {int((piece >= 0).sum()) for piece in pieces}
-            has_tokens |= any((piece < 0).any() for piece in pieces)
+            counts = {int((shard >= 0).sum()) for shard in shards}
+            has_tokens |= any((shard < 0).any() for shard in shards)
         if len(counts) > 1:
             return False
     return has_tokens

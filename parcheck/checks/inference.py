@@ -52,23 +52,23 @@ def infer_layouts(
     return {name: layouts[0] for name, layouts in found.items()}
 
 
-def _comparable(full: Tensor, piece: Tensor) -> tuple[Tensor, Tensor]:
+def _comparable(full: Tensor, shard: Tensor) -> tuple[Tensor, Tensor]:
     """Bring both to the narrower dtype, as either may be the other's rounding."""
-    dtype = min(full.dtype, piece.dtype, key=lambda dtype: dtype.itemsize)
-    return full.detach().to(piece.device, dtype), piece.detach().to(dtype)
+    dtype = min(full.dtype, shard.dtype, key=lambda dtype: dtype.itemsize)
+    return full.detach().to(shard.device, dtype), shard.detach().to(dtype)
 
 
-def _marks(placements: Sequence[Placement], full: Tensor, piece: Tensor | None) -> list[str | None]:
+def _marks(placements: Sequence[Placement], full: Tensor, shard: Tensor | None) -> list[str | None]:
     """Hash the positions of each placement that gives this rank's shard; None for the others."""
-    if piece is None:
+    if shard is None:
         return [""] * len(placements)
-    full, piece = _comparable(full, piece)
-    return [digest(p.positions()) if torch.equal(p.take(full), piece) else None for p in placements]
+    full, shard = _comparable(full, shard)
+    return [digest(p.positions()) if torch.equal(p.take(full), shard) else None for p in placements]
 
 
-def _by_spans(group: Group, name: str, full: Tensor, piece: Tensor | None) -> Layout:
+def _by_spans(group: Group, name: str, full: Tensor, shard: Tensor | None) -> Layout:
     def search() -> tuple[int, Spans] | None:
-        return (0, ()) if piece is None else find_spans(*_comparable(full, piece))
+        return (0, ()) if shard is None else find_spans(*_comparable(full, shard))
 
     answers = group.on_each(search, tuple[int, Spans])
     found = [answer for answer in answers if answer is not None]

@@ -1,4 +1,4 @@
-"""Full values on their way in, and this rank's pieces of them."""
+"""Full values on their way in, and this rank's shards of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from parcheck.errors import UsageError
 from parcheck.hashing import digest
 from parcheck.judge.case import Subject
 from parcheck.layouts import dtensor, trees
-from parcheck.layouts.pieces import seed_for, split_terms
+from parcheck.layouts.shards import seed_for, split_partials
 from parcheck.layouts.trees import Layouts, Path
 from parcheck.oracle import state
 from parcheck.oracle.runs import with_leaves
@@ -46,7 +46,9 @@ class LocalInputs:
                 )
             placement = self.full.layouts[path].placement(tensor.shape, group.grid, group.me)
             self.placements[path] = placement
-            self.full.terms[path] = split_terms(tensor, placement, seed_for(seed, "input", path))
+            self.full.partials[path] = split_partials(
+                tensor, placement, seed_for(seed, "input", path)
+            )
 
     def digests(self) -> dict[str, str]:
         return {
@@ -57,16 +59,16 @@ class LocalInputs:
             if isinstance(value, Tensor | int | float | str)
         }
 
-    def pieces(self) -> tuple[Any, dict[Path, Tensor]]:
-        """New copies of this rank's pieces, and the leaves that will receive their gradients."""
-        terms, values = self.full.terms, self._unused
+    def shards(self) -> tuple[Any, dict[Path, Tensor]]:
+        """New copies of this rank's shards, and the leaves that will receive their gradients."""
+        partials, values = self.full.partials, self._unused
         if values is None:  # a rerun; the first pass had the user's own objects
             values = state.copy_objects(self.full.values, lambda tensor: tensor.detach().clone())
         self._unused = None
-        return with_leaves(values, lambda at, _: terms[at].piece(self.placements[at]))
+        return with_leaves(values, lambda at, _: partials[at].shard(self.placements[at]))
 
     def outline(self) -> list[LocalShard]:
-        """Where this rank's pieces lie, without their values."""
+        """Where this rank's shards lie, without their values."""
         return [
             LocalShard(
                 Subject(Kind.INPUT, self.full.name(at)), None, own, repr(self.full.layouts[at])
@@ -74,16 +76,16 @@ class LocalInputs:
             for at, own in self.placements.items()
         ]
 
-    def afterwards(self, pieces: Any) -> list[LocalShard]:
-        """The outline, with the pieces that a pass has changed, and with what objects now hold."""
+    def afterwards(self, used: Any) -> list[LocalShard]:
+        """The outline, with the shards that a pass has changed, and with what objects now hold."""
         shards = dict(zip(self.placements, self.outline(), strict=True))
-        for path, value in state.contents(pieces).items():
+        for path, value in state.contents(used).items():
             tensor = value if isinstance(value, Tensor) else torch.as_tensor(np.asarray(value))
             if path not in shards:
                 subject = Subject(Kind.INPUT, self.full.name(path))
                 shards[path] = LocalShard.unplaced(subject, tensor, self._group)
             elif not self.full.tensors[path].requires_grad:
-                placement, terms = self.placements[path], self.full.terms[path].terms
-                if not state.same_bits(tensor, placement.take(terms[placement.term])):
-                    shards[path].piece = dtensor.local(tensor).detach()
+                placement, partials = self.placements[path], self.full.partials[path].partials
+                if not state.same_bits(tensor, placement.take(partials[placement.partial])):
+                    shards[path].tensor = dtensor.local(tensor).detach()
         return list(shards.values())

@@ -14,7 +14,7 @@ from parcheck.checks.transfer import LocalShard
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts import Layout, trees
-from parcheck.layouts.pieces import seed_for
+from parcheck.layouts.shards import seed_for
 from parcheck.layouts.trees import Layouts, Path
 from parcheck.oracle.runs import as_tensor
 from parcheck.results import Kind
@@ -90,7 +90,7 @@ class Outputs:
             )
         return shards
 
-    def upstream(
+    def grad_outputs(
         self, given: Any, dtypes: Mapping[Path, torch.dtype], seed: object
     ) -> dict[Path, Tensor]:
         """The full gradient for each output: random, unless the user has `given` them."""

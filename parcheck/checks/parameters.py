@@ -195,7 +195,7 @@ class Parameters:
         if name in self._inferred and name not in self._holds:
             shard.placement = replace(shard.placement, held=False)
         if tensor is None and kind == Kind.GRADIENT:
-            shard.piece, shard.zeros = None, (full if like is None else like).dtype
+            shard.tensor, shard.zeros = None, (full if like is None else like).dtype
         if name in self._inferred and layout.steps and not dtensor.is_dtensor(placed):
             shard.layout += ", inferred"
         return shard
@@ -212,10 +212,10 @@ class Parameters:
         """Copy the oracle's weights in through the layouts."""
         for shard in self.weights(self.of(parallel)):
             placement, full = shard.placement, self._full[shard.subject.of].detach()
-            if shard.piece is not None and shard.piece.shape == placement.shape:
+            if shard.tensor is not None and shard.tensor.shape == placement.shape:
                 # The first term of a sum takes all of it, which is exact; a mean's take it each.
-                is_zero = placement.term > 0 and placement.weight == 1
-                shard.piece.copy_(torch.zeros(()) if is_zero else placement.take(full))
+                is_zero = placement.partial > 0 and placement.weight == 1
+                shard.tensor.copy_(torch.zeros(()) if is_zero else placement.take(full))
 
     def compare(self, own: Mapping[str, Tensor]) -> list[Outcome]:
         """Judge, on the root, whether the ranks start from the oracle's weights.
@@ -230,16 +230,17 @@ class Parameters:
             return full.to(dtype) if dtype and dtype == self.oracle.compute_dtype else full
 
         def is_same(shard: LocalShard) -> bool:
-            if shard.piece is None:
+            if shard.tensor is None:
                 return not shard.placement.held
-            theirs = shard.placement.take(expected(shard.subject.of, shard.piece.dtype))
-            is_master = self._options.has_masters and shard.piece.itemsize > theirs.itemsize
-            ours = shard.piece.to(theirs.device, theirs.dtype if is_master else None)
-            return shard.placement.terms == 1 and torch.equal(theirs, ours)
+            theirs = shard.placement.take(expected(shard.subject.of, shard.tensor.dtype))
+            is_master = self._options.has_masters and shard.tensor.itemsize > theirs.itemsize
+            ours = shard.tensor.to(theirs.device, theirs.dtype if is_master else None)
+            return shard.placement.partials == 1 and torch.equal(theirs, ours)
 
         def notes() -> list[Any]:
             return [
-                [is_same(s), dtype_name(getattr(s.piece, "dtype", None)), s.layout] for s in weights
+                [is_same(s), dtype_name(getattr(s.tensor, "dtype", None)), s.layout]
+                for s in weights
             ]
 
         outcomes, doubtful = [], []
@@ -256,9 +257,9 @@ class Parameters:
             else:
                 doubtful.append(shard)
         for subject, sharded in (gather(self._group, doubtful) if doubtful else {}).items():
-            terms = max(placement.terms for placement in sharded.placements)
-            dtype = sharded.dtype if terms > 1 else None
-            baseline = Baseline(expected(subject.of, sharded.dtype), dtype, terms)
+            partials = max(placement.partials for placement in sharded.placements)
+            dtype = sharded.dtype if partials > 1 else None
+            baseline = Baseline(expected(subject.of, sharded.dtype), dtype, partials)
             outcomes.append(compare_tensor(sharded, baseline, self._overrides))
             outcomes[-1] = self._named(outcomes[-1], subject.of)
         return outcomes

@@ -21,7 +21,7 @@ from parcheck.core.observation import Observation
 from parcheck.engines import settled_parameters
 from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name
 from parcheck.layouts import dtensor, trees
-from parcheck.layouts.pieces import Terms, seed_for, split_terms
+from parcheck.layouts.shards import Partials, seed_for, split_partials
 from parcheck.layouts.trees import Path
 from parcheck.oracle import guards
 from parcheck.oracle.baselines import probe_again
@@ -41,23 +41,23 @@ class Pass:
     shards_of: Callable[[Any], list[LocalShard]]  # the outputs to compare, from what it returned
     after_backward: Callable[[Any], Any] | None
     averaged: tuple[str, ...] = ()
-    # This rank's piece of each output's gradient; None if it holds no such output.
-    upstream: dict[Path, Tensor | None] = field(default_factory=dict)
+    # This rank's shard of each output's gradient; None if it holds no such output.
+    grad_outputs: dict[Path, Tensor | None] = field(default_factory=dict)
     as_before: Callable[[], AbstractContextManager[Any]] = nullcontext  # a rerun draws the same
 
     def forward(self, prepare: Callable[[Tensor], Tensor] | None = None) -> Any:
-        pieces, self._leaves = self.inputs.pieces()
+        shards, self._leaves = self.inputs.shards()
         if prepare is not None:
-            pieces, self._leaves = with_leaves(pieces, lambda _, tensor: prepare(tensor))
-        self.pieces = pieces
+            shards, self._leaves = with_leaves(shards, lambda _, tensor: prepare(tensor))
+        self.shards = shards
         with self.as_before():
-            self.returned = dtensor.summable(invoke(self.parallel, self.call, pieces))
+            self.returned = dtensor.summable(invoke(self.parallel, self.call, shards))
         return self.returned
 
     @torch.enable_grad()
     def roots(self) -> dict[Path, Tensor]:
         """The plain tensors from which backward starts."""
-        returned = {at: trees.leaves(self.returned).get(at) for at in self.upstream}
+        returned = {at: trees.leaves(self.returned).get(at) for at in self.grad_outputs}
         return {
             path: dtensor.local(tensor)
             for path, tensor in returned.items()
@@ -68,7 +68,7 @@ class Pass:
         """Returns the gradients."""
         # A rank that holds no output still takes part in the collectives of backward.
         seeds = [
-            torch.zeros_like(root) if (piece := self.upstream[at]) is None else piece.to(root)
+            torch.zeros_like(root) if (seed := self.grad_outputs[at]) is None else seed.to(root)
             for at, root in roots.items()
         ]
         if roots:
@@ -130,19 +130,21 @@ def observe(
         outputs.learn(lambda: probe_again(run.parameters.oracle, run.inputs.full, so_far).outputs)
         group.on_each(look)
         results = gather(group, shards)
-    upstream: dict[Path, Terms] = {}
+    upstream: dict[Path, Partials] = {}
     if with_backward and (run.differentiable or run.parameters.layouts):
-        dtypes = group.on_root(lambda: _upstream_dtypes(outputs, list(results.values())))
+        dtypes = group.on_root(lambda: _grad_output_dtypes(outputs, list(results.values())))
         if dtypes is not None:
             wanted = {tuple(path): getattr(torch, name) for path, name in dtypes}
-            upstream = _send_back(run, outputs, outputs.upstream(grad_outputs, wanted, seed), seed)
+            upstream = _send_back(
+                run, outputs, outputs.grad_outputs(grad_outputs, wanted, seed), seed
+            )
             with replaying.listening():
                 gradients = run.backward(run.roots())
             results |= gather(group, gradients)
     weights = [
-        replace(s, piece=None) for s in run.parameters.weights(run.parameters.of(run.parallel))
+        replace(s, tensor=None) for s in run.parameters.weights(run.parameters.of(run.parallel))
     ]
-    given = gather(group, [*run.inputs.afterwards(run.pieces), *weights])
+    given = gather(group, [*run.inputs.afterwards(run.shards), *weights])
     placements = {subject: each.placements for subject, each in given.items() if each.layout}
     after = {s: each for s, each in given.items() if s.kind == Kind.INPUT} | buffers.gather(
         run.parallel
@@ -155,7 +157,7 @@ def observe(
         after=after,
         inputs=run.inputs.full,
         outputs=outputs.subjects,
-        upstream=upstream,
+        grad_outputs=upstream,
         placements=placements,
         averaged=run.averaged,
         declared=buffers.declared,
@@ -163,7 +165,7 @@ def observe(
     )
 
 
-def _upstream_dtypes(outputs: Outputs, results: Sequence[Sharded]) -> list[Any] | None:
+def _grad_output_dtypes(outputs: Outputs, results: Sequence[Sharded]) -> list[Any] | None:
     """Ones that both sides can hold exactly. None if the outputs are too wrong to go on."""
     if any(sharded.misfit() for sharded in results):
         return None
@@ -176,12 +178,14 @@ def _upstream_dtypes(outputs: Outputs, results: Sequence[Sharded]) -> list[Any] 
 
 def _send_back(
     run: Pass, outputs: Outputs, gradients: dict[Path, Tensor], seed: object
-) -> dict[Path, Terms]:
-    """Give the pass its piece of each output's full gradient."""
+) -> dict[Path, Partials]:
+    """Give the pass its shard of each output's full gradient."""
     group, returned, found = run.group, trees.leaves(run.returned), {}
     for out in (out for out in outputs.compared if out.path in gradients):
         tensor, layout = returned.get(out.path), out.layout.gradient()
-        placement, _ = dtensor.place(tensor, layout, out.shape, group.grid, group.me, upstream=True)
-        terms = split_terms(gradients[out.path], placement, seed_for(seed, "terms", out.path))
-        found[out.path], run.upstream[out.path] = terms, terms.piece(placement)
+        placement, _ = dtensor.place(
+            tensor, layout, out.shape, group.grid, group.me, is_grad_output=True
+        )
+        partials = split_partials(gradients[out.path], placement, seed_for(seed, "terms", out.path))
+        found[out.path], run.grad_outputs[out.path] = partials, partials.shard(placement)
     return found

@@ -10,7 +10,7 @@ from torch import nn
 from parcheck.engines.names import unwrapped
 from parcheck.errors import UsageError
 from parcheck.layouts import dtensor
-from parcheck.layouts.pieces import seed_for
+from parcheck.layouts.shards import seed_for
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -94,8 +94,8 @@ def compare_restored(
             sharded = replace(
                 sharded, subject=Subject(Kind.RESUMED, f"{subject.name} after resume")
             )
-            terms = max(placement.terms for placement in sharded.placements)
-            baseline = Baseline(full, sharded.dtype if terms > 1 else None, terms)
+            partials = max(placement.partials for placement in sharded.placements)
+            baseline = Baseline(full, sharded.dtype if partials > 1 else None, partials)
             yield Outcome.of(Case.judged(sharded, baseline))
 
 

@@ -25,9 +25,9 @@ from parcheck.errors import UsageError
 from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Layout, OnRank, Partial, Replicate, Select, as_layout, dtensor, trees
-from parcheck.layouts.pieces import Terms
+from parcheck.layouts.shards import Partials
 from parcheck.layouts.trees import Layouts
-from parcheck.oracle.optimizers import Arrival
+from parcheck.oracle.optimizers import InitialOptimizerState
 from parcheck.results import Kind
 from parcheck.watch import recorder
 
@@ -57,7 +57,7 @@ class Loop:
     def observe(self, batch: LocalInputs) -> Observation:
         """Take one step."""
         group, microbatches = self._group, []
-        group.on_each(lambda: microbatches.extend(_split(batch.pieces()[0][0], self._accumulate)))
+        group.on_each(lambda: microbatches.extend(_split(batch.shards()[0][0], self._accumulate)))
         with self._replaying.listening():
             returned = self._trainer.backward(microbatches)
         loss = self._loss(batch, returned)
@@ -82,7 +82,7 @@ class Loop:
             grid=group.grid,
             inputs=batch.full,
             outputs={LOSS: ()},
-            upstream={(): Terms(_ONE, [_ONE])},
+            grad_outputs={(): Partials(_ONE, [_ONE])},
             results={s: each for s, each in results.items() if s != LOSS or each.dtype},
             placements={
                 subject: each.placements
@@ -112,11 +112,11 @@ class Loop:
 
         def loop() -> list[LocalShard]:
             with self._replaying.as_before():
-                loss = shards_of(trainer.backward(_split(batch.pieces()[0][0], self._accumulate)))
+                loss = shards_of(trainer.backward(_split(batch.shards()[0][0], self._accumulate)))
             return loss + self._weights.gradients(self._weights.rename(trainer.grads()), self._own)
 
         run = Pass(self._group, trainer, None, batch, self._weights, shards_of, None)
-        run.upstream, run.as_before = {(): _ONE}, self._replaying.as_before
+        run.grad_outputs, run.as_before = {(): _ONE}, self._replaying.as_before
         weight = shards_of(None)[0].placement.weight
         if not isinstance(trainer, ModuleTrainer):
             used = {Subject(Kind.COMPUTING, s.of): each for s, each in step.computing.items()}
@@ -125,7 +125,7 @@ class Loop:
         run.after_backward = trainer.after_backward
         return RerunServer(run, step.before, weight, loop)
 
-    def arrival(self) -> Arrival:
+    def initial_state(self) -> InitialOptimizerState:
         """Bring the state that the optimizer has from earlier steps, if any, to the root."""
         states = self._optimizer_state()
         shards = [
@@ -134,7 +134,7 @@ class Loop:
             for key, value in states.get(name, {}).items()
             if isinstance(value, Tensor | int | float)
         ]
-        found = Arrival()
+        found = InitialOptimizerState()
         for subject, sharded in gather(self._group, shards).items():
             if not sharded.misfit():
                 key, _, name = subject.of.partition(" of ")
@@ -185,7 +185,7 @@ class Loop:
         )
 
     def _loss(self, batch: LocalInputs, value: Any) -> list[LocalShard]:
-        """Place this rank's loss. By default it is the mean over its piece of the batch."""
+        """Place this rank's loss. By default it is the mean over its shard of the batch."""
         grid, axes = self._group.grid, set[str]()
         for step in (step for at in batch.placements for step in batch.full.layouts[at].steps):
             if isinstance(step, Select):
@@ -201,10 +201,10 @@ class Loop:
         if not (value is None or isinstance(value, Tensor)):
             value = torch.tensor(value, dtype=torch.float64)
         shard = LocalShard.of(subject, value, layout, (), self._group)
-        if shard.piece is None:
+        if shard.tensor is None:
             shard.placement = replace(shard.placement, held=False)
-        elif shard.piece.numel() == 1:
-            shard.piece = shard.piece.reshape(())
+        elif shard.tensor.numel() == 1:
+            shard.tensor = shard.tensor.reshape(())
         return shard
 
 

@@ -31,7 +31,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def grads(self) -> Mapping[str, Tensor | None]:
-        """This rank's piece of each gradient, synchronised but neither scaled nor clipped."""
+        """This rank's shard of each gradient, synchronised but neither scaled nor clipped."""
 
     @abstractmethod
     def step(self) -> StepInfo:
@@ -39,7 +39,7 @@ class Trainer(ABC):
 
     @abstractmethod
     def params(self) -> Mapping[str, Tensor]:
-        """This rank's piece of each parameter: the master weights, if there are any."""
+        """This rank's shard of each parameter: the master weights, if there are any."""
 
     def compute_params(self) -> Mapping[str, Tensor]:
         """Optional, with master weights: the weights that the forward pass has computed with."""

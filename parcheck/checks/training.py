@@ -138,7 +138,7 @@ def check_training(
     loop = Loop(this.group, this.replaying, trainer, weights, accumulate, loss_layout)
     this.group.on_root(lambda: _require_scalar(start.probe(loop.current, True)))
     this.replaying.begin(this.group, reference.replay.is_needed)
-    reference.updates = Updates(weights.oracle, optimizer, clip, scheduler, loop.arrival())
+    reference.updates = Updates(weights.oracle, optimizer, clip, scheduler, loop.initial_state())
 
     def train(loop: Loop, batches: Iterable[LocalInputs]) -> list[StepInfo]:
         __tracebackhide__ = True

@@ -1,4 +1,4 @@
-"""Bring the ranks' pieces to the root. Pieces with the same bits travel once."""
+"""Bring the ranks' shards to the root. Shards with the same bits travel once."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class LocalShard:
     """This rank's side of one tensor."""
 
     subject: Subject
-    piece: Tensor | None
+    tensor: Tensor | None
     placement: Placement
     layout: str
     # For a gradient that is None: zeros stand in, in this dtype unless another rank has one.
@@ -35,8 +35,8 @@ class LocalShard:
         group: Group,
     ) -> LocalShard:
         placement, name = dtensor.place(tensor, layout, shape, group.grid, group.me)
-        piece = None if tensor is None else dtensor.local(tensor).detach()
-        return cls(subject, piece if placement.held else None, placement, name)
+        shard = None if tensor is None else dtensor.local(tensor).detach()
+        return cls(subject, shard if placement.held else None, placement, name)
 
     @classmethod
     def unplaced(cls, subject: Subject, tensor: Tensor | None, group: Group) -> LocalShard:
@@ -62,29 +62,29 @@ def gather(
 
 def _joined(grid: Grid, shards: Mapping[int, LocalShard]) -> Sharded:
     """One tensor from the members that spoke of it."""
-    holders = [shard for shard in shards.values() if shard.piece is not None]
+    holders = [shard for shard in shards.values() if shard.tensor is not None]
     first = (holders or list(shards.values()))[0]
     placements = [replace(first.placement, held=False)] * len(grid)
-    pieces: list[Tensor | None] = [None] * len(grid)
+    tensors: list[Tensor | None] = [None] * len(grid)
     zeros: dict[tuple[int, ...], Tensor] = {}
     for member, shard in shards.items():
-        placements[member], pieces[member] = shard.placement, shard.piece
+        placements[member], tensors[member] = shard.placement, shard.tensor
         if shard.zeros and shard.placement.held:
             shape = shard.placement.shape
             if shape not in zeros:
-                dtype = shard.zeros if first.piece is None else first.piece.dtype
+                dtype = shard.zeros if first.tensor is None else first.tensor.dtype
                 zeros[shape] = torch.zeros(shape, dtype=dtype, device="cpu")
-            pieces[member] = zeros[shape]
-    return Sharded(first.subject, first.layout, grid, placements, pieces, is_none=not holders)
+            tensors[member] = zeros[shape]
+    return Sharded(first.subject, first.layout, grid, placements, tensors, is_none=not holders)
 
 
 def scatter(group: Group, tensors: Mapping[Subject, Sharded]) -> dict[Subject, Tensor]:
     """Hand each member its own shards of the root's `tensors`."""
     held: list[dict[Subject, Tensor]] = [{} for _ in range(len(group.grid))]
     for subject, sharded in tensors.items():
-        for own, piece in zip(held, sharded.pieces, strict=True):
-            if piece is not None:
-                own[subject] = piece
+        for own, shard in zip(held, sharded.shards, strict=True):
+            if shard is not None:
+                own[subject] = shard
     subjects = group.channel.broadcast([list(own) for own in held], list[list[Subject]])
     shards = group.channel.scatter([list(own.values()) for own in held])
     return dict(zip(subjects[group.me], shards, strict=True))

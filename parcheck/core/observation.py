@@ -14,7 +14,7 @@ from parcheck.core.pairing import Pairing
 from parcheck.engines.optimizers import GroupSettings
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Layout, Placement, trees
-from parcheck.layouts.pieces import Terms
+from parcheck.layouts.shards import Partials
 from parcheck.layouts.trees import Path
 from parcheck.results import Kind
 
@@ -23,11 +23,11 @@ LOSS, NORM = Subject(Kind.LOSS, "loss"), Subject(Kind.NORM, "gradient norm")
 
 @dataclass
 class Inputs:
-    """Full values, in any nest of tuples, lists and dicts, and each tensor's layout and terms."""
+    """Full values, in any nest of tuples, lists and dicts, with their layouts and partials."""
 
     values: Any = ()
     layouts: dict[Path, Layout] = field(default_factory=dict)
-    terms: dict[Path, Terms] = field(default_factory=dict)
+    partials: dict[Path, Partials] = field(default_factory=dict)
 
     @cached_property
     def tensors(self) -> dict[Path, Tensor]:
@@ -39,7 +39,11 @@ class Inputs:
 
     def totals(self, exact: bool) -> dict[Path, Tensor]:
         """Add up each input that the ranks got as partial sums."""
-        return {path: terms.total(exact) for path, terms in self.terms.items() if terms.is_split}
+        return {
+            path: partials.total(exact)
+            for path, partials in self.partials.items()
+            if partials.is_split
+        }
 
 
 class Rescaling(NamedTuple):
@@ -65,7 +69,7 @@ class Observation:
     is_check: bool = True
     inputs: Inputs = field(default_factory=Inputs)
     outputs: dict[Subject, Path] = field(default_factory=dict)  # in what the oracle returns
-    upstream: dict[Path, Terms] = field(default_factory=dict)  # each output's gradient
+    grad_outputs: dict[Path, Partials] = field(default_factory=dict)  # each output's gradient
     # Each member's, of each input and weight.
     placements: dict[Subject, list[Placement]] = field(default_factory=dict)
     averaged: tuple[str, ...] = ()  # the axes over which the weights' gradients are averaged

@@ -51,9 +51,9 @@ def clues_of(subject: Subject, records: Sequence[Comparison], failed: FailedStep
             frozen_on=seen.pairing.frozen_on(name),
             tied=seen.pairing.tied_with(name),
         )
-    upstream = {
-        f"the gradient of {output.name}": seen.upstream[path].total(exact=True)
+    grad_outputs = {
+        f"the gradient of {output.name}": seen.grad_outputs[path].total(exact=True)
         for output, path in seen.outputs.items()
-        if path in seen.upstream and is_pass
+        if path in seen.grad_outputs and is_pass
     }
-    return replace(clues, microbatches=seen.microbatches, known=upstream)
+    return replace(clues, microbatches=seen.microbatches, known=grad_outputs)

@@ -36,7 +36,7 @@ def locate(case: Case, with_map: bool = True, excess: Tensor | None = None) -> E
     index = index[: excess.dim()]
     owners = owners_of(case)
     owner = int(owners[tuple(index)])
-    is_sum = any(placement.terms > 1 for placement in case.sharded.placements)
+    is_sum = any(placement.partials > 1 for placement in case.sharded.placements)
     ranks = () if is_sum else case.sharded.grid.ranks  # a sum's elements belong to no one rank
     return Evidence(
         index=index,
@@ -90,12 +90,12 @@ def _by_rank(case: Case, worst: Tensor) -> list[float | None]:
     excess: dict[int, Tensor] = {}
     for members in sharded.versions():
         whole = worst if members == case.members else excess_of(case, sharded.full(members))
-        excess |= {id(sharded.pieces[member]): whole for member in members}
-    for rank, placement, piece in zip(
-        sharded.grid.ranks, sharded.placements, sharded.pieces, strict=True
+        excess |= {id(sharded.shards[member]): whole for member in members}
+    for rank, placement, shard in zip(
+        sharded.grid.ranks, sharded.placements, sharded.shards, strict=True
     ):
-        if piece is not None and piece.numel() and placement.terms == 1:
-            found[rank] = rms(placement.take(excess[id(piece)]))
+        if shard is not None and shard.numel() and placement.partials == 1:
+            found[rank] = rms(placement.take(excess[id(shard)]))
     return found
 
 

@@ -17,7 +17,7 @@ from parcheck.engines.optimizers import GroupSettings
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case
 from parcheck.layouts import Grid
-from parcheck.layouts.pieces import is_inexact, widened
+from parcheck.layouts.shards import is_inexact, widened
 from parcheck.results import Kind
 
 T = TypeVar("T")
@@ -89,7 +89,7 @@ class WrongTensor:
 
     @property
     def is_sum(self) -> bool:
-        return any(placement.terms > 1 for placement in self.sharded.placements)
+        return any(placement.partials > 1 for placement in self.sharded.placements)
 
     @property
     def is_right_somewhere(self) -> bool:
@@ -142,10 +142,10 @@ def _repairable(case: Case) -> Case:
     assert case.actual is not None
     if not case.baseline.exact and is_inexact(case.actual):
         return case.without_fills()
-    full, pieces = case.baseline.truth, case.sharded.pieces
+    full, shards = case.baseline.truth, case.sharded.shards
     full = full if is_inexact(full) else full.double()
-    floats = {id(p): p if is_inexact(p) else p.double() for p in pieces if p is not None}
-    sharded = replace(case.sharded, pieces=[floats.get(id(piece)) for piece in pieces])
+    floats = {id(p): p if is_inexact(p) else p.double() for p in shards if p is not None}
+    sharded = replace(case.sharded, shards=[floats.get(id(shard)) for shard in shards])
     return Case.judged(sharded, Baseline(full, full.dtype)).without_fills()
 
 

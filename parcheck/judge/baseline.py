@@ -18,7 +18,7 @@ from parcheck.judge.limits import Limits
 from parcheck.judge.parts import FILLS, WHOLE, Measure, Part, Rule
 from parcheck.judge.profile import as_rows, from_rows, profile
 from parcheck.judge.regions import Region
-from parcheck.layouts.pieces import is_inexact, widened
+from parcheck.layouts.shards import is_inexact, widened
 
 # A sum that is zero in exact arithmetic leaves up to this many steps of its terms' dtype.
 _RESIDUE_STEPS = 16

@@ -11,7 +11,7 @@ from parcheck.judge.baseline import Baseline
 from parcheck.judge.parts import FILLS, Measure
 from parcheck.judge.regions import GAP
 from parcheck.layouts import Grid, Placement
-from parcheck.layouts.pieces import assemble, versions, widened
+from parcheck.layouts.shards import assemble, versions, widened
 from parcheck.results import Cause, Comparison, Kind
 
 
@@ -33,45 +33,45 @@ class Subject:
 
 @dataclass
 class Sharded:
-    """Every member's piece. Pieces with the same bits are one object."""
+    """Every member's shard. Shards with the same bits are one object."""
 
     subject: Subject
     layout: str
     grid: Grid
     placements: list[Placement]
-    pieces: list[Tensor | None]
-    stored: torch.dtype | None = None  # the ranks' dtype, where the pieces are derived in another
+    shards: list[Tensor | None]
+    stored: torch.dtype | None = None  # the ranks' dtype, where the shards are derived in another
     is_none: bool = False  # a gradient that no rank has, given as zeros
 
     def to(self, device: torch.device) -> Sharded:
-        moved = {id(piece): piece.to(device) for piece in self.pieces if piece is not None}
-        return replace(self, pieces=[moved.get(id(piece)) for piece in self.pieces])
+        moved = {id(shard): shard.to(device) for shard in self.shards if shard is not None}
+        return replace(self, shards=[moved.get(id(shard)) for shard in self.shards])
 
     def misfit(self) -> tuple[Cause, str] | None:
-        """The cause and the words, if the pieces cannot make up the full tensor."""
-        for rank, placement, piece in zip(
-            self.grid.ranks, self.placements, self.pieces, strict=True
+        """The cause and the words, if the shards cannot make up the full tensor."""
+        for rank, placement, shard in zip(
+            self.grid.ranks, self.placements, self.shards, strict=True
         ):
             where = (
                 f"{self.layout} of {list(placement.full_shape)} gives it {list(placement.shape)}"
             )
-            if placement.held and piece is None:
+            if placement.held and shard is None:
                 return Cause.MISSING_TENSOR, f"rank {rank} has none, but {where}."
-            if piece is not None and piece.shape != placement.shape:
-                return Cause.WRONG_SHAPE, f"rank {rank} has shape {list(piece.shape)}, but {where}."
-        if all(piece is None for piece in self.pieces):
+            if shard is not None and shard.shape != placement.shape:
+                return Cause.WRONG_SHAPE, f"rank {rank} has shape {list(shard.shape)}, but {where}."
+        if all(shard is None for shard in self.shards):
             return Cause.MISSING_TENSOR, "no rank holds it."
         return None
 
     def versions(self) -> list[list[int]]:
-        return list(versions(self.placements, self.pieces))
+        return list(versions(self.placements, self.shards))
 
     def full(self, members: list[int] | None = None) -> Tensor:
-        return assemble(self.placements, self.pieces, members or self.versions()[0])
+        return assemble(self.placements, self.shards, members or self.versions()[0])
 
     @property
     def dtype(self) -> torch.dtype | None:
-        return self.stored or next((p.dtype for p in self.pieces if p is not None), None)
+        return self.stored or next((p.dtype for p in self.shards if p is not None), None)
 
 
 @dataclass
@@ -81,8 +81,8 @@ class Case:
     sharded: Sharded
     baseline: Baseline
     measure: Measure
-    actual: Tensor | None = None  # None if the pieces do not fit
-    members: list[int] = field(default_factory=list)  # whose pieces make up `actual`
+    actual: Tensor | None = None  # None if the shards do not fit
+    members: list[int] = field(default_factory=list)  # whose shards make up `actual`
     versions: list[Measure] = field(default_factory=list)
 
     @classmethod
@@ -104,12 +104,12 @@ class Case:
             return self
         least = float(self.baseline.truth[fills].abs().min())
         cleared = {}
-        for piece in self.sharded.pieces:
-            if piece is not None:
-                is_fill = widened(piece).abs() >= min(least, torch.finfo(piece.dtype).max) / GAP
-                cleared[id(piece)] = widened(piece).masked_fill(is_fill, 0).to(piece.dtype)
-        pieces = [cleared.get(id(piece)) for piece in self.sharded.pieces]
-        return Case.judged(replace(self.sharded, pieces=pieces), self.baseline.without_fills())
+        for shard in self.sharded.shards:
+            if shard is not None:
+                is_fill = widened(shard).abs() >= min(least, torch.finfo(shard.dtype).max) / GAP
+                cleared[id(shard)] = widened(shard).masked_fill(is_fill, 0).to(shard.dtype)
+        shards = [cleared.get(id(shard)) for shard in self.sharded.shards]
+        return Case.judged(replace(self.sharded, shards=shards), self.baseline.without_fills())
 
     def record(self) -> Comparison:
         baseline, subject = self.baseline, self.sharded.subject

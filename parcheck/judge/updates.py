@@ -7,7 +7,7 @@ from torch import Tensor
 
 from parcheck.judge import limits
 from parcheck.judge.baseline import Baseline
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 
 
 def update_baseline(

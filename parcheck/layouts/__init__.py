@@ -1,4 +1,4 @@
-"""Full tensor to local piece, and back. Nothing here communicates."""
+"""Full tensor to local shard, and back. Nothing here communicates."""
 
 from parcheck.layouts.grid import Grid
 from parcheck.layouts.kinds import (

@@ -26,8 +26,8 @@ class Slices(Struct, frozen=True, tag=True, array_like=True):
         parts = [full.narrow(self.dim, *span) for span in self.spans]
         return parts[0] if len(parts) == 1 else torch.cat(parts, self.dim)
 
-    def put(self, full: Tensor, piece: Tensor) -> None:
-        parts = piece.split([length for _, length in self.spans], self.dim)
+    def put(self, full: Tensor, shard: Tensor) -> None:
+        parts = shard.split([length for _, length in self.spans], self.dim)
         for span, part in zip(self.spans, parts, strict=True):
             full.narrow(self.dim, *span).copy_(part)
 
@@ -46,15 +46,15 @@ class Stripe(Struct, frozen=True, tag=True, array_like=True):
     def take(self, full: Tensor) -> Tensor:
         return full[(*[slice(None)] * self.dim, slice(self.start, None, self.step))]
 
-    def put(self, full: Tensor, piece: Tensor) -> None:
-        self.take(full).copy_(piece)
+    def put(self, full: Tensor, shard: Tensor) -> None:
+        self.take(full).copy_(shard)
 
 
 class Elements(Struct, frozen=True, tag=True, array_like=True):
     """Spans of the flattened tensor, in a shape of their own. A span from -1 is zero padding."""
 
     spans: Spans
-    piece_shape: Shape
+    shard_shape: Shape
 
     @classmethod
     def at(cls, index: Tensor) -> Elements:
@@ -69,16 +69,16 @@ class Elements(Struct, frozen=True, tag=True, array_like=True):
         return cls(tuple(zip(flat[firsts].tolist(), lengths, strict=True)), tuple(index.shape))
 
     def shape(self, full: Shape) -> Shape:
-        return self.piece_shape
+        return self.shard_shape
 
     def take(self, full: Tensor) -> Tensor:
         flat = full.reshape(-1)
         parts = [flat[at : at + n] if at >= 0 else flat.new_zeros(n) for at, n in self.spans]
-        return torch.cat([flat[:0], *parts]).reshape(self.piece_shape)
+        return torch.cat([flat[:0], *parts]).reshape(self.shard_shape)
 
-    def put(self, full: Tensor, piece: Tensor) -> None:
+    def put(self, full: Tensor, shard: Tensor) -> None:
         flat = full.reshape(-1)  # a copy if `full` is a strided view
-        parts = piece.reshape(-1).split([length for _, length in self.spans]) if self.spans else ()
+        parts = shard.reshape(-1).split([length for _, length in self.spans]) if self.spans else ()
         for (start, length), part in zip(self.spans, parts, strict=True):
             if start >= 0:
                 flat[start : start + length] = part

@@ -81,9 +81,9 @@ def place(
     shape: Sequence[int],
     grid: Grid,
     member: int,
-    upstream: bool = False,
+    is_grad_output: bool = False,
 ) -> tuple[Placement, str]:
-    """A tensor's placement, or that of its `upstream` gradient, and the layout's name for reports.
+    """A tensor's placement, or that of its gradient, and the layout's name for reports.
 
     A DTensor's placements follow the steps declared for the axes that its mesh does not span.
     """
@@ -97,7 +97,7 @@ def place(
         return replace(placement, held=False), repr(layout)
     placements = _summable(tensor) or tensor.placements
     for mesh_dim, step in _steps(tensor, placements):
-        if upstream and placements[mesh_dim].is_partial():
+        if is_grad_output and placements[mesh_dim].is_partial():
             continue
         if isinstance(step, Packed) and isinstance(step.parts, int):  # in torch's chunks, if uneven
             length, count = placement.shape[step.dim], step.parts

@@ -25,8 +25,8 @@ from parcheck.layouts.kinds import (
     Striped,
     Zigzag,
 )
-from parcheck.layouts.pieces import assemble, versions, widened
 from parcheck.layouts.placement import Placement
+from parcheck.layouts.shards import assemble, versions, widened
 
 Shapes = tuple[Shape | None, ...]  # each member's, and None where it holds nothing
 

@@ -18,7 +18,7 @@ from parcheck.layouts.placement import Placement, numbered
 
 
 class Layout:
-    """Which piece of a full tensor each rank holds. `a & b` applies one after the other."""
+    """Which shard of a full tensor each rank holds. `a & b` applies one after the other."""
 
     @property
     def steps(self) -> tuple[AxisLayout, ...]:
@@ -122,7 +122,9 @@ class Partial(AxisLayout):
 
     def apply(self, placement: Placement, position: int, count: int) -> Placement:
         placement = replace(
-            placement, term=placement.term * count + position, terms=placement.terms * count
+            placement,
+            partial=placement.partial * count + position,
+            partials=placement.partials * count,
         )
         return placement.scaled(1 / count) if self.op == "avg" else placement
 
@@ -179,7 +181,7 @@ class _AlongDim(AxisLayout):
 
 @dataclass(frozen=True, repr=False)
 class Shard(_AlongDim):
-    """Each rank holds its torch.chunk of `dim`, or its piece by `sizes`."""
+    """Each rank holds its torch.chunk of `dim`, or its shard by `sizes`."""
 
     _: KW_ONLY
     sizes: Sequence[int] | None = None
@@ -323,7 +325,7 @@ def as_layout(value: object) -> Layout:
 
 
 def full_shape(layout: Layout, grid: Grid, shapes: Sequence[Shape]) -> Shape:
-    """The shape of the full tensor, from the shape of each member's piece."""
+    """The shape of the full tensor, from the shape of each member's shard."""
     shapes = list(shapes)
     for step in reversed(layout.steps):
         for group in grid.groups(step.axes(grid)):

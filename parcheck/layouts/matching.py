@@ -1,11 +1,11 @@
 """Find, from its values alone, where a rank's activation sits in the oracle's.
 
 Nobody declares the layout of an activation. Every tensor is read as rows along its last dimension,
-and a piece is some rows and a run of columns of the whole. Blocks are tried first: shards, zigzags,
+and a shard is some rows and a run of columns of the whole. Blocks are tried first: shards, zigzags,
 micro-batches and their reshapes. Single rows come second, as after the dispatch to experts, because
 they are ambiguous where tokens repeat.
 
-Distances are relative and nearly blind to scale, so a piece that is 10% too large is still found.
+Distances are relative and nearly blind to scale, so a shard that is 10% too large is still found.
 Finding is not judging: the caller decides whether what was found is right.
 """
 
@@ -28,7 +28,7 @@ _FEW = 16  # with fewer values than this, a direction means nothing and matches 
 _SCALE_WEIGHT = 0.1  # of the log of the ratio of sizes: enough to tell x from 2x
 _TIE = 2.0  # distances within this factor are equal, and order decides
 _MOST_OFFSETS = 256  # along one dimension; past this only those of equal shards are tried
-_MOST_BLOCKS, _MOST_COLUMN_RUNS = 1024, 64  # a piece that is a smaller share is no shard
+_MOST_BLOCKS, _MOST_COLUMN_RUNS = 1024, 64  # a shard that is a smaller share is no shard
 _MOST_ROW_PAIRS = 1 << 29  # the search for single rows costs seconds here, and is not made beyond
 _FILL = 1e30  # masks fill with infinities or the least float, which say nothing about the place
 
@@ -59,9 +59,9 @@ class Sought:
 
 @dataclass
 class Match:
-    """Row `taken[i]` of the piece is row `rows[i]` of the whole, from `column` on."""
+    """Row `taken[i]` of the shard is row `rows[i]` of the whole, from `column` on."""
 
-    piece: int  # its position among those searched
+    shard: int  # its position among those searched
     taken: Tensor
     rows: Tensor
     column: int
@@ -71,55 +71,55 @@ class Match:
 
 
 def locate(
-    whole: Tensor, pieces: Sequence[Sought], close: float = 0.03, rows: bool = True
+    whole: Tensor, shards: Sequence[Sought], close: float = 0.03, rows: bool = True
 ) -> list[Match]:
-    """The places of those pieces that are part of `whole`. Of equal pieces the earlier wins.
+    """The places of those shards that are part of `whole`. Of equal shards the earlier wins.
 
     A block within `close` is taken as it is. Otherwise its `rows` may fit better somewhere else.
     """
-    search = _Search(whole, pieces)
+    search = _Search(whole, shards)
     blocks = search.blocks()
     sure = [match for match in blocks if match.distance <= close]
-    if bool(covered(whole, pieces, sure).all()):
+    if bool(covered(whole, shards, sure).all()):
         return sure
     if not rows:
         return blocks
     loose = [match for match in blocks if match.distance > close]
-    single = search.single_rows(close, covered(whole, pieces, sure), loose)
-    rest = ~covered(whole, pieces, sure + single)
+    single = search.single_rows(close, covered(whole, shards, sure), loose)
+    rest = ~covered(whole, shards, sure + single)
     return sure + single + [match for match in loose if bool(rest[match.rows].any())]
 
 
-def covered(whole: Tensor, pieces: Sequence[Sought], matches: Sequence[Match]) -> Tensor:
+def covered(whole: Tensor, shards: Sequence[Sought], matches: Sequence[Match]) -> Tensor:
     """Mark the rows of the whole for which the matches supply every column."""
     height, width = rows_of(whole).shape
     reached = torch.zeros(height, dtype=torch.long, device="cpu")
     for match in sorted(matches, key=lambda match: match.column):
         so_far = reached[match.rows]
-        end = so_far.clamp(min=match.column + pieces[match.piece].width)
+        end = so_far.clamp(min=match.column + shards[match.shard].width)
         reached[match.rows] = torch.where(so_far >= match.column, end, so_far)
     return reached >= width
 
 
 def paste(into: Tensor, parts: Sequence[Tensor], matches: Sequence[Match]) -> Tensor:
-    """Write each piece's part, which has the piece's rows, to its place in the rows `into`."""
+    """Write each shard's part, which has the shard's rows, to its place in the rows `into`."""
     for match in reversed(matches):
         if not match.replica:
-            part = rows_of(parts[match.piece])
+            part = rows_of(parts[match.shard])
             part = part[match.taken.to(part.device)].to(into)
             into[match.rows.to(into.device), match.column : match.column + part.shape[1]] = part
     return into
 
 
 class _Search:
-    def __init__(self, whole: Tensor, pieces: Sequence[Sought]):
-        self._shape, self._rows, self._pieces = whole.shape, rows_of(whole), pieces
+    def __init__(self, whole: Tensor, shards: Sequence[Sought]):
+        self._shape, self._rows, self._shards = whole.shape, rows_of(whole), shards
         self._height, self._width = self._rows.shape
         self._window = cache(lambda at, width: _sketch(self._rows[:, at : at + width]))
         self._by_shape: dict[torch.Size, list[int]] = {}
-        for number, piece in enumerate(pieces):
-            if piece.height and 0 < piece.width <= self._width <= _MOST_COLUMN_RUNS * piece.width:
-                self._by_shape.setdefault(piece.values.shape, []).append(number)
+        for number, shard in enumerate(shards):
+            if shard.height and 0 < shard.width <= self._width <= _MOST_COLUMN_RUNS * shard.width:
+                self._by_shape.setdefault(shard.values.shape, []).append(number)
 
     def blocks(self) -> list[Match]:
         fits = [fit for shape in self._by_shape for fit in self._fits(shape)]
@@ -128,8 +128,8 @@ class _Search:
             nearest = min(fit.distance for fit in fits)
             tied = [fit for fit in fits if fit.distance <= _TIE * nearest]
             fits = [fit for fit in fits if fit.distance > _TIE * nearest]
-            for number in sorted({fit.piece for fit in tied} - {m.piece for m in matches}):
-                places = [fit for fit in tied if fit.piece == number]
+            for number in sorted({fit.shard for fit in tied} - {m.shard for m in matches}):
+                places = [fit for fit in tied if fit.shard == number]
                 if free := next((p for p in places if not self._overlaps(p, matches)), None):
                     free.ambiguous = len(places) > 1
                     matches.append(free)
@@ -139,15 +139,15 @@ class _Search:
         return matches
 
     def _fits(self, shape: torch.Size) -> Iterator[Match]:
-        """Find the best places for each piece of this shape."""
+        """Find the best places for each shard of this shape."""
         numbers = self._by_shape[shape]
-        height, width = self._pieces[numbers[0]].height, self._pieces[numbers[0]].width
+        height, width = self._shards[numbers[0]].height, self._shards[numbers[0]].width
         places = list(product(_blocks(self._shape[:-1], shape[:-1]), self._columns(width)))
         if not places:
             return
         probed = _spread_over(height)
         ours = [self._window(column, width)[rows[probed]].flatten() for rows, column in places]
-        theirs = [self._pieces[number].probe for number in numbers]
+        theirs = [self._shards[number].probe for number in numbers]
         distances = _distances(torch.stack(theirs), torch.stack(ours))
         limits = (_TIE * distances.amin(1, keepdim=True)).clamp(max=FOUND)
         for at, place in (distances <= limits).nonzero().tolist():
@@ -162,8 +162,8 @@ class _Search:
 
     def _overlaps(self, match: Match, others: Sequence[Match]) -> bool:
         return any(
-            match.column < other.column + self._pieces[other.piece].width
-            and other.column < match.column + self._pieces[match.piece].width
+            match.column < other.column + self._shards[other.shard].width
+            and other.column < match.column + self._shards[match.shard].width
             and bool(torch.isin(match.rows, other.rows).any())
             for other in others
             if not other.replica
@@ -173,16 +173,16 @@ class _Search:
         return any(match.column == o.column and match.rows.equal(o.rows) for o in others)
 
     def single_rows(self, close: float, done: Tensor, blocks: Sequence[Match]) -> list[Match]:
-        """Match each row not `done` to the nearest of any piece, if that beats its block."""
+        """Match each row not `done` to the nearest of any shard, if that beats its block."""
         wanted, matches = (~done).nonzero()[:, 0], []
-        for width in sorted({self._pieces[n[0]].width for n in self._by_shape.values()}):
+        for width in sorted({self._shards[n[0]].width for n in self._by_shape.values()}):
             fitting = [n for ns in self._by_shape.values() for n in ns]
-            numbers = sorted(n for n in fitting if self._pieces[n].width == width)
-            heights = torch.tensor([self._pieces[n].height for n in numbers], device="cpu")
+            numbers = sorted(n for n in fitting if self._shards[n].width == width)
+            heights = torch.tensor([self._shards[n].height for n in numbers], device="cpu")
             columns = self._columns(width)
             if len(wanted) * int(heights.sum()) * len(columns) > _MOST_ROW_PAIRS:
                 continue
-            pool = torch.cat([self._pieces[number].sketch for number in numbers])
+            pool = torch.cat([self._shards[number].sketch for number in numbers])
             starts = heights.cumsum(0) - heights
             for column in columns:
                 ours = self._window(column, width)[wanted]
@@ -204,28 +204,28 @@ class _Search:
         """Each row's distance from the row that one of the blocks puts there."""
         distances = torch.full([self._height], torch.inf, dtype=torch.float64, device="cpu")
         for block in blocks:
-            piece = self._pieces[block.piece]
-            if (block.column, piece.width) == (column, width) and not block.replica:
+            shard = self._shards[block.shard]
+            if (block.column, shard.width) == (column, width) and not block.replica:
                 ours = _embedded(self._window(column, width)[block.rows])
-                distances[block.rows] = (ours - _embedded(piece.sketch)).norm(dim=1)
+                distances[block.rows] = (ours - _embedded(shard.sketch)).norm(dim=1)
         return distances
 
 
 @lru_cache(maxsize=32)
-def _blocks(whole: torch.Size, piece: torch.Size) -> list[Tensor]:
+def _blocks(whole: torch.Size, shard: torch.Size) -> list[Tensor]:
     """The rows of every block of this shape. Both shapes are without their last dimension."""
-    if not piece.numel() <= whole.numel() <= _MOST_BLOCKS * piece.numel():
+    if not shard.numel() <= whole.numel() <= _MOST_BLOCKS * shard.numel():
         return []
-    found = list(_boxes([whole.numel()], [piece.numel()]))
-    if len(whole) == len(piece) > 1:
-        found += _boxes(whole, piece)
+    found = list(_boxes([whole.numel()], [shard.numel()]))
+    if len(whole) == len(shard) > 1:
+        found += _boxes(whole, shard)
     return list({rows.numpy().tobytes(): rows for rows in found}.values())
 
 
-def _boxes(whole: Sequence[int], piece: Sequence[int]) -> Iterator[Tensor]:
-    cut = sum(part != full for full, part in zip(whole, piece, strict=True))
+def _boxes(whole: Sequence[int], shard: Sequence[int]) -> Iterator[Tensor]:
+    cut = sum(part != full for full, part in zip(whole, shard, strict=True))
     numbers = torch.arange(math.prod(whole), device="cpu").view(tuple(whole))
-    runs = [list(_runs(full, part, cut == 1)) for full, part in zip(whole, piece, strict=True)]
+    runs = [list(_runs(full, part, cut == 1)) for full, part in zip(whole, shard, strict=True)]
     for indices in product(*runs):
         yield numbers[torch.meshgrid(*indices, indexing="ij")].flatten()
 

@@ -18,8 +18,8 @@ class Placement:
 
     full_shape: Shape
     cuts: tuple[Cut, ...] = ()
-    term: int = 0
-    terms: int = 1
+    partial: int = 0  # which of them
+    partials: int = 1  # how many there are
     weight: float = 1.0
     held: bool = True
     irregular: bool = False  # its cut may overlap another rank's
@@ -43,8 +43,8 @@ class Placement:
             full = cut.take(full)
         return full
 
-    def put(self, full: Tensor, piece: Tensor) -> None:
-        _put(full, piece, self.cuts)
+    def put(self, full: Tensor, shard: Tensor) -> None:
+        _put(full, shard, self.cuts)
 
     def positions(self) -> Tensor:
         """The flat position in the full tensor of each element held; -1 for padding."""
@@ -56,12 +56,12 @@ def numbered(shape: Shape) -> Tensor:
     return torch.arange(1, math.prod(shape) + 1, device="cpu").view(shape)
 
 
-def _put(full: Tensor, piece: Tensor, path: Sequence[Cut]) -> None:
+def _put(full: Tensor, shard: Tensor, path: Sequence[Cut]) -> None:
     if not path:
-        full.copy_(piece)
+        full.copy_(shard)
     elif len(path) == 1:
-        path[0].put(full, piece)
+        path[0].put(full, shard)
     else:
         inner = path[0].take(full).clone()
-        _put(inner, piece, path[1:])
+        _put(inner, shard, path[1:])
         path[0].put(full, inner)

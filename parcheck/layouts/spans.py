@@ -36,15 +36,15 @@ class Listed(AxisLayout):
         return f"dim {self.dim} by rank: {', '.join(each)}"
 
 
-def find_spans(full: Tensor, piece: Tensor) -> tuple[int, Spans] | None:
+def find_spans(full: Tensor, shard: Tensor) -> tuple[int, Spans] | None:
     """Express a shard as the fewest spans of one dimension of `full`, if only one way does."""
-    if piece.dim() != full.dim():
+    if shard.dim() != full.dim():
         return None
-    differing = [dim for dim in range(full.dim()) if piece.size(dim) != full.size(dim)]
+    differing = [dim for dim in range(full.dim()) if shard.size(dim) != full.size(dim)]
     if len(differing) != 1:
         return None
     dim = differing[0]
-    both = torch.cat([full, piece.to(full)], dim).movedim(dim, 0)
+    both = torch.cat([full, shard.to(full)], dim).movedim(dim, 0)
     labels = (
         both.reshape(len(both), -1).float().cpu().unique(dim=0, return_inverse=True)[1].tolist()
     )

@@ -103,7 +103,7 @@ def baselines_of(oracle: Oracle, observation: Observation, probed: Any = None) -
         return run(oracle, observation, exact, {}, weights, jitter_seed)
 
     def forward(exact: bool) -> Any:
-        return run(oracle, replace(observation, upstream={}), exact, {}, weights).outputs
+        return run(oracle, replace(observation, grad_outputs={}), exact, {}, weights).outputs
 
     inputs, recordings = observation.inputs, observation.recordings
     replayed, first, exact = _settled(oracle, inputs, whole, recordings, observation.step or 0)
@@ -126,7 +126,7 @@ def baselines_of(oracle: Oracle, observation: Observation, probed: Any = None) -
     # An fp8 result is a choice that was replayed, so one of its roundings is no allowance.
     for baseline in found.values():
         if is_fp8(baseline.dtype) and not oracle.replay.free:
-            baseline.dtype = oracle.ladder.own or torch.float32
+            baseline.dtype = oracle.truth_precision.own or torch.float32
     return OracleBaselines(
         replayed,
         found,
@@ -145,7 +145,7 @@ def _settled(
     step: int = 0,
 ) -> tuple[Oracle, Run, Run]:
     """The oracle with a replay of these recordings, and then its noise run and its truth."""
-    own = oracle.ladder.own = coarsest(oracle.compute_dtype, *_dtypes(oracle, inputs))
+    own = oracle.truth_precision.own = coarsest(oracle.compute_dtype, *_dtypes(oracle, inputs))
     close = (
         _CLOSE if own is not None and own.itemsize > 2 and not oracle.tf32 else _CLOSE_IN_16_BITS
     )
@@ -153,7 +153,9 @@ def _settled(
     oracle = replace(oracle, replay=replay)
     return oracle, *replay.settle(
         lambda follow: start(replace(oracle, follow=follow), False),
-        lambda follow: oracle.ladder.descend(lambda: start(replace(oracle, follow=follow), True)),
+        lambda follow: oracle.truth_precision.descend(
+            lambda: start(replace(oracle, follow=follow), True)
+        ),
     )
 
 
@@ -207,7 +209,7 @@ def run(
     inputs, start = observation.inputs, oracle.exact if exact else oracle.rounded
     as_summed = exact and jitter_seed is None  # a jittered truth starts from its sample's values
     started = start(inputs.values, inputs.totals(as_summed) | dict(values), weights, jitter_seed)
-    return started.backward({at: t.total(as_summed) for at, t in observation.upstream.items()})
+    return started.backward({at: t.total(as_summed) for at, t in observation.grad_outputs.items()})
 
 
 def results_of(finished: Run, observation: Observation) -> dict[Subject, Tensor]:

@@ -26,8 +26,8 @@ class Reading(NamedTuple):
 def placed(sharded: Sharded, layout: Layout, shape: Sequence[int]) -> Sharded:
     """The same shards, read by this layout. A member that has none is left out."""
     placements = [
-        replace(layout.placement(shape, sharded.grid, member), held=piece is not None)
-        for member, piece in enumerate(sharded.pieces)
+        replace(layout.placement(shape, sharded.grid, member), held=shard is not None)
+        for member, shard in enumerate(sharded.shards)
     ]
     return replace(sharded, layout=repr(layout), placements=placements)
 
@@ -35,7 +35,7 @@ def placed(sharded: Sharded, layout: Layout, shape: Sequence[int]) -> Sharded:
 def readings(sharded: Sharded, partials: bool = False) -> Iterator[Reading]:
     """Every way to read the shards that their shapes allow, the simplest first."""
     first = sharded.placements[0]
-    options = candidates(sharded.grid, first.full_shape, shapes_of(sharded.pieces), partials)
+    options = candidates(sharded.grid, first.full_shape, shapes_of(sharded.shards), partials)
     for layout, placements in options[:_MOST_READINGS]:
         scaled = [each.scaled(1.0 if partials else first.weight) for each in placements]
         yield Reading(replace(sharded, layout=repr(layout), placements=scaled), layout)
@@ -57,8 +57,8 @@ def best_fit(
     exact = (
         [each.layout for distance, each in _ranked(*earlier) if distance == 0] if earlier else []
     )
-    ranked = fit(_allowed(sharded, full, exact), sharded.pieces, full) or _ranked(sharded, full)
-    is_cut = any(piece is not None and piece.shape != full.shape for piece in sharded.pieces)
+    ranked = fit(_allowed(sharded, full, exact), sharded.shards, full) or _ranked(sharded, full)
+    is_cut = any(shard is not None and shard.shape != full.shape for shard in sharded.shards)
     if is_cut and earlier and earlier[1].numel() and not exact:
         # Neither a known layout nor the start tells where the shards belong: only a match does.
         ranked = [each for each in ranked if each[0] < _MATCH and full.any()]
@@ -76,13 +76,13 @@ def best_fit(
 
 
 def _allowed(sharded: Sharded, full: Tensor, layouts: Iterable[Layout]) -> list[Candidate]:
-    if all(piece is None for piece in sharded.pieces):
+    if all(shard is None for shard in sharded.shards):
         return []
-    shapes = shapes_of(sharded.pieces)
+    shapes = shapes_of(sharded.shards)
     options = (candidate(layout, sharded.grid, tuple(full.shape), shapes) for layout in layouts)
     return [option for option in options if option is not None]
 
 
 def _ranked(sharded: Sharded, full: Tensor) -> list[tuple[float, Candidate]]:
-    options = candidates(sharded.grid, tuple(full.shape), shapes_of(sharded.pieces))
-    return fit(options, sharded.pieces, full)
+    options = candidates(sharded.grid, tuple(full.shape), shapes_of(sharded.shards))
+    return fit(options, sharded.shards, full)

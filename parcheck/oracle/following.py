@@ -34,7 +34,7 @@ class FollowedState:
     """Keeps an oracle's state at the ranks', on the root, as long as both models live."""
 
     # The buffers that the oracle changes and the ranks have too: the layout, or None if the ranks
-    # place their own pieces, and the last full shape.
+    # place their own shards, and the last full shape.
     layouts: dict[str, tuple[Layout | None, Shape]] = field(default_factory=dict)
     # The oracle's other attributes as its last sample and its last truth left them.
     carried: tuple[dict[str, Any], dict[str, Any]] = field(default_factory=lambda: ({}, {}))
@@ -146,13 +146,15 @@ class FollowedState:
         after, truth = seen.after.get(subject), found.baselines[subject].truth
         given = {seen.inputs.name(at): at for at in seen.inputs.tensors}
         if after is not None and subject.kind == Kind.INPUT and subject.of in given:
-            terms = seen.inputs.terms[given[subject.of]]  # a piece that did not change was not sent
-            pairs = zip(after.pieces, after.placements, strict=True)
-            after = replace(after, pieces=[terms.piece(p) if t is None else t for t, p in pairs])
+            partials = seen.inputs.partials[
+                given[subject.of]
+            ]  # a shard that did not change was not sent
+            pairs = zip(after.shards, after.placements, strict=True)
+            after = replace(after, shards=[partials.shard(p) if t is None else t for t, p in pairs])
             layout = seen.inputs.layouts[given[subject.of]]
-            is_same = truth.shape == terms.full.shape
+            is_same = truth.shape == partials.full.shape
             return after if is_same else placed(after, layout, truth.shape), layout
-        if after is None or all(piece is None for piece in after.pieces):
+        if after is None or all(shard is None for shard in after.shards):
             if subject.kind == Kind.BUFFER:
                 return None
             whole, count = Placement(tuple(truth.shape)), len(seen.grid)
@@ -171,15 +173,15 @@ _BY_ORACLE = WeakIdKeyDictionary()
 
 def _full_shape(sharded: Sharded, layout: Layout) -> tuple[int, ...]:
     """Work out the full shape from the shards: a cache may have grown since the last pass."""
-    shapes = [() if piece is None else tuple(piece.shape) for piece in sharded.pieces]
+    shapes = [() if shard is None else tuple(shard.shape) for shard in sharded.shards]
     return full_shape(layout, sharded.grid, shapes)
 
 
 def _written(after: Sharded, start: Tensor | None, seen: Observation) -> Sharded:
     given = {seen.inputs.name(at): tensor for at, tensor in seen.inputs.tensors.items()}
     start = given.get(after.subject.of) if after.subject.kind == Kind.INPUT else start
-    made = {id(piece): state.written(start, piece) for piece in after.pieces if piece is not None}
-    return replace(after, pieces=[made.get(id(piece)) for piece in after.pieces])
+    made = {id(shard): state.written(start, shard) for shard in after.shards if shard is not None}
+    return replace(after, shards=[made.get(id(shard)) for shard in after.shards])
 
 
 def _not_state(oracle: Oracle, seen: Observation, found: OracleBaselines) -> set[Subject]:
@@ -199,7 +201,7 @@ def _not_state(oracle: Oracle, seen: Observation, found: OracleBaselines) -> set
     doubtful = (resized | (later.keys() - kept - set(oracle.moving))) - oracle.buffers.keys()
     if not doubtful:
         return set()
-    forward, weights = replace(seen, upstream={}), oracle.parameters | weights_of(oracle, seen)
+    forward, weights = replace(seen, grad_outputs={}), oracle.parameters | weights_of(oracle, seen)
     first = run(oracle, forward, True, {}, weights)
     carried = oracle.carried[0], {**oracle.carried[1], **first.attributes}
     second = run(replace(oracle, carried=carried, buffers={}), forward, True, {}, weights)
@@ -222,7 +224,7 @@ def _with_state(found: OracleBaselines, other: OracleBaselines) -> OracleBaselin
 def _state_matters(oracle: Oracle, seen: Observation, found: OracleBaselines) -> bool:
     """Whether the loss depends on the buffers that a pass changes."""
     later = {s.of: each.truth for s, each in found.baselines.items() if s.kind == Kind.BUFFER}
-    forward, weights = replace(seen, upstream={}), weights_of(oracle, seen)
+    forward, weights = replace(seen, grad_outputs={}), weights_of(oracle, seen)
     first, second = (
         run(each, forward, True, {}, weights).outputs
         for each in (oracle, replace(oracle, buffers=later))

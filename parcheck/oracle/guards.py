@@ -15,7 +15,7 @@ from parcheck.errors import UsageError
 from parcheck.hooks.autograd import nodes_behind
 from parcheck.hooks.interception import Interception
 from parcheck.layouts import trees
-from parcheck.layouts.pieces import is_inexact, widened
+from parcheck.layouts.shards import is_inexact, widened
 from parcheck.oracle.state import is_dense, same_bits
 
 _ATOMICS = 100  # roundings: as far as sums of 10,000 terms differ when their order does

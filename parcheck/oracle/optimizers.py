@@ -95,7 +95,7 @@ def coming_rates(scheduler: Any, optimizer: Any) -> list[list[float]]:
 
 
 @dataclass
-class Arrival:
+class InitialOptimizerState:
     """The state with which the ranks' optimizer came to the check, as full tensors."""
 
     state: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by parameter, then key
@@ -145,10 +145,10 @@ class Follower:
     def state(self, name: str) -> dict[str, Any]:
         return dict(getattr(self.optimizer, "state", {}).get(self.weights[name], {}))
 
-    def adopt(self, arrival: Arrival, stepped: Follower) -> None:
+    def adopt(self, initial_state: InitialOptimizerState, stepped: Follower) -> None:
         """Take on the ranks' state. `stepped` is a twin whose step shows the keys and types."""
         for name, weight in self.weights.items():
-            template, theirs = stepped.state(name), arrival.state.get(name, {})
+            template, theirs = stepped.state(name), initial_state.state.get(name, {})
             if template and template.keys() <= theirs.keys():
                 self.optimizer.state[weight] = {
                     key: theirs[key].to(like, copy=True)
@@ -157,7 +157,7 @@ class Follower:
                     for key, like in template.items()
                 }
         with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
-            for _ in range(arrival.schedule_position if self.scheduler else 0):
+            for _ in range(initial_state.schedule_position if self.scheduler else 0):
                 self.scheduler.step()  # type: ignore[union-attr]
 
     def _widened(self) -> AbstractContextManager[Any]:

@@ -81,7 +81,7 @@ class OracleReference:
     def review(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         for record in (outcome.record for outcome in outcomes if outcome.record.dtype):
             is_of_step = record.kind in (Kind.NORM, Kind.UPDATE)
-            record.truth = "float64" if is_of_step else str(self.oracle.ladder)
+            record.truth = "float64" if is_of_step else str(self.oracle.truth_precision)
         return self.replay.amend(self.oracle.replay, list(outcomes))
 
     def rerun(self, weights: Mapping[str, Tensor]) -> Tensors:
@@ -156,7 +156,7 @@ class OracleReference:
         registered = state.registered(self.given.target) if alone else ()
         for subject in alone:
             if subject.of in registered and not self.ignores(subject):
-                pairs = zip(seen.before[subject].pieces, seen.after[subject].pieces, strict=True)
+                pairs = zip(seen.before[subject].shards, seen.after[subject].shards, strict=True)
                 if any(_is_overwritten(old, new) for old, new in pairs):
                     yield Outcome.noted(subject, "weak", _RANKS_OWN.format(subject.of))
 

@@ -21,11 +21,12 @@ from parcheck.hooks.interception import Interception
 from parcheck.judge.case import Subject
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
-from parcheck.oracle import fused, guards, rungs, state
+from parcheck.oracle import fused, guards, state
 from parcheck.oracle.alone import alone
 from parcheck.oracle.precision import TensorFloat32, at_least, cast, is_fp8, jitter
 from parcheck.oracle.replay import Replay
 from parcheck.oracle.replay.playback import Maker
+from parcheck.oracle.truth import TruthPrecision, refusal
 
 Weights = Mapping[str, Tensor]
 ComputeDtype = Any  # a torch dtype, "tf32" or None; an Oracle turns it into two fields
@@ -89,7 +90,7 @@ class Oracle:
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     carried: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
     tf32: bool = False  # whether the noise is that of float32 matmuls on tensor cores
-    ladder: rungs.Ladder = field(default_factory=rungs.Ladder)
+    truth_precision: TruthPrecision = field(default_factory=TruthPrecision)
     replay: Replay = field(default_factory=Replay)
     follow: Maker | None = None  # what a run takes from the replay; by default only its draws
     # The parameters and the buffers' names, found once for all the variants of this oracle.
@@ -102,8 +103,10 @@ class Oracle:
             raise UsageError(f"truth= takes a function, a module or a dtype, not {self.truth!r}")
         self._read_compute_dtype()
         if self.truth is not None:
-            self.ladder.is_declared = True
-            self.ladder.dtype = self.truth if isinstance(self.truth, torch.dtype) else torch.float64
+            self.truth_precision.is_declared = True
+            self.truth_precision.dtype = (
+                self.truth if isinstance(self.truth, torch.dtype) else torch.float64
+            )
         if (key := (id(self.target), *self.moving)) not in self.listed:
             own = {n: w for n, w in parameters(self.target).items() if n not in self.moving}
             self.listed[key] = own, list(state.buffers(self.target, self.moving))
@@ -147,7 +150,7 @@ class Oracle:
         jitter_seed: int | None = None,
     ) -> Run:
         """The truth. `values` stand in for the input tensors at their paths."""
-        if (dtype := self.ladder.dtype) is None:
+        if (dtype := self.truth_precision.dtype) is None:
             return self.rounded(inputs, values, weights, jitter_seed)
         target = self.truth if callable(self.truth) else self.target
         run = Run(self, dtype, wide=True, jitter_seed=jitter_seed)
@@ -225,11 +228,11 @@ class Run:
         known = [*self._leaves.values(), *self._parameters.values()]
         guards.refuse_hidden(leaves, known, "the oracle")
 
-    def backward(self, upstream: Mapping[Path, Tensor]) -> Run:
+    def backward(self, grad_outputs: Mapping[Path, Tensor]) -> Run:
         """Finish the run. Only its results are kept."""
         outputs = trees.leaves(self.outputs)
-        roots = [at for at in upstream if getattr(outputs.get(at), "requires_grad", False)]
-        seeds = [upstream[at].to(outputs[at].device) for at in roots]
+        roots = [at for at in grad_outputs if getattr(outputs.get(at), "requires_grad", False)]
+        seeds = [grad_outputs[at].to(outputs[at].device) for at in roots]
         if self._jitter is not None:
             seeds = [jitter(seed, self._jitter) for seed in seeds]
         seeds = [cast(seed, outputs[at].dtype) for at, seed in zip(roots, seeds, strict=True)]
@@ -262,17 +265,17 @@ class Run:
                 stack.enter_context(alone())
                 stack.enter_context(fused.uncompiled())
                 if wide is not None:
-                    widening = stack.enter_context(at_least(wide, oracle.ladder.lower))
-                    widening.narrowed = oracle.ladder.narrowed
+                    widening = stack.enter_context(at_least(wide, oracle.truth_precision.lower))
+                    widening.narrowed = oracle.truth_precision.narrowed
                 elif oracle.tf32:
                     stack.enter_context(TensorFloat32())
-                substitutes = fused.substitutes(wide, oracle.tf32, oracle.ladder.own)
+                substitutes = fused.substitutes(wide, oracle.tf32, oracle.truth_precision.own)
                 stack.enter_context(Interception(self.playback.handlers(substitutes)))
                 yield
         except UsageError:
             raise
         except Exception as error:
-            raise rungs.refusal(error, wide) from error
+            raise refusal(error, wide) from error
         if generators.moved:
             raise guards.HiddenDraw()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from parcheck.judge.case import Sharded
 from parcheck.layouts import Layout, Placement
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 from parcheck.oracle.fitting import best_fit, placed
 from parcheck.oracle.state import same_bits
 
@@ -22,26 +22,26 @@ def fit_of_writes(
     after: Sharded, truth: Tensor, before: Sharded, start: Tensor
 ) -> tuple[Sharded, Layout] | None:
     """Find a buffer's layout by the elements that changed. The oracle began with `start`."""
-    pairs = zip(before.pieces, after.pieces, strict=True)
+    pairs = zip(before.shards, after.shards, strict=True)
     writes = [None if new is None else _only_writes(old, new) for old, new in pairs]
-    fit = best_fit(replace(after, pieces=writes), _only_writes(start, truth), (), (before, start))
+    fit = best_fit(replace(after, shards=writes), _only_writes(start, truth), (), (before, start))
     return fit and (placed(after, fit[1], truth.shape), fit[1])
 
 
 def as_oracles(after: Sharded, before: Sharded, truth: Tensor, start: Tensor) -> Sharded:
-    """The ranks' pieces, with the oracle's values wherever neither side has written."""
+    """The ranks' shards, with the oracle's values wherever neither side has written."""
     if after.misfit() or not after.placements[0].full_shape == truth.shape == start.shape:
         return after
 
     def filled(placement: Placement, old: Tensor | None, new: Tensor | None) -> Tensor | None:
         began = placement.take(start)
-        if old is None or new is None or placement.terms > 1 or same_bits(old, began):
+        if old is None or new is None or placement.partials > 1 or same_bits(old, began):
             return new
         own = placement.take(truth)
         idle = _kept(old, new) & _kept(began, own).to(new.device)
         return torch.where(idle, own.to(new), new)
 
-    return replace(after, pieces=list(map(filled, after.placements, before.pieces, after.pieces)))
+    return replace(after, shards=list(map(filled, after.placements, before.shards, after.shards)))
 
 
 def _kept(old: Tensor | None, new: Tensor) -> Tensor:

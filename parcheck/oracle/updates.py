@@ -17,7 +17,12 @@ from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.judge.limits import least_for_norm
 from parcheck.judge.updates import update_baseline
-from parcheck.oracle.optimizers import Arrival, Follower, OptimizerFactory, SchedulerFactory
+from parcheck.oracle.optimizers import (
+    Follower,
+    InitialOptimizerState,
+    OptimizerFactory,
+    SchedulerFactory,
+)
 from parcheck.oracle.precision import cast
 from parcheck.oracle.runs import Oracle, Weights
 from parcheck.results import Kind
@@ -33,7 +38,7 @@ class Updates:
     make_optimizer: OptimizerFactory
     clip: float | None
     make_scheduler: SchedulerFactory | None = None
-    arrival: Arrival = field(default_factory=Arrival)
+    initial_state: InitialOptimizerState = field(default_factory=InitialOptimizerState)
 
     def __post_init__(self) -> None:
         self._followers: list[Follower] = []
@@ -46,8 +51,10 @@ class Updates:
     def follower(self, weights: Weights, dtype: torch.dtype | None) -> Follower:
         """Make an optimizer that starts from the state which the ranks' own began with."""
         follower = Follower(self.make_optimizer, self.oracle, weights, dtype, self.make_scheduler)
-        if self.arrival.state or self.arrival.schedule_position:
-            follower.adopt(self.arrival, self._stepped(weights, dtype, self.arrival.state))
+        if self.initial_state.state or self.initial_state.schedule_position:
+            follower.adopt(
+                self.initial_state, self._stepped(weights, dtype, self.initial_state.state)
+            )
         return follower
 
     def minds_zero(self, name: str) -> bool:

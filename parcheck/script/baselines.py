@@ -13,7 +13,7 @@ from parcheck.judge import Baseline
 from parcheck.judge.case import Subject, coarsest
 from parcheck.judge.limits import FLOAT32, HYPERPARAMETER_ROUNDING, least_for_norm
 from parcheck.judge.updates import spacing
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 from parcheck.results import Kind
 from parcheck.script.recording import ScriptRecording, StoredPiece
 from parcheck.script.store import Store

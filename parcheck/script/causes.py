@@ -118,8 +118,8 @@ def clipping_by_hand(
         return None
 
     def was_right(case: Case) -> bool:
-        pairs = zip(case.sharded.pieces, theirs, strict=True)
-        undone = replace(case.sharded, pieces=[p if p is None else p * (own / f) for p, f in pairs])
+        pairs = zip(case.sharded.shards, theirs, strict=True)
+        undone = replace(case.sharded, shards=[p if p is None else p * (own / f) for p, f in pairs])
         return all(case.baseline.accepts(undone.full(members)) for members in undone.versions())
 
     # One wrong gradient changes the norm, and so seems to scale all the others.

@@ -128,7 +128,7 @@ class StepComparison:
             LOSS,
             "the sum over ranks" if weight == 1 else "the mean over ranks",
             Grid.of(world=world),
-            [Placement((), term=rank, terms=world, weight=weight) for rank in range(world)],
+            [Placement((), partial=rank, partials=world, weight=weight) for rank in range(world)],
             [torch.tensor(loss, dtype=torch.float64) for loss in losses],
             baseline.dtype,
         )
@@ -156,7 +156,7 @@ class StepComparison:
                 continue
             held = self._state(subject, self._step + 1)
             held = (
-                replace(held, pieces=[held.pieces[0]] * len(held.pieces))
+                replace(held, shards=[held.shards[0]] * len(held.shards))
                 if held.layout == "Replicate()"
                 else held
             )

@@ -16,7 +16,7 @@ from parcheck.core.sides import Expectation
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, dtype_name, judge
 from parcheck.judge.updates import spacing
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 from parcheck.oracle.fitting import best_fit
 from parcheck.results import Cause, Kind
 from parcheck.verify.overrides import Overrides
@@ -65,7 +65,7 @@ def _dtypes(sharded: Sharded) -> dict[str, int]:
     """Find the first rank with each dtype. Empty shards and logged numbers do not count."""
     found: dict[str, int] = {}
     if sharded.subject.kind not in (Kind.LOSS, Kind.NORM):
-        for rank, piece in zip(sharded.grid.ranks, sharded.pieces, strict=True):
+        for rank, piece in zip(sharded.grid.ranks, sharded.shards, strict=True):
             if piece is not None and piece.numel():
                 found.setdefault(dtype_name(piece.dtype), rank)
     return found
@@ -96,7 +96,7 @@ def _results(
     overflowed = any(observation.skipped) and not all(
         piece is None or piece.isfinite().all()
         for gradient in observation.gradients.values()
-        for piece in gradient.pieces
+        for piece in gradient.shards
     )
     untied = observation.pairing.untied
     for subject, sharded in observation.results.items():
@@ -168,11 +168,11 @@ def _have_drifted(before: Sharded, gradient: Sharded, after: Sharded) -> bool:
 def _difference(subject: Subject, before: Sharded, after: Sharded) -> Sharded:
     made: dict[tuple[int, int], Tensor] = {}  # so that equal replicas stay one object
     pieces: list[Tensor | None] = []
-    for old, new in zip(before.pieces, after.pieces, strict=True):
+    for old, new in zip(before.shards, after.shards, strict=True):
         if old is None or new is None or old.shape != new.shape:
             pieces.append(new)
             continue
         if (key := (id(old), id(new))) not in made:
             made[key] = new.double() - old.to(new.device).double()
         pieces.append(made[key])
-    return replace(after, subject=subject, pieces=pieces, stored=after.dtype)
+    return replace(after, subject=subject, shards=pieces, stored=after.dtype)

@@ -15,7 +15,7 @@ from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject
 from parcheck.layouts import Grid, Layout, Packed, Partial, Replicate, Shard, Striped, Zigzag
-from parcheck.layouts.pieces import split_terms
+from parcheck.layouts.shards import split_partials
 
 pytestmark = pytest.mark.usefixtures("no_search_gives_up")
 seeded = settings(
@@ -69,8 +69,8 @@ class Setting:
 
     def pieces(self, full, layout):
         placements = self.placements(layout, full.shape)
-        dealt = split_terms(full, placements[0], seed=0)
-        return [dealt.piece(placement).to(self.dtype) for placement in placements]
+        dealt = split_partials(full, placements[0], seed=0)
+        return [dealt.shard(placement).to(self.dtype) for placement in placements]
 
     def named(self, pieces, layout, kind="output", clues=None):
         baseline = Baseline(self.truth, self.dtype, len(self.grid))

@@ -8,7 +8,7 @@ from parcheck import Flat, Packed, Partial, Replicate, Shard, Striped, UsageErro
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid
 from parcheck.layouts.fit import candidates, fit, shapes_of
-from parcheck.layouts.pieces import split_terms
+from parcheck.layouts.shards import split_partials
 from parcheck.oracle.fitting import best_fit
 from parcheck.results import Kind
 
@@ -40,7 +40,7 @@ def sharded_tensors(draw, partials=False):
     placements = placements_of(layout, shape, grid)
     assume(placements is not None)
     full = torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    shards = [split_terms(full, placement, seed=0).piece(placement) for placement in placements]
+    shards = [split_partials(full, placement, seed=0).shard(placement) for placement in placements]
     return Sharded(Subject(Kind.BUFFER, "x"), "", grid, placements, shards), full
 
 
@@ -48,11 +48,11 @@ def sharded_tensors(draw, partials=False):
 @given(sharded_tensors(partials=True))
 def test_the_nearest_candidate_gives_the_tensor_back(situation):
     sharded, full = situation
-    shapes = shapes_of(sharded.pieces)
+    shapes = shapes_of(sharded.shards)
     options = candidates(sharded.grid, tuple(full.shape), shapes, partials=True)
     assert all(tuple(own.shape for own in each.placements) == shapes for each in options)
     assert len({each.placements for each in options}) == len(options)
-    distances = [distance for distance, _ in fit(options, sharded.pieces, full)]
+    distances = [distance for distance, _ in fit(options, sharded.shards, full)]
     assert distances[0] < 1e-6 and distances == sorted(distances)
 
 
@@ -60,7 +60,7 @@ def test_the_nearest_candidate_gives_the_tensor_back(situation):
 @given(sharded_tensors())
 def test_rounding_does_not_change_where_elements_belong(situation):
     sharded, full = situation
-    sharded.pieces[:] = [shard.bfloat16() for shard in sharded.pieces]
+    sharded.shards[:] = [shard.bfloat16() for shard in sharded.shards]
     assert best_fit(sharded, full).sharded.full().equal(full.bfloat16())
 
 
@@ -68,7 +68,7 @@ def test_rounding_does_not_change_where_elements_belong(situation):
 @given(sharded_tensors())
 def test_values_written_elsewhere_do_not_pass_for_another_layout(situation):
     before, start = situation
-    shapes = shapes_of(before.pieces)
+    shapes = shapes_of(before.shards)
     for _, placements in candidates(before.grid, tuple(start.shape), shapes)[:6]:
         shards = [placement.take(start) for placement in placements]
         after = Sharded(before.subject, "", before.grid, before.placements, shards)

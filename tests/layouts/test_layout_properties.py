@@ -19,7 +19,7 @@ from parcheck import (
 )
 from parcheck.layouts import Grid, Placement, as_layout, trees
 from parcheck.layouts.kinds import full_shape
-from parcheck.layouts.pieces import assemble, split_terms, versions
+from parcheck.layouts.shards import assemble, split_partials, versions
 from parcheck.layouts.spans import find_spans
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -28,7 +28,7 @@ quick = settings(max_examples=150, derandomize=True, deadline=None, database=Non
 def pieces_of(layout, full, grid):
     placements = [layout.placement(full.shape, grid, member) for member in range(len(grid))]
     return placements, [
-        split_terms(full, placement, seed=0).piece(placement) for placement in placements
+        split_partials(full, placement, seed=0).shard(placement) for placement in placements
     ]
 
 
@@ -62,7 +62,7 @@ def situations(draw):
 def test_pieces_make_up_what_was_dealt(situation):
     layout, full, grid = situation
     placements, pieces = pieces_of(layout, full, grid)
-    exact = split_terms(full, placements[0], seed=0).total(exact=True)
+    exact = split_partials(full, placements[0], seed=0).total(exact=True)
     torch.testing.assert_close(exact, full.double(), atol=1e-5, rtol=0, check_dtype=False)
     for members in versions(placements, pieces):
         torch.testing.assert_close(assemble(placements, pieces, members).double(), exact.double())
@@ -148,7 +148,7 @@ def test_gradient_layouts():
     assert placement(Shard(0, axis="tp")).shape == (2,)
     assert placement(Partial(axis="tp")) == Placement((8,))
     assert placement(Partial("avg", axis="tp")) == Placement((8,), weight=4)
-    assert placement(Replicate(axis="tp", grad=Partial())) == Placement((8,), term=1, terms=4)
+    assert placement(Replicate(axis="tp", grad=Partial())) == Placement((8,), partial=1, partials=4)
 
 
 def test_torch_placements_are_layouts():

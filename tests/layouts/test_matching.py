@@ -58,7 +58,7 @@ def test_order_places_pieces_that_are_alike():
 def test_a_second_copy_is_a_replica():
     whole = torch.randn(4, 40)
     matches = locate(whole, [Sought(whole), Sought(whole.clone())])
-    assert [(match.piece, match.replica) for match in matches] == [(0, False), (1, True)]
+    assert [(match.shard, match.replica) for match in matches] == [(0, False), (1, True)]
 
 
 def test_a_similar_layer_loses_to_the_right_one():

@@ -97,7 +97,7 @@ class RerunServer:
         modules, functions = self._modules(run) if change.spots else {}, set[str]()
 
         def state() -> list[LocalShard]:
-            caches = [] if self.loop else run.inputs.afterwards(run.pieces)
+            caches = [] if self.loop else run.inputs.afterwards(run.shards)
             return [*buffers.shards(buffers.of(run.parallel)), *caches]
 
         def work() -> list[LocalShard]:
@@ -109,16 +109,16 @@ class RerunServer:
                     functions.add(name := function_name(node))
                     if name and name == change.sum_before:
                         node.register_prehook(partial(_summed, lockstep, change.sum_over))
-                gradients = run.backward(roots, is_rerun=True) if run.upstream else []
+                gradients = run.backward(roots, is_rerun=True) if run.grad_outputs else []
                 return [*outputs, *gradients, *state()]
 
         def real_work() -> list[LocalShard]:
             with operations, torch.enable_grad():
                 found = self.loop() if self.loop else _whole_pass(run)
             found = [each for each in [*found, *state()] if each.subject.name == change.record]
-            operations.finish([each.piece for each in found])  # before it is put back
+            operations.finish([each.tensor for each in found])  # before it is put back
             return [
-                replace(s, piece=s.piece if s.piece is None else s.piece.clone()) for s in found
+                replace(s, tensor=s.tensor if s.tensor is None else s.tensor.clone()) for s in found
             ]
 
         shards = None
@@ -137,7 +137,7 @@ class RerunServer:
         if not lockstep.finish(shards is not None) or shards is None:
             return None
         results = gather(group, [s for s in shards if s.subject.name in change.results])
-        recorded = [each.piece for each in shards if each.subject.name == change.record]
+        recorded = [each.tensor for each in shards if each.subject.name == change.record]
         activations = self._activations(group, change, trace)
         packed = operations.finish(recorded).packed()
         own_report = RankReport(packed, trace.calls, list(casts), sorted(functions - {""}))
@@ -192,7 +192,7 @@ class RerunServer:
 
 def _whole_pass(run: Pass) -> list[LocalShard]:
     outputs = run.shards_of(run.forward())
-    if run.upstream:
+    if run.grad_outputs:
         return outputs + run.backward(run.roots(), is_rerun=True)
     settled_parameters(run.parallel)
     return outputs

@@ -45,11 +45,11 @@ def _unlike_oracles(search: Search) -> dict[str, dict[int, torch.Tensor]]:
     oracle, found = search.oracle, dict[str, dict[int, torch.Tensor]]()
     for name, own in (state.buffers(oracle.target) | dict(oracle.buffers)).items():
         held = search.seen.before.get(Subject(Kind.BUFFER, name))
-        for member, piece in enumerate(held.pieces if held else ()):
-            if own is None or piece is None or piece.shape != own.shape:
+        for member, shard in enumerate(held.shards if held else ()):
+            if own is None or shard is None or shard.shape != own.shape:
                 continue
-            if not piece.to(own).equal(own):
-                found.setdefault(name, {})[member] = piece.to(own)
+            if not shard.to(own).equal(own):
+                found.setdefault(name, {})[member] = shard.to(own)
     return found
 
 
@@ -67,9 +67,9 @@ def other_buffers(search: Search) -> Finding | None:
     """A buffer that no pass changes is never compared, so only its effect shows."""
     oracle = search.oracle
     theirs = {
-        name: pieces[0]
-        for name, pieces in _unlike_oracles(search).items()
-        if len(pieces) == len(search.seen.grid) and all(map(pieces[0].equal, pieces.values()))
+        name: shards[0]
+        for name, shards in _unlike_oracles(search).items()
+        if len(shards) == len(search.seen.grid) and all(map(shards[0].equal, shards.values()))
     }
     if not theirs:
         return None

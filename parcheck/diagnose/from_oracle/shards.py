@@ -21,7 +21,7 @@ from parcheck.engines.names import submodules
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Layout, Packed, Placement, Shard, trees
 from parcheck.layouts.matching import Sought, locate, paste, rows_of
-from parcheck.layouts.pieces import assemble
+from parcheck.layouts.shards import assemble
 from parcheck.oracle.baselines import run
 from parcheck.oracle.fitting import readings
 from parcheck.oracle.shards import IGNORED_LABEL, MOST_RUNS, data_shards, mean_of, on_shards
@@ -29,7 +29,7 @@ from parcheck.results import Cause, Kind
 
 
 def _cut(search: Search) -> dict[Subject, tuple[Tensor, list[Placement]]]:
-    """The inputs and weights that the ranks hold pieces of."""
+    """The inputs and weights that the ranks hold shards of."""
     inputs = search.seen.inputs
     fulls = {Subject(Kind.INPUT, inputs.name(at)): full for at, full in inputs.tensors.items()}
     fulls |= {Subject(Kind.WEIGHT, name): full for name, full in search.weights.items()}
@@ -42,7 +42,7 @@ def _cut(search: Search) -> dict[Subject, tuple[Tensor, list[Placement]]]:
 
 def _outputs(search: Search, given: Mapping[Subject, Tensor]) -> Tensors:
     """Run the oracle's forward pass with these inputs and weights."""
-    seen = replace(search.seen, upstream={})
+    seen = replace(search.seen, grad_outputs={})
     paths = {seen.inputs.name(path): path for path in seen.inputs.tensors}
     values = {
         paths[subject.of]: each for subject, each in given.items() if subject.kind == Kind.INPUT
@@ -63,15 +63,15 @@ def shard_alone(search: Search) -> Finding | None:
         for m in range(len(placements))
     ]
 
-    def are_held(pieces: Sequence[Tensor]) -> bool:
-        fit = all(pieces[m].shape == placements[m].shape for m in members)
-        return fit and wrong.explains(wrong.minus(assemble(placements, pieces, members)))
+    def are_held(shards: Sequence[Tensor]) -> bool:
+        fit = all(shards[m].shape == placements[m].shape for m in members)
+        return fit and wrong.explains(wrong.minus(assemble(placements, shards, members)))
 
     def holds_own(member: int) -> bool:
-        piece, placement = wrong.sharded.pieces[member], placements[member]
-        if piece is None or piece.shape != alone[member].shape:
-            return piece is None
-        left = placement.take(wrong.truth) + (piece - alone[member].to(piece.device))
+        shard, placement = wrong.sharded.shards[member], placements[member]
+        if shard is None or shard.shape != alone[member].shape:
+            return shard is None
+        left = placement.take(wrong.truth) + (shard - alone[member].to(shard.device))
         placement.put(repaired := wrong.truth.clone(), left)
         return wrong.fits(repaired)
 
@@ -94,7 +94,7 @@ def shard_alone(search: Search) -> Finding | None:
 
 def local_batch(search: Search) -> Finding | None:
     """A buffer that moved by each rank's own shard, or by the first rank's."""
-    wrong, seen = search.wrong, replace(search.seen, upstream={})
+    wrong, seen = search.wrong, replace(search.seen, grad_outputs={})
     paths = {seen.inputs.name(path): path for path in seen.inputs.tensors}
     cut = {paths[s.of]: each for s, each in _cut(search).items() if s.kind == Kind.INPUT}
     if not cut or len(wrong.grid) > MOST_RUNS:
@@ -105,11 +105,11 @@ def local_batch(search: Search) -> Finding | None:
         for values in [{at: own[m].take(full) for at, (full, own) in cut.items()}]
     ]
     for whose, wholes in {"that rank's": alone, "the first rank's": alone[:1] * len(alone)}.items():
-        pieces = [
+        shards = [
             own.take(each) for own, each in zip(wrong.sharded.placements, wholes, strict=True)
         ]
         if wrong.explains(
-            wrong.minus(assemble(wrong.sharded.placements, pieces, wrong.case.members))
+            wrong.minus(assemble(wrong.sharded.placements, shards, wrong.case.members))
         ):
             return Finding(Cause.LOCAL_STATISTIC, [Claim.LOCAL_BATCH(whose=whose)])
     return None
@@ -180,7 +180,7 @@ def _mixing_module(search: Search) -> list[Fact]:
 
 
 def cut_otherwise(search: Search) -> Finding | None:
-    """The pieces are as declared, but the code takes them for those of another layout."""
+    """The shards are as declared, but the code takes them for those of another layout."""
     if search.wrong.truth.numel() < LEAST_FOR_FIT:  # so few numbers have no order to speak of
         return None
     for layout, misread in islice(_misreadings(search), MOST_RUNS // 2):
@@ -200,7 +200,7 @@ def _misreadings(search: Search) -> Iterator[tuple[Layout, dict[Subject, Sharded
         layer = subject.of.split(".")[-2:-1] if subject.kind == Kind.WEIGHT else []
         lengths = [n for n, m in zip(full.shape, own[0].shape, strict=False) if n != m]
         sharded = Sharded(subject, "", search.seen.grid, own, [each.take(full) for each in own])
-        if own[0].terms > 1:
+        if own[0].partials > 1:
             continue
         for other, layout in readings(sharded):
             if other.placements != own and len(layout.steps) == 1:

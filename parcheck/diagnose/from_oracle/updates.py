@@ -19,7 +19,7 @@ from parcheck.diagnose.from_values.factors import ratio
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.judge.case import Sharded
-from parcheck.layouts.pieces import assemble
+from parcheck.layouts.shards import assemble
 from parcheck.oracle.optimizers import Follower
 from parcheck.results import Cause, Kind
 
@@ -38,7 +38,7 @@ def _true_norm(gradients: Gradients, member: int) -> float:
 
 
 def _own_norms(gradients: Gradients) -> list[float]:
-    return list(map(_norm, zip(*(each.pieces for each in gradients.values()), strict=True)))
+    return list(map(_norm, zip(*(each.shards for each in gradients.values()), strict=True)))
 
 
 _MISCOUNTS: list[tuple[Fact, Norm]] = [
@@ -51,9 +51,9 @@ _MISCOUNTS: list[tuple[Fact, Norm]] = [
 
 def miscounted_norm(search: Search) -> Finding | None:
     wrong, gradients = search.wrong, search.seen.gradients
-    told = [(m, piece) for m, piece in enumerate(wrong.sharded.pieces) if piece is not None]
+    told = [(m, shard) for m, shard in enumerate(wrong.sharded.shards) if shard is not None]
     for fact, norm in _MISCOUNTS:
-        if all(wrong.fits(wrong.truth + piece - norm(gradients, m)) for m, piece in told):
+        if all(wrong.fits(wrong.truth + shard - norm(gradients, m)) for m, shard in told):
             return Finding(Cause.CLIPPING, [fact])
     return None
 
@@ -111,10 +111,10 @@ def _replayed(
     predictions = {}
     for wrong in (each for each in search.of_kind(Kind.UPDATE) if each.subject.of in by_member[0]):
         placements, own = wrong.sharded.placements, [each[wrong.subject.of] for each in by_member]
-        pieces = (
+        shards = (
             own if on_shards else [p.take(each) for p, each in zip(placements, own, strict=True)]
         )
-        predictions[wrong.subject] = assemble(placements, pieces, wrong.case.members)
+        predictions[wrong.subject] = assemble(placements, shards, wrong.case.members)
     return search.predicted(predictions, cause, fact)
 
 

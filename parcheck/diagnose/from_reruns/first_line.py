@@ -94,10 +94,10 @@ class _OracleValues:
         for tensor in recording.tensors:
             self.by_size[tensor.numel()].append((float(_comparable(tensor).norm()), tensor))
 
-    def has(self, pieces: Sequence[Tensor | None], scale: float) -> bool:
+    def has(self, held: Sequence[Tensor | None], scale: float) -> bool:
         """Whether the members' shards, as they are or times `scale`, make up an oracle's value."""
         for shards in self._readings(
-            [each if each is None else _comparable(each) for each in pieces]
+            [each if each is None else _comparable(each) for each in held]
         ):
             norm = math.hypot(*(float(each.norm()) for each in shards))
             for wanted, whole in self.by_size.get(sum(each.numel() for each in shards), ()):
@@ -109,11 +109,11 @@ class _OracleValues:
                         return True
         return False
 
-    def _readings(self, pieces: list[Tensor | None]) -> Iterator[list[Tensor]]:
-        """The distinct pieces as they are, and after each reduction over each set of axes."""
-        held = [each for each in pieces if each is not None]
+    def _readings(self, shards: list[Tensor | None]) -> Iterator[list[Tensor]]:
+        """The distinct shards as they are, and after each reduction over each set of axes."""
+        held = [each for each in shards if each is not None]
         yield self._distinct(held)
-        if len(held) < len(pieces):
+        if len(held) < len(shards):
             return
         for axes in axis_sets(self._grid):
             groups = [[held[member] for member in group] for group in self._grid.groups(axes)]
@@ -121,11 +121,11 @@ class _OracleValues:
                 for reduce in _REDUCTIONS:
                     yield self._distinct([reduce(torch.stack(group), 0) for group in groups])
 
-    def _distinct(self, pieces: list[Tensor]) -> list[Tensor]:
+    def _distinct(self, shards: list[Tensor]) -> list[Tensor]:
         found: list[Tensor] = []
-        for piece in pieces:
-            if not any(self._are_close(piece, each) for each in found):
-                found.append(piece)
+        for shard in shards:
+            if not any(self._are_close(shard, each) for each in found):
+                found.append(shard)
         return found
 
     def _are_close(self, one: Tensor, other: Tensor) -> bool:
@@ -136,14 +136,14 @@ class _OracleValues:
         """Whether the shards give the whole in order, so that moved values are not cleared."""
         if len(shards) == 1:
             return self._are_close(shards[0].flatten(), whole.flatten())
-        pieces = list(map(Sought, shards))
-        matches = locate(whole, pieces)
-        if not covered(whole, pieces, matches).all():
+        sought = list(map(Sought, shards))
+        matches = locate(whole, sought)
+        if not covered(whole, sought, matches).all():
             return False
         in_order = all(
             (match.rows.diff() > 0).all() and (match.taken.diff() > 0).all() for match in matches
         )
-        starts = [(int(m.rows[0]), m.column) for m in sorted(matches, key=lambda m: m.piece)]
+        starts = [(int(m.rows[0]), m.column) for m in sorted(matches, key=lambda m: m.shard)]
         # On a mesh of several axes the members' order need not be the tensor's.
         by_rank = len(self._grid.names) > 1 or all(a < b for a, b in pairwise(starts))
         joined = paste(torch.zeros_like(rows_of(whole)), shards, matches)
@@ -172,8 +172,8 @@ class _Walk:
 
     def _matches(self, numbers: tuple[int, ...], is_backward: bool) -> bool:
         pairs = zip(self._recordings, numbers, strict=True)
-        pieces = [each.tensors[number] if number >= 0 else None for each, number in pairs]
-        return self._values.has(pieces, self._loss_weight if is_backward else 1.0)
+        shards = [each.tensors[number] if number >= 0 else None for each, number in pairs]
+        return self._values.has(shards, self._loss_weight if is_backward else 1.0)
 
     def _back_from(
         self, keys: set[str], stops: Callable[[tuple[int, ...], bool], bool]

@@ -50,13 +50,13 @@ class _Activation:
         baseline = Baseline(truth, coarsest(sample.dtype, sharded.dtype), count, _TOLERANCE)
         baseline.observe(sample)
         sharded = replace(sharded, placements=[Placement(tuple(truth.shape))] * count)
-        distinct, found = len({id(piece) for piece in sharded.pieces}), []
+        distinct, found = len({id(piece) for piece in sharded.shards}), []
         for reading, _ in readings(sharded.to(truth.device), partials=True):
-            if reading.placements[0].terms <= distinct:  # copies of one tensor are not terms
+            if reading.placements[0].partials <= distinct:  # copies of one tensor are not terms
                 found.append(Case.judged(reading, baseline))
                 if found[-1].measure.passes:
                     return found[-1:]
-        if any(piece is None for piece in sharded.pieces):
+        if any(piece is None for piece in sharded.shards):
             return []  # the other ranks' share is unknown
         return sorted(found, key=lambda case: case.measure.error)
 
@@ -190,7 +190,7 @@ class _Walk:
         """Terms of a sum are right in themselves, until they are used as if they were the sum."""
         maker = None
         for each in (each for each in reversed(self.passed) if each.cases):
-            if not each.is_right or each.cases[0].sharded.placements[0].terms == 1:
+            if not each.is_right or each.cases[0].sharded.placements[0].partials == 1:
                 break
             maker = each if each.spot.side == self.made else maker
         if maker is None:

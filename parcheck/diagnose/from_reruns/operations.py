@@ -77,7 +77,7 @@ class PackedTrace:
 
 @dataclass
 class _Storage:
-    """What has happened to one piece of memory since it was last written."""
+    """What has happened to one shard of memory since it was last written."""
 
     writer: str = ""
     views: dict[Any, str] = field(default_factory=dict)  # by geometry, the operation that made it

@@ -24,9 +24,9 @@ def by_hand(search: Search) -> Finding | None:
         return None
 
     def was_right(wrong: WrongTensor) -> bool:
-        pairs = zip(wrong.sharded.pieces, scaled.members, strict=True)
-        pieces = [p if p is None else p * (scaled.reference / factor) for p, factor in pairs]
-        undone = replace(wrong.sharded, pieces=pieces)
+        pairs = zip(wrong.sharded.shards, scaled.members, strict=True)
+        shards = [p if p is None else p * (scaled.reference / factor) for p, factor in pairs]
+        undone = replace(wrong.sharded, shards=shards)
         return all(wrong.baseline.accepts(undone.full(members)) for members in undone.versions())
 
     # One wrong gradient changes the norm, and so seems to scale all the others.

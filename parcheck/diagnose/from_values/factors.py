@@ -15,7 +15,7 @@ from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.wording import axis_argument
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.layouts import Grid
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 from parcheck.results import Cause, Kind
 
 LEAST_FOR_FIT = 4  # elements for each number fitted: any scalar is a multiple of any other
@@ -116,7 +116,7 @@ def _advice(wrong: WrongTensor, factor: float) -> list[Fact]:
         if fitting := [axes for axes in axis_sets(grid) if math.isclose(grid.size(axes), divisor)]:
             options = [f"grad_average={axis_argument(grid, axes) or True}" for axes in fitting]
             return [Claim.SAY_AVERAGED(options=options)]
-    if factor == wrong.sharded.placements[0].terms > 1:
+    if factor == wrong.sharded.placements[0].partials > 1:
         return [Claim.WHOLE_TERMS()]
     if factor > 0 and is_of_pass:
         return [Claim.TOO_LARGE() if factor > 1 else Claim.TOO_SMALL()]

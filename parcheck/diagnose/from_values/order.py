@@ -23,7 +23,7 @@ from parcheck.results import Cause, Kind
 _MOST_ROWS, _MOST_WORK = 4096, 1 << 28  # rows are matched all against all, on some columns
 _MOST_SORTED, _MOST_DIMS = 1 << 24, 4  # more would take seconds
 _SAME_SIZE = 4  # limits: no order changes the RMS, which spares the search in most failures
-_FEW_MOVED = 1 / 8  # a relative error too small for whole pieces to be out of place
+_FEW_MOVED = 1 / 8  # a relative error too small for whole shards to be out of place
 _LEAST_SORTED = 16  # values: fewer could be equal by chance
 # Sorted values stand about size / count apart. That gap must be 30 limits wide to tell them apart,
 # and among more than 1000 values enough of them stand further apart than that.
@@ -59,7 +59,7 @@ def _other_layouts(wrong: WrongTensor) -> Reorderings:
 
 
 def _regathered(wrong: WrongTensor) -> Reorderings:
-    """A whole tensor, as if its pieces were cut by one layout and joined by another."""
+    """A whole tensor, as if its shards were cut by one layout and joined by another."""
     grid, whole, shape = wrong.grid, wrong.actual, tuple(wrong.truth.shape)
     is_whole = not wrong.is_sum and not any(each.cuts for each in wrong.sharded.placements)
     if not is_whole:
@@ -68,8 +68,8 @@ def _regathered(wrong: WrongTensor) -> Reorderings:
         count, places = grid.size(axes), [grid.position(m, axes) for m in range(len(grid))]
         for dim in (dim for dim, length in enumerate(shape) if not length % count):
             blocks = whole.chunk(count, dim)
-            placements, pieces = [Placement(shape)] * len(grid), [blocks[p] for p in places]
-            chunked = replace(wrong.sharded, placements=placements, pieces=[*pieces])
+            placements, shards = [Placement(shape)] * len(grid), [blocks[p] for p in places]
+            chunked = replace(wrong.sharded, placements=placements, shards=[*shards])
             for other, _ in readings(chunked):
                 yield other.full(), Claim.JOINED_PLAINLY(layout=other.layout), []
                 by_place = dict(zip(places, other.placements, strict=True))

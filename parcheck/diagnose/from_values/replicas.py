@@ -16,7 +16,7 @@ from parcheck.diagnose.from_values.places import stage
 from parcheck.diagnose.wording import axis_argument
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge.case import Sharded
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 from parcheck.results import Cause, Kind
 
 _ADVICE = {
@@ -73,16 +73,16 @@ def _reductions(
 
 
 def _summed(sharded: Sharded, axes: tuple[str, ...]) -> Sharded | None:
-    """The pieces after an all-reduce, if the ranks along these axes are replicas."""
-    pieces = list(sharded.pieces)
+    """The shards after an all-reduce, if the ranks along these axes are replicas."""
+    shards = list(sharded.shards)
     for group in sharded.grid.groups(axes):
-        terms = {m: widened(piece) for m in group if (piece := sharded.pieces[m]) is not None}
-        if len({sharded.placements[member] for member in terms}) > 1:
+        partials = {m: widened(shard) for m in group if (shard := sharded.shards[m]) is not None}
+        if len({sharded.placements[member] for member in partials}) > 1:
             return None
-        total = torch.stack([*terms.values()]).sum(0) if terms else None
-        for member in terms:
-            pieces[member] = total
-    return replace(sharded, pieces=pieces)
+        total = torch.stack([*partials.values()]).sum(0) if partials else None
+        for member in partials:
+            shards[member] = total
+    return replace(sharded, shards=shards)
 
 
 def differ(wrong: WrongTensor) -> Finding | None:
@@ -91,8 +91,8 @@ def differ(wrong: WrongTensor) -> Finding | None:
     right: list[int] = []
     others: list[int] = []
     for member, placement in enumerate(wrong.sharded.placements):
-        if (piece := wrong.sharded.pieces[member]) is not None and placement.terms == 1:
-            placement.put(alone := wrong.truth.clone(), widened(piece) * placement.weight)
+        if (shard := wrong.sharded.shards[member]) is not None and placement.partials == 1:
+            placement.put(alone := wrong.truth.clone(), widened(shard) * placement.weight)
             (right if wrong.fits(alone) else others).append(member)
     which = Claim.RIGHT_AND_WRONG(right=right, wrong=others) if right and others else None
     facts = [Claim.REPLICAS_APART(which=which), *_ADVICE.get(wrong.kind, [])]
@@ -108,7 +108,7 @@ def identical_shards(wrong: WrongTensor) -> Finding | None:
         return None
     for a, b in combinations(wrong.case.members, 2):
         first, second = sharded.placements[a], sharded.placements[b]
-        one, other = sharded.pieces[a], sharded.pieces[b]
+        one, other = sharded.shards[a], sharded.shards[b]
         if one is None or other is None or first.cuts == second.cuts or one.numel() < 2:
             continue
         if one.equal(other) and (one != one.flatten()[0]).any():

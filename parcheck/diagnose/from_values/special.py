@@ -11,25 +11,25 @@ from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.layouts.cuts import chunk
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 from parcheck.results import Cause, Kind
 
 
 def dropped_rows(wrong: WrongTensor) -> Finding | None:
-    """Pieces of the wrong shape, because an integer division lost the remainder."""
+    """Shards of the wrong shape, because an integer division lost the remainder."""
     if wrong.case.actual is not None:
         return None
     for axes in axis_sets(wrong.grid):
         count = wrong.grid.size(axes)
-        line = [p for m in wrong.grid.groups(axes)[0] if (p := wrong.sharded.pieces[m]) is not None]
+        line = [p for m in wrong.grid.groups(axes)[0] if (p := wrong.sharded.shards[m]) is not None]
         for dim, length in enumerate(wrong.truth.shape):
             if not (each := length // count) or not length % count:
                 continue
-            # Either the ranks' pieces start at multiples of the short length, or each is cut short.
+            # Either the ranks' shards start at multiples of the short length, or each is cut short.
             chunks = [chunk(length, position, count)[0] for position in range(count)]
             for starts in (range(0, each * count, each), chunks):
                 rows = [row for at in starts for row in range(at, at + each) if row < length]
-                if any(_are_rows(wrong, pieces, dim, rows) for pieces in (line, line[:1])):
+                if any(_are_rows(wrong, shards, dim, rows) for shards in (line, line[:1])):
                     lost = sorted(set(range(length)) - set(rows))
                     sizes = {"length": length, "count": count, "each": each}
                     fact = Claim.DROPPED_ROWS(rows=lost, dim=dim, **sizes)
@@ -37,12 +37,12 @@ def dropped_rows(wrong: WrongTensor) -> Finding | None:
     return None
 
 
-def _are_rows(wrong: WrongTensor, pieces: list[Tensor], dim: int, rows: list[int]) -> bool:
+def _are_rows(wrong: WrongTensor, shards: list[Tensor], dim: int, rows: list[int]) -> bool:
     full = wrong.truth
-    across = {(each.dim(), each.shape[:dim], each.shape[dim + 1 :]) for each in (full, *pieces)}
-    if len(across) > 1 or sum(piece.size(dim) for piece in pieces) != len(rows):
+    across = {(each.dim(), each.shape[:dim], each.shape[dim + 1 :]) for each in (full, *shards)}
+    if len(across) > 1 or sum(shard.size(dim) for shard in shards) != len(rows):
         return False
-    index, joined = torch.tensor(rows, device=full.device), torch.cat(pieces, dim)
+    index, joined = torch.tensor(rows, device=full.device), torch.cat(shards, dim)
     return wrong.baseline.accepts(full.index_copy(dim, index, widened(joined).to(full)))
 
 
@@ -61,8 +61,8 @@ def non_finite(wrong: WrongTensor) -> Finding | None:
     fills = truth.isinf() if (fills := wrong.given.baseline.fills) is None else fills
     if not (bad := actual.isnan() | (actual.isinf() & ~fills)).any():
         return None
-    pieces = enumerate(wrong.given.sharded.pieces)
-    holders = [m for m, piece in pieces if piece is not None and not piece.isfinite().all()]
+    shards = enumerate(wrong.given.sharded.shards)
+    holders = [m for m, shard in shards if shard is not None and not shard.isfinite().all()]
     rows = None
     for dim in reversed(range(bad.dim())):
         lines = bad.movedim(dim, 0).reshape(bad.size(dim), -1)
@@ -88,7 +88,7 @@ def last_bits(wrong: WrongTensor) -> Finding | None:
 
 
 def zeros(wrong: WrongTensor) -> Finding | None:
-    if any(piece.any() for piece in wrong.sharded.pieces if piece is not None):
+    if any(shard.any() for shard in wrong.sharded.shards if shard is not None):
         return None
     if wrong.kind == Kind.GRADIENT and wrong.clues.forward_detects is not None:
         return Finding(Cause.WRONG_BACKWARD, [Claim.NO_GRADIENT()], proven=False)

@@ -6,7 +6,7 @@ from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, ratio
 from parcheck.diagnose.wrong_tensor import WrongTensor
-from parcheck.layouts.pieces import widened
+from parcheck.layouts.shards import widened
 from parcheck.results import Cause, Kind
 
 

@@ -33,7 +33,7 @@ Reader = Callable[..., Operation | None]
 
 
 def is_readable(value: Any) -> bool:
-    """Whether this is a tensor of floats, and this rank holds values of it and not terms."""
+    """Whether this is a tensor of floats, and this rank holds values of it and not a partial."""
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.element_size() < 2:
         return False
     if dtensor.is_dtensor(value):

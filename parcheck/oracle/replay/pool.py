@@ -29,8 +29,8 @@ class Entry:
     differs_at: Site | None = None  # where it was a replica of other values with another outcome
 
     def __post_init__(self) -> None:
-        self.piece = Sought(self.event.values)
-        self.spent = torch.zeros(self.piece.height, dtype=torch.bool, device="cpu")
+        self.shard = Sought(self.event.values)
+        self.spent = torch.zeros(self.shard.height, dtype=torch.bool, device="cpu")
         self.is_left = True
 
     @cached_property
@@ -94,8 +94,8 @@ class Candidates:
         entries = self._by_kind.get(choice.kind, [])
         if not entries:
             return None
-        pieces = [entry.piece for entry in entries]
-        matches = locate(choice.values, pieces, self._close)
+        shards = [entry.shard for entry in entries]
+        matches = locate(choice.values, shards, self._close)
         if not matches and isinstance(choice, Selection):
             # Logits and their probabilities are unlike, but the same of them are picked.
             picks = (choice.recorded() > 0).view(choice.values.shape)
@@ -113,12 +113,12 @@ class Candidates:
         """Find the ranks' draws for one of the oracle's. None of them is used twice."""
         width = rows_of(draw.values).size(1)
         left = [entry for entry in self._by_kind.get(draw.kind, []) if entry.is_left]
-        left = [entry for entry in left if not draw.by_row or entry.piece.width == width]
+        left = [entry for entry in left if not draw.by_row or entry.shard.width == width]
         # A copy goes last, so that where blocks look alike it takes the place of no other draw.
         firsts = {entry.digest: entry for entry in reversed(left)}
         entries = sorted(left, key=lambda entry: firsts[entry.digest].rank != entry.rank)
-        matches = locate(draw.values, [entry.piece for entry in entries], self._close)
-        placed = [(entries[match.piece], match) for match in matches if not match.replica]
+        matches = locate(draw.values, [entry.shard for entry in entries], self._close)
+        placed = [(entries[match.shard], match) for match in matches if not match.replica]
         if not placed or any(entry.spent[match.taken].any() for entry, match in placed):
             return None
         columns = rows_of(placed[0][0].event.outcome).size(1) if draw.by_row else width
@@ -129,7 +129,7 @@ class Candidates:
             entry.spend(match.taken)
             self._check_rate(draw, entry, site)
             self._check_fresh(draw, entry, ticket, site)
-        self._spend_replicas(placed, [(entries[m.piece], m) for m in matches if m.replica], site)
+        self._spend_replicas(placed, [(entries[m.shard], m) for m in matches if m.replica], site)
         loose = draw.is_dropout and any(match.distance > self._close for _, match in placed)
         if loose or any(match.ambiguous for _, match in placed):
             self.guessed.append(Unmatched(draw.kind, site, draw.is_dropout, is_guess=True))
@@ -207,10 +207,10 @@ def _at(entry: Entry, site: Site, words: str, decisive: bool = False) -> Deviati
 
 
 def _offer(call: Operation, entries: list[Entry], matches: list[Match], columns: int) -> Offer:
-    rows, first = rows_of(call.values), entries[matches[0].piece].event
+    rows, first = rows_of(call.values), entries[matches[0].shard].event
     outcome = torch.zeros(len(rows), columns, dtype=first.outcome.dtype, device=rows.device)
     theirs = rows.to(first.values.dtype, copy=True)
-    found = covered(rows, [entry.piece for entry in entries], matches)
+    found = covered(rows, [entry.shard for entry in entries], matches)
     return Offer(
         paste(outcome, [entry.event.outcome for entry in entries], matches),
         paste(theirs, [entry.event.values for entry in entries], matches),

@@ -21,7 +21,7 @@ class OracleRaised(UsageError):
 
 
 @dataclass
-class Ladder:
+class TruthPrecision:
     """The widest dtype in which the oracle runs. One oracle keeps it through all its runs."""
 
     dtype: torch.dtype | None = torch.float64  # None is the oracle itself, in its own dtype

@@ -1,4 +1,4 @@
-"""Cut a full tensor into a rank's piece, and put the ranks' pieces together again."""
+"""Cut a full tensor into a rank's shard, and put the ranks' shards together again."""
 
 from __future__ import annotations
 
@@ -32,48 +32,48 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 @dataclass
-class Terms:
-    """A full tensor as random terms. They are rounded, so they stand for a slightly other value."""
+class Partials:
+    """A full tensor as random partials. They are rounded, so their sum is slightly off."""
 
     full: Tensor
-    terms: list[Tensor]
+    partials: list[Tensor]
     weight: float = 1.0
 
     @property
     def is_split(self) -> bool:
-        return len(self.terms) > 1 or self.weight != 1
+        return len(self.partials) > 1 or self.weight != 1
 
-    def piece(self, placement: Placement) -> Tensor | None:
+    def shard(self, placement: Placement) -> Tensor | None:
         if not placement.held:
             return None
-        return placement.take(self.terms[placement.term]).clone()
+        return placement.take(self.partials[placement.partial]).clone()
 
     def total(self, exact: bool) -> Tensor:
-        """What the terms add up to, without rounding or in their own dtype."""
-        total = reduce(torch.add, map(widened, self.terms) if exact else self.terms)
+        """What the partials add up to, without rounding or in their own dtype."""
+        total = reduce(torch.add, map(widened, self.partials) if exact else self.partials)
         return total if self.weight == 1 else (total * self.weight).to(total.dtype)
 
 
-def split_terms(full: Tensor, placement: Placement, seed: int) -> Terms:
-    """The same on every rank. Unequal terms keep a wrong reduction from looking right."""
-    full, count = full.detach(), placement.terms
+def split_partials(full: Tensor, placement: Placement, seed: int) -> Partials:
+    """Split a tensor alike on all ranks. Unequal partials keep a wrong sum from looking right."""
+    full, count = full.detach(), placement.partials
     if count == 1 and placement.weight == 1:
-        return Terms(full, [full])
+        return Partials(full, [full])
     generator = torch.Generator().manual_seed(seed)
     draws = torch.randn(count, *full.shape, generator=generator, device="cpu", dtype=torch.float32)
     draws = draws.to(full.device)
     if not is_inexact(full):
         others = (4 * draws[1:]).to(full.dtype)
         first = (full * round(1 / placement.weight) - others.sum(0)).to(full.dtype)
-        return Terms(full, [first, *others], placement.weight)
+        return Partials(full, [first, *others], placement.weight)
     total = widened(full) / placement.weight
     size = total.abs().nan_to_num(0, 0, 0).square().mean().sqrt()
-    terms = total / count + (draws - draws.mean(0)) * size / max(count, 2)
-    return Terms(full, list(terms.to(full.dtype)), placement.weight)
+    partials = total / count + (draws - draws.mean(0)) * size / max(count, 2)
+    return Partials(full, list(partials.to(full.dtype)), placement.weight)
 
 
 def versions(
-    placements: Sequence[Placement], pieces: Sequence[Tensor | None]
+    placements: Sequence[Placement], shards: Sequence[Tensor | None]
 ) -> Iterator[list[int]]:
     """Sets of members that each make up the full tensor, and among them show every element held.
 
@@ -81,15 +81,15 @@ def versions(
     """
     holders = defaultdict(list)
     for member, placement in enumerate(placements):
-        if placement.held and pieces[member] is not None:
+        if placement.held and shards[member] is not None:
             holders[placement].append(member)
     seen = set()
     for copy in range(max(map(len, holders.values()), default=0)):
         members = [twins[copy % len(twins)] for twins in holders.values()]
-        if (key := tuple(id(pieces[member]) for member in members)) not in seen:
+        if (key := tuple(id(shards[member]) for member in members)) not in seen:
             seen.add(key)
             yield members
-            if _overlap([placements[member] for member in members]):  # the last piece put wins
+            if _overlap([placements[member] for member in members]):  # the last shard put wins
                 yield from (members[at:] + members[:at] for at in range(1, len(members)))
 
 
@@ -97,27 +97,27 @@ def _overlap(placements: Sequence[Placement]) -> bool:
     if not any(placement.irregular for placement in placements):
         return False
     positions = torch.cat(
-        [placement.positions().flatten() for placement in placements if placement.term == 0]
+        [placement.positions().flatten() for placement in placements if placement.partial == 0]
     )
     positions = positions[positions >= 0]
     return len(positions.unique()) < len(positions)
 
 
 def assemble(
-    placements: Sequence[Placement], pieces: Sequence[Tensor | None], members: list[int]
+    placements: Sequence[Placement], shards: Sequence[Tensor | None], members: list[int]
 ) -> Tensor:
-    """The full tensor that these members hold. Terms are added in float64; gaps are zero."""
-    held = [(placements[m], piece) for m in members if (piece := pieces[m]) is not None]
+    """The full tensor that these members hold. Partials add up in float64; gaps are zero."""
+    held = [(placements[m], shard) for m in members if (shard := shards[m]) is not None]
     first, like = held[0]
     if len(held) == 1 and not first.cuts and first.weight == 1:
         return like
-    dtype = reduce(torch.promote_types, {piece.dtype for _, piece in held})
+    dtype = reduce(torch.promote_types, {shard.dtype for _, shard in held})
     total: Tensor | None = None
-    for term in sorted({placement.term for placement, _ in held}):
+    for index in sorted({placement.partial for placement, _ in held}):
         full = like.new_zeros(first.full_shape, dtype=dtype)
-        for placement, piece in held:
-            if placement.term == term:
-                placement.put(full, piece)
+        for placement, shard in held:
+            if placement.partial == index:
+                placement.put(full, shard)
         total = full if total is None else widened(total) + full
     assert total is not None
     return total if math.isclose(first.weight, 1) else widened(total) * first.weight
