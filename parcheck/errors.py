@@ -40,6 +40,7 @@ class Reason(StrEnum):
 
     BAD_OPTION = "bad-option"
     CLOSURE = "closure"
+    CONTAINED = "contained"
     FAILS_AT_ONE_RANK = "fails-at-one-rank"
     FIXED_BATCH_SIZE = "fixed-batch-size"
     HIDDEN_MASTERS = "hidden-masters"

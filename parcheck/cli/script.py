@@ -7,26 +7,23 @@ import os
 import shlex
 import sys
 import time
-import traceback
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 from rich.console import Console
 
-from parcheck.containment import refusals
 from parcheck.containment.rules import Permissions
 from parcheck.errors import UsageError
-from parcheck.launch import LaunchError, environment
+from parcheck.launch import environment
 from parcheck.launch.devices import Devices, find_devices
 from parcheck.plugin.options import OPTIONS, SCRIPT_OPTIONS, Settings, read_settings
 from parcheck.plugin.recording import describe_run
 from parcheck.report import overview, terminal
 from parcheck.report.text import duration, plural, share
 from parcheck.report.writer import RunWriter
-from parcheck.results import Cause, Cell
-from parcheck.script import CannotTell, quoted
-from parcheck.script.findings import Findings
-from parcheck.script.runs import Request, ScriptRunner
+from parcheck.results import Cell, Kind
+from parcheck.script.request import Request, open_sandbox
 
 TRAINS_THE_SAME, TRAINS_OTHERWISE, CANNOT_TELL = 0, 1, 4
 
@@ -40,8 +37,18 @@ _SHARED = {
     "preload": "slow imports to make once, for all the runs",
 }
 _OPTIONS = [option for option in OPTIONS if option.name in _SHARED] + list(SCRIPT_OPTIONS)
-_KINDS = {"weight": "initial weights", "loss": "losses", "gradient": "gradients", "norm": "norms"}
-_KINDS |= {"clipped gradient": "clipped gradients", "update": "updates", "buffer": "buffers"}
+_ORACLE = "the script at one rank, on the ranks' weights and data"
+_KINDS = {
+    Kind.WEIGHT: "initial weights ({})",
+    Kind.LOSS: "losses ({})",
+    Kind.GRADIENT: "gradients ({})",
+    Kind.NORM: "norms ({})",
+    Kind.CLIPPED_GRADIENT: "clipped gradients ({})",
+    Kind.UPDATE: "updates ({})",
+    Kind.BUFFER: "buffers ({})",
+    Kind.SAMPLES: "samples",
+    Kind.SCHEDULE: "learning rates",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -157,99 +164,47 @@ def _judge(request: Request, devices: Devices, command: str, console: Console) -
     cell = Cell(f"{name}[world{request.world}]", name, "pass", request.world, seed=request.seed)
     cell.device, cell.rerun = devices.device, command
     cell.backend = "nccl" if devices.device == "cuda" else "gloo"
-    with console.status("starting") as status:
+    with closing(open_sandbox(request)) as sandbox, console.status("starting") as status:
+        terminal.print_labelled(console, "contained", sandbox.describe())
+        # These load torch, which the fork server does meanwhile too.
+        from parcheck.script.runs import ScriptRunner
+        from parcheck.script.verdict import ScriptVerdict
 
         def progress(what: str, step: int) -> None:
-            status.update(f"running it {what}" + f": step {step}" * bool(step))
+            status.update(f"running it {what}: step {step}" if step else f"running it {what}")
             if not (step or console.is_terminal):
                 terminal.print_prose(console, f"running it {what}", 2, "dim")
 
-        runner, findings = ScriptRunner(request, devices, progress), Findings()
-        try:
-            terminal.print_labelled(console, "contained", runner.sandbox.describe())
-            from parcheck.script.verdict import reach  # while the server imports too
-
-            reach(runner, findings, devices.device)
-            _fill(cell, findings)
-        except (CannotTell, LaunchError) as reason:
-            cell.status, cell.cause, cell.message = (
-                "error",
-                Cause.CANNOT_TELL,
-                f"Cannot tell: {reason}",
-            )
-        except UsageError:
-            raise
-        except Exception:  # which must not end with the exit code of a difference
-            cell.status, cell.cause = "error", Cause.CANNOT_TELL
-            cell.message = f"Cannot tell: parcheck itself failed.\n\n{traceback.format_exc(-3)}"
-        finally:
-            runner.close()
-    _allow_for_refusals(cell, findings, runner)
+        with closing(ScriptRunner(request, sandbox, devices, progress)) as runner:
+            verdict = ScriptVerdict(runner, cell)
+            verdict.reach()
     cell.seconds = time.monotonic() - began
-    _print(console, cell, findings)
+    _print(console, cell, verdict.data, verdict.steps)
     return cell
 
 
-def _allow_for_refusals(cell: Cell, findings: Findings, runner: ScriptRunner) -> None:
-    """A script that was refused something may fail for that reason, however far downstream."""
-    if not (refused := refusals.explain(runner.refusals)):
-        return
-    if cell.status in ("pass", "weak"):
-        cell.warnings = findings.notes = [*findings.notes, f"It went on after {refused}"]
-    else:
-        cell.status, cell.cause = "error", Cause.CANNOT_TELL
-        sequel = quoted(cell.message.removeprefix("Cannot tell: "))
-        cell.message = f"Cannot tell: {refused} What followed may be due to that:{sequel}"
-
-
-def _fill(cell: Cell, findings: Findings) -> None:
-    cell.comparisons, cell.dtype, cell.warnings = (
-        findings.comparisons,
-        findings.dtype,
-        findings.notes,
-    )
-    if failure := findings.failure:
-        cell.status, cell.cause, cell.message = "fail", failure.cause, failure.text
-        cell.ranks = failure.ranks
-    elif difference := findings.difference:
-        setting = ", ".join(filter(None, [f"world {cell.world}", findings.dtype]))
-        cell.status, cell.cause = "fail", difference.leading.record.cause
-        cell.message = f"Mismatch: {difference.message(setting, cell.rerun)}"
-    elif reasons := overview.weak_reasons(cell.comparisons):
-        cell.status, cell.message = "weak", "\n".join(reasons)
-
-
-def _print(console: Console, cell: Cell, findings: Findings) -> None:
+def _print(console: Console, cell: Cell, data: str, steps: int) -> None:
     console.print()
+    if data:
+        terminal.print_labelled(console, "oracle", _ORACLE)
+        terminal.print_labelled(console, "data", data)
     passed = Counter(c.kind for c in cell.comparisons if c.verdict == "pass")
-    compared = [f"{name} ({passed[kind]})" for kind, name in _KINDS.items() if passed[kind]]
-    compared += ["samples"] * passed["samples"] + ["learning rates"] * passed["schedule"]
-    left_out = dict.fromkeys(
-        f"{c.kind}: {c.note}" for c in cell.comparisons if c.verdict == "ignored"
-    )
-    facts = [
-        ("oracle", "the script at one rank, on the ranks' weights and data" * bool(findings.data)),
-        ("data", findings.data),
-        ("matching", ", ".join(compared)),
-        *(("left out", words) for words in left_out),
-        *(("note", words) for words in findings.notes),
-    ]
-    for label, words in facts:
-        if words:
-            terminal.print_labelled(console, label, words)
+    if matching := [words.format(passed[kind]) for kind, words in _KINDS.items() if passed[kind]]:
+        terminal.print_labelled(console, "matching", ", ".join(matching))
+    left_out = (f"{c.kind}: {c.note}" for c in cell.comparisons if c.verdict == "ignored")
+    for words in dict.fromkeys(left_out):
+        terminal.print_labelled(console, "left out", words)
+    for words in cell.warnings:
+        terminal.print_labelled(console, "note", words)
     if cell.message:
         console.print()
         terminal.print_verbatim(console, cell.message)
-    used = share(overview.most_used([cell]))
-    steps = plural(findings.steps, "optimizer step")
+    used, taken = share(overview.most_used([cell])), plural(steps, "optimizer step")
     same = f"trains the same on {cell.world} ranks as on one"
     title, style = {
         "fail": (f"FAIL: it does not train the same on {cell.world} ranks ({cell.cause})", "red"),
         "error": ("CANNOT TELL", "yellow"),
         "weak": (f"WEAK: it {same}, as far as rounding lets that be seen", "yellow"),
-        "pass": (
-            f"PASS: it {same} for {steps}, using {used} of the error allowed",
-            "green",
-        ),
+        "pass": (f"PASS: it {same} for {taken}, using {used} of the error allowed", "green"),
     }[cell.status]
     terminal.print_heading(console, f"{title}  [{duration(cell.seconds)}]", f"bold {style}")

@@ -244,6 +244,44 @@ class Claim(Enum):
     ZERO_FOR_NONE = "a gradient of zero where the oracle's is None"
     NONE_IS_SKIPPED = "It skips a parameter with None, but a zero still decays it and its moments."
 
+    # A script's start, samples and schedule.
+    UNEQUAL_START = """The ranks' copies differ before the first step. Seed the model alike on every
+        rank, or broadcast its weights."""
+    OTHER_START = """It starts from other values than at one rank, where another seed leaves it as
+        it is."""
+    OTHER_SIZE = "Its root mean square starts at {size:.3g}, and at {own:.3g} at one rank."
+    CHECK_KEYS = (
+        "Check that a checkpoint's keys fit the wrapped model, and that all is initialised."
+    )
+    FILL_AGAIN = "Fill it again after to_empty, and from all of the data if it is a statistic."
+    OTHER_STEP_COUNTS = "The ranks took different numbers: {counts:commas}."
+    STEP_AT_OTHER_TIMES = """The ranks step at different times, and drift apart. Skip a step on all
+        or none."""
+    EVAL_MODE = (
+        "In step {step}, {module} is in eval mode on {ranks} only. Call model.train() there."
+    )
+    NOT_IN_OPTIMIZER = "One rank steps this parameter, but no optimizer of the ranks holds it."
+    LOCAL_BATCH_NORM = """From {module} on, BatchNorm takes its statistics from each rank's own
+        samples, and all else matches.
+        Use SyncBatchNorm, or accept it with --local-batch-norm."""
+    SAME_BATCHES = """{ranks} are data-parallel, but read the same batches in every step, so they
+        compute the same gradient."""
+    REPEATED_SAMPLES = """{repeats} of the {read} samples that the ranks read had been read by
+        another rank, where one rank alone repeats {own:.0%}."""
+    OWN_SAMPLES = """Give each its own: a DistributedSampler, or a seed or offset that depends on
+        the rank."""
+    SHORT_EPOCH = """An epoch has about {total} samples on all the ranks together, and {own} at one
+        rank. Split the data between the ranks once: by hand, by a sampler or by the library."""
+    PEERS_READ_APART = """Ranks {ranks:numbers} share one model's layers, but read different
+        batches. Give them the same."""
+    RATES_APART = "It differs between ranks: {rates:and_}. Step the scheduler on every rank."
+    OTHER_RATES = "It is {rates} on the ranks, and {own} at one rank."
+    EXTRA_STEPS = """The scheduler was stepped {theirs} times on a rank where it was stepped {own}
+        at one."""
+    WITH_THE_WORLD = "The schedule advances with the world."
+    ONCE_A_STEP = "Advance it once a step."
+    GROUPS_APART = "Against one rank's it is {ratios}. Check each weight's group."
+
     # The stage, where nothing more is known.
     ANOTHER_STEP = """No known fault fits. The gradient matches, and the oracle's optimizer takes
         another step from it: so look at what happens after backward."""

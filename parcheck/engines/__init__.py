@@ -46,6 +46,10 @@ def settled_parameters(parallel: object) -> dict[str, Tensor]:
     return dict(parallel.named_parameters(remove_duplicate=False))
 
 
+def has_values(tensor: Tensor) -> bool:
+    return not (tensor.is_meta or nn.parameter.is_lazy(tensor))
+
+
 def weight_of(tensor: Tensor) -> Weight:
     claims = (engine.weight(tensor) for engine in every_engine())
     return next(filter(None, claims), None) or Weight(tensor)
@@ -56,6 +60,6 @@ def weights_under(root: nn.Module) -> list[Slot]:
     slots = [slot for engine in every_engine() for slot in engine.weights(root)]
     claimed = {id(slot.weight.tensor) for slot in slots}
     for module, attribute, tensor in parameters_under(root):
-        if id(tensor) not in claimed and not (tensor.is_meta or nn.parameter.is_lazy(tensor)):
+        if id(tensor) not in claimed and has_values(tensor):
             slots.append(Slot(module, attribute, weight_of(tensor)))
     return slots

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from parcheck.errors import CannotTell
-from parcheck.layouts import Placement, Replicate
+from parcheck.layouts import Placement, Replicate, dtensor
 from parcheck.layouts.cuts import Shape
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Weight:
         return isinstance(self.tensor, nn.Parameter) and not self.tensor.requires_grad
 
     def read(self) -> Placed:
-        return Placed.whole(self.tensor.detach())
+        return Placed.whole(dtensor.local(self.tensor.detach()))
 
     def gradient(self) -> Placed | None:
         gradient = self.own_gradient()
@@ -60,7 +60,7 @@ class Weight:
         """Show what this rank has of the gradient now, without asking any other."""
         if not self.tensor.is_leaf or self.tensor.grad is None:
             return None
-        return self.tensor.grad.detach().to_dense()
+        return dtensor.local(self.tensor.grad.detach())
 
     def write(self, full: Tensor) -> None:
         self.tensor.data.copy_(full)

@@ -1,121 +1,126 @@
-"""What each of the ranks' tensors is held to: the script's own at one rank, and its noise."""
+"""The truth and the noise of a script: its own results at one rank, plain and jittered."""
 
 from __future__ import annotations
 
-import math
+import statistics
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from parcheck.judge import Baseline
+from parcheck.judge import Baseline, Measure, limits
 from parcheck.judge.case import Subject, coarsest
-from parcheck.judge.limits import FLOAT32, HYPERPARAMETER_ROUNDING, least_for_norm
-from parcheck.judge.updates import spacing
+from parcheck.judge.profile import profile
+from parcheck.judge.updates import update_baseline
 from parcheck.layouts.shards import widened
 from parcheck.results import Kind
-from parcheck.script.recording import ScriptRecording, StoredPiece
+from parcheck.script.recording import ScriptRecording
+from parcheck.script.step import norm_subject
 from parcheck.script.store import Store
 
-SECOND_OPINIONS = 3  # further jittered runs, each of the whole script, for a narrow failure
+# A second opinion takes whole runs of the script: these seeds, as long as there is doubt.
+_SECOND_OPINIONS = ((0, 1), (2,), (3,))
+_BEYOND_DOUBT = 200  # times the limit
 # A ReLU or a top-k that is within rounding of a tie may tip either way on the ranks. Jitter this
 # many times as large, in both directions, tips it at one rank too.
 _TIPPING = 8
 _JUMP = 4  # times what that jitter explains without a tip
+# A gradient that is zero in exact arithmetic, as a key's bias has, is noise on both sides. It is
+# taken for zero if its limit is within this share of a usual gradient.
+_NEGLIGIBLE = 0.05
+_FEW, _TERMS = 16, 8  # so few numbers, as a last bias has, may be sums of that many large terms
 
 
-class Baselines:
-    """`follow(seed, size)` runs the script at one rank, jittered unless the seed is None.
+@dataclass
+class StepBaselines:
+    """One step's baselines. `follow(seed, size)` gives a run, jittered if it has a seed."""
 
-    A sum over a step's data has `terms` parts on the ranks, and at most `length` terms in all.
-    """
+    follow: Callable[[int | None, int], ScriptRecording]
+    index: int
+    store: Store
+    device: torch.device
+    dtype: torch.dtype  # the coarsest that either side computes in
+    parts: int  # of a sum over the step's data, on the ranks
+    length: int  # the most terms that such a sum can have
+    allows_ties: bool = False
 
-    def __init__(
-        self,
-        follow: Callable[[int | None, int], ScriptRecording],
-        store: Store,
-        dtype: torch.dtype,
-        terms: int,
-        length: int,
-        device: torch.device,
-    ):
-        self._follow, self._store = cache(follow), store
-        self._dtype, self._terms, self.device = dtype, terms, device
-        # Jitter is far below the last bit of a long sum, and so leaves its roundings as they were.
-        # Another order of the terms does not: they add up as a random walk.
-        self._reordering = min(torch.finfo(dtype).eps, FLOAT32) / 4 * math.sqrt(length)
-        self.truth, self.jittered = self._follow(None, 1), self._follow(0, 1)
-        self.allows_ties = False
+    def of(self, subject: Subject) -> Baseline:
+        """Make the baseline of the loss, a gradient or a buffer."""
+        truth = self.value(self.follow(None, 1), subject)
+        baseline = self._measured(subject, truth, truth)
+        if subject.kind == Kind.LOSS:
+            baseline.least = max(baseline.least, torch.finfo(self.dtype).eps)
+        is_blind = subject.kind == Kind.GRADIENT and baseline.detects >= 1
+        if is_blind and baseline.limit < _NEGLIGIBLE * statistics.median(self._gradient_sizes):
+            return self._measured(subject, torch.zeros_like(truth), truth)
+        return baseline
 
-    def of(self, step: int, subject: Subject, before: Tensor | None = None) -> Baseline:
-        """An update needs the weight `before` it."""
-        truth = self.value(self.truth, step, subject)
-        stored = coarsest(truth.dtype)
-        if subject.kind == Kind.NORM:
-            return Baseline(
-                widened(truth),
-                stored,
-                self._terms,
-                least=least_for_norm(torch.finfo(stored or torch.float32).eps),
-            )
-        if subject.kind == Kind.CLIPPED_GRADIENT:
-            return Baseline(
-                widened(truth),
-                stored,
-                least=least_for_norm(torch.finfo(stored or torch.float32).eps),
-            )
-        if before is not None:
-            return self._of_update(step, subject, widened(before), truth)
+    def of_clip(self, subject: Subject) -> Baseline:
+        """Make the baseline of a norm or a clipped gradient, which start from the ranks' own."""
+        truth = self.value(self.follow(None, 1), subject)
+        parts = self.parts if subject.kind == Kind.NORM else 1
+        least = limits.least_for_norm(torch.finfo(truth.dtype).eps)
+        return Baseline(widened(truth), truth.dtype, parts, least=least)
+
+    def of_update(self, subject: Subject, before: Tensor) -> Baseline:
+        truth, sample = (self.value(self.follow(seed, 1), subject) for seed in (None, 0))
+        # Both sides have rounded the sum of the weight and its update.
+        return update_baseline(before.to(self.device), truth, sample, truth.dtype, roundings=2)
+
+    def value(self, run: ScriptRecording, subject: Subject, index: int | None = None) -> Tensor:
+        """Load a tensor of a run at one rank. For an update it is the weight afterwards."""
+        index, name = self.index if index is None else index, subject.of
+        step = run.steps[index]
+        match subject.kind:
+            case Kind.LOSS:
+                return torch.tensor(step.loss, dtype=torch.float64, device=self.device)
+            case Kind.GRADIENT:
+                shard = step.gradients.get(name)
+            case Kind.CLIPPED_GRADIENT:
+                shard = step.clipped.get(name)
+            case Kind.NORM:
+                shard = next(n for at, n in enumerate(step.norms) if norm_subject(at) == subject)
+            case _:
+                shard = run.states[index + 1][name]
+        if shard is None:
+            return torch.zeros(run.states[0][name].full_shape, device=self.device)
+        return self.store.full([shard]).to(self.device)
+
+    def _measured(self, subject: Subject, truth: Tensor, own: Tensor) -> Baseline:
+        """Learn the noise around `truth`. `own` is what the plain run gave."""
+        opinions = list(_SECOND_OPINIONS)
 
         def sample(seed: int, size: int = 1) -> Tensor:
-            return self.value(self._follow(seed, size), step, subject)
+            return self.value(self.follow(seed, size), subject)
 
-        def resample(_: object) -> None:
-            """One more run at each call: most doubts are gone after the first."""
-            for seed in next(rounds):
+        def resample(measure: Measure) -> bool:
+            if not opinions or measure.used >= _BEYOND_DOUBT:
+                return False
+            for seed in opinions.pop(0):
                 baseline.observe_jittered(sample(seed))
+            return True
 
-        rounds = iter([(0, 1), *((seed,) for seed in range(2, SECOND_OPINIONS + 1))])
-
-        dtype = stored and coarsest(stored, self._dtype)
-        baseline = Baseline(
-            widened(truth), dtype, self._terms, least=self._reordering, resample=resample
-        )
+        dtype = coarsest(own.dtype) and coarsest(own.dtype, self.dtype)
+        least = limits.least_for_reordering(torch.finfo(self.dtype).eps, self.length)
+        baseline = Baseline(widened(truth), dtype, self.parts, least=least, resample=resample)
+        if subject.kind == Kind.GRADIENT and truth.numel() <= _FEW:
+            cancellation = limits.FLOAT32 * max(self._gradient_sizes) * _TERMS
+            baseline.slack = torch.full_like(baseline.truth.real, cancellation)
         baseline.observe(sample(0))
+        if own is not truth:
+            baseline.observe(own)
         if self.allows_ties and not baseline.exact:
-            smooth = _JUMP * _TIPPING * baseline.noise
+            smooth = replace(baseline, samples=list(baseline.samples))
             for tipped in (sample(0, _TIPPING), sample(0, -_TIPPING)):
-                if baseline.measure(tipped).error > smooth:
+                if smooth.measure(tipped).error > _JUMP * _TIPPING * smooth.noise:
                     baseline.observe(tipped)
         return baseline
 
-    def _of_update(self, step: int, subject: Subject, before: Tensor, after: Tensor) -> Baseline:
-        baseline = Baseline(
-            widened(after) - before,
-            coarsest(after.dtype),
-            # Both sides have rounded the sum of the weight and its update.
-            slack=2 * spacing(torch.maximum(before.abs(), after.abs()), after.dtype),
-            least=HYPERPARAMETER_ROUNDING,
-        )
-        baseline.observe(widened(self.value(self.jittered, step, subject)) - before)
-        return baseline
-
-    def value(self, run: ScriptRecording, step: int, subject: Subject) -> Tensor:
-        """A run's own tensor. For an update it is the weight afterwards."""
-        recorded, name = run.steps[step], subject.of
-        if subject.kind == Kind.LOSS:
-            total = sum(microbatch.loss for microbatch in recorded.microbatches)
-            return torch.tensor(total, dtype=torch.float64, device=self.device)
-        piece: StoredPiece | None
-        if subject.kind == Kind.NORM:
-            piece = recorded.norms[int(name.partition("#")[2] or 1) - 1]
-        elif subject.kind in (Kind.UPDATE, Kind.BUFFER):
-            piece = run.states[step + 1][name]
-        else:
-            piece = (recorded.gradients if subject.kind == Kind.GRADIENT else recorded.clipped).get(
-                name
-            )
-        if piece is None:
-            return torch.zeros(run.states[0][name].full_shape, device=self.device)
-        return self._store.full([piece]).to(self.device)
+    @cached_property
+    def _gradient_sizes(self) -> list[float]:
+        """The root mean square of each gradient at one rank."""
+        shards = filter(None, self.follow(None, 1).steps[self.index].gradients.values())
+        gradients = (self.store.full([shard]).to(self.device) for shard in shards)
+        return [profile(each).rms for each in gradients if each.numel()] or [0.0]

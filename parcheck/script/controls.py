@@ -3,97 +3,135 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from parcheck.core.outcome import Outcome
+import torch
+
+from parcheck.core.observation import LOSS
+from parcheck.core.outcome import Outcome, failures
+from parcheck.diagnose.wrong_tensor import WrongTensor
+from parcheck.errors import CannotTell, Reason
 from parcheck.judge.case import Subject
 from parcheck.results import Kind
-from parcheck.script import CannotTell
-from parcheck.script.baselines import Baselines
-from parcheck.script.dealing import Dealer, draws, microbatches, samples
+from parcheck.script.baselines import StepBaselines
+from parcheck.script.batches.rebatching import Rebatcher, samples
 from parcheck.script.one_rank import OneRank
-from parcheck.script.samples import has_own_data
-from parcheck.script.store import Store
+from parcheck.script.recording import Plan
+from parcheck.script.rules.samples import has_own_data
+from parcheck.script.step import SUMMED
 
 _SLACK = 2.0  # of the error allowed, as a control gets no second opinion
+# A mean square is one number, so one jittered run may happen to leave it almost as it was.
+_NOISES, _ROUNDINGS = 8, 16
 
 
-class Undealt(CannotTell):
+class Unrepeatable(CannotTell):
     """One rank uses data of its own. `maker` is the function that its batches seem to come from."""
 
     def __init__(self, maker: str, has_padded: bool):
-        padding = "how far a batch is padded, " * has_padded
+        padding = "how far a batch is padded, " if has_padded else ""
         super().__init__(
-            "the gradients differ, but at one rank they depend on more than the weights and data "
-            f"that it was dealt: on {padding}a count taken from its own batch, Python's or NumPy's "
+            Reason.UNREPEATABLE,
+            "the results differ, but at one rank they depend on more than the weights and data "
+            f"that it was given: on {padding}a count taken from its own batch, Python's or NumPy's "
             "random numbers, or the step. If a function makes the batches, name it with --batches "
-            "module:function."
+            "module:function.",
         )
         self.maker = maker
 
 
 @dataclass
 class Controls:
-    dealer: Dealer
-    baselines: Baselines
+    data: Rebatcher
     one_rank: OneRank
-    store: Store
+    baselines: StepBaselines
+    plan: Plan
 
-    def refuse_undealt(self, turns: int, local_batch_norm: bool) -> None:
-        """Dealt a later step in place of its first, one rank must get that step's gradients again.
+    def require_fair(self, outcomes: Sequence[Outcome]) -> None:
+        """Raise CannotTell if the failures of a pass may be parcheck's own doing."""
+        kinds = (Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)
+        cases = [each.case for each in failures(outcomes) if each.record.kind in kinds]
+        wrongs = [WrongTensor(case) for case in cases if case and case.actual is not None]
+        # Replicas that disagree with each other are wrong, whatever one rank makes of their data.
+        if not wrongs or any(wrong.are_replicas_apart for wrong in wrongs):
+            return
+        self._require_repeatable(only_loss=[wrong.subject for wrong in wrongs] == [LOSS])
+        self._refuse_fixed_divisor(next(o for o in outcomes if o.record.kind == Kind.LOSS))
+        self._refuse_other_axis()
 
-        `turns` is how many steps it takes for each optimizer to have had one.
-        """
-        dealer, truth = self.dealer, self.baselines.truth
-        count = len(dealer.ranks[0].steps)
-        is_own = has_own_data(dealer.ranks, dealer.own, self.store)
-        step = 0 if turns >= count or is_own else turns
-        order = range(step, min(count, step + turns))
-        plan = dealer.plan(order, extra_padding=int(dealer.has_padded))
+    def _require_repeatable(self, only_loss: bool) -> None:
+        """Give one rank a later step in place of its first: it must get that step's results."""
+        runs, followed = self.data.runs, self.baselines.follow(None, 1)
+        count = len(runs.ranks[0].steps)
+        turns = max(1, count // self.one_rank.steps)  # until each optimizer has had one
+        index = 0 if turns >= count or has_own_data(runs) else turns
+        order = range(index, min(count, index + turns))
+        plan = self.data.plan(order, extra_padding=int(self.data.has_padded))
         plan.reseed = plan.gradients_only = True
-        plan.local_batch_norm = local_batch_norm
+        plan.local_batch_norm = self.plan.local_batch_norm
         again = self.one_rank.following("once more, as a control", plan, 1)
-        for name in (name for name, piece in truth.steps[step].gradients.items() if piece):
-            subject = Subject(Kind.GRADIENT, name)
-            baseline, value = (
-                self.baselines.of(step, subject),
-                self.baselines.value(again, 0, subject),
-            )
+        baselines, first = replace(self.baselines, index=index), [r.steps[0] for r in runs.ranks]
+        names = [name for name, shard in followed.steps[index].gradients.items() if shard]
+        for subject in [LOSS] if only_loss else [Subject(Kind.GRADIENT, name) for name in names]:
+            values = [baselines.value(again, subject, index=0)]
             # A script that never clears its gradients has the first step's in the later one.
-            first = [rank.steps[0] for rank in dealer.ranks]
-            kept = [each.clipped.get(name) or each.gradients.get(name) for each in first]
-            values = [value, value + self.store.full(kept).to(value)] if any(kept) else [value]
-            if all(not baseline.measure(each).used <= _SLACK for each in values):
-                raise Undealt(self._maker(), dealer.has_padded)
+            kept = [s.clipped.get(subject.of) or s.gradients.get(subject.of) for s in first]
+            if any(kept):
+                values.append(values[0] + runs.store.full(kept).to(values[0]))
+            baseline = baselines.of(subject)
+            if not any(baseline.measure(each).used <= _SLACK for each in values):
+                raise Unrepeatable(self._maker(), self.data.has_padded)
 
     def _maker(self) -> str:
-        makers = {first.maker for first in map(samples, microbatches(self.dealer.own)) if first}
-        return makers.pop() if len(makers) == 1 and not self.dealer.uses_draws else ""
+        makers = {first.maker for first in map(samples, self.data.runs.own.microbatches) if first}
+        return makers.pop() if len(makers) == 1 and not self.data.uses_loader else ""
 
-    def refuse_fixed_divisor(self, outcomes: Sequence[Outcome]) -> None:
+    def _refuse_fixed_divisor(self, loss: Outcome) -> None:
         """A loss that is divided by the batch size as a constant is wrong on a larger batch."""
-        own, loss = self.dealer.own, outcomes[0]
+        own = self.data.runs.own
         first = samples(own.steps[0].microbatches[0])
         rows = first.shape[0] if first else 1
-        is_sum = loss.record.layout.startswith("the sum") and not loss.failed
-        fixed = set(own.divisors) & set(self.baselines.truth.divisors)
-        if self.dealer.growth != 1 and is_sum and any(d > 1 and not d % rows for d in fixed):
+        is_sum = loss.record.layout == SUMMED and not loss.failed
+        fixed = set(own.divisors) & set(self.baselines.follow(None, 1).divisors)
+        if self.data.growth != 1 and is_sum and any(d > 1 and not d % rows for d in fixed):
             raise CannotTell(
+                Reason.FIXED_BATCH_SIZE,
                 "the loss is divided by a fixed batch size, so one rank cannot take the ranks' "
-                "batches together. Give --one-rank-args with a batch as large as all of theirs."
+                "batches together. Give --one-rank-args with a batch as large as all of theirs.",
             )
 
-    def refuse_other_axis(self, module: str | None) -> None:
-        """Batches that were joined along the sequence look like a `module` that mixes samples."""
-        first = self.dealer.ranks[0]
-        if module is None or first.model_peers or self.dealer.joined == 1:
+    def _refuse_other_axis(self) -> None:
+        """Batches that were joined along the sequence look like a module that mixes samples."""
+        runs, data = self.data.runs, self.data
+        if runs.peers > 1 or data.joined == 1 or data.has_padded:
             return
-        draw = next(iter(draws(first.steps[0])), None)
-        tensors = map(self.store.get, draw.tensors.values() if draw else ())
-        if not (draw and next((len(t) for t in tensors if t.dim()), 0) == draw.batch_size):
+        for batch in runs.ranks[0].steps[0].batches[:1]:
+            tensors = map(runs.store.get, batch.tensors.values())
+            if next((len(tensor) for tensor in tensors if tensor.dim()), 0) == batch.batch_size:
+                return
+        if (module := self._first_changed_module()) is not None:
             raise CannotTell(
+                Reason.SPLIT_SAMPLES,
                 f"the outputs of {module or 'the model'} differ once the batches are joined. "
                 "That is a fault if it takes a statistic of the batch, and none if the samples are "
                 "not along the first dimension. Give --one-rank-args with which one rank takes as "
-                "many micro-batches as all the ranks together."
+                "many micro-batches as all the ranks together.",
             )
+
+    def _first_changed_module(self) -> str | None:
+        """Compare mean squares, which do not depend on the dimension that the samples lie along."""
+        index, dtype = self.baselines.index, self.baselines.dtype
+        plain, jittered = (self.baselines.follow(s, 1).steps[index].squares for s in (None, 0))
+        rounding = torch.finfo(dtype).eps * (_ROUNDINGS if dtype.itemsize > 2 else 1)
+        for name, own in plain.items():
+            held = [rank.steps[index].squares.get(name) for rank in self.data.runs.ranks]
+            if all(held) and name in jittered and own[1]:
+                expected = _mean([own])
+                allowed = _NOISES * abs(_mean([jittered[name]]) - expected) + rounding * expected
+                if not abs(_mean(list(filter(None, held))) - expected) <= allowed:
+                    return name
+        return None
+
+
+def _mean(sums: list[tuple[float, int]]) -> float:
+    return sum(total for total, _ in sums) / max(1, sum(size for _, size in sums))

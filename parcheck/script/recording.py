@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+from enum import StrEnum, auto
+
 from msgspec import Struct, field
 
 from parcheck.containment.rules import Admission
+from parcheck.core.activations import Flow
+from parcheck.core.pairing import Holding
+from parcheck.engines.optimizers import GroupSettings
+from parcheck.errors import Reason
 from parcheck.launch.messages import Job, Message, Result
 from parcheck.layouts import Placement
+from parcheck.script.mesh import MeshAxis
 
 Key = str
 Batch = dict[str, Key]
 
+NO_STEP = (
+    "no optimizer took a step. parcheck follows the steps of a torch.optim.Optimizer or of a "
+    "library that it knows: give the script arguments with which it trains."
+)
 
-class StoredPiece(Struct):
-    """One rank's part of a weight, buffer or gradient. The key is empty if it is not kept."""
+
+class StoredShard(Struct):
+    """One rank's shard of a weight, buffer or gradient. The key is empty if it is not kept."""
 
     key: Key
     placement: Placement
@@ -24,12 +36,15 @@ class StoredPiece(Struct):
         return list(self.placement.full_shape)
 
 
+State = dict[str, StoredShard]
+
+
 class LoadedBatch(Struct):
     """A batch from a DataLoader, or from the function that --batches names."""
 
     source: str  # which loader or function
     site: str  # where the script asked for it
-    number: int  # among the draws at that site
+    number: int  # among the batches at that site
     tensors: Batch
     epoch: int = 0  # which pass over the loader
     length: int | None = None  # of the loader
@@ -43,81 +58,114 @@ class Argument(Struct):
     site: str  # its line and occurrence, by which a run of the same world knows it
     key: Key
     shape: list[int]
-    is_drawn: bool  # it is computed from a draw
+    is_loaded: bool  # it is computed from a loaded batch
     is_random: bool  # or from torch's random numbers
     maker: str = ""  # the function that returned it, as module:name
 
     @property
-    def from_draws(self) -> bool:
-        """Whether dealing the draws is enough."""
-        return self.is_drawn and not self.is_random
+    def from_loader(self) -> bool:
+        """Whether replacing the loaded batches is enough to replace it."""
+        return self.is_loaded and not self.is_random
 
 
 class Microbatch(Struct):
     """What came before one backward pass, and led to it or to a later one."""
 
     loss: float = 0.0
-    draws: list[LoadedBatch] = []  # those that no earlier micro-batch used
+    batches: list[LoadedBatch] = []  # those that no earlier micro-batch used
     arguments: list[Argument] = []
 
 
-class ScriptStep(Struct):
-    """From a forward pass with gradients to the optimizer steps that follow it."""
+class RecordedStep(Struct):
+    """One step on one rank: from a forward pass with gradients to the optimizer steps after it."""
 
     microbatches: list[Microbatch] = []
-    gradients: dict[str, StoredPiece | None] = {}  # before clipping, of all that was stepped
-    clipped: dict[str, StoredPiece | None] = {}
-    norms: list[StoredPiece] = []  # what each clip_grad_norm_ returned
-    rates: dict[str, float] = {}  # by parameter, or by group for an engine
+    gradients: dict[str, StoredShard | None] = {}  # before clipping, of all that was stepped
+    clipped: dict[str, StoredShard | None] = {}
+    norms: list[StoredShard] = []  # what each clip returned
+    rates: dict[str, float] = {}  # by parameter, or by group where an engine steps copies
+    settings: dict[str, GroupSettings] = {}  # by parameter
     in_eval_mode: list[str] = []  # of the dropouts and BatchNorms
     scheduled: int = 0  # how often a scheduler had been stepped
     # The sum of squares and the size of each module's outputs, in the order in which they ended.
-    activations: dict[str, tuple[float, int]] = {}
+    squares: dict[str, tuple[float, int]] = {}
     # The norm of this rank's gradients at the end of backward, and when the optimizer got them.
-    rescaling: tuple[float, float] | None = None
+    norm_after_backward: float = 0.0
+    norm_at_step: float | None = None
+
+    @property
+    def batches(self) -> list[LoadedBatch]:
+        return [batch for microbatch in self.microbatches for batch in microbatch.batches]
+
+    @property
+    def loss(self) -> float:
+        return sum(microbatch.loss for microbatch in self.microbatches)
+
+
+class StoredTrace(Struct):
+    """One micro-batch's activations and their gradients, in the order of `flow.forward`."""
+
+    flow: Flow
+    values: list[Key]
+    gradients: list[Key]
+
+
+class Habit(StrEnum):
+    """Something that a script was seen to do."""
+
+    ASKS_FOR_GPUS = auto()
+    ASKS_FOR_LENGTH = auto()  # of a loader
+    DIVIDES_A_LENGTH = auto()  # as to count the steps of an epoch from its samples
+    MAKES_GROUP = auto()
+    SENDS = auto()  # or receives, point to point
+    CHOOSES = auto()  # in a ReLU, a top-k or the like
+    SCHEDULES_BY_BATCH = auto()  # steps its scheduler for each rank's batch, by design
 
 
 class ScriptRecording(Struct):
-    steps: list[ScriptStep] = []
-    states: list[dict[str, StoredPiece]] = []  # before each step, and after the last
+    """All that one rank recorded in one run."""
+
+    steps: list[RecordedStep] = []
+    states: list[State] = []  # before each step, and after the last
+    holdings: dict[str, Holding] = {}  # the parameters, at the start
     buffers: list[str] = []
-    ties: list[list[str]] = []
     used: list[str] = []  # the weights and buffers of the modules that training calls
     dtype: str = "float64"  # the coarsest that a module computed in
+    axes: list[MeshAxis] = []  # of the meshes and groups that it made
     model_peers: list[int] = []  # the ranks over which this one's layers are split
     ended_epochs: list[tuple[str, int]] = []
     batch_norms: list[str] = []  # those that used this rank's own statistics
     divisors: list[float] = []  # the plain numbers that a loss was divided by
-    seen: set[str] = field(default_factory=set)  # facts about the script: see below
+    traces: list[StoredTrace] = []
+    habits: set[Habit] = field(default_factory=set)
     notes: list[str] = []  # what was switched off or stood in for
-    refusal: str = ""
+    refusal: tuple[Reason, str] | None = None
+
+    @property
+    def microbatches(self) -> list[Microbatch]:
+        return [microbatch for step in self.steps for microbatch in step.microbatches]
+
+    def trained(self) -> list[str]:
+        """Name the parameters that were stepped with a gradient."""
+        stepped = (each for step in self.steps for each in step.gradients.items())
+        return list(dict.fromkeys(name for name, shard in stepped if shard))
+
+    def note(self, words: str) -> None:
+        if words not in self.notes:
+            self.notes.append(words)
 
 
-# What `Recording.seen` may hold.
-ASKED_FOR_GPUS = "asked for GPUs"
-ASKED_FOR_LENGTH = "asked for a loader's length"
-MADE_GROUP = "made a process group"
-SENT = "sent or received"
-CHOSE = "made discrete choices"
-SCHEDULES_BY_BATCH = "steps its scheduler for each rank's batch, as accelerate does"
-
-NO_STEP = (
-    "no optimizer took a step. parcheck follows the steps of a torch.optim.Optimizer or of a "
-    "DeepSpeed engine: give the script arguments with which it trains."
-)
-
-
-class DealtDraw(Struct):
+class PlannedBatch(Struct):
     tensors: Batch
     epoch: int
     step: int  # from 0: in which it must be used
 
 
-class DealtStep(Struct):
-    """What one rank is given in place of its own: the pieces of all ranks, and their data."""
+class PlannedStep(Struct):
+    """What one rank is given in place of its own: the shards of all ranks, and their data."""
 
-    recorded: list[ScriptStep]  # by rank
-    state: list[dict[str, StoredPiece]]
+    recorded: list[RecordedStep]  # by rank
+    state: list[State]
     arguments: list[Batch]  # for each micro-batch, by site
     shares: list[list[int]]  # for each micro-batch: how many rows came from each rank
 
@@ -125,17 +173,27 @@ class DealtStep(Struct):
 class Plan(Struct):
     """How a run at one rank follows the run on several."""
 
-    steps: list[DealtStep]
-    draws: dict[str, list[DealtDraw]]  # by source
-    first_draws: dict[str, int]  # by site: the number of the first that training uses
-    ended_epochs: list[tuple[str, int]]
-    lengths: list[tuple[int, int]]  # a loader's own length, and its length with the dealt batches
+    steps: list[PlannedStep]
     dtype: str
+    batches: dict[str, list[PlannedBatch]] = {}  # by source
+    first_batches: dict[str, int] = {}  # by site: the number of the first that training uses
+    ended_epochs: list[tuple[str, int]] = []
+    lengths: list[tuple[int, int]] = []  # a loader's own length, and that with the ranks' batches
     jitter_seed: int | None = None
     jitter_size: int = 1  # in roundings
     local_batch_norm: bool = False
     reseed: bool = False
     gradients_only: bool = False  # its clipping and updates are of no interest
+
+
+class RunOptions(Struct, frozen=True):
+    """How one run differs from a plain one."""
+
+    steps: int = 0  # of each optimizer; by default those that were asked for
+    data_only: bool = False  # keep no gradients, and only the first weights
+    another_seed: bool = False  # in place of the script's own
+    plan: Plan | None = None
+    traced: tuple[int, int] | None = None  # the step to trace, and how many of its micro-batches
 
 
 class RunScript(Job, kw_only=True):
@@ -148,15 +206,19 @@ class RunScript(Job, kw_only=True):
     store: str
     most_bytes: int
     admission: Admission
+    options: RunOptions
     batches: str = ""
     pretend_gpus: bool = False
-    data_only: bool = False  # keep no gradients, and only the first weights
-    another_seed: bool = False  # in place of the script's own
-    plan: Plan | None = None
 
 
 class Stepped(Message):
     count: int
+
+
+class Imported(Message):
+    """The script has imported a slow library, which later runs can find imported already."""
+
+    module: str
 
 
 class Recorded(Result, kw_only=True):

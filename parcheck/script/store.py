@@ -10,12 +10,13 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from parcheck.engines.base import Placed
+from parcheck.errors import CannotTell, Reason
 from parcheck.hashing import digest
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid
 from parcheck.results import Kind
-from parcheck.script import CannotTell
-from parcheck.script.recording import Key, StoredPiece
+from parcheck.script.recording import Key, StoredShard
 
 
 class Store:
@@ -37,29 +38,35 @@ class Store:
     def get(self, key: Key) -> Tensor:
         return load_file(self.folder / key)["tensor"]
 
-    def sharded(self, subject: Subject, pieces: Sequence[StoredPiece | None]) -> Sharded:
-        """One tensor from each rank's piece of it. At least one rank must have a piece."""
-        known = next(filter(None, pieces))
+    def sharded(
+        self, subject: Subject, shards: Sequence[StoredShard | None], grid: Grid | None = None
+    ) -> Sharded:
+        """Load each rank's shard of one tensor. At least one rank must have one."""
+        known = next(filter(None, shards))
         absent = replace(known.placement, held=False)
-        loaded = {piece.key: self.get(piece.key) for piece in pieces if piece}
+        loaded = {key: self.get(key) for key in {shard.key for shard in shards if shard}}
         return Sharded(
             subject,
             known.layout,
-            Grid.of(world=len(pieces)),
-            [piece.placement if piece else absent for piece in pieces],
-            [loaded[piece.key] if piece else None for piece in pieces],
+            grid or Grid.of(world=len(shards)),
+            [shard.placement if shard else absent for shard in shards],
+            [loaded[shard.key] if shard else None for shard in shards],
         )
 
-    def full(self, pieces: Sequence[StoredPiece | None]) -> Tensor:
-        return self.sharded(Subject(Kind.WEIGHT, ""), pieces).full()
+    def full(self, shards: Sequence[StoredShard | None]) -> Tensor:
+        return self.sharded(Subject(Kind.WEIGHT, ""), shards).full()
+
+    def shard(self, placed: Placed, keep: bool = True) -> StoredShard:
+        return StoredShard(self.put(placed.values) if keep else "", placed.placement, placed.layout)
 
     def _count(self, size: int) -> None:
-        """Every process adds to one file's length, a byte for each MiB."""
+        """Bound the total size. Every process adds to one file's length, a byte for each MiB."""
         with open(self.folder / "size", "ab") as tally:
             tally.write(bytes(round(size / 2**20)))
             tally.flush()
             if os.fstat(tally.fileno()).st_size << 20 > self.most_bytes:
                 raise CannotTell(
+                    Reason.TOO_LARGE,
                     f"the recordings pass {self.most_bytes / 2**30:.3g} GiB, the most that is kept "
-                    "in the temporary folder. Use a smaller model or fewer --steps."
+                    "in the temporary folder. Use a smaller model or fewer --steps.",
                 )

@@ -144,7 +144,10 @@ def _updates(step: Observation, expected: Expectation, overrides: Overrides) -> 
         subject, after = Subject(Kind.UPDATE, name), step.after[before.subject]
         if (baseline := expected.baseline(subject)) is None:
             continue
-        outcome = compare_tensor(_difference(subject, before, after), baseline, overrides)
+        update = _difference(
+            subject, before.to(baseline.truth.device), after.to(baseline.truth.device)
+        )
+        outcome = compare_tensor(update, baseline, overrides)
         gradient = step.results[Subject(Kind.GRADIENT, name)]
         if outcome.record.verdict == "ignored":
             yield outcome

@@ -10,7 +10,7 @@ from parcheck import cli
 from parcheck.containment.places import NamedPaths
 from parcheck.containment.rules import Permissions
 from parcheck.containment.sandbox import Sandbox
-from parcheck.script import runs
+from parcheck.script import request
 
 
 @dataclass
@@ -36,7 +36,7 @@ def script(sandbox, tmp_path, monkeypatch, capsys):
     """Runs `parcheck script` with these words, in a copy of the sample scripts."""
     shutil.copytree(Path(__file__).with_name("scripts"), tmp_path / "project")
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(runs, "Sandbox", lambda *_: sandbox)
+    monkeypatch.setattr(request, "Sandbox", lambda *_: sandbox)
     monkeypatch.setattr(sandbox, "close", lambda: None)
 
     def run(words):

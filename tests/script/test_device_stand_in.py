@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from parcheck.script.rank.devices import DeviceStandIn
+from parcheck.script.rank.stand_ins.devices import DeviceStandIn
 from parcheck.script.recording import ScriptRecording
 
 

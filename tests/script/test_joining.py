@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from parcheck.script import CannotTell
-from parcheck.script.joining import Joiner
+from parcheck.errors import CannotTell
+from parcheck.script.batches.joining import Joiner
 
 
 def collate(rows, side, pad, ignored):
@@ -24,19 +24,19 @@ def collate(rows, side, pad, ignored):
 def test_joined_batches_are_what_the_script_would_collate(side, pad, ignored):
     rows = [torch.arange(2, 2 + length) for length in (3, 6, 9, 4, 2, 7)]
     batches = [collate(rows[at : at + 2], side, pad, ignored) for at in (0, 2, 4)]
-    (joined,) = Joiner(batches).deal(batches, 1)
+    (joined,) = Joiner(batches).rebatch(batches, 1)
     torch.testing.assert_close(joined, collate(rows, side, pad, ignored))
 
 
 def test_rows_are_dealt_evenly_or_not_at_all():
     batches = [{"x": torch.arange(3)}, {"x": torch.arange(3, 6)}]
-    dealt = Joiner(batches).deal(batches, 3)
+    dealt = Joiner(batches).rebatch(batches, 3)
     assert [batch["x"].tolist() for batch in dealt] == [[0, 1], [2, 3], [4, 5]]
     with pytest.raises(CannotTell, match="6 samples"):
-        Joiner(batches).deal(batches, 4)
+        Joiner(batches).rebatch(batches, 4)
 
 
 def test_images_of_other_sizes_are_refused():
     batches = [{"x": torch.ones(2, 3, size, size)} for size in (4, 5)]
     with pytest.raises(CannotTell, match="only the second dimension"):
-        Joiner(batches).deal(batches, 1)
+        Joiner(batches).rebatch(batches, 1)

@@ -142,7 +142,11 @@ class RerunServer:
         packed = operations.finish(recorded).packed()
         own_report = RankReport(packed, trace.calls, list(casts), sorted(functions - {""}))
         reports = group.channel.collect(own_report, RankReport, copy=False)
-        return Rerun(results, activations, reports) if group.is_root else None
+        return (
+            Rerun(results, activations, [each.calls for each in reports], reports)
+            if group.is_root
+            else None
+        )
 
     def _activations(self, group: Group, change: Change, trace: Activations) -> dict[Spot, Sharded]:
         """Bring the activations that were asked for, or their gradients, to the root."""

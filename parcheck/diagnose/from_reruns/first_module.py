@@ -93,7 +93,7 @@ class _Walk:
         self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
         self.flow = exact.flow
         again = control(search, spots=list(exact.values), backward=self.backward)
-        calls, held = ([r.calls for r in again.ranks], again.activations) if again else ([], {})
+        calls, held = (again.calls, again.activations) if again else ([], {})
         # A module that the ranks call more often, as on chunks, has no one tensor to compare.
         odd = {name for own in calls for name in own if own[name] != self.flow.calls.get(name)}
         held = {spot: each for spot, each in held.items() if spot.module not in odd}

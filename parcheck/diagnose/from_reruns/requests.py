@@ -41,7 +41,8 @@ class RankReport:
 class Rerun:
     results: dict[Subject, Sharded]
     activations: dict[Spot, Sharded]  # their placements are not known
-    ranks: list[RankReport]
+    calls: list[dict[str, int]]  # how often each member called each submodule
+    ranks: Sequence[RankReport] = ()  # only of a check
 
 
 class Reruns(NamedTuple):

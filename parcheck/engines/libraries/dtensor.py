@@ -33,11 +33,6 @@ class _DTensorWeight(Weight):
     def gradient(self) -> Placed | None:
         return None if self.tensor.grad is None else _placed(self.tensor.grad)
 
-    def own_gradient(self) -> Tensor | None:
-        if not self.tensor.is_leaf or self.tensor.grad is None:
-            return None
-        return dtensor.local(self.tensor.grad.detach())
-
     def write(self, full: Tensor) -> None:
         dtensor.local(self.tensor.data).copy_(full)
 

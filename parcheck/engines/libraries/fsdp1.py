@@ -83,9 +83,7 @@ class _Span(Weight):
 
     def gradient(self) -> Placed | None:
         gradient = self.own_gradient()
-        if gradient is None and self._shard.numel():  # an empty shard never has one
-            return None
-        return self._placed(self._shard if gradient is None else gradient)
+        return None if gradient is None else self._placed(gradient)
 
     def own_gradient(self) -> Tensor | None:
         gradient = super().own_gradient()

@@ -11,40 +11,37 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from parcheck.hooks import frames, operations
+from parcheck.hooks.autograd import nodes_behind
 from parcheck.layouts import dtensor, trees
-from parcheck.script.rank.patching import users_frames, users_line
 from parcheck.script.recording import (
-    CHOSE,
-    SENT,
     Argument,
     Batch,
+    Habit,
     LoadedBatch,
     Microbatch,
     ScriptRecording,
 )
 from parcheck.script.store import Store
 
-_RANDOM = {
-    "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal",
-    "bernoulli", "multinomial", "poisson", "uniform", "exponential", "random",
-}  # fmt: skip
-_CHOICES = ("relu", "max_pool", "topk", "argmax", "hardtanh", "clamp", "l1_loss")
+_CHOICES = operations.KINKS | operations.TOP_K | {"argmax"}
 _POINT_TO_POINT = {"send", "recv", "isend", "irecv"}
 _MARK = "parcheck"
 
 
 @dataclass(eq=False)
-class Drawn:
-    """A draw that training may yet use. Its tensors are stored when it does."""
+class PendingBatch:
+    """A loaded batch that training may yet use. Its tensors are stored when it does."""
 
-    draw: LoadedBatch
+    batch: LoadedBatch
     tensors: dict[str, Tensor]
     step: int | None  # in which the plan wants it used
     order: int = field(default_factory=itertools.count().__next__)
@@ -53,8 +50,10 @@ class Drawn:
 
 @dataclass(frozen=True)
 class Lineage:
-    draws: frozenset[Drawn] = frozenset()
-    detached: frozenset[Any] = frozenset()  # the autograd nodes of outputs that it is computed from
+    batches: frozenset[PendingBatch] = frozenset()
+    detached: frozenset[Node] = (
+        frozenset()
+    )  # the autograd nodes of outputs that it is computed from
     random: bool = False
     computed: bool = False  # from the model's outputs or weights
     callers: tuple[tuple[int, str], ...] = ()  # the script's frames when it was first made
@@ -62,7 +61,7 @@ class Lineage:
     @classmethod
     def joined(cls, origins: list[Lineage]) -> Lineage:
         return cls(
-            frozenset().union(*(origin.draws for origin in origins)),
+            frozenset().union(*(origin.batches for origin in origins)),
             frozenset().union(*(origin.detached for origin in origins)),
             any(origin.random for origin in origins),
             any(origin.computed for origin in origins),
@@ -86,13 +85,13 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 class Data(TorchFunctionMode):
-    """`dealt` has, by site, what takes the place of this micro-batch's own arguments."""
+    """Follows the data. `given` has, by site, what replaces this micro-batch's own arguments."""
 
     def __init__(self, store: Store, recording: ScriptRecording):
         super().__init__()
         self._store, self._recording = store, recording
         self.origins: Any = WeakTensorKeyDictionary()
-        self.dealt: Batch = {}
+        self.given: Batch = {}
         self.load = store.get
         self.depth = 0  # of calls to modules
         self.paused = False
@@ -109,7 +108,7 @@ class Data(TorchFunctionMode):
         if name == "backward":
             return self.on_backward(tensors_in(args[0]), lambda: func(*args, **kwargs))
         self._note(name, args)
-        is_random = name.removesuffix("_") in _RANDOM
+        is_random = name.removesuffix("_") in operations.DRAWS
         if self.depth:
             result = func(*args, **kwargs)
             return self._random_inside(result) if is_random else result
@@ -136,9 +135,9 @@ class Data(TorchFunctionMode):
 
     def _note(self, name: str, args: Any) -> None:
         if name in _POINT_TO_POINT:
-            self._recording.seen.add(SENT)
-        elif self.depth and any(choice in name for choice in _CHOICES):
-            self._recording.seen.add(CHOSE)
+            self._recording.habits.add(Habit.SENDS)
+        elif self.depth and name.strip("_").removesuffix("_with_indices") in _CHOICES:
+            self._recording.habits.add(Habit.CHOOSES)
         elif "div" in name and len(args) == 2 and type(args[1]) in (int, float):
             is_loss = isinstance(args[0], Tensor) and args[0].requires_grad and not args[0].dim()
             if is_loss and args[1] not in self._recording.divisors:
@@ -158,7 +157,7 @@ class Data(TorchFunctionMode):
     # The model
 
     def enter_model(self, args: Any, kwargs: Any, is_loss: bool) -> tuple[Any, Any]:
-        """Before an outermost call to a module."""
+        """Note, and perhaps replace, the data among the arguments of an outermost module."""
         self._inside, self._drew_inside = [], False
         if not torch.is_grad_enabled():
             return args, kwargs
@@ -172,9 +171,9 @@ class Data(TorchFunctionMode):
     def _random_inside(self, result: Any) -> Any:
         self._drew_inside = True
         if isinstance(result, Tensor) and torch.is_grad_enabled() and not result.requires_grad:
-            dealt = self._enter("random", result, Lineage(random=True), self._inside)
-            if dealt.shape == result.shape and dealt is not result:
-                result.copy_(dealt)
+            given = self._enter("random", result, Lineage(random=True), self._inside)
+            if given.shape == result.shape and given is not result:
+                result.copy_(given)
         return result
 
     def _entering(self, name: str, args: Any, kwargs: Any, entries: list[_Entry]) -> Any:
@@ -184,46 +183,46 @@ class Data(TorchFunctionMode):
             origin = self.origins.get(value, Lineage())
             return self._enter(".".join([name, *path[1:]]), value, origin, entries)
 
-        given = (args, kwargs)
-        new = {at: change(at, leaf) for at, leaf in trees.leaves(given).items()}
-        if all(new[at] is leaf for at, leaf in trees.leaves(given).items()):
-            return given
-        return trees.rebuild(given, lambda at, _: new[at])
+        call = (args, kwargs)
+        new = {at: change(at, leaf) for at, leaf in trees.leaves(call).items()}
+        if all(new[at] is leaf for at, leaf in trees.leaves(call).items()):
+            return call
+        return trees.rebuild(call, lambda at, _: new[at])
 
     def _enter(self, name: str, value: Tensor, origin: Lineage, entries: list[_Entry]) -> Tensor:
         is_data = value.dim() > 0 and _node(value) is None and not origin.computed
         if not is_data or dtensor.is_dtensor(value) or value.is_sparse:
             entries.append(_Entry(origin))
             return value
-        site = f"{users_line()} {name}"
+        site = f"{frames.innermost_line(frames.Owner.USER)} {name}"
         self._occurrences[site] += 1
         site += f" {self._occurrences[site]}"
-        if site in self.dealt:
-            dealt = self.load(self.dealt[site]).to(value.device, value.dtype)
-            value = dealt.requires_grad_(value.requires_grad)
-        live = {id(frame) for frame in users_frames()}
+        if site in self.given:
+            given = self.load(self.given[site]).to(value.device, value.dtype)
+            value = given.requires_grad_(value.requires_grad)
+        live = {id(frame) for frame in frames.stack(frames.Owner.USER)}
         maker = next((name for frame, name in reversed(origin.callers) if frame not in live), "")
         argument = Argument(
-            name, site, "", [*value.shape], bool(origin.draws), origin.random, maker
+            name, site, "", [*value.shape], bool(origin.batches), origin.random, maker
         )
         entries.append(_Entry(origin, (argument, value.detach().clone(), self._microbatch)))
         return value
 
     def _mark(self, made: Iterable[Tensor], entries: list[_Entry]) -> None:
-        for tensor in made if entries else ():
-            if node := _node(tensor):
+        for tensor in made:
+            if entries and (node := _node(tensor)):
                 node.metadata.setdefault(_MARK, []).extend(entries)
 
     # The loss
 
-    def end_microbatch(self, losses: list[Tensor]) -> tuple[Microbatch, list[Drawn]]:
-        """Record the data that these losses come from. Returns those of its draws that are new."""
+    def end_microbatch(self, losses: list[Tensor]) -> tuple[Microbatch, list[PendingBatch]]:
+        """Record the data that these losses come from. Returns its new batches too."""
         entries = sorted(_entries_of(losses), key=lambda entry: entry.order)
-        new = {drawn for entry in entries for drawn in entry.origin.draws if not drawn.used}
-        draws = sorted(new, key=lambda drawn: drawn.order)
-        for drawn in draws:
-            drawn.draw.tensors = {at: self._store.put(t) for at, t in drawn.tensors.items()}
-            drawn.used, drawn.tensors = True, {}
+        new = {pending for entry in entries for pending in entry.origin.batches if not pending.used}
+        batches = sorted(new, key=lambda pending: pending.order)
+        for pending in batches:
+            pending.batch.tensors = {at: self._store.put(t) for at, t in pending.tensors.items()}
+            pending.used, pending.tensors = True, {}
         for entry in entries:
             if entry.unrecorded:
                 (argument, tensor, microbatch), entry.unrecorded = entry.unrecorded, None
@@ -232,8 +231,8 @@ class Data(TorchFunctionMode):
         ended, self._microbatch = self._microbatch, Microbatch()
         self._occurrences.clear()
         ended.loss = sum(float(dtensor.local(loss.detach()).double().sum()) for loss in losses)
-        ended.draws = [drawn.draw for drawn in draws]
-        return ended, draws
+        ended.batches = [pending.batch for pending in batches]
+        return ended, batches
 
 
 def _node(tensor: Tensor) -> Any:
@@ -244,7 +243,7 @@ def _node(tensor: Tensor) -> Any:
 
 
 def _has_origin(tensor: Tensor) -> bool:
-    """A graph has all that already, and a weight that is weakly referred to cannot be swapped."""
+    """Track plain data only. Autograd tracks the rest, and a weakref breaks `swap_tensors`."""
     may_be_weight = isinstance(tensor, torch.nn.Parameter) or dtensor.is_dtensor(tensor)
     return not may_be_weight and _node(tensor) is None
 
@@ -263,19 +262,16 @@ def _shallow(value: Any) -> list[Tensor]:
 def _callers() -> tuple[tuple[int, str], ...]:
     return tuple(
         (id(frame), f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}")
-        for frame in users_frames()
+        for frame in frames.stack(frames.Owner.USER)
     )
 
 
 def _entries_of(losses: list[Tensor]) -> set[_Entry]:
     entries: set[_Entry] = set()
-    waiting: list[Any] = [loss.grad_fn for loss in losses]
-    seen = {None}
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-            for entry in node.metadata.get(_MARK, ()):
-                entries.add(entry)
-                waiting += entry.origin.detached
+    roots: list[Tensor | Node] = list(losses)
+    while roots:  # what is detached from one graph leads on to another
+        marks = (cast(Any, node).metadata.get(_MARK, ()) for node in nodes_behind(roots))
+        new = {entry for marked in marks for entry in marked} - entries
+        entries |= new
+        roots = [node for entry in new for node in entry.origin.detached]
     return entries

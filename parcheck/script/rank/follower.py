@@ -13,18 +13,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from parcheck.errors import CannotTell, Reason
 from parcheck.judge.case import coarsest
 from parcheck.oracle.precision import jitter
-from parcheck.script import CannotTell
-from parcheck.script.rank.data import Data, Drawn
+from parcheck.script.rank.data import Data, PendingBatch
 from parcheck.script.rank.models import Models
-from parcheck.script.rank.weights import Weights
-from parcheck.script.recording import DealtStep, Key, Plan
+from parcheck.script.recording import Key, Plan, PlannedStep
 from parcheck.script.store import Store
 
 _OUT_OF_STEP = (
     "at one rank the script does not take its batches in the same way from run to run, so the "
-    "ranks' data cannot be dealt to it. Name the function that makes them with --batches."
+    "ranks' data cannot be given to it. Name the function that makes them with --batches."
 )
 
 
@@ -32,68 +31,67 @@ class RankFollower:
     def __init__(self, plan: Plan, store: Store, models: Models, data: Data):
         self._plan, self._store, self._models, self._data = plan, store, models, data
         self._number = self._microbatch = 0
-        self._weights = Weights()
         self._own_rates: list[tuple[dict[str, Any], Any, float]] = []
         self._generator = cache(lambda on: torch.Generator(on).manual_seed(plan.jitter_seed or 0))
         self._dtype: torch.dtype = getattr(torch, plan.dtype)
         data.load = self._load
-        self._deal()
+        self._give_arguments()
 
     @property
-    def _step(self) -> DealtStep:
+    def _step(self) -> PlannedStep:
         return self._plan.steps[min(self._number, len(self._plan.steps) - 1)]
 
-    def begin(self, number: int, weights: Weights) -> None:
-        self._number, self._microbatch, self._weights = number, 0, weights
+    def begin(self, number: int) -> None:
+        self._number, self._microbatch = number, 0
         self.restore_rates()
-        for name, tensor in self._models.tensors.items():
-            self._give_weight(name, tensor, jittered=name not in self._models.buffers)
+        buffers = set(self._models.buffers)
+        for name in self._models.weights:
+            self._give_weight(name, jittered=name not in buffers)
         torch.clear_autocast_cache()
-        self._deal()
+        self._give_arguments()
         if self._plan.reseed:
             random.seed(number)
             np.random.seed(number)
 
-    def _give_weight(self, name: str, tensor: Tensor, jittered: bool) -> None:
-        pieces = [state.get(name) for state in self._step.state]
-        shape = list(getattr(tensor, "ds_shape", tensor.shape))
-        if any(pieces) and next(filter(None, pieces)).full_shape == shape:
-            value = self._store.full(pieces).to(tensor.device)
+    def _give_weight(self, name: str, jittered: bool) -> None:
+        weight, shards = self._models.weights[name], [state.get(name) for state in self._step.state]
+        if any(shards) and next(filter(None, shards)).placement.full_shape == weight.shape:
+            value = self._store.full(shards).to(weight.tensor.device)
             with torch.no_grad():
-                self._weights.write(tensor, self._jittered(value) if jittered else value)
+                weight.write(self._jittered(value) if jittered else value)
 
-    def _deal(self) -> None:
+    def _give_arguments(self) -> None:
         arguments = self._step.arguments
-        self._data.dealt = arguments[self._microbatch] if self._microbatch < len(arguments) else {}
+        self._data.given = arguments[self._microbatch] if self._microbatch < len(arguments) else {}
 
     def _load(self, key: Key) -> Tensor:
         return self._jittered(self._store.get(key).clone())
 
     def shares(self) -> list[int]:
-        """In backward too, which may compute the forward pass again."""
+        """Count each rank's rows in this micro-batch, also for a recomputation in backward."""
         shares = self._step.shares
         return shares[min(self._microbatch, len(shares) - 1)] if torch.is_grad_enabled() else []
 
-    def end_microbatch(self, draws: list[Drawn]) -> None:
-        if any(drawn.step != self._number for drawn in draws):
-            raise CannotTell(_OUT_OF_STEP)
+    def end_microbatch(self, batches: list[PendingBatch]) -> None:
+        if any(batch.step != self._number for batch in batches):
+            raise CannotTell(Reason.UNJOINABLE_BATCHES, _OUT_OF_STEP)
         self._microbatch += 1
-        self._deal()
+        self._give_arguments()
 
-    def give_gradient(self, name: str, weight: Tensor, clipped: bool) -> None:
+    def give_gradient(self, name: str, clipped: bool) -> None:
         is_early = self._microbatch < len(self._step.arguments)  # a clip between micro-batches
         if is_early or self._plan.gradients_only:
             return
-        pieces = [
+        weight = self._models.weights[name]
+        shards = [
             step.clipped[name] if clipped and name in step.clipped else step.gradients.get(name)
             for step in self._step.recorded
         ]
-        value = self._store.full(pieces).to(weight.device) if any(pieces) else None
+        value = self._store.full(shards).to(weight.tensor.device) if any(shards) else None
         if value is not None and self._plan.jitter_seed is not None:
             value = jitter(value, self._generator(value.device))
-            self._give_weight(name, weight, jittered=False)  # an update starts from the ranks' own
-        with torch.no_grad():
-            self._weights.write_gradient(weight, value)
+            self._give_weight(name, jittered=False)  # an update starts from the ranks' own
+        weight.write_gradient(value)
 
     def give_rate(self, group: dict[str, Any], names: list[str]) -> None:
         rates = (step.rates[n] for n in names for step in self._step.recorded if n in step.rates)
@@ -102,14 +100,14 @@ class RankFollower:
             group["lr"] = rate
 
     def restore_rates(self) -> None:
-        """A scheduler may work out the next rate from the last."""
+        """Put the script's own rates back, as a scheduler may work out the next from them."""
         while self._own_rates:
             group, own, given = self._own_rates.pop()
             if group["lr"] is given:
                 group["lr"] = own
 
     def _jittered(self, value: Tensor) -> Tensor:
-        """Moved as if rounded another way, in the dtype that the model computes in."""
+        """Move values as if rounded another way, in the dtype that the model computes in."""
         if self._plan.jitter_seed is None or not value.is_floating_point():
             return value
         rounded = value.to(coarsest(value.dtype, self._dtype))

@@ -4,30 +4,17 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from parcheck.script.rank.patching import wrap
-
-# The attributes under which wrappers keep the module that they wrap.
-_WRAPPED = (
-    "module", "_orig_mod", "_forward_module", "_original_module", "_checkpoint_wrapped_module",
-)  # fmt: skip
-_WRAPPERS = {"DistributedDataParallel", "OptimizedModule", "DeepSpeedEngine", "_FabricModule"}
-
-
-def is_a(value: Any, *names: str) -> bool:
-    """isinstance, for classes of libraries that may not be imported."""
-    return any(base.__name__ in names for base in type(value).__mro__)
-
-
-def is_wrapper(module: nn.Module) -> bool:
-    """Whether the script may call it at one world and not at another."""
-    return is_a(module, *_WRAPPERS, "LightningModule")
+from parcheck import engines
+from parcheck.engines.base import Slot, Weight
+from parcheck.engines.names import named_modules
+from parcheck.hooks import patches
 
 
 class Models:
@@ -37,96 +24,118 @@ class Models:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self.generation = 0  # changes when training may have been set up anew
-        self.tensors: dict[str, Tensor] = {}
+        self._forget()
+
+    def _forget(self) -> None:
+        self.weights: dict[str, Weight] = {}  # parameters and buffers, each under its first name
+        self.parameters: dict[str, Weight] = {}  # under each of their names
         self.buffers: list[str] = []
-        self.ties: list[list[str]] = []
-        self._names: dict[int, str] = {}  # of modules and tensors, by id
-        self._held: dict[int, list[str]] = {}  # for a module: all the tensors of its top module
+        self.submodules: dict[str, nn.Module] = {}  # of a wrapper and what it wraps, the inner
+        self._keys: set[object] = set()
+        self._module_names: dict[int, str] = {}
+        self._tensor_names: dict[int, list[str]] = defaultdict(list)  # a flat one has several
+        self._held: dict[int, list[str]] = {}  # for a module: all the weights of its top module
 
     def install(self) -> None:
-        def module_born(original: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-            original(module, *args, **kwargs)
+        def module_born(
+            original: patches.Original, module: nn.Module, *args: Any, **kw: Any
+        ) -> None:
+            original(module, *args, **kw)
             self._modules.append(weakref.ref(module))
-            self.generation += is_wrapper(module)
+            if engines.is_wrapper(module):
+                self.generation += 1
 
-        def optimizer_born(original: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            original(optimizer, *args, **kwargs)
-            self._optimizers.append(weakref.ref(optimizer))
+        def optimizer_born(
+            original: patches.Original, own: Optimizer, *args: Any, **kw: Any
+        ) -> None:
+            original(own, *args, **kw)
+            self._optimizers.append(weakref.ref(own))
             self.generation += 1
 
-        wrap(nn.Module, "__init__", module_born)
-        wrap(nn.Module, "__setstate__", module_born)  # a copy
-        wrap(Optimizer, "__init__", optimizer_born)
+        patches.wrap(nn.Module, "__init__", module_born)
+        patches.wrap(nn.Module, "__setstate__", module_born)  # a copy
+        patches.wrap(Optimizer, "__init__", optimizer_born)
 
-    def modules(self) -> list[nn.Module]:
-        return [module for ref in self._modules if (module := ref()) is not None]
+    def name(self, module: nn.Module) -> str | None:
+        return self._module_names.get(id(module))
 
-    def name(self, value: nn.Module | Tensor) -> str | None:
-        return self._names.get(id(value))
+    def names(self, tensor: Tensor) -> list[str]:
+        """Name the weights that a script steps or clips by way of this tensor."""
+        return self._tensor_names.get(id(tensor), [])
 
     def held_with(self, module: nn.Module) -> list[str]:
         return self._held.get(id(module), [])
 
-    def find(self, has_engine: bool) -> None:
-        if not self.tensors:
+    def find(self) -> None:
+        if not self.weights:
             gc.collect()  # a model that the script has dropped is none of its models
-        for module in self.modules():
-            if is_a(module, "FSDPModule"):  # a forward pass with no backward leaves it gathered
-                module.reshard()  # type: ignore[operator]
-        self.tensors, self.buffers, self._names, self._held = {}, [], {}, {}
-        trained = [] if has_engine else list(self._trained())
-        aliases: dict[int, list[str]] = {}
-        # Kept, since the last weights are read after the script may have let go of them.
-        self._kept = list(self._tops({id(parameter) for parameter in trained})), self._live()
-        for prefix, top in self._kept[0]:
-            held: list[str] = []
-            for path, module in top.named_modules(remove_duplicate=False):
-                name = ".".join(p for p in [prefix, *path.split(".")] if p and p not in _WRAPPED)
-                self._names.setdefault(id(module), name)
-                self._held.setdefault(id(module), held)
-                parameters = dict(module.named_parameters(recurse=False))
-                for own, tensor in (parameters | dict(module.named_buffers(recurse=False))).items():
-                    full = f"{name}.{own}".lstrip(".")
-                    if own in parameters and full not in aliases.setdefault(id(tensor), []):
-                        aliases[id(tensor)].append(full)
-                    if self._add(full, tensor):
-                        held.append(full)
-                        self.buffers += [] if own in parameters else [full]
-        self.ties = [names for names in aliases.values() if len(names) > 1]
-        bare = [parameter for parameter in trained if id(parameter) not in self._names]
-        for number, parameter in enumerate(bare):
-            self._add(f"parameter {number} outside any module", parameter)
+        self._forget()
+        optimizers = [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
+        groups = (group for each in optimizers for group in getattr(each, "param_groups", ()))
+        trained = [tensor for group in groups for tensor in group["params"]]
+        tops = list(self._tops({id(tensor) for tensor in trained}))
+        self._kept = tops, optimizers  # the last weights are read after the script may have let go
+        for prefix, top in tops:
+            engines.settle(top)
+            self._add_model(prefix, top)
+        if not any(weight.has_master for weight in self.weights.values()):
+            bare = [tensor for tensor in trained if not self.names(tensor)]
+            for number, tensor in enumerate(bare):
+                name = f"parameter {number} outside any module"
+                self.parameters[name] = engines.weight_of(tensor)
+                self._add(name, self.parameters[name])
 
-    def _add(self, name: str, tensor: Tensor) -> bool:
-        if id(tensor) in self._names or tensor.is_meta or nn.parameter.is_lazy(tensor):
+    def _add_model(self, prefix: str, top: nn.Module) -> None:
+        slots: dict[int, list[Slot]] = defaultdict(list)
+        for slot in engines.weights_under(top):
+            slots[id(slot.module)].append(slot)
+        held: list[str] = []
+        for name, module in named_modules(top, prefix):
+            if self._module_names.setdefault(id(module), name) == name and name:
+                self.submodules[name] = module
+            self._held.setdefault(id(module), held)
+            for _, attribute, weight in slots[id(module)]:
+                full = f"{name}.{attribute}".lstrip(".")
+                self.parameters[full] = weight
+                if self._add(full, weight):
+                    held.append(full)
+            for attribute, buffer in module.named_buffers(recurse=False):
+                full = f"{name}.{attribute}".lstrip(".")
+                if engines.has_values(buffer) and self._add(full, engines.weight_of(buffer)):
+                    held.append(full)
+                    self.buffers.append(full)
+
+    def _add(self, name: str, weight: Weight) -> bool:
+        """List a weight, unless it is listed under another name."""
+        if weight.key in self._keys:
             return False
-        self.tensors[name], self._names[id(tensor)] = tensor, name
+        self._keys.add(weight.key)
+        self.weights[name] = weight
+        self._tensor_names[id(weight.tensor)].append(name)
         return True
 
-    def _live(self) -> list[Optimizer]:
-        return [optimizer for ref in self._optimizers if (optimizer := ref()) is not None]
-
-    def _trained(self) -> Iterator[Tensor]:
-        for optimizer in self._live():
-            for group in getattr(optimizer, "param_groups", ()):
-                yield from group["params"]
-
     def _tops(self, trained: set[int]) -> Iterator[tuple[str, nn.Module]]:
-        """The modules that no other holds: the trained ones first, then in the order of birth."""
-        modules = self.modules()
+        """Find the modules that no other holds: the trained ones first, then by their birth.
+
+        The first has no name, and the others are named after their classes.
+        """
+        modules = [module for ref in self._modules if (module := ref()) is not None]
         born = {id(module): at for at, module in enumerate(modules)}
         children = {id(child) for module in modules for child in module.children()}
         tops = [m for m in modules if id(m) not in children and any(True for _ in m.parameters())]
 
         def order(top: nn.Module) -> tuple[bool, int]:
+            engines.settle(top)
             first = min(born.get(id(module), len(born)) for module in top.modules())
-            return not any(id(parameter) in trained for parameter in top.parameters()), first
+            has_masters = any(slot.weight.has_master for slot in engines.weights_under(top))
+            return not (has_masters or any(id(each) in trained for each in top.parameters())), first
 
         kinds: Counter[str] = Counter()
         for at, top in enumerate(sorted(tops, key=order)):
-            inner = top
-            while is_a(inner, *_WRAPPERS):
-                inner = next(inner.children())
+            inner = [module for name, module in named_modules(top) if not name][-1]
             kind = type(inner).__name__.removeprefix("FSDP")
             kinds[kind] += 1
-            yield (kind + f"#{kinds[kind]}" * (kinds[kind] > 1) if at else ""), top
+            if at == 0:
+                yield "", top
+            else:
+                yield kind if kinds[kind] == 1 else f"{kind}#{kinds[kind]}", top

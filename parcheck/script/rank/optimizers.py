@@ -1,11 +1,12 @@
-"""Records the end of a step: gradients, clipping and learning rates."""
+"""Records the end of a step: gradients, clipping, learning rates and the optimizer's settings."""
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,173 +16,158 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from parcheck.script import CannotTell
-from parcheck.script.rank import switches
-from parcheck.script.rank.patching import named_arguments, when_imported, wrap
-from parcheck.script.rank.steps import Steps
-from parcheck.script.rank.weights import EngineWeights
-from parcheck.script.recording import (
-    SCHEDULES_BY_BATCH,
-    Plan,
-    StoredPiece,
-)
+from parcheck.engines import weight_of
+from parcheck.engines.base import LARGEST_LOSS_SCALE
+from parcheck.engines.optimizers import settings_by_name
+from parcheck.errors import CannotTell, Reason
+from parcheck.hooks import patches
+from parcheck.script.rank.steps import Phase, Steps
+from parcheck.script.recording import Plan, StoredShard
 
-_OVERFLOW = (
-    f"the gradients overflow even at a loss scale of {switches.LOSS_SCALE:g}, so a step was "
-    "skipped. Run the script in bfloat16 or float32."
-)
+T = TypeVar("T")
 
 
 class Optimizers:
     """`progress` hears how many steps have been taken."""
 
     def __init__(self, steps: Steps, plan: Plan | None, progress: Callable[[int], None]):
-        self._steps, self._progress = steps, progress
+        self._steps, self._models, self._progress = steps, steps.models, progress
         self._is_for_noise = bool(plan and (plan.jitter_seed is not None or plan.gradients_only))
         self._schedulers: Counter[int] = Counter()
         self._stepping = 0  # how many optimizers are within `step`: one may wrap another
         self._closure_calls = 0  # in this optimizer step
 
     def install(self) -> None:
-        for name in ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_"):
-            wrap(nn.utils, name, self._clip)
-        nn.utils.clip_grad.clip_grad_norm_ = nn.utils.clip_grad_norm_
+        patches.wrap(nn.utils, "clip_grad_norm_", self._torchs_clip, nn.utils.clip_grad)
+        for name in ("clip_grad_value_", "clip_grads_with_norm_"):
+            patches.wrap(nn.utils, name, self._torchs_clip)
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(lambda *_: self._after_step())
-        wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._schedule)
-        wrap(torch.amp.GradScaler, "update", self._update_scale)
-        when_imported("accelerate.scheduler", self._accelerate)
-        when_imported(
-            "deepspeed.runtime.engine",
-            lambda module: wrap(module.DeepSpeedEngine, "_take_model_step", self._engine_step),
-        )
+        patches.wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._schedule)
+        patches.wrap(torch.amp.GradScaler, "update", self._update_scale)
 
-    def _gradients(self, weights: Iterable[Tensor], clipped: bool) -> dict[str, StoredPiece | None]:
-        """Record these gradients. At one rank, the ranks' own then take their place."""
-        assert self._steps.step is not None
-        if self._steps.step.rescaling and math.isnan(self._steps.step.rescaling[1]):
-            self._steps.step.rescaling = (self._steps.step.rescaling[0], self._steps.local_norm())
-        pieces = {}
-        for weight in weights:
-            if (name := self._steps.models.name(weight)) is None:
-                raise CannotTell(
-                    f"an optimizer holds a tensor of shape {list(weight.shape)} that did not exist "
-                    "at the forward pass. Make the model and the optimizer before the first one."
-                )
-            gradient = self._steps.weights.gradient(weight)
-            keep = not (clipped and self._is_for_noise)
-            pieces[name] = None if gradient is None else self._steps.piece(gradient, keep)
-            if self._steps.follower:
-                self._steps.follower.give_gradient(name, weight, clipped)
-        return pieces
+    def clip(self, tensors: Sequence[Tensor], clip: Callable[[], T]) -> T:
+        """Record the gradients before a clip, and the norm that it returns."""
+        steps = self._steps
+        if not steps.is_in_step or steps.data.paused:
+            return clip()
+        with steps.unwatched():
+            names = [name for tensor in tensors for name in self._models.names(tensor)]
+            steps.unclipped |= self._gradients(n for n in names if n not in steps.unclipped)
+        with steps.data.pause():
+            norm = clip()
+        if isinstance(norm, Tensor):
+            with steps.unwatched(), torch.no_grad():
+                steps.step.norms.append(steps.stored(weight_of(norm).read()))
+        return norm
 
-    def _clip(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._steps.step is None or self._steps.data.paused:
-            return original(*args, **kwargs)
-        given = named_arguments(original, args, kwargs)
+    def step(self, optimizer: Optimizer, tensors: Sequence[Tensor], step: Callable[[], T]) -> T:
+        """Record a step that an engine takes in its own way."""
+        self._record_step(optimizer, tensors)
+        self._stepping += 1
+        result = step()
+        self._after_step()
+        return result
+
+    def _torchs_clip(self, original: patches.Original, *args: Any, **kwargs: Any) -> object:
+        given = patches.named_arguments(original, args, kwargs)
         if given.get("max_norm") == math.inf:  # it only measures, perhaps before a reduction
             with self._steps.data.pause():
-                return original(*args, **kwargs)
-        weights = given["parameters"]
-        given["parameters"] = weights = [weights] if isinstance(weights, Tensor) else list(weights)
-        with self._steps.unwatched():
-            known = [
-                w
-                for w in weights
-                if (self._steps.models.name(w) or "") not in {"", *self._steps.unclipped}
-            ]
-            self._steps.unclipped |= self._gradients(known, clipped=False)
-        with self._steps.data.pause():
-            norm = original(**given)
-        if norm is not None:
-            with self._steps.unwatched():
-                self._steps.step.norms.append(self._steps.piece(norm))
-        return norm
+                return original(**given)
+        tensors = given["parameters"]
+        given["parameters"] = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        return self.clip(given["parameters"], partial(original, **given))
+
+    def _gradients(
+        self, names: Iterable[str], clipped: bool = False
+    ) -> dict[str, StoredShard | None]:
+        """Record these gradients. At one rank, the ranks' own then take their place."""
+        steps, keep = self._steps, not (clipped and self._is_for_noise)
+        if steps.step.norm_at_step is None and steps.step.norm_after_backward:
+            steps.step.norm_at_step = steps.own_norm()
+        shards = {}
+        for name in names:
+            with torch.no_grad():
+                gradient = self._models.weights[name].gradient()
+                shards[name] = None if gradient is None else steps.stored(gradient, keep)
+                if steps.follower:
+                    steps.follower.give_gradient(name, clipped)
+        return shards
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         self._stepping += 1
         if self._stepping > 1:
             return None
+        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         closure = kwargs.get("closure", args[1] if args[1:] else None)
         if closure is None:
-            return self._record_step(optimizer, self._stepped_by(optimizer))
+            return self._record_step(optimizer, tensors)
 
-        def closure_then_record() -> Any:
+        def closure_then_record() -> object:
             self._closure_calls += 1
             if self._closure_calls > 1:
-                self._steps.stop(
-                    "the optimizer calls its closure several times a step. Use another."
-                )
+                words = "the optimizer calls its closure several times a step. Use another."
+                self._steps.stop(CannotTell(Reason.CLOSURE, words))
             loss = closure()
-            self._record_step(optimizer, self._stepped_by(optimizer))
+            self._record_step(optimizer, tensors)
             return loss
 
         return args[:1], kwargs | {"closure": closure_then_record}
 
-    def _stepped_by(self, optimizer: Optimizer) -> list[Tensor]:
-        return [weight for group in optimizer.param_groups for weight in group["params"]]
-
-    def _record_step(self, optimizer: Any, weights: list[Tensor]) -> None:
-        step = self._steps.step
-        if step is None or not step.microbatches:
-            return  # also once the recording is done
-        with self._steps.unwatched():
-            was_clipped = [
-                w for w in weights if self._steps.models.name(w) in self._steps.unclipped
-            ]
-            others = [w for w in weights if self._steps.models.name(w) not in self._steps.unclipped]
-            clipped = self._gradients(was_clipped, clipped=True)
-            step.gradients |= {name: self._steps.unclipped[name] for name in clipped}
-            step.gradients |= self._gradients(others, clipped=False)
+    def _record_step(self, optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
+        steps, step = self._steps, self._steps.step
+        if not (steps.is_in_step and step.microbatches):
+            return
+        with steps.unwatched():
+            names = self._names(tensors)
+            clipped = self._gradients((n for n in names if n in steps.unclipped), clipped=True)
+            step.gradients |= {name: steps.unclipped[name] for name in clipped}
+            step.gradients |= self._gradients(n for n in names if n not in clipped)
             step.clipped |= clipped
             step.scheduled = max(self._schedulers.values(), default=0)
-            for number, group in enumerate(optimizer.param_groups):
-                if group.get("lr") is not None:
-                    names = [
-                        self._steps.models.name(w) or f"group {number}" for w in group["params"]
-                    ]
-                    if isinstance(self._steps.weights, EngineWeights):
-                        names = [f"group {number}"]
-                    step.rates |= dict.fromkeys(names, float(group["lr"]))
-                    if self._steps.follower:
-                        self._steps.follower.give_rate(group, names)
-        self._steps.has_stepped = self._steps.data.paused = True  # until the optimizer is done
-        self._steps.counts[id(optimizer)] += 1
-        self._progress(max(self._steps.counts.values()))
+            stepped = {name: self._models.weights[name].tensor for name in names}
+            step.settings |= settings_by_name(optimizer, stepped)
+            self._record_rates(optimizer)
+        steps.phase, steps.data.paused = Phase.STEPPED, True  # until the optimizer is done
+        steps.counts[id(optimizer)] += 1
+        self._progress(max(steps.counts.values()))
+
+    def _names(self, tensors: Sequence[Tensor]) -> list[str]:
+        for tensor in tensors:
+            if not self._models.names(tensor):
+                raise CannotTell(
+                    Reason.UNKNOWN_TENSOR,
+                    f"an optimizer holds a tensor of shape {list(tensor.shape)} that did not exist "
+                    "at the forward pass. Make the model and the optimizer before the first one.",
+                )
+        return [name for tensor in tensors for name in self._models.names(tensor)]
+
+    def _record_rates(self, optimizer: Optimizer) -> None:
+        for number, group in enumerate(optimizer.param_groups):
+            if group.get("lr") is not None:
+                names = [name for tensor in group["params"] for name in self._models.names(tensor)]
+                names = names or [f"group {number}"]
+                self._steps.step.rates |= dict.fromkeys(names, float(group["lr"]))
+                if self._steps.follower:
+                    self._steps.follower.give_rate(group, names)
 
     def _after_step(self) -> None:
         self._stepping -= 1
         if not self._stepping:
-            self._closure_calls, self._steps.data.paused = 0, self._steps.is_done
+            self._closure_calls, self._steps.data.paused = 0, self._steps.phase is Phase.DONE
             if self._steps.follower:
                 self._steps.follower.restore_rates()
 
-    def _engine_step(self, original: Any, engine: Any, *args: Any, **kwargs: Any) -> None:
-        """DeepSpeed clips, steps its own optimizer on flat buffers and steps its scheduler."""
-        self._record_step(
-            engine.optimizer, [w for w in engine.module.parameters() if w.requires_grad]
-        )
-        self._stepping += 1
-        original(engine, *args, **kwargs)
-        self._after_step()
-        if not engine.was_step_applied():
-            self._steps.stop(_OVERFLOW)
-
-    def _schedule(self, original: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    def _schedule(
+        self, original: patches.Original, scheduler: object, *args: Any, **kw: Any
+    ) -> None:
         if self._steps.follower:
             self._steps.follower.restore_rates()
         self._schedulers[id(scheduler)] += 1
-        original(scheduler, *args, **kwargs)
+        original(scheduler, *args, **kw)
 
-    def _accelerate(self, module: Any) -> None:
-        def step(original: Any, *args: Any, **kwargs: Any) -> None:
-            self._steps.recording.seen.add(SCHEDULES_BY_BATCH)
-            original(*args, **kwargs)
-
-        wrap(module.AcceleratedScheduler, "step", step)
-
-    def _update_scale(self, original: Any, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    def _update_scale(self, original: patches.Original, scaler: Any, *args: Any, **kw: Any) -> None:
         before = scaler.get_scale()
-        original(scaler, *args, **kwargs)
+        original(scaler, *args, **kw)
         if scaler.get_scale() < before:
-            self._steps.stop(_OVERFLOW)
+            self._steps.stop(CannotTell.overflow(LARGEST_LOSS_SCALE))

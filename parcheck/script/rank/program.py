@@ -8,28 +8,34 @@ import os
 import random
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.optim import Optimizer
 
+from parcheck.engines import every_engine
+from parcheck.errors import CannotTell, Reason
+from parcheck.hooks import frames, patches
 from parcheck.launch import exceptions
 from parcheck.launch.messages import Error
 from parcheck.launch.rank import Rank
-from parcheck.script import CannotTell
-from parcheck.script.rank import contained, switches
-from parcheck.script.rank.devices import DeviceStandIn
-from parcheck.script.rank.groups import Groups
+from parcheck.script.rank import contained
 from parcheck.script.rank.loaders import Loaders
 from parcheck.script.rank.optimizers import Optimizers
-from parcheck.script.rank.patching import when_imported
+from parcheck.script.rank.stand_ins import switches
+from parcheck.script.rank.stand_ins.devices import DeviceStandIn
+from parcheck.script.rank.stand_ins.groups import Groups
 from parcheck.script.rank.steps import Steps
-from parcheck.script.recording import Recorded, RunScript, ScriptRecording, Stepped
+from parcheck.script.recording import Habit, Imported, Recorded, RunScript, ScriptRecording, Stepped
 from parcheck.watch import recorder
+
+T = TypeVar("T")
 
 _DECORATOR = "__parcheck_batches__"
 
@@ -42,31 +48,28 @@ def main(rank: Rank) -> NoReturn:
 
 
 class _Run:
+    """One run of the script on this rank. It is also the `ScriptHooks` of the engines."""
+
     def __init__(self, rank: Rank, job: RunScript):
         self._rank, self._job = rank, job
         self._recording = ScriptRecording()
         self._process = os.getpid()
         self._has_reported = False
+        self.world, self.device = rank.world, rank.device
         self._on_cpu = rank.device.type == "cpu"
         gpus = 0 if self._on_cpu else torch.cuda.device_count()
         self._devices = DeviceStandIn(gpus, job.world, job.pretend_gpus, self._recording)
-        self._steps = Steps(
-            job,
-            rank.rank,
-            rank.world,
-            self._recording,
-            self._stop,
-            lambda: switches.full_precision(self._devices.note, self._on_cpu),
-            lambda: self._report([]),
-        )
-        self._loaders = Loaders(self._steps.data, self._recording, job.plan, self._steps.unwatched)
+        steps = Steps(job, self._recording, self.refuse, lambda: self._report([]), self._on_cpu)
+        self._steps, plan = steps, job.options.plan
+        self._loaders = Loaders(steps.data, self._recording, plan, steps.unwatched)
+        self._optimizers = Optimizers(steps, plan, lambda count: rank.link.send(Stepped(count)))
 
     def run(self) -> NoReturn:
         try:
             self._prepare()
             self._execute()
         except CannotTell as refusal:
-            self._stop(str(refusal))
+            self.refuse(refusal)
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (None, 0)):
                 if not self._has_reported:
@@ -75,23 +78,65 @@ class _Run:
         self._steps.end_step()
         self._finish([])
 
+    def note(self, words: str) -> None:
+        self._recording.note(words)
+
+    def refuse(self, refusal: CannotTell) -> NoReturn:
+        self._recording.refusal = refusal.reason, str(refusal)
+        self._finish([])
+
+    def real_device(self, device: T) -> T | str:
+        return self._devices.real(device)
+
+    def clip(self, tensors: Sequence[Tensor], clip: Callable[[], T]) -> T:
+        return self._optimizers.clip(tensors, clip)
+
+    def step(self, optimizer: Optimizer, tensors: Sequence[Tensor], step: Callable[[], T]) -> T:
+        return self._optimizers.step(optimizer, tensors, step)
+
+    def schedules_by_batch(self) -> None:
+        self._recording.habits.add(Habit.SCHEDULES_BY_BATCH)
+
     def _prepare(self) -> None:
         rank, job = self._rank, self._job
         contained.enter(job.admission)
         os.environ.update(LOCAL_RANK=str(rank.rank))
         if self._on_cpu:
-            os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+            os.environ.update(CUDA_VISIBLE_DEVICES="")
         # New processes would each have a seed of their own, where forks all have the server's.
         for seed in (random.seed, np.random.seed, torch.manual_seed):
             seed((job.seed * job.world + rank.rank + 2**20) % 2**32)
-        if job.another_seed:
+        if job.options.another_seed:
             switches.reseed((job.seed + 2**21) % 2**32)
         self._devices.install()
-        Groups(rank, self._devices, self._recording, self._stop, self._steps.end_step).install()
-        switches.install(self._devices.note, self._on_cpu)
-        self._loaders.install(take_draws=not job.batches)
+        Groups(rank, self._recording, self.refuse, self._steps.end_step).install()
+        switches.install(self.note, self._on_cpu)
+        self._loaders.install(from_loaders=not job.batches)
         self._steps.install()
-        Optimizers(self._steps, job.plan, lambda count: rank.link.send(Stepped(count))).install()
+        self._optimizers.install()
+        for engine in every_engine():
+            engine.patch(self)
+        if rank.rank == 0:
+            self._report_slow_imports()
+
+    def _report_slow_imports(self) -> None:
+        """Offer the slow libraries for preloading, unless the script has configured them first."""
+        is_configured = False
+
+        def set_variable(original: patches.Original, *args: bytes) -> None:
+            nonlocal is_configured
+            is_configured |= frames.owner_of(frames.caller(sys._getframe())) is frames.Owner.USER
+            original(*args)
+
+        def imported(module: ModuleType) -> None:
+            is_installed = frames.owner_of(module.__file__ or "") is not frames.Owner.USER
+            if is_installed and not is_configured and os.getpid() == self._process:
+                self._rank.link.send(Imported(module.__name__))
+
+        patches.wrap(os, "putenv", set_variable)
+        for name in (name for engine in every_engine() for name in engine.slow_imports):
+            if name not in sys.modules:
+                patches.when_imported(name, imported)
 
     def _execute(self) -> None:
         job, module = self._job, ModuleType("__main__")
@@ -102,7 +147,7 @@ class _Run:
             if spec and spec.submodule_search_locations is not None:
                 spec = find_spec(f"{job.target}.__main__")
             if spec is None or spec.origin is None:
-                raise CannotTell(f"there is no module {job.target} to run.")
+                raise CannotTell(Reason.BAD_OPTION, f"there is no module {job.target} to run.")
             file, module.__spec__, module.__package__ = spec.origin, spec, spec.parent
         else:
             file = os.path.normpath(os.path.join(folder, job.target))
@@ -110,6 +155,8 @@ class _Run:
         module.__file__, sys.modules["__main__"] = file, module
         sys.argv = [file if job.is_module else job.target, *job.arguments]
         tree = ast.parse(Path(file).read_bytes(), file)
+        if any(map(_divides_a_length, ast.walk(tree))):
+            self._recording.habits.add(Habit.DIVIDES_A_LENGTH)
         if job.batches:
             self._take_batches(tree, module, {"__main__", job.target, Path(file).stem})
         exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
@@ -118,12 +165,13 @@ class _Run:
         module, _, function = self._job.batches.partition(":")
         path = [name for name in function.split(".") if name != "<locals>"]
         if module.removesuffix(".py") not in own_names:
-            return when_imported(module, functools.partial(self._decorate, path))
+            return patches.when_imported(module, functools.partial(self._decorate, path))
         found: list[Any] = [tree]
         for name in path:
             found = [n for node in found for n in ast.walk(node) if getattr(n, "name", "") == name]
         if not (functions := [node for node in found if isinstance(node, ast.FunctionDef)]):
-            raise CannotTell(f"--batches: the script defines no function {function}.")
+            words = f"--batches: the script defines no function {function}."
+            raise CannotTell(Reason.BAD_OPTION, words)
         for node in functions:
             node.decorator_list.append(ast.copy_location(ast.Name(_DECORATOR, ast.Load()), node))
         setattr(script, _DECORATOR, self._loaders.taking_batches_of)
@@ -133,15 +181,11 @@ class _Run:
             owner = functools.reduce(getattr, path[:-1], owner)
             function: Callable[..., Any] = getattr(owner, path[-1])
         except AttributeError as error:
-            self._stop(f"--batches: {error}.")
-        setattr(owner, path[-1], self._loaders.taking_batches_of(function))
-
-    def _stop(self, refusal: str) -> NoReturn:
-        self._recording.refusal = refusal
-        self._finish([])
+            self.refuse(CannotTell(Reason.BAD_OPTION, f"--batches: {error}."))
+        patches.replace(owner, path[-1], self._loaders.taking_batches_of(function))
 
     def _finish(self, errors: list[Error]) -> NoReturn:
-        """The script is left where it stands: unwinding it would save checkpoints, and wait."""
+        """Leave the script where it stands: unwinding it would save checkpoints, and wait."""
         if os.getpid() != self._process:
             os._exit(1)
         self._steps.data.paused = True
@@ -151,7 +195,14 @@ class _Run:
             signal.pause()
 
     def _report(self, errors: list[Error]) -> None:
-        """A rank that has reported may run on, as its peers may need it to finish their steps."""
+        """Send the recording. The rank may run on, as its peers may need it for their steps."""
         if not self._has_reported:
             self._has_reported = True
             self._rank.finish(Recorded(errors=errors, recording=self._recording))
+
+
+def _divides_a_length(node: ast.AST) -> bool:
+    match node:
+        case ast.BinOp(ast.Call(ast.Name("len")), ast.Div() | ast.FloorDiv()):
+            return True
+    return False

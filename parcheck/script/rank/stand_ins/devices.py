@@ -13,9 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from parcheck.hooks import torch_private
-from parcheck.script.rank.patching import caller, is_torchs, is_users, named_arguments, wrap
-from parcheck.script.recording import ASKED_FOR_GPUS, ScriptRecording
+from parcheck.hooks import patches, torch_private
+from parcheck.hooks.frames import Owner, is_torchs, owner_of, patched_from
+from parcheck.hooks.patches import named_arguments, wrap
+from parcheck.script.recording import Habit, ScriptRecording
 
 STOOD_IN = "The CPU stood in for CUDA, with gloo for NCCL. CUDA's autocast was off."
 
@@ -40,14 +41,14 @@ class _Stream:
 
 
 class DeviceStandIn(TorchFunctionMode):
-    """`gpus` is how many there are, and `world` how many the script may believe in."""
+    """Maps the `world` GPUs that the script may believe in to the `gpus` that there are."""
 
     def __init__(self, gpus: int, world: int, pretend: bool, recording: ScriptRecording):
         super().__init__()
         self._gpus, self._world, self._pretend, self._recording = gpus, world, pretend, recording
 
     def real(self, device: Any) -> Any:
-        """The device that stands for this one. Anything that names no GPU comes back as it is."""
+        """Name the device that stands for this one. What names no GPU comes back as it is."""
         if type(device) is int:
             index = str(device)
         elif isinstance(device, str | torch_private.DEVICE) and str(device).startswith("cuda"):
@@ -56,13 +57,10 @@ class DeviceStandIn(TorchFunctionMode):
             return device
         if self._gpus:
             return f"cuda:{int(index) % self._gpus}" if index else "cuda"
-        if not is_torchs(caller()) or is_torchs(caller(), "nn/"):  # torch names CUDA now and then
-            self.note(STOOD_IN)
+        caller = patched_from()
+        if not is_torchs(caller) or is_torchs(caller, "nn/"):  # torch names CUDA now and then
+            self._recording.note(STOOD_IN)
         return "cpu"
-
-    def note(self, words: str) -> None:
-        if words not in self._recording.notes:
-            self._recording.notes.append(words)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -88,7 +86,7 @@ class DeviceStandIn(TorchFunctionMode):
         torch_private.enter_in_backward(self)
         wrap(DistributedDataParallel, "__init__", self._ddp)
         wrap(torch, "load", self._load)
-        torch.Generator = self._generator_class()  # type: ignore[misc,assignment]
+        patches.replace(torch, "Generator", self._generator_class())
         for module in (torch.cuda, torch.accelerator):
             self._answer(module, "device_count", self._world, is_question=True)
         if self._gpus:
@@ -117,56 +115,64 @@ class DeviceStandIn(TorchFunctionMode):
         wrap(Tensor, "type", self._type)
 
     def _answer(self, module: Any, name: str, answer: Any, is_question: bool = False) -> None:
-        """Only the script gets the answer: a library would go on to call into CUDA itself.
+        """Give only the script this answer: a library would go on to call into CUDA itself.
 
         A script that can do without GPUs is better told the truth, so that is tried first.
         """
 
-        def around(original: Any, *args: Any, **kwargs: Any) -> Any:
+        def around(original: patches.Original, *args: Any, **kwargs: Any) -> Any:
             # Libraries may count on a GPU for each rank, as those that there are stand in.
-            if not (is_users(caller()) or (self._gpus and not is_torchs(caller()))):
+            caller = patched_from()
+            if not (owner_of(caller) is Owner.USER or (self._gpus and not is_torchs(caller))):
                 return original(*args, **kwargs)
             if is_question and not (self._gpus or self._pretend):
-                self._recording.seen.add(ASKED_FOR_GPUS)
+                self._recording.habits.add(Habit.ASKS_FOR_GPUS)
                 return original(*args, **kwargs)
             self.real("cuda")
             return answer
 
         original = getattr(module, name)
         if isinstance(original, type):
-            setattr(module, name, _intercepted(original, around))
+            patches.replace(module, name, _intercepted(original, around))
         else:
             wrap(module, name, around)
 
     def _generator_class(self) -> type:
-        def around(original: Any, device: Any = "cpu") -> Any:
+        def around(original: patches.Original, device: Any = "cpu") -> Any:
             return original(self.real(device))
 
         return _intercepted(torch.Generator, around)
 
-    def _ddp(self, original: Any, *args: Any, **kwargs: Any) -> None:
+    def _ddp(self, original: patches.Original, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, args, kwargs)
         if given.get("device_ids"):
             device = self.real(given["device_ids"][0])
             given |= {"device_ids": [device] if self._gpus else None, "output_device": None}
         original(**given)
 
-    def _mesh(self, original: Any, mesh: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+    def _mesh(
+        self, original: patches.Original, mesh: Any, device_type: str, *args: Any, **kwargs: Any
+    ) -> None:
         original(mesh, self.real(device_type), *args, **kwargs)
 
     def _load(
-        self, original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any
+        self,
+        original: patches.Original,
+        f: Any,
+        map_location: Any = None,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         if not self._gpus and (map_location is None or isinstance(map_location, dict)):
             map_location = "cpu"
         return original(f, self.real(map_location), *args, **kwargs)
 
-    def _type(self, original: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _type(self, original: patches.Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return original(tensor, *(getattr(kind, "dtype", kind) for kind in args), **kwargs)
 
 
 def _intercepted(cls: type, around: Callable[..., Any]) -> type:
-    """A class that passes for `cls`, and whose own instances are made by `around(cls, ...)`."""
+    """Make a class that passes for `cls`, and whose instances come from `around(cls, ...)`."""
 
     class Meta(type(cls)):  # type: ignore[misc]
         def __call__(self, *args: Any, **kwargs: Any) -> Any:

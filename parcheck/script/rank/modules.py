@@ -6,15 +6,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
+from parcheck.engines.base import is_a
 from parcheck.judge.case import coarsest, dtype_name
 from parcheck.layouts import dtensor
 from parcheck.script.rank.data import tensors_in
-from parcheck.script.rank.models import Models, is_a
+from parcheck.script.rank.models import Models
 from parcheck.script.recording import ScriptRecording
 
 
-class MeanSquares:
-    """A mean square is the same whether the ranks hold shards or replicas, in any layout."""
+class ModuleNotes:
+    """Sums the squares of each module's outputs, which no layout changes, and notes the rest."""
 
     def __init__(self, models: Models, recording: ScriptRecording):
         self._models, self._recording = models, recording
@@ -28,7 +29,7 @@ class MeanSquares:
     def clear(self) -> None:
         self._sums = {}
 
-    def sums(self) -> dict[str, tuple[float, int]]:
+    def squares(self) -> dict[str, tuple[float, int]]:
         self._recording.used = sorted(self._used)
         totals = numbers([total for total, _ in self._sums.values()])
         pairs = zip(self._sums.items(), totals, strict=True)
@@ -73,7 +74,7 @@ class MeanSquares:
 
 
 def numbers(scalars: list[Tensor]) -> list[float]:
-    """In one transfer: on a shared GPU, each waits for the other ranks' turns."""
+    """Fetch numbers in one transfer: on a shared GPU, each waits for the other ranks' turns."""
     return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
 
 

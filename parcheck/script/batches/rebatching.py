@@ -1,4 +1,4 @@
-"""Pools the ranks' data by step, and deals it into the micro-batches that one rank takes.
+"""Pools the ranks' data by step, and makes of it the micro-batches that one rank takes.
 
 `own` is a run of the script at one rank on its own data, which shows how it takes its batches.
 """
@@ -12,21 +12,20 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from fractions import Fraction
 from typing import TypeVar
 
-from parcheck.launch.failure import group_by
-from parcheck.script import CannotTell
-from parcheck.script.joining import WAY_OUT, Joiner, Tensors
+from parcheck.errors import CannotTell, Reason
+from parcheck.launch.failure import group_by, name_ranks
+from parcheck.script.batches.joining import Joiner, Tensors, unjoinable
 from parcheck.script.recording import (
     Argument,
     Batch,
-    DealtDraw,
-    DealtStep,
     LoadedBatch,
     Microbatch,
     Plan,
+    PlannedBatch,
+    PlannedStep,
     ScriptRecording,
-    ScriptStep,
 )
-from parcheck.script.store import Store
+from parcheck.script.step import Recordings
 
 # Arguments of losses that have an entry for each class, and none for each sample.
 _BY_CLASS = (".weight", ".pos_weight")
@@ -34,50 +33,43 @@ _BY_CLASS = (".weight", ".pos_weight")
 Item = TypeVar("Item")
 
 
-def microbatches(recording: ScriptRecording) -> list[Microbatch]:
-    return [microbatch for step in recording.steps for microbatch in step.microbatches]
-
-
-def draws(step: ScriptStep) -> list[LoadedBatch]:
-    return [draw for microbatch in step.microbatches for draw in microbatch.draws]
-
-
 def samples(microbatch: Microbatch) -> Argument | None:
-    """The first tensor that the model is given, from a loader if any is."""
+    """Find the first tensor that the model is given, from a loader if any is."""
     given = [each for each in microbatch.arguments if each.name.startswith("model")]
-    return min(given, key=lambda each: not each.is_drawn, default=None)
+    return min(given, key=lambda each: not each.is_loaded, default=None)
 
 
 def readers(
     ranks: Sequence[ScriptRecording], read: Callable[[Microbatch], Hashable]
 ) -> list[list[int]]:
-    """The ranks, grouped by what they read."""
-    return group_by(range(len(ranks)), lambda rank: tuple(map(read, microbatches(ranks[rank]))))
+    """Group the ranks by what they read."""
+    return group_by(range(len(ranks)), lambda rank: tuple(map(read, ranks[rank].microbatches)))
 
 
 def model_inputs(microbatch: Microbatch) -> Hashable:
     return tuple(each.key for each in microbatch.arguments if each.name.startswith("model"))
 
 
-def drawn(microbatch: Microbatch) -> Hashable:
-    return tuple(key for draw in microbatch.draws for key in draw.tensors.values())
+def loaded(microbatch: Microbatch) -> Hashable:
+    return tuple(key for load in microbatch.batches for key in load.tensors.values())
 
 
-class Dealer:
-    """Ranks that read the same data, as those that split a layer do, count once."""
+class Rebatcher:
+    """Plans the runs at one rank. Ranks that read the same data, as peers do, count once."""
 
-    def __init__(self, ranks: Sequence[ScriptRecording], own: ScriptRecording, store: Store):
-        self.ranks, self.own, self._store = ranks, own, store
+    def __init__(self, runs: Recordings):
+        ranks, own = runs.ranks, runs.own
+        self.runs, self._ranks, self._own, self._store = runs, ranks, own, runs.store
         self.replicas = [group[0] for group in readers(ranks, model_inputs)]
-        self._loaders = [group[0] for group in readers(ranks, drawn)]
+        self._loaders = [group[0] for group in readers(ranks, loaded)]
         self._count = len(ranks[0].steps)
-        self.uses_draws = bool(draws(own.steps[0])) and any(draws(r.steps[0]) for r in ranks)
+        self.uses_loader = bool(own.steps[0].batches) and any(r.steps[0].batches for r in ranks)
         self.has_padded = False
         first = self._pooled(self.replicas, 0)
         self.joined = Fraction(len(first), len(own.steps[0].microbatches))  # into each micro-batch
         self.rows = _rows(first)
         self.growth = Fraction(self.rows, _rows(own.steps[0].microbatches))
-        self.values = sum(map(_most_values, first))  # of a step's largest tensor of data
+        self.most_values = sum(map(_most_values, first))  # of a step's largest tensor of data
 
     def plan(
         self,
@@ -85,21 +77,35 @@ class Dealer:
         only: int | None = None,
         extra_padding: int = 0,
     ) -> Plan:
-        """`order` lists the steps to be followed. `only` gives every rank one replica's data."""
+        """Plan the steps in `order`. With `only`, every rank has that replica's data."""
         order = range(self._count) if order is None else order
         replicas, loaders = self.replicas, self._loaders
         if only is not None:
             replicas = [only] * len(replicas)
             loaders = [only] * len(loaders) if only in loaders else loaders
-        dtypes = {recording.dtype for recording in [self.own, *self.ranks]}
+        dtypes = {recording.dtype for recording in [self._own, *self._ranks]}
         dtype = next(d for d in ("bfloat16", "float16", "float32", "float64") if d in dtypes)
-        plan = Plan(self._steps(order, replicas, extra_padding), {}, {}, [], [], dtype)
-        if self.uses_draws:
-            self._deal_draws(plan, order, loaders, extra_padding)
+        plan = Plan(self._steps(order, replicas, extra_padding), dtype)
+        if self.uses_loader:
+            self._plan_batches(plan, order, loaders, extra_padding)
         return plan
 
+    def describe(self, plan: Plan, function: str) -> str:
+        """Say where the data is taken from. `function` is that of --batches."""
+        sources, count = [], len(plan.steps[0].arguments)
+        if self.uses_loader:
+            sources.append(function or "the DataLoader")
+        if any(plan.steps[0].arguments):
+            sources.append("the arguments of the model and the loss")
+        given = "padded and given" if self.has_padded else "given"
+        return (
+            f"from {' and '.join(sources)}: {self.rows} samples a step from "
+            f"{name_ranks(self.replicas)}, {given} to one rank in {count} "
+            + ("micro-batches" if count > 1 else "micro-batch")
+        )
+
     def _pooled(self, ranks: list[int], step: int) -> list[Microbatch]:
-        return _interleaved(self.ranks[rank].steps[step].microbatches for rank in ranks)
+        return _interleaved(self._ranks[rank].steps[step].microbatches for rank in ranks)
 
     def _load(self, batch: Batch) -> Tensors:
         return {name: self._store.get(key) for name, key in batch.items()}
@@ -109,7 +115,7 @@ class Dealer:
 
     # At the model's and the loss's arguments
 
-    def _steps(self, order: Sequence[int], replicas: list[int], padding: int) -> list[DealtStep]:
+    def _steps(self, order: Sequence[int], replicas: list[int], padding: int) -> list[PlannedStep]:
         pools = [self._pooled(replicas, step) for step in range(self._count)]
         wanted = self._wanted()
         batches = [[self._arguments(each, wanted) for each in pool] for pool in pools]
@@ -117,54 +123,55 @@ class Dealer:
         steps = []
         for position, step in enumerate(order):
             count = math.ceil(len(pools[step]) / self.joined)
-            own = self.own.steps[min(position, len(self.own.steps) - 1)].microbatches
+            own = self._own.steps[min(position, len(self._own.steps) - 1)].microbatches
             arguments = []
-            for at, batch in enumerate(joiner.deal(batches[step], count)):
+            for at, batch in enumerate(joiner.rebatch(batches[step], count)):
                 sites = _numbered(own[min(at, len(own) - 1)])
                 kept = self._keep(
-                    {n: tensor for n, tensor in batch.items() if self._is_dealt(sites.get(n))}
+                    {n: tensor for n, tensor in batch.items() if self._is_replaced(sites.get(n))}
                 )
                 arguments.append({sites[name].site: key for name, key in kept.items()})
             rows, size = [_rows([each]) for each in pools[step]], len(pools[step]) // count
             shares = [rows[at * size : (at + 1) * size] for at in range(count)]
-            recorded = [rank.steps[step] for rank in self.ranks]
-            state = [rank.states[step] for rank in self.ranks]
-            steps.append(DealtStep(recorded, state, arguments, shares))
+            recorded = [rank.steps[step] for rank in self._ranks]
+            state = [rank.states[step] for rank in self._ranks]
+            steps.append(PlannedStep(recorded, state, arguments, shares))
         self.has_padded |= joiner.has_padded
         return steps
 
-    def _is_dealt(self, own: Argument | None) -> bool:
-        return own is not None and not (own.from_draws and self.uses_draws)
+    def _is_replaced(self, own: Argument | None) -> bool:
+        return own is not None and not (own.from_loader and self.uses_loader)
 
     def _wanted(self) -> dict[str, Argument]:
-        """The arguments that must be dealt, as one rank has them."""
+        """Find the arguments that must be replaced, as one rank has them."""
         theirs: dict[str, list[Argument]] = {}
         rows: dict[str, int] = {}
-        for microbatch in (each for rank in self.ranks for each in microbatches(rank)):
+        for microbatch in (each for rank in self._ranks for each in rank.microbatches):
             for name, argument in _numbered(microbatch).items():
                 theirs.setdefault(name, []).append(argument)
                 rows[name] = rows.get(name) or _rows([microbatch])
         own: dict[str, list[Argument]] = {}
-        for microbatch in microbatches(self.own):
+        for microbatch in self._own.microbatches:
             for name, argument in _numbered(microbatch).items():
                 own.setdefault(name, []).append(argument)
-        wanted, own_rows = {}, _rows(self.own.steps[0].microbatches[:1])
+        wanted, own_rows = {}, _rows(self._own.steps[0].microbatches[:1])
         for name in filter(theirs.__contains__, own):
             ours, shape = own[name][0], theirs[name][0].shape
-            if not any(map(self._is_dealt, own[name])) or shape[0] % rows[name]:
+            if not any(map(self._is_replaced, own[name])) or shape[0] % rows[name]:
                 continue
             if any(kind in name for kind in _BY_CLASS):
                 continue
             varies = len({argument.key for argument in theirs[name]}) > 1
             # A constant may be one for each sample, as a mask of ones is, or one for each position.
-            is_batch = name == next(iter(own)) or not (self.uses_draws or shape[1:2] == shape[:1])
+            is_batch = name == next(iter(own)) or not (self.uses_loader or shape[1:2] == shape[:1])
             if varies or (is_batch and ours.shape[0] * rows[name] == shape[0] * own_rows):
                 _refuse_split(name, [a.shape for a in theirs[name]], [a.shape for a in own[name]])
                 wanted[name] = ours
-        if not (wanted or self.uses_draws):
+        if not (wanted or self.uses_loader):
             raise CannotTell(
+                Reason.NO_DATA,
                 "no data was seen: no DataLoader's batch, and no tensor given to the model, led to "
-                "a loss. Name the function that makes the batches with --batches module:function."
+                "a loss. Name the function that makes the batches with --batches module:function.",
             )
         return wanted
 
@@ -173,55 +180,58 @@ class Dealer:
 
     # At the loaders
 
-    def _deal_draws(self, plan: Plan, order: Sequence[int], ranks: list[int], padding: int) -> None:
-        own = [draw for step in self.own.steps for draw in draws(step)]
-        for draw in own:
-            plan.first_draws.setdefault(draw.site, draw.number)
-        for index, source in enumerate(_sources(self.own)):
-            pools = [self._pooled_draws(ranks, index, step) for step in range(self._count)]
-            ours = [[d for d in draws(step) if d.source == source] for step in self.own.steps]
+    def _plan_batches(
+        self, plan: Plan, order: Sequence[int], ranks: list[int], padding: int
+    ) -> None:
+        own = [load for step in self._own.steps for load in step.batches]
+        for load in own:
+            plan.first_batches.setdefault(load.site, load.number)
+        for index, source in enumerate(_sources(self._own)):
+            pools = [self._pooled_batches(ranks, index, step) for step in range(self._count)]
+            ours = [[d for d in step.batches if d.source == source] for step in self._own.steps]
             first = next(
                 (at for at, pair in enumerate(zip(pools, ours, strict=False)) if all(pair)), None
             )
             if first is None:
-                raise CannotTell(f"one rank reads from other loaders than several do. {WAY_OUT}")
+                raise unjoinable("one rank reads from other loaders than several do.")
             joined = Fraction(len(pools[first]), len(ours[first]))
-            batches = [[self._load(draw.tensors) for draw in pool] for pool in pools]
+            batches = [[self._load(load.tensors) for load in pool] for pool in pools]
             pool = [batch for step in batches for batch in step]
-            own_pool = [self._load(draw.tensors) for step in ours for draw in step]
+            own_pool = [self._load(load.tensors) for step in ours for load in step]
             for name in pool[0].keys() & own_pool[0].keys():
                 shapes = ([list(b[name].shape) for b in p if name in b] for p in (pool, own_pool))
                 _refuse_split(name, *shapes)
-            joiner, dealt = Joiner(pool, padding), plan.draws.setdefault(source, [])
+            joiner, planned = Joiner(pool, padding), plan.batches.setdefault(source, [])
             for position, step in enumerate(order):
-                count = math.ceil(len(pools[step]) / joined)
-                for at, batch in enumerate(joiner.deal(batches[step], count) if count else ()):
+                if not (count := math.ceil(len(pools[step]) / joined)):
+                    continue
+                for at, batch in enumerate(joiner.rebatch(batches[step], count)):
                     epoch = pools[step][at * len(pools[step]) // count].epoch
-                    dealt.append(DealtDraw(self._keep(batch), epoch, position))
+                    planned.append(PlannedBatch(self._keep(batch), epoch, position))
             self.has_padded |= joiner.has_padded
             self._shorten_epochs(plan, source, pools[first][0], ours[first][0], joined)
 
-    def _pooled_draws(self, ranks: list[int], index: int, step: int) -> list[LoadedBatch]:
-        """Loaders are paired by the order in which training first used them."""
+    def _pooled_batches(self, ranks: list[int], index: int, step: int) -> list[LoadedBatch]:
+        """Pool one loader's batches. Loaders are paired by the order of their first use."""
         by_rank = []
-        for recording in (self.ranks[rank] for rank in ranks):
+        for recording in (self._ranks[rank] for rank in ranks):
             source = _sources(recording)[index : index + 1]
-            by_rank.append([d for d in draws(recording.steps[step]) if [d.source] == source])
+            by_rank.append([d for d in recording.steps[step].batches if [d.source] == source])
         return _interleaved(by_rank)
 
     def _shorten_epochs(
         self, plan: Plan, source: str, theirs: LoadedBatch, ours: LoadedBatch, joined: Fraction
     ) -> None:
-        """With larger batches an epoch has fewer steps, and schedules are made from that number."""
-        ended = self.ranks[0].ended_epochs
+        """End epochs where the ranks do: schedules are made from the number of their steps."""
+        ended = self._ranks[0].ended_epochs
         plan.ended_epochs += [(source, epoch) for name, epoch in ended if name == theirs.source]
         if theirs.length and ours.length and self.growth != 1:
-            loaders = sum(bool(_sources(self.ranks[rank])) for rank in self._loaders)
+            loaders = sum(bool(_sources(self._ranks[rank])) for rank in self._loaders)
             plan.lengths.append((ours.length, math.ceil(theirs.length * loaders / joined)))
 
 
 def _sources(recording: ScriptRecording) -> list[str]:
-    return list(dict.fromkeys(draw.source for step in recording.steps for draw in draws(step)))
+    return list(dict.fromkeys(load.source for step in recording.steps for load in step.batches))
 
 
 def _interleaved(by_rank: Iterable[list[Item]]) -> list[Item]:
@@ -237,7 +247,7 @@ def _most_values(microbatch: Microbatch) -> int:
 
 
 def _numbered(microbatch: Microbatch) -> dict[str, Argument]:
-    """By a name that is the same at any world. The model's samples come first."""
+    """Give each argument a name that is the same at any world. The model's samples come first."""
     seen: Counter[str] = Counter()
     numbered = {}
     for argument in sorted(microbatch.arguments, key=lambda a: a is not samples(microbatch)):
@@ -247,11 +257,12 @@ def _numbered(microbatch: Microbatch) -> dict[str, Argument]:
 
 
 def _refuse_split(name: str, theirs: list[list[int]], ours: list[list[int]]) -> None:
-    """Samples of a fixed size that is another at one rank have been cut between the ranks."""
+    """Refuse samples of a fixed size that is another at one rank: the ranks have cut them."""
     sizes, own = ({tuple(shape[1:]) for shape in shapes} for shapes in (theirs, ours))
     if len(sizes) == len(own) == 1 and sizes != own:
         raise CannotTell(
+            Reason.SPLIT_SAMPLES,
             f"the batch's {name} is {theirs[0]} on a rank and {ours[0]} at one rank, so the ranks "
             "split something other than its first dimension, such as the sequence. Name a function "
-            "that returns the batch before it is split, with --batches module:function."
+            "that returns the batch before it is split, with --batches module:function.",
         )

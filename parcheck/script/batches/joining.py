@@ -8,15 +8,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from parcheck.script import CannotTell
+from parcheck.errors import CannotTell, Reason
 
 Tensors = dict[str, Tensor]
 
 _IGNORED_LABEL = -100  # cross_entropy's
-WAY_OUT = (
+_WAY_OUT = (
     "Name the function that makes the batches with --batches module:function, or give "
     "--one-rank-args with which one rank takes as many micro-batches as all the ranks together."
 )
+
+
+def unjoinable(words: str) -> CannotTell:
+    return CannotTell(Reason.UNJOINABLE_BATCHES, f"{words} {_WAY_OUT}")
 
 
 def rows_of(batch: Tensors) -> int:
@@ -24,22 +28,22 @@ def rows_of(batch: Tensors) -> int:
 
 
 class Joiner:
-    """`pool` is all the batches, which show how the script pads. `extra` pads further."""
+    """Joins batches, padded as those of the whole `pool` are, and then by `extra`."""
 
     def __init__(self, pool: Sequence[Tensors], extra: int = 0):
         self._pool, self._extra = pool, extra
         self.has_padded = False
 
-    def deal(self, batches: Sequence[Tensors], count: int) -> list[Tensors]:
-        """These batches as `count` equal ones."""
+    def rebatch(self, batches: Sequence[Tensors], count: int) -> list[Tensors]:
+        """Make `count` equal batches of these."""
         if len(batches) % count == 0:
             size = len(batches) // count
             return [self._join(batches[at : at + size]) for at in range(0, len(batches), size)]
         whole = self._join(batches)
         if rows_of(whole) % count:
-            raise CannotTell(
-                f"the ranks' {rows_of(whole)} samples of a step cannot be dealt into the {count} "
-                f"micro-batches that one rank takes. {WAY_OUT}"
+            raise unjoinable(
+                f"the ranks' {rows_of(whole)} samples of a step cannot be made into the {count} "
+                f"micro-batches that one rank takes."
             )
         parts = {n: t.tensor_split(count) if t.dim() else [t] * count for n, t in whole.items()}
         return [{name: each[at] for name, each in parts.items()} for at in range(count)]
@@ -48,7 +52,7 @@ class Joiner:
         if len(batches) == 1:
             return batches[0]
         if any(batch.keys() != batches[0].keys() for batch in batches):
-            raise CannotTell(f"the ranks' batches do not hold the same tensors. {WAY_OUT}")
+            raise unjoinable("the ranks' batches do not hold the same tensors.")
         return {name: self._join_one(name, batches) for name in batches[0]}
 
     def _join_one(self, name: str, batches: Sequence[Tensors]) -> Tensor:
@@ -56,18 +60,17 @@ class Joiner:
         if not tensors[0].dim():
             if all(torch.equal(tensor, tensors[0]) for tensor in tensors):
                 return tensors[0]
-            raise CannotTell(
-                f"the batch's {name} is one number, and the ranks' differ: they cannot be joined. "
-                + WAY_OUT
+            raise unjoinable(
+                f"the batch's {name} is one number, and the ranks' differ: they cannot be joined."
             )
         shaped = [_by_sample(batch, name) for batch in batches]
         if len({tensor.shape[1:] for tensor in shaped}) == 1 and not self._extra:
             return torch.cat(tensors)
         if len({tensor.shape[2:] for tensor in shaped}) > 1:
             shapes = " and ".join(dict.fromkeys(str(list(tensor.shape)) for tensor in tensors))
-            raise CannotTell(
+            raise unjoinable(
                 f"the batch's {name} has the shapes {shapes}, and only the second dimension is "
-                f"padded. {WAY_OUT}"
+                f"padded."
             )
         known = [_by_sample(batch, name) for batch in self._pool if name in batch]
         if len({tensor.shape[1:] for tensor in known}) == 1:
@@ -91,7 +94,7 @@ class Joiner:
 
 
 def _by_sample(batch: Tensors, name: str) -> Tensor:
-    """Labels reach a loss flattened, and must have their rows again to be padded."""
+    """Give labels their rows again, for padding: they reach a loss flattened."""
     tensor, rows = batch[name], rows_of(batch)
     return (
         tensor.unflatten(0, (rows, -1)) if len(tensor) > rows and not len(tensor) % rows else tensor
@@ -103,7 +106,7 @@ def _is_binary(tensor: Tensor) -> bool:
 
 
 def _fill(name: str, known: list[Tensor], left: bool) -> float:
-    """The value that the script pads with. Before a failure is believed, it is tested."""
+    """Guess the value that the script pads with. Before a failure is believed, it is tested."""
     if any((tensor == _IGNORED_LABEL).any() for tensor in known if tensor.dtype == torch.long):
         return _IGNORED_LABEL
     rows = [(row.flip(0) if left else row).reshape(len(row), -1)[:, 0] for t in known for row in t]
@@ -111,7 +114,9 @@ def _fill(name: str, known: list[Tensor], left: bool) -> float:
         is_padding_mask = known[0].dtype == torch.bool and not any(row.all() for row in rows)
         return float(is_padding_mask and any(not row.any() for row in rows))
     runs = Counter(row[-1].item() for row in rows if len(row) > 1 and row[-1] == row[-2])
-    return runs.most_common(1)[0][0] if runs else _IGNORED_LABEL * ("label" in name)
+    if runs:
+        return runs.most_common(1)[0][0]
+    return _IGNORED_LABEL if "label" in name else 0
 
 
 def _padded(tensor: Tensor, length: int, fill: float, left: bool) -> Tensor:

@@ -1,0 +1,50 @@
+"""Keeps the activations of a step that has failed, for the search for the first wrong module."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+
+from torch import Tensor
+
+from parcheck.core.activations import Activations, Spot
+from parcheck.script.rank.models import Models
+from parcheck.script.recording import Key, ScriptRecording, StoredTrace
+from parcheck.script.store import Store
+
+
+class Tracer:
+    """`traced` is the step to trace and the number of its micro-batches, if there is one."""
+
+    def __init__(
+        self,
+        traced: tuple[int, int] | None,
+        models: Models,
+        store: Store,
+        recording: ScriptRecording,
+    ):
+        self._step, self._count = traced or (-1, 0)
+        self._models, self._store, self._traces = models, store, recording.traces
+        self._hooks = ExitStack()
+        self._kept: Activations | None = None
+
+    def begin(self, step: int) -> None:
+        self._hooks.close()
+        self._kept = None
+        if step == self._step and len(self._traces) < self._count:
+            self._kept = Activations()
+            self._hooks.enter_context(self._kept.following(self._models.submodules))
+
+    def end_forward(self) -> None:
+        self._hooks.close()
+
+    def end_backward(self) -> None:
+        if self._kept is None:
+            return
+        trace = self._kept.trace()
+
+        def keys(tensors: Mapping[Spot, Tensor]) -> list[Key]:
+            return [self._store.put(tensors[s]) if s in tensors else "" for s in trace.flow.forward]
+
+        self._traces.append(StoredTrace(trace.flow, keys(trace.values), keys(trace.gradients)))
+        self.begin(self._step)

@@ -1,0 +1,120 @@
+"""Whether the learning rate takes the same course on several ranks as on one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
+from parcheck.diagnose.wording import sentences
+from parcheck.errors import CannotTell, Reason
+from parcheck.judge.case import Subject
+from parcheck.results import Cause, Kind
+from parcheck.script.batches.rebatching import Rebatcher
+from parcheck.script.recording import Habit, ScriptRecording
+
+_RATE = Subject(Kind.SCHEDULE, "learning rate")
+_SAME = 1e-9  # relative: rates are Python floats, and a cosine starts very flat
+# A schedule made from a loader's length rounds that length, and so drifts by this share at most of
+# what the larger batch changes.
+_ROUNDED_LENGTH = 0.35
+_SCALING_POWERS = (-1, -0.5, 0, 0.5, 1)  # of the world or the batch, by which people scale a rate
+
+Rates = list[float]
+
+
+def compare_rates(data: Rebatcher, followed: ScriptRecording) -> Outcome:
+    """Hold the ranks' rates to those of the run that had their batches, or else of its own."""
+    ranks = data.runs.ranks
+    ratios: dict[str, str] = {}  # each with the first parameter that has it
+    for name in dict.fromkeys(name for step in followed.steps for name in step.rates):
+        courses = sorted({tuple(rates) for rank in ranks if (rates := _rates(rank, name))})
+        if len(courses) > 1:
+            return _failure(
+                Cause.REPLICAS_DIFFER, Claim.RATES_APART(rates=[*map(_listed, courses)])
+            )
+        if not courses:
+            continue
+        rates, expected, alone = (
+            list(courses[0]),
+            _rates(followed, name),
+            _rates(data.runs.own, name),
+        )
+        ratio = _ratio(rates, expected) or _ratio(rates, alone) or _near(rates, expected, alone)
+        if facts := _fault(data, followed, ratio, rates, expected):
+            return _failure(Cause.SCHEDULE, *facts)
+        ratios.setdefault(f"{ratio:.4g}", name)
+    sizes = (len(ranks), len(data.replicas), float(data.growth))
+    by_size = {f"{size**power:.4g}" for size in sizes for power in _SCALING_POWERS}
+    if len(ratios) > 1 and ratios.keys() - by_size:
+        each = [f"{ratio} times for {name}" for ratio, name in ratios.items()]
+        return _failure(Cause.WRONG_UPDATE, Claim.GROUPS_APART(ratios=", and ".join(each[:3])))
+    if scaled := ", ".join(sorted(ratios.keys() - {"1"})):
+        note = f"The learning rate is {scaled} times that at one rank in every step."
+        return Outcome.noted(_RATE, "pass", note)
+    return Outcome.noted(_RATE, "pass")
+
+
+def _fault(
+    data: Rebatcher, followed: ScriptRecording, ratio: float | None, rates: Rates, expected: Rates
+) -> list[Fact]:
+    """Say what is wrong with one parameter's rates. `ratio` is their factor, if they have one."""
+    habits, has_grown = data.runs.ranks[0].habits, data.growth != 1
+    extra, is_flat = _extra_steps(data.runs.ranks[0], followed), len(set(rates)) == 1
+    if ratio is not None:
+        if extra and is_flat and Habit.SCHEDULES_BY_BATCH not in habits:
+            words = "The rate does not change in so few steps: raise --steps."
+            raise CannotTell(Reason.SCHEDULE_UNCLEAR, f"{sentences([extra])} {words}")
+        by_design = has_grown and {Habit.SCHEDULES_BY_BATCH, Habit.ASKS_FOR_LENGTH} <= habits
+        if ratio == 1 or not extra or by_design or is_flat:
+            return []
+    differ = Claim.OTHER_RATES(rates=_listed(rates), own=_listed(expected))
+    if has_grown and not extra and Habit.DIVIDES_A_LENGTH in habits:
+        raise CannotTell(
+            Reason.SCHEDULE_UNCLEAR,
+            f"the learning rates differ: {sentences([differ])} That is right if the schedule "
+            "counts samples. Give --one-rank-args with a batch as large as all the ranks' "
+            "together.",
+        )
+    return [differ, extra or Claim.WITH_THE_WORLD(), Claim.ONCE_A_STEP()]
+
+
+def _failure(cause: Cause, *facts: Fact) -> Outcome:
+    return Outcome.failure(_RATE, Finding(cause, list(facts)))
+
+
+def _rates(recording: ScriptRecording, name: str) -> Rates:
+    return [step.rates[name] for step in recording.steps if name in step.rates]
+
+
+def _listed(rates: Sequence[float]) -> str:
+    return ", ".join(f"{rate:.8g}" for rate in rates)
+
+
+def _ratio(rates: Rates, expected: Rates) -> float | None:
+    """Find the one factor between the two, if there is one."""
+    if len(expected) < len(rates):
+        return None
+    pairs = list(zip(rates, expected, strict=False))
+    ratio = next((ours / theirs for ours, theirs in pairs if theirs), 1.0)
+    if all(math.isclose(ours, ratio * theirs, rel_tol=_SAME) for ours, theirs in pairs):
+        return 1.0 if math.isclose(ratio, 1, rel_tol=_SAME) else ratio or None
+    return None
+
+
+def _near(rates: Rates, expected: Rates, alone: Rates) -> float | None:
+    """Find a factor that holds but for the rounding of the loader's length."""
+    pairs = zip(rates, expected, strict=False)
+    ratio = next((ours / theirs for ours, theirs in pairs if theirs), 0)
+    is_near = len(alone) >= len(rates) and all(
+        abs(ours - ratio * theirs) <= ratio * (_ROUNDED_LENGTH * abs(theirs - own) + _SAME * theirs)
+        for ours, theirs, own in zip(rates, expected, alone, strict=False)
+    )
+    return ratio if is_near and ratio else None
+
+
+def _extra_steps(rank: ScriptRecording, followed: ScriptRecording) -> Fact | None:
+    theirs, own = (run.steps[-1].scheduled - run.steps[0].scheduled for run in (rank, followed))
+    return None if theirs == own else Claim.EXTRA_STEPS(theirs=theirs, own=own)
