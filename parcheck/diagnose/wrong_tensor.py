@@ -151,6 +151,5 @@ def _repairable(case: Case) -> Case:
 
 def axis_sets(grid: Grid) -> Iterator[tuple[str, ...]]:
     """Every set of the axes that have several ranks, the smallest first."""
-    names = [name for name in grid.names if grid.size([name]) > 1]
-    for count in range(1, len(names) + 1):
-        yield from combinations(names, count)
+    for count in range(1, len(grid.wide_axes) + 1):
+        yield from combinations(grid.wide_axes, count)

@@ -56,6 +56,13 @@ def test_the_nearest_candidate_gives_the_tensor_back(situation):
     assert distances[0] < 1e-6 and distances == sorted(distances)
 
 
+def test_plain_shards_are_found_along_three_axes():
+    grid, full = Grid.of(a=2, b=2, c=2), torch.arange(32.0).view(8, 4)
+    layout = Shard(0, axis="c") & Shard(0, axis="a") & Shard(1, axis="b")
+    shards = [placement.take(full) for placement in placements_of(layout, full.shape, grid)]
+    assert fit(candidates(grid, (8, 4), shapes_of(shards)), shards, full)[0][0] == 0
+
+
 @quick
 @given(sharded_tensors())
 def test_rounding_does_not_change_where_elements_belong(situation):
