@@ -31,7 +31,14 @@ def test_format_1_still_opens(tmp_path, command):
     assert "missing-reduction" in (tmp_path / "index.html").read_text()
 
 
-def test_format_1_loses_nothing_when_it_is_written_again(stored):
+def test_format_2_still_opens(tmp_path, command):
+    assert len(store.load(HERE / "format-2.json").cells) == 16
+    assert command("report", HERE / "format-2.json", "--out", tmp_path)[0] == 0
+    assert "missing-reduction" in (tmp_path / "index.html").read_text()
+
+
+@pytest.mark.parametrize("file", ["format-1.json", "format-2.json"])
+def test_a_released_format_loses_nothing_when_it_is_written_again(stored, file):
     def within(old, new):
         if isinstance(old, dict):
             return all(within(old[key], new[key]) for key in old)
@@ -39,8 +46,8 @@ def test_format_1_loses_nothing_when_it_is_written_again(stored):
             return len(old) == len(new) and all(map(within, old, new))
         return old == new
 
-    old = strict_json(HERE / "format-1.json")
-    new = strict_json(stored(store.load(HERE / "format-1.json")) / "results.json")
+    old = strict_json(HERE / file)
+    new = strict_json(stored(store.load(HERE / file)) / "results.json")
     assert within(old | {"version": 2}, new)
 
 
