@@ -71,7 +71,7 @@ def test_recordings_are_bounded(script, monkeypatch):
 
 def test_a_hang_ends_at_the_timeout(script):
     Path("slow.py").write_text("import time\ntime.sleep(600)")
-    answer = script("--timeout 1 slow.py")
+    answer = script("--device cpu --timeout 1 slow.py")
     assert (answer.code, answer.cell["cause"]) == (1, "timeout")
     assert "time.sleep(600)" in answer.text
 
