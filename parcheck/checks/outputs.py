@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -118,9 +120,18 @@ class Outputs:
 
 
 def _draw(shape: tuple[int, ...], dtype: torch.dtype, *seed: object) -> Tensor:
-    generator = torch.Generator().manual_seed(seed_for("upstream", *seed))
-    kind = torch.complex64 if dtype.is_complex else torch.float32
-    draws = torch.randn(shape, generator=generator, dtype=kind, device="cpu")
+    # A GPU's check can take less time than this, and a test's variants draw the same values.
+    draw = _kept_normal if math.prod(shape) in range(1 << 20, (1 << 24) + 1) else _normal
+    draws = draw(shape, dtype.is_complex, seed_for("upstream", *seed))
     if draws.numel() == 1:  # far from 0, and from the 1 that a backward pass might assume
         draws = 1.5 + draws.tanh() / 4
-    return draws.to(dtype)
+    return draws.to(dtype, copy=True)
+
+
+def _normal(shape: tuple[int, ...], is_complex: bool, seed: int) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    kind = torch.complex64 if is_complex else torch.float32
+    return torch.randn(shape, generator=generator, dtype=kind, device="cpu")
+
+
+_kept_normal = lru_cache(2)(_normal)

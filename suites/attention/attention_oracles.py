@@ -3,6 +3,11 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+# The flash kernel, as in flash-attention's test, and two for the wider dtypes. cuDNN's would be
+# compiled for each shape, which takes longer than the check.
+KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def fixed_inputs(ctx, *shapes):
@@ -11,6 +16,7 @@ def fixed_inputs(ctx, *shapes):
     return tuple(torch.randn(shape).to(ctx.device, ctx.dtype).requires_grad_() for shape in shapes)
 
 
+@sdpa_kernel(KERNELS)
 def attention(q, k, v, *, causal=False, scale=None, cu_seqlens=None):
     k, v = (t.repeat_interleave(q.size(1) // t.size(1), dim=1) for t in (k, v))
     if cu_seqlens is None:

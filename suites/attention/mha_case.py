@@ -1,15 +1,11 @@
 """One cell of the MHA grid, at any size."""
 
 import torch
-from attention_oracles import MHA
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from attention_oracles import KERNELS, MHA
+from torch.nn.attention import sdpa_kernel
 
 from parcheck import OnRank, Packed, Replicate, Shard, check
 from parcheck.kernels import ParallelMHA
-
-# The flash kernel, as in flash-attention's test, and two for the wider dtypes. cuDNN's would be
-# compiled for each shape, which takes longer than the check.
-KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def check_mha(ctx, *, width, head, seqlen, sequence_parallel, group=None):

@@ -117,10 +117,11 @@ class _RingAttention(torch.autograd.Function):
             shapes = [(*t.shape[:2], sum(_widths(theirs)), t.size(3)) for t in (k, v)]
             into = Bundle.empty(k, shapes) if theirs else None
             dk_dv = Bundle.of(_joined([share[1:] for share in shares])) if shares else None
-            homecoming = ring.shift(dk_dv, into, hops=-step), theirs
+            homecoming = ring.queue(dk_dv, into, hops=-step), theirs
             for tile, share in zip(tiles, shares, strict=True):
                 dq[:, :, tile.rows].add_(share[0])
         if homecoming:
+            ring.shift(None, None)  # no block is left for the last one to travel with
             _add_arrivals(*homecoming, dk, dv)
         return dq.to(q.dtype), dk.to(k.dtype), dv.to(v.dtype), None, None, None
 

@@ -51,19 +51,27 @@ class Ring:
     def __init__(self, group: Group):
         self.rank, self.size = place(group)
         self.group = group
+        self._queued: list[dist.P2POp] = []
+        self._works: list[dist.Work] = []  # of those, once they have started
 
     def ahead(self, hops: int) -> int:
         return (self.rank + hops) % self.size
 
+    def queue(self, send: Bundle | None, into: Bundle | None, hops: int) -> Transfer:
+        """Let a transfer start with the next `shift`: one batch takes less time than two."""
+        halves = (dist.isend, send, self.ahead(hops)), (dist.irecv, into, self.ahead(-hops))
+        for op, bundle, peer in halves:
+            if bundle:
+                self._queued += [dist.P2POp(op, bundle.buffer, group=self.group, group_peer=peer)]
+        return Transfer(send, into, self._works)
+
     def shift(self, send: Bundle | None, into: Bundle | None, hops: int = 1) -> Transfer:
         """Start to send to the rank `hops` ahead, and to receive from the one as far behind."""
-        halves = (dist.isend, send, self.ahead(hops)), (dist.irecv, into, self.ahead(-hops))
-        ops = [
-            dist.P2POp(op, bundle.buffer, group=self.group, group_peer=peer)
-            for op, bundle, peer in halves
-            if bundle
-        ]
-        return Transfer(send, into, dist.batch_isend_irecv(ops) if ops else [])
+        transfer = self.queue(send, into, hops)
+        if self._queued:
+            transfer.works += dist.batch_isend_irecv(self._queued)
+        self._queued, self._works = [], []
+        return transfer
 
     def circulate(
         self, own: Sequence[Tensor], reach: Callable[[int], int] | None = None
