@@ -1,6 +1,6 @@
-"""What the search for stream races costs on a GPU: a training step with it, over one without.
+"""What the search for stream races costs on a GPU: a step with it, over one without.
 
-The model is small, so a step is bound by the host and shows the whole cost.
+The work is small, so a step is bound by the host and shows the whole cost.
 """
 
 import subprocess
@@ -8,7 +8,10 @@ import sys
 import tempfile
 import time
 
+import pytest
 import torch
+import triton
+import triton.language as tl
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
@@ -34,6 +37,31 @@ def trainer(mesh):
     return step
 
 
+@triton.jit
+def twice(x, out, count, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + at, 2 * tl.load(x + at, at < count), at < count)
+
+
+def launcher():
+    x, out = torch.ones(2, 1 << 16, device="cuda")
+    return lambda: [twice[(64,)](x, out, len(x), 1024) for _ in range(100)]
+
+
+def compiled_trainer():
+    layers = [layer for _ in range(4) for layer in (nn.Linear(256, 256), nn.GELU())]
+    model, x = torch.compile(nn.Sequential(*layers).cuda()), torch.randn(128, 256, device="cuda")
+    return lambda: model(x).sum().backward()
+
+
+STEPS_OF = {
+    "one stream": lambda ctx: trainer(None),
+    "FSDP2": lambda ctx: trainer(ctx.mesh),
+    "Triton x100": lambda ctx: launcher(),
+    "compiled": lambda ctx: compiled_trainer(),
+}
+
+
 def milliseconds(step, code) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -46,8 +74,11 @@ def milliseconds(step, code) -> float:
 
 
 @dist_test(world=[1, 2], timeout=600)
-def test_cost(ctx, tmp_path):
-    name, step = ("FSDP2", trainer(ctx.mesh)) if ctx.world > 1 else ("one stream", trainer(None))
+@pytest.mark.parametrize("name", STEPS_OF)
+def test_cost(ctx, tmp_path, name):
+    if (name == "FSDP2") != (ctx.world > 1):
+        pytest.skip("only FSDP2 takes two ranks")
+    step = STEPS_OF[name](ctx)
     settings = {
         "off": (False, [step]),
         "on": (True, [step]),
@@ -60,7 +91,7 @@ def test_cost(ctx, tmp_path):
             best[setting] = min(best[setting], milliseconds(step, code))
     for setting, took in best.items() if ctx.rank == 0 else ():
         print(
-            f"\n{name:11}{took:7.1f} ms a step {took / best['off']:5.2f}x  guard {setting}", end=""
+            f"\n{name:12}{took:7.2f} ms a step {took / best['off']:5.2f}x  guard {setting}", end=""
         )
 
 

@@ -56,6 +56,7 @@ class Cause(StrEnum):
     # What the watcher finds.
     COLLECTIVE_MISMATCH = "collective-mismatch"
     DEADLOCK = "deadlock"
+    MISSING_BARRIER = "missing-barrier"
     MISSING_WAIT = "missing-wait"
     STREAM_RACE = "stream-race"
     STRIDED_COLLECTIVE = "strided-collective"

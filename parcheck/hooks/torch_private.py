@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -427,6 +428,12 @@ def include_operation_key(included: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_included(_operation_keys()[0], included)
 
 
+def has_operation_key() -> bool:
+    key = _operation_keys()[0]
+    is_included = _C._dispatch_tls_is_dispatch_key_included(key)
+    return bool(is_included and not _C._dispatch_tls_is_dispatch_key_excluded(key))
+
+
 def without_operation_key() -> Any:
     return _C._ExcludeDispatchKeyGuard(_operation_keys()[1])
 
@@ -488,6 +495,40 @@ def trace_gpu(callbacks: dict[str, Callable[..., None]]) -> Callable[[bool], Non
         is_on.value = on
 
     return switch
+
+
+# For watching compiled code and symmetric memory
+
+INDUCTOR_KERNEL = "torch._inductor.runtime.triton_heuristics", "CachingAutotuner", "run"
+INDUCTOR_GRAPH = "torch._inductor.output_code", "CompiledFxGraph", "__call__"
+_SYMMETRIC_MODULE = "torch.distributed._symmetric_memory"
+
+
+def is_compiling() -> bool:
+    return torch._guards.CompileContext.try_get() is not None
+
+
+def is_generated(frame: FrameType) -> bool:
+    """Whether it runs code that inductor wrote, which lies in a cache and not in a package."""
+    is_launcher = "grid_meta" in frame.f_globals
+    return is_launcher or "torch._inductor.runtime" in str(frame.f_globals.get("__name__"))
+
+
+def symmetric_handle_type() -> Any:
+    return _C._distributed_c10d._SymmetricMemory
+
+
+def symmetric_group(tensor: torch.Tensor, name: str | None) -> dist.ProcessGroup:
+    """Find the group of a rendezvous. That of torch's own workspace does not name it."""
+    workspaces = getattr(sys.modules.get(_SYMMETRIC_MODULE), "_group_name_to_workspace_tensor", {})
+    name = name or next((group for group, each in workspaces.items() if each is tensor), None)
+    return c10d._resolve_process_group(name) if name else c10d._get_default_group()  # type: ignore[arg-type]
+
+
+def forget_symmetric_memory() -> None:
+    """torch would hand a test the buffers of an earlier one, with whatever signals they hold."""
+    for name in ("_group_name_to_workspace_tensor", "_symm_mem_pools"):
+        getattr(sys.modules.get(_SYMMETRIC_MODULE), name, {}).clear()
 
 
 # For following a script

@@ -83,10 +83,13 @@ def on_shared_gpu(rank: int) -> dict[str, str]:
     """NCCL refuses two ranks on one GPU unless it takes them to be on different hosts.
 
     Those hosts have nothing but sockets between them, whatever network the cluster has set up.
+    torch refuses symmetric memory there unless told otherwise, and multicast needs real peers.
     """
     return {
         "NCCL_HOSTID": f"parcheck-rank-{rank}",
         "NCCL_IB_DISABLE": "1",
         "NCCL_NET": "Socket",
         "NCCL_NET_PLUGIN": "none",
+        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+        "TORCH_SYMM_MEM_DISABLE_MULTICAST": "1",
     }

@@ -19,7 +19,7 @@ MOST_OUTPUT = 1 << 20  # bytes kept of one stream, for one test on one rank
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PACKAGE = re.escape(str(Path(__file__).parent.parent))
 _HARNESS = re.compile(
-    rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch/|plugin/|script/|watch/|torch_private)"
+    rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch/|plugin/|script/|watch/|hooks/)"
     r"|/torch/overrides.py$|^<(string|frozen .*)>$"
 )
 # A thread with no other frames is idle, as those of a DataLoader mostly are.

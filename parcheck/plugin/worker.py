@@ -265,6 +265,10 @@ class Worker:
                 return (yield)
             except KeyboardInterrupt as interrupt:  # Ctrl-C never comes here: the test raised it
                 raise RuntimeError("the rank was interrupted") from interrupt
+            except RuntimeError as error:
+                if self._rank.spec.shares_gpu and "multicast support" in str(error):
+                    pytest.skip("multicast needs a GPU for each rank, and these ranks share one")
+                raise
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(self, fixturedef: Any) -> Generator[None, Any, Any]:

@@ -12,6 +12,7 @@ A line is written before the call that it describes, so it outlives a backend th
     moved                      it no longer does
     found    cause, message    a fault that the rank found by itself
     hint     cause, message    the same, but it counts only if the test then fails on this rank
+    moment   the fields of a `Moment`; all of a test's come just before its end, if at all
     blind    text              something that this rank cannot see
     end      failed
     dropped                    a send or receive was left without its wait
@@ -22,12 +23,18 @@ from __future__ import annotations
 
 import json
 import os
+from enum import StrEnum, auto
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 Shapes = tuple[tuple[int, ...], ...]
 Waiting = Literal["blocking", "async", "unseen"]
+MOMENTS_KEPT = 20_000  # by a rank, in one test
+TOO_MANY_MOMENTS = (
+    "parcheck did not look for races on symmetric memory or behind flags: "
+    f"a rank made more than {MOMENTS_KEPT:,} accesses and signals. Run fewer steps"
+)
 
 
 class Call(NamedTuple):
@@ -100,6 +107,26 @@ class Stillness(NamedTuple):
     channel: tuple[int, ...]  # the ranks that a check is waiting for
     in_torch: bool  # it stands in torch's own code, which may be waiting unseen
     in_operation: bool = False  # it stands in a tensor operation, which may be waiting for the GPU
+
+
+class Act(StrEnum):
+    ACCESS = auto()  # of a symmetric buffer, whose owner is in `ranks`
+    SIGNAL = auto()
+    WAIT = auto()  # for the signal of the same key from each of `ranks`
+    SPIN = auto()  # until a flag is set, by signals of the same key
+    SUSPECT = auto()  # one of two accesses that race, unless a flag orders them
+
+
+class Moment(NamedTuple):
+    """A point on one of a rank's streams that matters to other ranks, or to spinning kernels."""
+
+    act: Act
+    stream: str  # no other rank's has this name
+    time: int
+    clock: tuple[tuple[str, int], ...]  # how far each of the rank's streams has surely come
+    key: str
+    ranks: tuple[int, ...] = ()
+    details: tuple[Any, ...] = ()
 
 
 def encode(*event: Any) -> bytes:

@@ -8,10 +8,10 @@ from typing import Any
 
 from parcheck.results import CallPairing
 from parcheck.watch import log
-from parcheck.watch.analysis import deadlocks, mismatches, nccl
+from parcheck.watch.analysis import barriers, deadlocks, mismatches, nccl
 from parcheck.watch.analysis.exchanges import Exchange, Exchanges
 from parcheck.watch.analysis.mismatches import Hazard
-from parcheck.watch.log import Call, Stillness, Tail
+from parcheck.watch.log import TOO_MANY_MOMENTS, Call, Moment, Stillness, Tail
 
 __all__ = ["Hazard", "Monitor"]
 
@@ -28,6 +28,7 @@ class _Rank:
         self.beats = 0
         self.changes = 0
         self.hint: Hazard | None = None
+        self.moments: list[Moment] = []
         self.has_loose_end = False
         self.ending = ""  # then "finished" or "failed"
 
@@ -60,7 +61,9 @@ class Monitor:
     def finding(self) -> Hazard | None:
         """What is wrong, if anything. The first answer stands for the rest of the test."""
         self._read()
-        self._finding = self._finding or self._mismatch() or self._found or self._deadlock()
+        self._finding = (
+            self._finding or self._mismatch() or self._found or self._deadlock() or self._race()
+        )
         return self._finding
 
     def warnings(self) -> list[str]:
@@ -121,6 +124,8 @@ class Monitor:
             if exchange and (what := mismatches.disagreement(exchange, rank)):
                 exchange.disputed = True
                 self._disputed.append((exchange, what))
+        elif kind == "moment":
+            state.moments.append(Moment(*values))
         elif kind == "unconnected":
             self._replay.unconnected.add(*values)
         elif kind == "blind":
@@ -155,6 +160,15 @@ class Monitor:
             if self._exchanges.can_follow(exchange.key):
                 return mismatches.explain(exchange, what)
         return None
+
+    def _race(self) -> Hazard | None:
+        """Look once, when every rank has told all that it did to shared memory."""
+        logs = [state.moments for state in self._ranks]
+        if not any(logs) or not all(state.ending for state in self._ranks):
+            return None
+        for state in self._ranks:
+            state.moments = []
+        return None if TOO_MANY_MOMENTS in self._blind_spots else barriers.find_race(logs)
 
     def _deadlock(self) -> Hazard | None:
         exchanges = self._exchanges

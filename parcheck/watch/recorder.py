@@ -23,7 +23,15 @@ from parcheck.watch import log, ops
 from parcheck.watch.faults import paused
 from parcheck.watch.guards import streams
 from parcheck.watch.ops import Collective, Op
-from parcheck.watch.recording import emulation, groups, heartbeat, operations, reach, sites
+from parcheck.watch.recording import (
+    emulation,
+    groups,
+    heartbeat,
+    operations,
+    reach,
+    sites,
+    symmetric,
+)
 from parcheck.watch.recording.calls import CallLogger
 from parcheck.watch.recording.hooks import Hooks
 from parcheck.watch.recording.writer import LogWriter
@@ -78,10 +86,13 @@ def install(folder: Path, *, guard_async: bool = True, guard_streams: bool = Tru
     _process.log = (log.open_log(folder, dist.get_rank()), groups.identity())
 
 
-def begin(code: Iterable[Any] = (), *, backend: str = "", eager: bool | None = None) -> None:
+def begin(
+    code: Iterable[Any] = (), *, backend: str = "", eager: bool | None = None, races: bool = False
+) -> None:
     """`code` is what the test will run: functions, classes and the values that it is given.
 
-    `backend` and `eager` are what the default group was asked to be, as on the marker.
+    `backend` and `eager` are what the default group was asked to be, as on the marker. With
+    `races`, they are looked for from now on, whatever the code is.
     """
     if _process.log is None:
         return
@@ -90,8 +101,8 @@ def begin(code: Iterable[Any] = (), *, backend: str = "", eager: bool | None = N
     hooks = _process.hooks
     writer, guard = LogWriter(*_process.log, hooks.sees_waits), None
     if hooks.gpu and _process.guard_streams:
-        guard = streams.StreamGuard(hooks.gpu, writer.identity[0], writer.fail)
-        if hooks.gpu.is_in_use() and reach.mentions(code, streams.TELLING_NAMES):
+        guard = streams.StreamGuard(hooks.gpu, writer)
+        if races or (hooks.gpu.is_in_use() and reach.mentions(code, streams.TELLING_NAMES)):
             guard.start()
     for text in hooks.blind_spots:
         writer.note("blind", text)
@@ -108,6 +119,7 @@ def end(failed: bool = False) -> None:
                 test.close(failed)
         finally:
             _process.test = None
+            symmetric.forget_freed()
 
 
 def has_sent() -> bool | None:
@@ -208,5 +220,9 @@ def _unknown_kernel(name: str) -> Callable[..., Any]:
 
 
 def _waiting_for(ranks: Sequence[int]) -> AbstractContextManager[Any]:
-    test = _process.test
-    return test.writer.waiting_for(ranks) if test else nullcontext()
+    if (test := _process.test) is None:
+        return nullcontext()
+    if test.streams and len(ranks) == 1:  # a check's own messages, too, order the ranks' hosts
+        pair = sorted([*ranks, test.writer.identity[0]])
+        test.streams.meet(f"check {pair}", ranks, ranks, on_host=True)
+    return test.writer.waiting_for(ranks)

@@ -139,6 +139,26 @@ def test_collective_waited_for_elsewhere(side, wrong):
 
 
 @twins
+def test_input_freed_after_a_wait_elsewhere(side, wrong):
+    x, whole = values(), values(32, 16)
+    work = dist.all_gather_into_tensor(whole, x, async_op=True)
+    with torch.cuda.stream(side if wrong else main()):
+        work.wait()
+    del x, work
+    values()
+
+
+@twins
+def test_ddp_copies_an_input_that_is_still_arriving(side, wrong):
+    model = nn.parallel.DistributedDataParallel(network(), [0])
+    with torch.cuda.stream(side):
+        host = values().to("cpu", non_blocking=True)
+    if not wrong:
+        side.synchronize()
+    model(host)
+
+
+@twins
 def test_batch_waited_for_elsewhere(ctx, side, wrong):
     sent, got, other = values(), values(), 1 - ctx.rank
     batch = [dist.P2POp(dist.isend, sent, other), dist.P2POp(dist.irecv, got, other)]

@@ -9,9 +9,9 @@ import pytest
 
 from parcheck.report import store
 
-NAMES = "planted_races.py", "correct_streams.py", "nccl_hangs.py"
+NAMES = "planted_races.py", "planted_kernels.py", "correct_streams.py", "nccl_hangs.py"
 FILES = [str(Path(__file__).with_name(name)) for name in NAMES]
-ACCESS = r"\w+\(\) (reads|writes) it at .*planted_races.py:\d+.*"
+ACCESS = r"\w+\(\) (reads|writes) it at .*planted_\w+.py:\d+.*"
 
 
 def test_each_race_and_twin_gets_its_verdict(tmp_path):
@@ -25,6 +25,10 @@ def test_each_race_and_twin_gets_its_verdict(tmp_path):
         if "wrong" in cell.nodeid:
             assert cell.cause == "stream-race", cell
             assert re.search(f"first +{ACCESS}\n +second +.*{ACCESS}", cell.message), cell.message
+        elif "unfenced" in cell.nodeid:
+            assert cell.cause == "missing-barrier", cell
+        elif "for_ever" in cell.nodeid:
+            assert cell.cause == "timeout", cell
         elif "hangs" in cell.nodeid:
             assert cell.cause == "deadlock", cell
         else:

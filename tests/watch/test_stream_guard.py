@@ -4,81 +4,31 @@ import functools
 import itertools
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pretended_gpu import MAIN, SIDE, PretendedGpu
 from torch.utils.data import DataLoader
 
 from parcheck import Mismatch
 from parcheck.watch.guards.races import HOST, Access, Memory, StreamOrder
 from parcheck.watch.guards.regions import AddressRange
-from parcheck.watch.guards.streams import TELLING_NAMES, StreamGuard
+from parcheck.watch.guards.streams import TELLING_NAMES
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
-from parcheck.watch.recording import operations, reach
+from parcheck.watch.recording import launches, operations, reach
 
-MAIN, SIDE = 0, 7
 HERE = r"at \S*test_stream_guard.py:\d+"
-
-
-class PretendedGpu:
-    """It holds every tensor but those named as the host's."""
-
-    def __init__(self):
-        self.stream, self.pinned, self.held_back = MAIN, [], set()
-        self.report = None
-
-    def report_to(self, report):
-        self.report = report
-
-    def is_in_use(self):
-        return True
-
-    def synchronize(self):
-        self.report("wait_device")
-
-    def is_capturing(self):
-        return False
-
-    def current_stream(self):
-        return self.stream
-
-    def holds(self, tensor):
-        return not self.copies_directly(tensor)
-
-    def copies_directly(self, tensor):
-        return any(tensor is each for each in self.pinned)
-
-    def is_held_back(self):
-        return self.held_back.__contains__
-
-    @contextmanager
-    def on(self, stream):
-        before, self.stream = self.stream, stream
-        yield
-        self.stream = before
-
-    def wait(self, stream, other):
-        self.report("record", "event", other)
-        self.report("wait_event", "event", stream)
 
 
 @pytest.fixture
 def gpu():
-    def fail(cause, message):
-        raise Mismatch(message, cause)
-
-    operations.install()
     gpu = PretendedGpu()
-    gpu.guard = StreamGuard(gpu, 0, fail)
     gpu.guard.start()
-    # CPU memory is reused unannounced, so nothing that the guard has seen may be freed.
-    kept = []
-    after = gpu.guard.after_operation
-    gpu.guard.after_operation = lambda *args: kept.append(args) or after(*args)
     yield gpu
     gpu.guard.close()
 
@@ -199,6 +149,55 @@ def test_a_collective_holds_back_only_the_stream_that_waits(gpu, waiter):
         gpu.report("wait_event", "async", waiter)
     with races(waiter == SIDE, r"NCCL's stream.*all_reduce\(\) writes.*wait\(\) holds back"):
         x * 2
+
+
+@pytest.mark.parametrize("waiter", [SIDE, MAIN, None])
+def test_a_wait_on_any_stream_lets_a_calls_input_be_freed(gpu, waiter):
+    x = torch.ones(4)
+    call = Call("all_gather", "0", (0, 1), stream=MAIN, waiting="async", communicator="group")
+    with gpu.guard.collective(Pretended(*[None] * 5, call, None, True, [x], [], None)):
+        gpu.report("record", "done", SIDE)
+    if waiter is not None:  # otherwise torch frees it only once the call has ended
+        gpu.report("wait_event", "done", waiter)
+    gpu.report("free", x.data_ptr())
+    other = torch.empty(4)
+    gpu.report("allocate", other.data_ptr())
+    with races(waiter == SIDE, "reuses freed memory that NCCL's stream may still be reading"):
+        other.zero_()
+
+
+@twins
+def test_another_thread_is_observed(gpu, wrong):
+    with gpu.on(SIDE):
+        x = torch.ones(4)
+    if not wrong:
+        gpu.wait(MAIN, SIDE)
+    with ThreadPoolExecutor() as threads, races(wrong, r"sum\(\) reads"):
+        threads.submit(x.sum).result()
+
+
+def test_a_compiled_function_is_observed(gpu):
+    launches.install(blind=pytest.fail)
+    compiled, x = torch.compile(lambda x: x.sin() + 1, fullgraph=True), torch.ones(4)
+    with races(True, rf"compiled function\(\) reads it {HERE}"), gpu.on(SIDE):
+        compiled(x)
+    gpu.wait(SIDE, MAIN)
+    with gpu.on(SIDE):
+        y = compiled(x)
+    with races(True, rf"compiled function\(\) writes it {HERE}"):
+        y.sum()
+
+
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_guard_that_starts_late_says_what_it_cannot_tell(waits):
+    gpu, x = PretendedGpu(), torch.ones(4)
+    gpu.guard.start(late=True)
+    if waits:
+        gpu.wait(SIDE, MAIN)
+    with gpu.on(SIDE):
+        x.sum()
+    gpu.guard.close()
+    assert [b"cannot tell whether sum()" in note for note in gpu.notes] == ([] if waits else [True])
 
 
 @twins

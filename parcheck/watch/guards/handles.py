@@ -24,7 +24,7 @@ from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
 from parcheck.watch.recording import operations
-from parcheck.watch.recording.uses import Use, with_storage
+from parcheck.watch.recording.uses import Manner, Use, with_storage
 from parcheck.watch.recording.writer import LogWriter
 
 CAUSE = Cause.MISSING_WAIT
@@ -64,14 +64,14 @@ class Handles:
                 operations.start(self, first=True)  # a missing wait says more than its race
         return result
 
-    def before_operation(self) -> None:
+    def before_operation(self, stream: int | None = None) -> None:
         pass
 
     def after_operation(self, began: None, name: str, uses: list[Use]) -> None:
         __tracebackhide__ = True
         for use in uses:
             for buffers in tuple(self._filling.get(use.storage, ())):
-                if buffers.holds(AddressRange.of(use.tensor), wholly=use.partly):
+                if use.manner is not Manner.UNSEEN and buffers.holds(use.region, wholly=use.partly):
                     buffers.used(name)
 
     def follow(self, handle: Handle, work: dist.Work | None) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from parcheck.watch.guards.regions import AddressRange
@@ -39,10 +40,14 @@ class Access(NamedTuple):
     partly: bool = False  # only some elements of the region, and we do not know which
     what: str = ""
     where: str = ""
+    atomic: bool = False
+    clock: Clock = {}  # noqa: RUF012 (never changed)
 
     def collides(self, other: Access) -> bool:
         """Whether the two surely share a byte that one of them writes."""
-        if not (self.writes or other.writes) or (self.partly and other.partly):
+        if not (self.writes or other.writes):
+            return False
+        if (self.partly and other.partly) or (self.atomic and other.atomic):
             return False
         if self.partly or other.partly:
             part, whole = (self, other) if self.partly else (other, self)
@@ -68,6 +73,13 @@ class StreamOrder:
         self._clocks[stream][stream] = self._now
         return self._now
 
+    def clock(self, stream: Stream, time: int) -> Clock:
+        """Tell how far each stream has surely come by that operation of this one."""
+        clock = dict(self._clocks[HOST])
+        merge(clock, self._clocks[stream])
+        clock[stream] = time
+        return clock
+
     def record(self, event: Hashable, stream: Stream) -> None:
         self._events[event] = dict(self._clocks[stream])
 
@@ -75,10 +87,10 @@ class StreamOrder:
         self._events.pop(event, None)
 
     def wait_event(self, event: Hashable, stream: Stream = HOST) -> None:
-        _merge(self._clocks[stream], self._events.get(event, {}))
+        merge(self._clocks[stream], self._events.get(event, {}))
 
     def wait_stream(self, other: Stream, stream: Stream = HOST) -> None:
-        _merge(self._clocks[stream], self._clocks[other])
+        merge(self._clocks[stream], self._clocks[other])
 
     def wait_device(self) -> None:
         for stream in list(self._clocks):
@@ -92,8 +104,11 @@ class StreamOrder:
         """The same, by that stream's own waits alone."""
         return self._clocks[stream].get(other, 0)
 
+    def awaited_by_any(self, other: Stream) -> int:
+        return max((self.awaited(other, each) for each in self._clocks if each != other), default=0)
 
-def _merge(clock: Clock, other: Clock) -> None:
+
+def merge(clock: Clock, other: Clock) -> None:
     for stream, time in other.items():
         if time > clock.get(stream, 0):
             clock[stream] = time
@@ -131,6 +146,16 @@ class Memory:
     def __contains__(self, address: int) -> bool:
         return address in self._blocks
 
+    def holding(self, address: int) -> int:
+        """Find the block that an address lies in. One that is not known starts there."""
+        blocks = self._blocks.items()
+        return next((at for at, block in blocks if 0 <= address - at < block.size), address)
+
+    def accesses(self, address: int) -> list[Access]:
+        """List those that are kept of a block, oldest first."""
+        lanes = self._blocks.get(address, _Block()).accesses.values()
+        return sorted((each for lane in lanes for each in lane.values()), key=attrgetter("time"))
+
     def allocate(self, address: int, stream: Stream) -> None:
         self._blocks[address] = _Block(stream, self._frees)
 
@@ -143,12 +168,13 @@ class Memory:
             return
         self._frees += 1
         for stream, accesses in block.accesses.items():
-            # torch keeps a collective's tensors alive for as long as it runs.
-            if isinstance(stream, Communicator):
-                continue
             is_foreign = stream != block.owner
             finished = self._order.finished(stream, block.owner if is_foreign else HOST)
             pending = [access for access in accesses.values() if access.time > finished]
+            if isinstance(stream, Communicator):
+                # torch keeps a call's tensors until it has ended, or any stream has waited for it.
+                awaited = self._order.awaited_by_any(stream)
+                pending = [access for access in pending if access.time <= awaited]
             if pending and not (is_foreign and is_held_back()):
                 self._freed[stream] += [
                     _Freed(access, block.owner, block.size, self._frees) for access in pending
@@ -157,7 +183,7 @@ class Memory:
     def races(self, address: int, size: int, access: Access) -> list[Race]:
         """Enter an access to the block at this address, and return those that it races with."""
         block = self._blocks.get(address) or self._blocks.setdefault(address, _Block())
-        block.size = size
+        block.size = size or block.size
         races = []
         for stream, accesses in block.accesses.items():
             if stream != access.stream:
@@ -171,7 +197,7 @@ class Memory:
             races += self._reuses(block, access)
         if access.stream != HOST:  # what the host did is over before anything later starts
             own = block.accesses.setdefault(access.stream, {})
-            kind = (access.region, access.writes, access.partly)
+            kind = (access.region, access.writes, access.partly, access.atomic)
             own.pop(kind, None)
             own[kind] = access
         return races

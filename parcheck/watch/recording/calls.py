@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from parcheck.hooks import frames, torch_private
@@ -18,7 +19,7 @@ from parcheck.watch.guards.handles import Handle, Handles
 from parcheck.watch.guards.streams import StreamGuard
 from parcheck.watch.log import Call
 from parcheck.watch.ops import Collective
-from parcheck.watch.recording import groups, sites
+from parcheck.watch.recording import groups, sites, symmetric
 from parcheck.watch.recording.writer import LogWriter
 
 
@@ -159,8 +160,27 @@ class CallLogger:
         """A second stream starts the guard, unless it is one of torch's own."""
         result = make_or_set(*args, **kwargs)
         if self.streams and frames.owner_of(frames.caller(sys._getframe())) >= frames.Owner.LIBRARY:
-            self.streams.start()
+            self._start_guard()
         return result
+
+    def _start_guard(self) -> None:
+        if self.streams and torch.cuda.is_initialized():
+            self.streams.start(late=True)
+
+    def use_symmetric(
+        self, method: Callable[..., Any], handle: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Follow a call on a handle of symmetric memory. Its rendezvous may be long past."""
+        self._start_guard()
+        result = method(handle, *args, **kwargs)
+        if self.streams and (signal := symmetric.signal(method.__name__, handle, *args, **kwargs)):
+            self.streams.meet(*signal, on_host=False)
+        return result
+
+    def share(self, buffer: symmetric.SymmetricBuffer | None) -> None:
+        self._start_guard()
+        if self.streams and buffer:
+            self.streams.share(buffer)
 
     def close(self, failed: bool) -> None:
         try:

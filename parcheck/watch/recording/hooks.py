@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from parcheck.hooks import patches, torch_private
+from parcheck.hooks import dynamo, patches, torch_private
 from parcheck.watch.guards.gpu import GpuActivity
-from parcheck.watch.recording import groups, operations
+from parcheck.watch.recording import groups, launches, operations, symmetric
 from parcheck.watch.recording.calls import CallLogger
 
 Around = Callable[..., Any]
@@ -72,11 +72,33 @@ class Hooks:
             torch_private.wrap_stream_use(to(lambda r: r.use_stream))
             self.gpu = gpu
 
+        def blind(text: str) -> None:
+            if recording := current():
+                recording.writer.note("blind", text)
+
+        def symmetric_memory() -> None:
+            kind = torch_private.symmetric_handle_type()
+            rendezvous = kind.rendezvous
+
+            @dynamo.uncompiled
+            def register(*args: Any, **kwargs: Any) -> Any:
+                if (handle := rendezvous(*args, **kwargs)) is not None:
+                    buffer = symmetric.register(handle, *args, **kwargs)
+                    if recording := current():
+                        recording.share(buffer)
+                return handle
+
+            patches.replace(kind, "rendezvous", staticmethod(register))
+            for name in symmetric.METHODS:
+                patches.wrap(kind, name, to(lambda r: r.use_symmetric))
+
         self.sees_waits = self.attempt(waits, "missing waits or stream races")
         self.attempt(new_groups, "a hang in new_group, or which backend it was given")
         uses = "stream races, or the line at which a result is used before wait()"
-        if self.attempt(operations.install, uses) and self.sees_waits and _has_cuda():
-            self.attempt(streams, "stream races")
+        if self.attempt(operations.install, uses) and self.sees_waits:
+            self.attempt(lambda: launches.install(blind), "Triton's or compiled kernels")
+            if _has_cuda() and self.attempt(streams, "stream races"):
+                self.attempt(symmetric_memory, "races on symmetric memory")
 
 
 def _has_cuda() -> bool:

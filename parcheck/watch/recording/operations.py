@@ -8,6 +8,7 @@ code, leaves torch.compile on, and does not change the paths that torch's own ke
 from __future__ import annotations
 
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, Protocol
 
-from parcheck.hooks import dynamo, frames, torch_private
+from parcheck.hooks import dynamo, frames, patches, torch_private
 from parcheck.hooks.autograd import nodes_behind
 from parcheck.watch.recording import sites, uses
 from parcheck.watch.recording.uses import Use
@@ -29,11 +30,14 @@ _SKIPPED = (
     "unsqueeze expand permute as_strided mT narrow split.Tensor split_with_sizes unflatten.int "
     "promote_types to.dtype"
 )
+# The operations on symmetric memory that are kernels of their own: collectives, and flags' writes.
+SYMMETRIC_COLLECTIVE = re.compile("_shot_|multimem|reduce_scatter_out")
+_SYMMETRIC = re.compile(SYMMETRIC_COLLECTIVE.pattern + "|32_")
 
 
 class Observer(Protocol):
-    def before_operation(self) -> Any:
-        """What it returns comes back as `began`."""
+    def before_operation(self, stream: int | None = None) -> Any:
+        """What it returns comes back as `began`. With no `stream` it is the current one."""
 
     def after_operation(self, began: Any, name: str, uses: list[Use]) -> None: ...
 
@@ -49,7 +53,8 @@ class _Backward:
 
 
 class _Thread(threading.local):
-    operations = 0  # how many it has been seen to start
+    operations = 0  # how many it has been seen to run on memory
+    launches = 0  # those of them that were kernels or collectives
 
 
 _observers: list[Observer] = []
@@ -64,6 +69,7 @@ def install() -> None:
     if not _libraries:
         key = torch_private.claim_operation_key()
         torch_private.wrap_backward(_backward)
+        patches.wrap(threading.Thread, "_bootstrap_inner", _run_thread)
         _libraries.append(key)
         # A fork, such as a DataLoader's worker, is no rank and cannot ask CUDA anything.
         os.register_at_fork(after_in_child=_observers.clear)
@@ -76,6 +82,9 @@ def intercept() -> None:
         names = set(torch_private.op_names("aten")) - _intercepted
         kernels: dict[str, Any] = {name: partial(_kernel, name) for name in names}
         _libraries.append(torch_private.intercept_operations("aten", kernels))
+        names = set(filter(_SYMMETRIC.search, torch_private.op_names("symm_mem")))
+        kernels = {name: partial(_kernel, name) for name in names}
+        _libraries.append(torch_private.intercept_operations("symm_mem", kernels))
     custom = torch_private.custom_op_names()
     if _custom_ops_last_time == [len(custom)]:
         return
@@ -87,7 +96,7 @@ def intercept() -> None:
 
 
 def start(observer: Observer, *, first: bool = False) -> None:
-    """Observe this thread, and the backward passes that it runs."""
+    """Observe this thread, the backward passes that it runs, and the threads that start later."""
     if not _libraries:
         return
     if observer not in _observers:
@@ -111,6 +120,25 @@ def stop(observer: Observer) -> None:
 def count_one() -> None:
     """For a collective, which does not come through here."""
     _thread.operations += 1
+    _thread.launches += 1
+
+
+def launches() -> int:
+    return _thread.launches
+
+
+def is_observed() -> bool:
+    """Whether this thread's operations are being shown to any guard."""
+    return bool(_observers) and torch_private.has_operation_key()
+
+
+def launched(name: str, used: list[Use], stream: int | None = None) -> None:
+    """Show the guards an operation that does not pass through the dispatcher."""
+    __tracebackhide__ = True
+    count_one()
+    with torch_private.no_torch_function(), unobserved():
+        for observer in tuple(_observers):
+            observer.after_operation(observer.before_operation(stream), name, used)
 
 
 def where() -> str:
@@ -133,6 +161,11 @@ def what(name: str) -> str:
 @dynamo.uncompiled
 def _refresh(*_: Any) -> None:
     torch_private.include_operation_key(bool(_observers))
+
+
+def _run_thread(run: Callable[..., None], thread: threading.Thread) -> None:
+    _refresh()
+    run(thread)
 
 
 def _backward(run: Callable[..., Any], roots: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
@@ -161,12 +194,13 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         if looks_inside and _is_a_step_of_another(sys._getframe().f_back):
             return signature.run(keys, args, kwargs, observed=False)
         begun = [(observer, observer.before_operation()) for observer in tuple(_observers)]
-        _thread.operations = count = _thread.operations + 1
+        count = _thread.operations
         result = signature.run(keys, args, kwargs, observed=looks_inside)
         # A custom op speaks for itself only if nothing was seen inside it.
         if begun and (signature.is_builtin or _thread.operations == count):
             with torch_private.no_torch_function():
                 if used := signature.uses(args, kwargs, result):
+                    _thread.operations += 1
                     for observer, began in begun:
                         observer.after_operation(began, signature.name, used)
         return result

@@ -44,6 +44,8 @@ def origin(frame: FrameType | None) -> Origin:
         if owner is _PLUMBING or code.co_name == "__torch_function__":
             if function and caller is None and file == torch_private.C10D_FILE:
                 function = code.co_name
+        elif owner is _USER and torch_private.is_generated(frame):
+            caller = caller or owner
         elif owner is _USER:
             site = f"{inner} from {line_of(frame)}" if inner else line_of(frame)
             return Origin(site, caller or owner, function, reduce)
@@ -71,4 +73,4 @@ def _is_wrapper(file: str) -> bool:
     if name.startswith("torch/"):
         telling = ("torch/distributed/", "torch/nn/parallel/")
         return not name.startswith(telling) or "_functional_collectives" in name
-    return name.startswith(("deepspeed/comm/", "deepspeed/utils/"))
+    return name.startswith(("deepspeed/comm/", "deepspeed/utils/", "triton/"))

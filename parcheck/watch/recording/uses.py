@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
+from enum import Enum, auto
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ import torch
 from torch import Tensor
 
 from parcheck.hooks import torch_private
+from parcheck.watch.guards.regions import AddressRange
 
 # They read elements and return no new tensor. tolist() and numpy() are seen only by a step that
 # they take first.
@@ -26,17 +29,33 @@ _NO_ELEMENTS = ("requires_grad_", "retain_grad", "set_data", "set_", "resize_")
 # Their other tensors lend only a shape or a dtype.
 _FIRST_ONLY = ("to", "type_as", "reshape_as")
 # They may touch only some elements of their first tensor.
-_SELECTIVE = ("index", "gather", "scatter", "take", "put", "mask", "embedding", "narrow", "diag")
+_SELECTIVE = re.compile("index|gather|scatter|take|put|mask|embedding|narrow|diag|32_$")
 # Batch and instance norms update these, though their schemas do not say so, unless a flag is off.
 _STATISTICS, _UPDATING = {"running_mean", "running_var"}, {"training", "use_input_stats"}
 _NUMBERS = {bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool}
 
 
+class Manner(Enum):
+    PLAIN = auto()
+    ATOMIC = auto()
+    WAIT = auto()  # it spins until a flag is set
+    UNSEEN = auto()  # it may never happen, so it can be a signal but not part of a race
+
+
 class Use(NamedTuple):
-    tensor: Tensor
-    storage: int  # the address at which it begins
+    tensor: Tensor | None  # None if a kernel was given a bare address
+    storage: int  # the address at which it begins, or the bare one
     writes: bool
     partly: bool = False
+    element: int | None = None  # the address of the only element that it is known to touch
+    manner: Manner = Manner.PLAIN
+    step: int = 0  # a kernel that waits or signals has several
+
+    @property
+    def region(self) -> AddressRange:
+        if self.element is not None:
+            return AddressRange(self.element, self.element + 1)
+        return AddressRange(0, 0) if self.tensor is None else AddressRange.of(self.tensor)
 
 
 def with_storage(values: Iterable[Any]) -> list[tuple[Tensor, int]]:
@@ -72,7 +91,7 @@ class Signature:
         self._written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
         self._read = {a.name for a in arguments if "Tensor" in str(a.type)} - self._written
         self._tensors = [at for at, a in enumerate(arguments) if str(a.type) == "Tensor"]
-        self._partly = self._names[:1] if any(part in name for part in _SELECTIVE) else []
+        self._partly = self._names[:1] if _SELECTIVE.search(name) else []
         is_read_only = "backward" in name or "_no_" in name  # no_training, no_update
         self._statistics = set() if is_read_only else _STATISTICS & self._read
         self._fills_results = "empty" not in name

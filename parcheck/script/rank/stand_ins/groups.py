@@ -67,7 +67,8 @@ class Groups:
         self._recording.habits.add(Habit.MAKES_GROUP)
         if self._count == 1:
             recorder.install(rank.folder)
-            recorder.begin(backend=str(given.get("backend") or ""), eager=eager)
+            backend, has_gpu = str(given.get("backend") or ""), rank.device.type == "cuda"
+            recorder.begin(backend=backend, eager=eager, races=has_gpu)
 
     def _backend(self, backend: object) -> object:
         """Put None, which is the default group's, in place of a backend that needs a GPU."""
