@@ -100,13 +100,14 @@ class View:
     def fill_ahead(self, folder: str) -> None:
         """Make the nearest folders and small files within a folder the layer's own."""
         waiting, left = deque([self.root + folder]), _ENTRIES_AHEAD
-        while waiting and left:
-            for entry in list(islice(os.scandir(waiting.popleft()), left)):
-                left -= 1
+        while waiting:
+            for entry in list(islice(os.scandir(waiting.popleft()), _ENTRIES_AHEAD)):
                 if self._is_real(entry.path.removeprefix(self.root)) or entry.name.startswith("."):
                     continue
                 with suppress(OSError):
-                    if _is_small(self._original(entry.path)):
+                    original = self._original(entry.path)
+                    if original and (cost := _cost_of_owning(original, left)) <= left:
+                        left -= cost
                         self._own(entry.path)
                     if stat.S_ISDIR(os.lstat(entry.path).st_mode):
                         waiting.append(entry.path)
@@ -198,9 +199,10 @@ def _target_of(link: str) -> str:
         return ""
 
 
-def _is_small(path: str) -> bool:
-    entry = os.lstat(path) if path else None
-    if entry and stat.S_ISDIR(entry.st_mode):
+def _cost_of_owning(path: str, most: int) -> int:
+    """How many entries that would make, or just above `most` if that is too many or too large."""
+    entry = os.lstat(path)
+    if stat.S_ISDIR(entry.st_mode):
         with os.scandir(path) as entries:
-            return len(list(islice(entries, _ENTRIES_AHEAD))) < _ENTRIES_AHEAD
-    return entry is not None and entry.st_size < layers.SMALL_BYTES
+            return 1 + len(list(islice(entries, most)))
+    return 1 if entry.st_size < layers.SMALL_BYTES else most + 1
