@@ -501,7 +501,6 @@ def trace_gpu(callbacks: dict[str, Callable[..., None]]) -> Callable[[bool], Non
 
 INDUCTOR_KERNEL = "torch._inductor.runtime.triton_heuristics", "CachingAutotuner", "run"
 INDUCTOR_GRAPH = "torch._inductor.output_code", "CompiledFxGraph", "__call__"
-_SYMMETRIC_MODULE = "torch.distributed._symmetric_memory"
 
 
 def is_compiling() -> bool:
@@ -520,15 +519,15 @@ def symmetric_handle_type() -> Any:
 
 def symmetric_group(tensor: torch.Tensor, name: str | None) -> dist.ProcessGroup:
     """Find the group of a rendezvous. That of torch's own workspace does not name it."""
-    workspaces = getattr(sys.modules.get(_SYMMETRIC_MODULE), "_group_name_to_workspace_tensor", {})
+    workspaces = symmetric_workspaces()
     name = name or next((group for group, each in workspaces.items() if each is tensor), None)
     return c10d._resolve_process_group(name) if name else c10d._get_default_group()  # type: ignore[arg-type]
 
 
-def forget_symmetric_memory() -> None:
-    """torch would hand a test the buffers of an earlier one, with whatever signals they hold."""
-    for name in ("_group_name_to_workspace_tensor", "_symm_mem_pools"):
-        getattr(sys.modules.get(_SYMMETRIC_MODULE), name, {}).clear()
+def symmetric_workspaces() -> dict[str, torch.Tensor]:
+    """Find the buffers that torch keeps for its fused operations, by the names of their groups."""
+    module = sys.modules.get("torch.distributed._symmetric_memory")
+    return getattr(module, "_group_name_to_workspace_tensor", {})
 
 
 # For following a script

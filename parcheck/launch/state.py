@@ -183,7 +183,7 @@ class ProcessState:
     def clear_caches(self) -> None:
         torch_private.clear_dtensor_caches()
         torch_private.forget_compiled_code()
-        torch_private.forget_symmetric_memory()
+        torch_private.symmetric_workspaces().clear()  # with whatever signals a test has left there
 
     def destroy(self, groups: list[Any]) -> None:
         """Only once every rank has finished with them: gloo drops what it has yet to deliver."""

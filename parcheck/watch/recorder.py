@@ -30,7 +30,6 @@ from parcheck.watch.recording import (
     operations,
     reach,
     sites,
-    symmetric,
 )
 from parcheck.watch.recording.calls import CallLogger
 from parcheck.watch.recording.hooks import Hooks
@@ -119,7 +118,6 @@ def end(failed: bool = False) -> None:
                 test.close(failed)
         finally:
             _process.test = None
-            symmetric.forget_freed()
 
 
 def has_sent() -> bool | None:

@@ -154,10 +154,20 @@ def test_sum_of_peers(ctx, fence, fault):
     )
 
 
+@pytest.mark.parametrize("synchronizes", [False, True], ids=["unfenced", "right"])
+def test_new_buffers_filled_before_their_rendezvous(ctx, synchronizes):
+    for _ in range(4):
+        buffer = symmetric.empty(16, device=ctx.device).fill_(1)
+        if synchronizes:
+            torch.cuda.synchronize()
+        handle = symmetric.rendezvous(buffer, dist.group.WORLD)
+        handle.get_buffer(1 - ctx.rank, (16,), buffer.dtype).sum()
+        del buffer, handle
+
+
 def test_a_signal_that_is_left_over_right(ctx):
     """If the next test were given the same buffer, its signal could never be put."""
-    buffer = symmetric.empty(16, device=ctx.device)
-    symmetric.rendezvous(buffer, dist.group.WORLD).put_signal(1 - ctx.rank)
+    symmetric.get_symm_mem_workspace(dist.group.WORLD.group_name, 16).put_signal(1 - ctx.rank)
 
 
 def test_another_signal_that_is_left_over_right(ctx):

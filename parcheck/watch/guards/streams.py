@@ -140,12 +140,15 @@ class StreamGuard:
             stream = HOST if on_host else self._gpu.current_stream()
             self._shared.meet(stream, self._order.launch(stream), name, to, awaited)
 
-    def share(self, buffer: SymmetricBuffer) -> None:
-        """Hand over what was done to this rank's part of a buffer before its rendezvous."""
+    def share(self, buffer: SymmetricBuffer, storage: object) -> None:
+        """Note a buffer's first rendezvous, and what this rank has done to its own part so far."""
         start = buffer.addresses[buffer.ranks.index(self._rank)]
         with self._lock:
+            self.meet(f"rendezvous {buffer.ranks}", buffer.ranks, buffer.ranks, on_host=True)
             for access in self._memory.accesses(start):
                 self._shared.use_buffer(access, Mapped(buffer, self._rank, start, is_pad=False))
+        for address in buffer.addresses:  # torch does not report that it frees these
+            weakref.finalize(storage, self.report, "unpin", address)
 
     @contextmanager
     def collective(self, collective: Collective) -> Iterator[None]:

@@ -177,10 +177,10 @@ class CallLogger:
             self.streams.meet(*signal, on_host=False)
         return result
 
-    def share(self, buffer: symmetric.SymmetricBuffer | None) -> None:
+    def share(self, buffer: symmetric.SymmetricBuffer | None, tensor: torch.Tensor) -> None:
         self._start_guard()
         if self.streams and buffer:
-            self.streams.share(buffer)
+            self.streams.share(buffer, tensor.untyped_storage())
 
     def close(self, failed: bool) -> None:
         try:

@@ -81,11 +81,11 @@ class Hooks:
             rendezvous = kind.rendezvous
 
             @dynamo.uncompiled
-            def register(*args: Any, **kwargs: Any) -> Any:
-                if (handle := rendezvous(*args, **kwargs)) is not None:
-                    buffer = symmetric.register(handle, *args, **kwargs)
+            def register(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+                if (handle := rendezvous(tensor, *args, **kwargs)) is not None:
+                    buffer = symmetric.register(handle, tensor, *args, **kwargs)
                     if recording := current():
-                        recording.share(buffer)
+                        recording.share(buffer, tensor)
                 return handle
 
             patches.replace(kind, "rendezvous", staticmethod(register))

@@ -43,7 +43,6 @@ class Mapped(NamedTuple):
 
 
 _live: dict[tuple[int, tuple[int, ...]], SymmetricBuffer] = {}  # by the id of its storage
-_names: dict[tuple[int, ...], str] = {}  # by addresses: torch hands freed buffers out again
 _counts = Counter[tuple[int, ...]]()
 
 
@@ -57,17 +56,12 @@ def register(
         return None
     _counts[ranks] += 1
     addresses, pads = tuple(handle.buffer_ptrs), tuple(handle.signal_pad_ptrs)
-    name = _names.setdefault(addresses, f"{ranks} {_counts[ranks]}")
+    name = f"{ranks} {_counts[ranks]}"
     size, pad_size = handle.buffer_size, handle.signal_pad_size
     tables = {handle.buffer_ptrs_dev: addresses, handle.signal_pad_ptrs_dev: pads}
     _live[key] = SymmetricBuffer(name, ranks, addresses, size, pads, pad_size, tables)
     weakref.finalize(storage, _live.pop, key).atexit = False
     return _live[key]
-
-
-def forget_freed() -> None:
-    """Between tests, after which torch may map other buffers at the same addresses."""
-    _names.clear()
 
 
 def find(address: int) -> Mapped | None:
