@@ -10,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -20,7 +21,7 @@ from parcheck.errors import UsageError
 from parcheck.launch import LaunchError, link, server
 from parcheck.launch.link import Link
 from parcheck.launch.machine import temporary_folder
-from parcheck.launch.messages import RankSpec
+from parcheck.launch.messages import Message, RankSpec
 
 STARTUP_SECONDS = 600.0  # a cold import of torch from a network disk takes minutes
 
@@ -55,6 +56,7 @@ class ForkServer:
         self._refusal = ""
         self._ready = False
         self._has_forked = False
+        self._reading = threading.RLock()  # each pool's thread looks for its ranks' deaths
         ours, theirs = link.pair()
         with theirs:
             arguments = str(theirs.fileno()), str(self.folder), str(shared_folder or "")
@@ -103,7 +105,11 @@ class ForkServer:
         self.link.send(server.Signal(list(pids), number))
 
     def poll(self) -> None:
-        for message in self.link.drain():
+        with self._reading:
+            self._note(self.link.drain())
+
+    def _note(self, messages: list[Message]) -> None:
+        for message in messages:
             match message:
                 case server.Forked(pid):
                     self._started.append(pid)
@@ -134,14 +140,15 @@ class ForkServer:
         deadline = time.monotonic() + STARTUP_SECONDS
         watched = select.poll()
         watched.register(self.link, select.POLLIN)
-        self.poll()
-        while not condition():
-            if not self.link.open:
-                raise LaunchError(f"the fork server {ending(self._process.wait())}")
-            if time.monotonic() > deadline:
-                raise LaunchError(f"the fork server did not answer in {STARTUP_SECONDS:.0f} s")
-            watched.poll(1000)
+        with self._reading:
             self.poll()
+            while not condition():
+                if not self.link.open:
+                    raise LaunchError(f"the fork server {ending(self._process.wait())}")
+                if time.monotonic() > deadline:
+                    raise LaunchError(f"the fork server did not answer in {STARTUP_SECONDS:.0f} s")
+                watched.poll(1000)
+                self.poll()
 
 
 def ending(code: int) -> str:

@@ -115,7 +115,7 @@ class ForkedPool(Pool):
         return {rank: each.last_output() for rank, each in files.items()}
 
     def kill(self) -> None:
-        self._server.signal([self._pids[rank] for rank in self._alive], signal.SIGKILL)
+        self._server.signal([self._pids[rank] for rank in list(self._alive)], signal.SIGKILL)
 
     def reap(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS

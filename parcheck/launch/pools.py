@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -35,8 +36,9 @@ class Pools(ABC):
         self._program = program
         self._warn = warn
         self._warm: dict[PoolKind, Pool] = {}  # the least recently used first
-        self._in_use: Pool | None = None
+        self._in_use: set[Pool] = set()
         self._dying: list[Pool] = []
+        self._taking = threading.Lock()  # tests that overlap take their pools from several threads
 
     @abstractmethod
     def room(self) -> int:
@@ -51,17 +53,24 @@ class Pools(ABC):
 
     def take(self, kind: PoolKind, fresh: Fresh = False) -> Pool:
         """A pool for one test. Hand it to `keep`, `stop` or `kill` afterwards."""
-        pool = None if fresh else self._warm.pop(kind, None)
-        if pool is not None and pool.events(0):  # an idle rank speaks only of its end
-            self.kill(pool)
-            pool = None
-        if pool is None:
-            while self._warm and not self.fit([kind, *self._warm]):
-                self.retire(next(iter(self._warm)))
-            self._reap()
-            pool = self._start(kind, fresh)
-        self._in_use = pool
+        with self._taking:
+            pool = None if fresh else self._warm.pop(kind, None)
+            if pool is not None and pool.events(0):  # an idle rank speaks only of its end
+                self.kill(pool)
+                pool = None
+            if pool is None:
+                while self._warm and not self.fit([kind, *self._warm]):
+                    self.retire(next(iter(self._warm)))
+                self._reap()
+                pool = self._start(kind, fresh)
+            self._in_use.add(pool)
         return pool
+
+    def interrupt(self) -> None:
+        """End the tests that other threads are running. They then hand their pools back."""
+        with self._taking:
+            for pool in list(self._in_use):
+                pool.kill()
 
     def fit(self, kinds: Iterable[PoolKind]) -> bool:
         """Whether a pool of each of these kinds may be alive at once."""
@@ -72,7 +81,8 @@ class Pools(ABC):
         return None
 
     def keep(self, kind: PoolKind, pool: Pool) -> None:
-        self._warm[kind], self._in_use = pool, None
+        self._in_use.discard(pool)
+        self._warm[kind] = pool
 
     def stop(self, pool: Pool) -> None:
         try:
@@ -83,7 +93,7 @@ class Pools(ABC):
             self._warn(error)
 
     def kill(self, pool: Pool) -> None:
-        self._in_use = None
+        self._in_use.discard(pool)
         pool.kill()
         self._dying.append(pool)  # no verdict waits for it: a process on a GPU is slow to go
 
@@ -102,7 +112,7 @@ class Pools(ABC):
 
     def close(self) -> None:
         """Kill whatever is left."""
-        for pool in filter(None, [self._in_use, *self._warm.values()]):
+        for pool in [*self._in_use, *self._warm.values()]:
             self.kill(pool)
         self._warm.clear()
         self._reap()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Generator
+from functools import partial
 from typing import Any
 
 import pytest
@@ -18,6 +19,7 @@ from parcheck.launch.pools import PoolKind
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin import marker, pytest_private, reporting, stash
 from parcheck.plugin.exploring import Ending, explore
+from parcheck.plugin.lanes import Lanes
 from parcheck.plugin.launcher import Launcher
 from parcheck.plugin.marker import Variant
 from parcheck.plugin.recording import CELL
@@ -39,6 +41,8 @@ class Controller:
         self._following: dict[pytest.Item, pytest.Item] = {}  # the next test on the same ranks
         self._last: pytest.Item | None = None
         self._to_start: list[PoolKind] = []  # as the first test begins
+        self._lanes = Lanes()
+        self._may_overlap = False
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -72,6 +76,7 @@ class Controller:
                         self._following[latest[kinds[item]]] = item
                     latest[kinds[item]] = item
         self._to_start = list(latest)
+        self._may_overlap = len(distinct) > 1 and self._launcher.may_overlap(distinct)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self) -> Generator[None, Any, Any]:
@@ -79,7 +84,10 @@ class Controller:
         try:
             return (yield)
         finally:
-            if self._last and not isinstance(sys.exception(), KeyboardInterrupt):
+            if self._last and isinstance(sys.exception(), KeyboardInterrupt):
+                self._lanes.close(self._pools.interrupt)
+            elif self._last:
+                self._lanes.close(None)
                 self._pools.retire_all()
 
     @pytest.hookimpl(tryfirst=True)
@@ -132,9 +140,13 @@ class Controller:
         try:
             kinds, self._to_start = self._to_start, []
             self._pools.start_ahead(kinds)
-            attempt = self._runner.run(
-                item, variant, cell, following, variation=Variation() if explores else None
-            )
+            if self._may_overlap and variant.overlap and item not in self._lanes.attempts:
+                self._run_ahead(item)
+            if ahead := self._lanes.attempts.pop(item, None):
+                attempt = ahead.result()
+            else:
+                variation = Variation() if explores else None
+                attempt = self._runner.run(item, variant, cell, following, variation=variation)
         except UsageError as error:
             return Attempt(variant.world), Failure(Cause.USAGE, str(error), phase="setup")
         except LaunchError as error:
@@ -158,6 +170,17 @@ class Controller:
             if r.unexpected_pass
         )
         return attempt, failure_of(attempt) or next(passes, None)
+
+    def _run_ahead(self, first: pytest.Item) -> None:
+        """Start this test and those after it, up to the first one that must run alone."""
+        items = first.session.items
+        for item in items[items.index(first) :]:
+            variant = self._variants.get(item)
+            if variant is None or variant.fresh or not variant.overlap:
+                return
+            cell, following = self._launcher.cell(item, variant), self._following.get(item)
+            run = partial(self._runner.run, item, variant, cell, following)
+            self._lanes.add(item, self._launcher.kind(variant), run)
 
     def _explore(
         self, item: pytest.Item, variant: Variant, cell: Cell, first: tuple[Attempt, Failure | None]

@@ -78,6 +78,15 @@ class Launcher:
         eager = variant.eager if self.devices.gpus else None  # gloo always connects at once
         return PoolKind(variant.world, DefaultGroup(variant.backend, eager))
 
+    def may_overlap(self, kinds: Iterable[PoolKind]) -> bool:
+        """Whether tests that allow it can run side by side on pools of these kinds."""
+        option, settings = self._config.getoption, self._settings
+        runs_again = option("parcheck_tries") or option("parcheck_audit")
+        needs_terminal = option("usepdb", False) or option("capture") == "no"
+        if self._worker or self._agents or runs_again or needs_terminal or settings.update_golden:
+            return False
+        return self._pools is not None and self._pools.fit(kinds)
+
     def why_skip(self, variant: Variant) -> str:
         if self._agents and variant.world > (launched := len(self._agents.links)):
             return (

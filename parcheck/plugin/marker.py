@@ -16,9 +16,9 @@ from parcheck.plugin.options import Settings
 
 SIGNATURE = (
     "dist_test(world=[2], dtype=['float32'], mesh=None, timeout=120, fresh=False, rng='same', "
-    "backend=None, eager=None)"
+    "backend=None, eager=None, overlap=False)"
 )
-_ARGUMENTS = ("world", "dtype", "mesh", "timeout", "fresh", "rng", "backend", "eager")
+_ARGUMENTS = ("world", "dtype", "mesh", "timeout", "fresh", "rng", "backend", "eager", "overlap")
 _PARAMETER = "_parcheck_case"
 _VARIANT = pytest.StashKey["Variant | None"]()
 
@@ -47,6 +47,7 @@ class Variant:
     eager: bool | None
     worlds: tuple[int, ...]  # all those of its test
     skip_reason: str = ""
+    overlap: bool = False
 
     @property
     def axes(self) -> dict[str, int]:
@@ -146,6 +147,7 @@ def _variants(node: pytest.Item, settings: Settings) -> list[Variant]:
     rng = read("rng", _one_of("same", "per_rank"), "same")
     backend = read("backend", _backend, "")
     eager = read("eager", _boolean, None)
+    overlap = read("overlap", _boolean, False)
     if eager is False:  # only new ranks have a group that has yet to connect
         fresh = fresh or True
     shapes: dict[tuple[int, tuple[tuple[str, int], ...]], str] = {}
@@ -166,8 +168,8 @@ def _variants(node: pytest.Item, settings: Settings) -> list[Variant]:
         sorted({world for (world, _), skip_reason in shapes.items() if not skip_reason})
     )
     return [
-        Variant(world, dtype, sizes, timeout, fresh, rng, backend, eager, running, skip_reason)
-        for (world, sizes), skip_reason in shapes.items()
+        Variant(world, dtype, sizes, timeout, fresh, rng, backend, eager, running, skip, overlap)
+        for (world, sizes), skip in shapes.items()
         for dtype in dtypes
     ]
 

@@ -3,7 +3,9 @@
 import pytest
 from mha_case import check_mha
 
-pytestmark = pytest.mark.dist_test(world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"])
+pytestmark = pytest.mark.dist_test(
+    world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"], overlap=True
+)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True], ids=["tp", "sp"])

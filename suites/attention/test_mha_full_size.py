@@ -9,7 +9,7 @@ NEEDS_GPU = "the 64 full-size MHA cells need a GPU"
 if not torch.cuda.is_available():
     pytest.skip(NEEDS_GPU, allow_module_level=True)
 
-pytestmark = pytest.mark.dist_test(world=8, dtype=["float16", "bfloat16"])
+pytestmark = pytest.mark.dist_test(world=8, dtype=["float16", "bfloat16"], overlap=True)
 
 GROUP_SIZES = [1, 2, 4, 8]
 

@@ -9,7 +9,9 @@ from attention_oracles import attention, fixed_inputs
 from parcheck import Shard, Striped, Zigzag, check
 from parcheck.kernels import ring_attention
 
-pytestmark = pytest.mark.dist_test(world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"])
+pytestmark = pytest.mark.dist_test(
+    world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"], overlap=True
+)
 
 LAYOUTS = {"contiguous": Shard(2), "zigzag": Zigzag(2), "striped": Striped(2)}
 every_layout = pytest.mark.parametrize("layout", LAYOUTS)

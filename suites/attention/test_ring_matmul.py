@@ -7,7 +7,9 @@ from attention_oracles import fixed_inputs
 from parcheck import Shard, check
 from parcheck.kernels import ring_av, ring_qk
 
-pytestmark = pytest.mark.dist_test(world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"])
+pytestmark = pytest.mark.dist_test(
+    world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"], overlap=True
+)
 
 BY_SEQUENCE = {"input_layouts": Shard(-2), "output_layouts": Shard(-2)}
 

@@ -8,7 +8,9 @@ from attention_oracles import attention, fixed_inputs
 from parcheck import Shard, check
 from parcheck.kernels import ulysses_attention
 
-pytestmark = pytest.mark.dist_test(world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"])
+pytestmark = pytest.mark.dist_test(
+    world=[1, 2, 3, 4, 8], dtype=["float32", "float16", "bfloat16"], overlap=True
+)
 
 
 def check_ulysses(inputs, *, golden=None, **options):
