@@ -27,14 +27,12 @@ def is_marked(file, first, last=None):
 
 
 def place(cell):
-    if not cell.line:
-        return "no line"
-    if is_marked(*cell.line.rsplit(":", 1)):
-        return "the line"
+    if cell.line:
+        return "the line" if is_marked(*cell.line.rsplit(":", 1)) else "another line"
     ranges = re.findall(r"(\S+\.py):(\d+)(?:-(\d+))?", cell.message.partition("through")[2])
-    if not any(is_marked(*each) for each in ranges):
-        return "not in the range"
-    return "in the range"
+    if not ranges:
+        return "no line"
+    return "in the range" if any(is_marked(*each) for each in ranges) else "not in the range"
 
 
 def main(show_messages):

@@ -212,11 +212,13 @@ class Claim(Enum):
         the ranks give it a gradient."""
     TIED = "The parameters {names:and_} are tied into one on the ranks, but separate in the oracle."
     BUFFER_UNMOVED = "It still has the values that it had before the pass, and the oracle's moves."
-    INPUT_UNMOVED = "It still has the values that it was given, and the oracle writes to it."
+    INPUT_UNMOVED = """It still has the values that it was given, and the oracle writes to it. If
+        that is only scratch space, pass ignore="{name}"."""
     OTHER_BUFFERS = """The ranks began with other values than the oracle in {names:commas}, and with
         theirs the oracle gives this result."""
     BUFFERS_DIFFER = """Some rank began with other values than the oracle in {names:commas}. That
         was not tested as the cause."""
+    RAN_BEFORE = "If the parallel model has run before, copy its state into the oracle first."
     ANOTHER_WEIGHT = "It has the values of the oracle's {name}."
     MOVED_TIMES = "Its change in this pass is {factor:times} the oracle's."
     LOCAL_BATCH = """It is what the oracle's becomes on {whose} shard of the batch alone.
@@ -309,18 +311,27 @@ class Claim(Enum):
     GRADIENT_UNSUMMED = "The gradient that leaves {module} is {layout}, and is never summed."
     ADDED_IN = "It goes wrong where the output of {module} is used."
 
-    # The first line whose values the oracle does not have.
-    STOPS_MATCHING = """The values first stop matching the oracle's at {site} ({operation}):
-        `{code}`."""
-    STOPS_IN_BACKWARD = """In backward, the values first stop matching the oracle's at {site}
-        ({operation}): `{code}`."""
+    # The lines whose values the oracle does not have.
+    STOPS_MATCHING = """From the last values that match the oracle's to the wrong result, the code
+        runs through {ranges:commas}."""
+    WRONG_LINE = """{site} is given values that the oracle has and makes one that it has not, and
+        all later steps are the oracle's: `{code}`. The way to the wrong result runs through
+        {ranges:commas}."""
     STOPS_SHORT = """The oracle has these values too, on its way, whole or as the ranks' shares. So
-        a step or a term may be missing. They come from {site} ({operation}): `{code}`."""
-    LINES_AFTER = """That is only a hint, as correct code may take other steps than the oracle. From
-        the last matching values to the wrong result it runs through {ranges:commas}."""
+        a step or a term may be missing. They come through {ranges:commas}."""
+
+    # What autograd was not told.
+    IGNORES_GRAD_OUTPUT = """The backward of {function} ignores its grad_output{which}: with zeros
+        in its place, this gradient stays as it is."""
+    FOR_OUTPUT = " for its output {index}"
+    PLAIN_COLLECTIVE = """{name} needs a gradient, and goes into the {op} at {site}, which autograd
+        does not record. No gradient comes back from the other ranks that way: that takes an
+        autograd.Function, or torch.distributed.nn."""
 
     # A search that was cut short.
     OUT_OF_TIME = "It ran out of time, so not every known fault was tried."
     RERUN_DIFFERS = """It made no use of reruns, in which the parallel side gave other values. Does
         it draw random numbers, or keep state from one pass to the next?"""
+    IN_PLACE_FAILED = """It took one more pass on the model itself, which raised or fell out of
+        step. Build a DDP or FSDP model anew before using it again."""
     RERUN_FAILED = "It gave up running the parallel side again, which raised or fell out of step."

@@ -16,7 +16,7 @@ from parcheck.core.outcome import Outcome, failures
 from parcheck.diagnose import evidence, wording
 from parcheck.diagnose.clues import clues_of
 from parcheck.diagnose.from_oracle import loop
-from parcheck.diagnose.from_reruns import first_line, first_module
+from parcheck.diagnose.from_reruns import experiments, first_line, first_module
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.diagnose.hypotheses import diagnose
 from parcheck.diagnose.search import FailedStep, Search, best_effort
@@ -63,6 +63,7 @@ class Diagnosis:
         self._findings: dict[str, Finding] = {}
         self._module = self._line = Onset([])
         self._buffers: list[Fact] = []
+        self._autograd: list[Fact] = []
         self._setbacks: list[Fact] = []
         searched = 0
         for number, (name, outcome) in enumerate(self._failed.items()):
@@ -115,6 +116,8 @@ class Diagnosis:
             and wrong.kind in _TRACED
             and search.seen.is_check
         ):
+            if not any(each.kind in (Kind.OUTPUT, Kind.LOSS) for each in wrongs):
+                self._autograd = search.recall(experiments.plain_collective) or []
             self._line = self._traced(search, found)
             self._buffers = search.recall(loop.differing_buffers) or []
         self._setbacks = [claim() for claim in search.setbacks]
@@ -155,7 +158,8 @@ class Diagnosis:
         return self._line.line
 
     def message(self, setting: str, rerun: str) -> str:
-        notes = {"module": self._module.facts, "line": self._line.facts}
+        notes = {"autograd": self._autograd, "module": self._module.facts}
+        notes["line" if self._line.line else "lines"] = self._line.facts
         notes |= {"buffers": self._buffers, "search": self._setbacks}
         return wording.message(self.leading, self._records, setting, rerun, notes)
 

@@ -75,6 +75,7 @@ HYPOTHESES: list[Cheap | Costly] = [
     Cheap(replicas.differ),
     Cheap(updates.other_settings),
     InProcess(optimizer.altered, (Kind.UPDATE,)),
+    InProcess(experiments.ignored_grad_output, (Kind.GRADIENT,)),  # which may look like a factor
     Cheap(state.moved_too_far, of_one_value=True),
     Cheap(factors.named_factor, of_one_value=True),
     Cheap(factors.any_factor, of_one_value=True),

@@ -16,6 +16,7 @@ from parcheck import Shard, check, check_training, kernels
 from parcheck.catalogue.parts import passed_on
 from parcheck.checks import scope
 from parcheck.core.claims import Claim
+from parcheck.diagnose.from_reruns import source
 
 pytestmark = [pytest.mark.dist_test(world=3), pytest.mark.usefixtures("no_search_gives_up")]
 both_dtypes = pytest.mark.dist_test(dtype=["float32", "bfloat16"])
@@ -32,6 +33,14 @@ def assert_at_fault(ctx, mismatch):
         assert list(filter(None, lines)) == [mismatch.line]
 
 
+def assert_in_ranges(mismatch, most):
+    """No one line is named, and a few hold the fault."""
+    ranges = re.findall(r"line\.py:(\d+)(?:-(\d+))?", str(mismatch).partition("through")[2])
+    numbers = [n for first, last in ranges for n in range(int(first), int(last or first) + 1)]
+    assert any("# fault" in linecache.getline(__file__, n) for n in numbers), str(mismatch)
+    assert len(ranges) <= 4 and len(numbers) <= most and not mismatch.line, str(mismatch)
+
+
 @both_dtypes
 def test_terms_go_through_an_activation(ctx):
     def parallel(x, first, second):
@@ -45,7 +54,7 @@ def test_terms_go_through_an_activation(ctx):
         check, parallel, lambda x, a, b: (x @ a).tanh() @ b, inputs, input_layouts=layouts
     )
     assert_at_fault(ctx, mismatch)
-    assert mismatch.cause == "unexplained" and says(mismatch, Claim.LINES_AFTER)
+    assert mismatch.cause == "unexplained" and says(mismatch, Claim.WRONG_LINE)
 
 
 @both_dtypes
@@ -58,7 +67,7 @@ def test_minima_are_reduced_by_the_wrong_operation(ctx):
     def oracle(x):
         return (x - x.detach().amin(1, keepdim=True)).sin()
 
-    assert_at_fault(ctx, failure(check, parallel, oracle, ctx.randn(8, 12), **COLUMNS))
+    assert_in_ranges(failure(check, parallel, oracle, ctx.randn(8, 12), **COLUMNS), 3)
 
 
 def test_values_that_are_only_moved_do_not_match(ctx):
@@ -69,10 +78,37 @@ def test_values_that_are_only_moved_do_not_match(ctx):
 
     inputs = ctx.randn(8, 12, requires_grad=False), ctx.randn(12, 6) / 8
     oracle = lambda x, weight: (x.exp() @ weight).tanh()  # noqa: E731
-    assert_at_fault(ctx, failure(check, parallel, oracle, inputs, input_layouts=(Shard(1), None)))
+    assert_in_ranges(failure(check, parallel, oracle, inputs, input_layouts=(Shard(1), None)), 3)
 
 
-def test_a_mask_that_an_earlier_layer_used_rightly_is_not_blamed(ctx):
+def test_a_harmless_step_that_the_oracle_lacks_is_not_named(ctx):
+    def parallel(x, weight):
+        padded = torch.cat([x, x[:1]])
+        hidden = (padded @ weight).sin()  # fault
+        return hidden[:-1]
+
+    inputs, rows = (ctx.randn(12, 8), ctx.randn(8, 6)), {"output_layouts": Shard(0)}
+    oracle = lambda x, weight: (x @ weight).tanh()  # noqa: E731
+    assert_in_ranges(
+        failure(check, parallel, oracle, inputs, input_layouts=(Shard(0), None), **rows), 3
+    )
+
+
+def test_the_line_after_a_missing_step_is_not_named(ctx):
+    def parallel(x):
+        y = x.exp()  # fault
+        return y.sin()
+
+    oracle = lambda x: x.exp().sqrt().sin()  # noqa: E731
+    assert_in_ranges(failure(check, parallel, oracle, ctx.randn(8, 12), **COLUMNS), 2)
+
+
+def test_a_long_way_gives_few_places():
+    spans = [source.Span(__file__, 10 * n, 10 * n + 1) for n in range(1, 31)]
+    assert len(source.listed(spans)) == 5 and source.listed(spans)[0].endswith(":10-11")
+
+
+def test_a_fault_between_two_layers_that_share_a_mask(ctx):
     def attend(x, keys, mask):
         return (x @ keys.mT).masked_fill(mask, -1e9).softmax(-1) @ keys
 
@@ -89,7 +125,7 @@ def test_a_mask_that_an_earlier_layer_used_rightly_is_not_blamed(ctx):
         return attend(x, x, mask)
 
     rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
-    assert_at_fault(ctx, failure(check, parallel, oracle, ctx.randn(12, 8), **rows))
+    assert_in_ranges(failure(check, parallel, oracle, ctx.randn(12, 8), **rows), 10)
 
 
 def test_the_lines_of_a_ring_hold_its_fault(ctx):
@@ -106,9 +142,7 @@ def test_the_lines_of_a_ring_hold_its_fault(ctx):
     inputs = [ctx.randn(12, 4, requires_grad=False) for _ in "qk"]
     rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
     mismatch = failure(check, ring, lambda q, k: (q @ k.mT).logsumexp(-1), inputs, **rows)
-    ranges = re.findall(r"line\.py:(\d+)-(\d+)", str(mismatch))
-    lines = [linecache.getline(__file__, n) for a, b in ranges for n in range(int(a), int(b) + 1)]
-    assert sum("# fault" in line for line in lines) == 1 and len(lines) <= 6, str(mismatch)
+    assert_in_ranges(mismatch, 6)
 
 
 class Squashed(torch.autograd.Function):
@@ -138,7 +172,7 @@ def test_a_backward_under_dtensor(ctx):
     parallel = parallelize_module(copy.deepcopy(oracle), ctx.mesh, plan)
     parallel[1] = Squash()
     mismatch = failure(check, parallel, oracle, ctx.randn(6, 8))
-    assert_at_fault(ctx, mismatch)
+    assert_in_ranges(mismatch, 6)
     assert mismatch.cause == "wrong-backward" and says(mismatch, Claim.LEAVES_FIRST(module=1))
 
 

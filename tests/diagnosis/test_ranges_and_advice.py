@@ -143,7 +143,7 @@ def test_what_can_have_no_stand_ins_is_traced_in_place(ctx, wrap):
     if ctx.device.type == "cpu":
         assert_held(words, 6)
     else:
-        assert not says(words, Claim.LINES_AFTER)
+        assert not says(words, Claim.STOPS_MATCHING)
 
 
 def test_a_trace_in_place_puts_the_weights_back(ctx):

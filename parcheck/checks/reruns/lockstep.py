@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 from msgspec import Struct
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from parcheck.checks.group import Group
 from parcheck.hooks import torch_private
@@ -75,6 +76,8 @@ class Lockstep:
         self._handles: list[_Work] = []  # torch does not keep their Python side alive
         self._unposted: list[_Message] = []
         self._mailbox: dict[_Receive, Tensor] = {}  # on the root
+        # By op and site, the collectives that autograd did not record, and their inputs' nodes.
+        self.unrecorded: dict[tuple[str, str], list[Node | Tensor]] = {}
 
     def gate(self, collective: Collective) -> object:
         """Stand in for a call to the backend."""
@@ -83,6 +86,9 @@ class Lockstep:
         is_aside = threading.get_ident() != self._thread and not torch_private.in_backward()
         if len(call.ranks) == 1 or is_aside:
             return collective.run()
+        if torch.is_grad_enabled():  # it is not inside an autograd.Function
+            nodes = [each.grad_fn or each for each in collective.inputs if each.requires_grad]
+            self.unrecorded.setdefault((call.op, call.site), []).extend(nodes)
         if call.is_p2p:
             self._handles.append(self._message(collective))
             return self._handles[-1].boxed()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,6 +18,7 @@ from parcheck.checks import scope
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
 from parcheck.checks.passes import Pass
+from parcheck.checks.reruns.backward import BackwardProbe
 from parcheck.checks.reruns.isolation import bare, can_rerun, in_place, isolated, widen
 from parcheck.checks.reruns.lockstep import Lockstep
 from parcheck.checks.reruns.rounding import watching_casts
@@ -25,13 +26,12 @@ from parcheck.checks.trainer import Trainer
 from parcheck.checks.transfer import LocalShard, gather, scatter
 from parcheck.core.activations import Activations, Spot
 from parcheck.diagnose.from_reruns.operations import OperationTracer, under_test
-from parcheck.diagnose.from_reruns.requests import Change, RankReport, Rerun, Reruns, function_name
+from parcheck.diagnose.from_reruns.requests import Change, RankReport, Rerun, Reruns
 from parcheck.diagnose.search import best_effort
 from parcheck.engines import settled_parameters
 from parcheck.engines.names import oracle_name, submodules, unwrapped
-from parcheck.hooks.autograd import nodes_behind
 from parcheck.judge.case import Sharded, Subject
-from parcheck.layouts import Placement
+from parcheck.layouts import Placement, trees
 from parcheck.results import Kind
 from parcheck.watch import recorder
 
@@ -59,9 +59,10 @@ class RerunServer:
         parallel = self.run and self.run.parallel
         # On a GPU, an engine that is given up halfway through a pass may leave streams waiting.
         has_tensors = not on_gpu and (self.trainer is not None or isinstance(parallel, nn.Module))
+        # Such a pass may spoil the model, which outside a test the program may go on to use.
         own = [
             self.trainer is None and can_rerun(parallel),
-            has_tensors and can_rerun(parallel, True),
+            has_tensors and bool(scope.current().nodeid) and can_rerun(parallel, True),
         ]
         said = group.channel.all_gather([is_safe and each for each in own])
         has_stand_ins, may_be_in_place = map(all, zip(*said, strict=True))
@@ -69,13 +70,11 @@ class RerunServer:
             return group.on_root(lambda: explain(None))
 
         def ask(change: Change) -> Rerun | None:
-            if change.in_place and not may_be_in_place:
-                return None
             return self._rerun(group.channel.broadcast(change, Change))
 
         def lead() -> Any:
             try:
-                return explain(Reruns(ask, only_in_place=not has_stand_ins))
+                return explain(Reruns(ask, not has_stand_ins, may_be_in_place))
             finally:
                 group.channel.broadcast(None)
 
@@ -94,7 +93,7 @@ class RerunServer:
         lockstep, casts = Lockstep(group), dict[str, None]()
         rounding = watching_casts(change, casts)
         trace, operations = Activations(change.spots), OperationTracer(copies=change.in_place)
-        modules, functions = self._modules(run) if change.spots else {}, set[str]()
+        modules, probe = self._modules(run) if change.spots else {}, BackwardProbe(change, lockstep)
 
         def state() -> list[LocalShard]:
             caches = [] if self.loop else run.inputs.afterwards(run.shards)
@@ -105,10 +104,8 @@ class RerunServer:
                 with trace.following(modules):
                     outputs = run.shards_of(run.forward(widen if change.wide else None))
                     roots = run.roots()
-                for node in nodes_behind(roots.values()):
-                    functions.add(name := function_name(node))
-                    if name and name == change.sum_before:
-                        node.register_prehook(partial(_summed, lockstep, change.sum_over))
+                if not change.record:  # its own operations would be traced
+                    probe.attach(roots.values(), _leaves(run))
                 gradients = run.backward(roots, is_rerun=True) if run.grad_outputs else []
                 return [*outputs, *gradients, *state()]
 
@@ -140,7 +137,8 @@ class RerunServer:
         recorded = [each.tensor for each in shards if each.subject.name == change.record]
         activations = self._activations(group, change, trace)
         packed = operations.finish(recorded).packed()
-        own_report = RankReport(packed, trace.calls, list(casts), sorted(functions - {""}))
+        graph = sorted(probe.functions), probe.grad_outputs(), probe.plain_collectives
+        own_report = RankReport(packed, trace.calls, list(casts), *graph)
         reports = group.channel.collect(own_report, RankReport, copy=False)
         return (
             Rerun(results, activations, [each.calls for each in reports], reports)
@@ -202,12 +200,11 @@ def _whole_pass(run: Pass) -> list[LocalShard]:
     return outputs
 
 
-def _summed(
-    lockstep: Lockstep, axes: Sequence[str], gradients: tuple[Tensor | None, ...]
-) -> tuple[Tensor | None, ...]:
-    return tuple(
-        lockstep.summed(each, axes) if type(each) is Tensor else each for each in gradients
-    )
+def _leaves(run: Pass) -> dict[str, Tensor]:
+    """List the inputs and parameters of a pass, by their names."""
+    given = {run.inputs.full.name(at): each for at, each in trees.leaves(run.shards).items()}
+    tensors = given | run.parameters.of(run.parallel)
+    return {name: each for name, each in tensors.items() if isinstance(each, Tensor)}
 
 
 def _as_ddp_would(wrapper: Any, then: Callable[[Any], Any] | None, module: nn.Module) -> None:

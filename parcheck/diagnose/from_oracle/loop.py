@@ -60,7 +60,7 @@ def _few(names: Collection[str]) -> list[str]:
 def differing_buffers(search: Search) -> list[Fact]:
     """Mention buffers that began otherwise. It is no cause: a rank may keep its offset in one."""
     names = _unlike_oracles(search)
-    return [Claim.BUFFERS_DIFFER(names=_few(names))] if names else []
+    return [Claim.BUFFERS_DIFFER(names=_few(names)), Claim.RAN_BEFORE()] if names else []
 
 
 def other_buffers(search: Search) -> Finding | None:
@@ -75,7 +75,8 @@ def other_buffers(search: Search) -> Finding | None:
         return None
     changed = replace(oracle, buffers=dict(oracle.buffers) | theirs)
     results = results_of(run(changed, search.seen, True, {}, search.weights), search.seen)
-    return search.predicted(results, Cause.WRONG_BUFFER, Claim.OTHER_BUFFERS(names=_few(theirs)))
+    facts = Claim.OTHER_BUFFERS(names=_few(theirs)), Claim.RAN_BEFORE()
+    return search.predicted(results, Cause.WRONG_BUFFER, *facts)
 
 
 def not_cleared(search: Search) -> Finding | None:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
 import torch
 
-from parcheck.core.claims import Claim
+from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.diagnose.from_reruns.requests import Change, Rerun
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import PASS, WrongTensor, axis_sets
 from parcheck.judge import Baseline
-from parcheck.judge.case import Case, dtype_name
+from parcheck.judge.case import Case, Subject, dtype_name
 from parcheck.results import Cause, Kind
 
 _GONE = 0.05  # of a 16-bit limit: what float32 may leave of an error that was only rounding
@@ -24,8 +25,10 @@ _FUTILE = {Claim.RERUN_FAILED, Claim.RERUN_DIFFERS}  # no rerun on stand-ins fol
 _MOST_RERUNS = 6  # for one hypothesis
 
 
-def rerun(search: Search, **changes: Any) -> Rerun | None:
+def rerun(search: Search, also: Sequence[Subject] = (), **changes: Any) -> Rerun | None:
+    """Run the ranks' pass again, and bring back the wrong results and `also` these."""
     names = [wrong.subject.name for wrong in search.failures if wrong.kind in PASS]
+    names += [each.name for each in also]
     is_futile = search.setbacks.keys() & _FUTILE
     if search.reruns is None or search.reruns.only_in_place or is_futile or not search.has_time():
         return None
@@ -37,10 +40,12 @@ def rerun(search: Search, **changes: Any) -> Rerun | None:
 
 def in_place(search: Search, record: str) -> Rerun | None:
     """Rerun on the real tensors, where stand-ins fail or leave out a hook or the micro-batches."""
-    if search.reruns is None or not search.has_time():
+    if search.reruns is None or not search.reruns.may_be_in_place or not search.has_time():
         return None
     results = [record] if search.wrong.kind in PASS else []
     again = search.reruns.ask(Change(results, record=record, in_place=True))
+    if again is None:
+        search.setbacks[Claim.IN_PLACE_FAILED] = None
     if again is None or not _is_same(again, search.wrong):
         return None
     for setback in _FUTILE:
@@ -130,3 +135,38 @@ def sum_in_backward(search: Search) -> Finding | None:
                 Cause.MISSING_REDUCTION, [fact], [w.subject for w in search.of_kind(Kind.GRADIENT)]
             )
     return None
+
+
+def ignored_grad_output(search: Search) -> Finding | None:
+    """Give a hand-written backward zeros, and see whether the wrong gradient stays as it is."""
+    wrong, same = search.wrong, search.recall(control)
+    if same is None or not wrong.actual.any() or search.of_kind(Kind.OUTPUT, Kind.LOSS):
+        return None
+    given = dict.fromkeys(g for r in same.ranks for g in r.grad_outputs.get(wrong.subject.of, ()))
+    gradients = [each for each in search.seen.results if each.kind == Kind.GRADIENT]
+    for zeroed in islice(given, _MOST_RERUNS):
+        again = rerun(search, gradients, zeroed=zeroed)
+        if again is None or not _is_same(again, wrong):
+            continue
+        # Of several outputs, this one may rightly matter to other gradients alone.
+        is_one_of_several = any(g.function == zeroed.function and g != zeroed for g in given)
+        if is_one_of_several and not all(
+            torch.allclose(again.results[each].full(), search.seen.results[each].full())
+            for each in gradients
+        ):
+            continue
+        which = Claim.FOR_OUTPUT(index=zeroed.output) if is_one_of_several else None
+        fact = Claim.IGNORES_GRAD_OUTPUT(function=zeroed.function, which=which)
+        return Finding(Cause.WRONG_BACKWARD, [fact])
+    return None
+
+
+def plain_collective(search: Search) -> list[Fact]:
+    """Mention a collective that autograd does not record. It is no cause: some need no backward."""
+    name = search.wrong.subject.of
+    same = search.recall(control) if search.wrong.kind == Kind.GRADIENT else None
+    for rank in same.ranks if same else ():
+        if name in rank.plain_collectives:
+            op, site = rank.plain_collectives[name]
+            return [Claim.PLAIN_COLLECTIVE(name=name, op=op, site=site)]
+    return []

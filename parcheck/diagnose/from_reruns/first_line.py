@@ -1,18 +1,20 @@
-"""The line at which the ranks' values stop being values that the oracle also has.
+"""The lines in which the ranks' values stop being values that the oracle also has.
 
 The walk goes back from the wrong result, and stops wherever it meets such a value: replicated, in
-shards, or in terms. What it has passed through by then holds the fault.
+shards, or in terms. What it has passed through by then holds the fault. Its first step is seldom
+the fault, as correct code takes steps that the oracle lacks, so a line is named only if both sides
+take the same steps after it.
 """
 
 from __future__ import annotations
 
 import linecache
 import math
-import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache, cached_property
-from itertools import pairwise
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
+from itertools import dropwhile, pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,12 +23,14 @@ from parcheck.core.claims import Claim
 from parcheck.core.findings import Onset
 from parcheck.core.observation import LOSS
 from parcheck.diagnose.from_reruns import experiments, source
+from parcheck.diagnose.from_reruns.graph import OperationGraph
 from parcheck.diagnose.from_reruns.operations import (
     MOST_ELEMENTS,
     RESULT,
     Line,
     OperationTrace,
     OperationTracer,
+    TracedOperation,
     under_test,
 )
 from parcheck.diagnose.search import Search
@@ -39,11 +43,6 @@ _FLOAT32_NOISE = 1e-6  # relative, where no float32 oracle has been run to measu
 _LOOSEST = 100  # times the noise: a fault may start out far smaller than it ends
 _LEAST_FILL = -1e4  # what masks fill with, at least; it would hide every other element's error
 _REDUCTIONS = (torch.sum, torch.mean, torch.amax, torch.amin)
-# These allocate or copy, so their lines would seldom be the ones to mend.
-_PLUMBING = re.compile(
-    r"(new_)?(empty|zero|one|full)s?(_like)?|_to_copy|clone|copy|lift_fresh.*|scalar_tensor"
-    r"|send|recv"
-)
 
 
 def onset(search: Search) -> Onset | None:
@@ -73,7 +72,7 @@ def onset(search: Search) -> Onset | None:
     # Halfway from the noise to the error, in orders of magnitude.
     tolerance = min(_LOOSEST * noise, math.sqrt(noise * wrong.relative_error))  # NaN never wins
     loss = search.seen.results.get(LOSS)
-    values = _OracleValues(recorder.finish(results), wrong.grid, tolerance)
+    values = _OracleValues(recorder.finish(results), wrong.truth, wrong.grid, tolerance)
     walk = _Walk(traces, values, loss.placements[0].weight if loss else 1.0)
     may_stop_short = wrong.kind not in PASS or not search.from_values(wrong).proven
     return walk.onset(wrong.kind == Kind.GRADIENT, may_stop_short) if values.by_size else None
@@ -84,30 +83,48 @@ def _comparable(tensor: Tensor) -> Tensor:
     return tensor.masked_fill(tensor <= _LEAST_FILL, -1)
 
 
+class _Match(NamedTuple):
+    number: int  # of the oracle's tensor
+    is_reduced: bool  # the ranks hold only its terms
+
+
 class _OracleValues:
     """All that the oracle computes, by size and norm. No way of sharding changes those."""
 
-    def __init__(self, recording: OperationTrace, grid: Grid, tolerance: float):
+    def __init__(self, recording: OperationTrace, truth: Tensor, grid: Grid, tolerance: float):
+        self._recording, self._truth = recording, truth
         self._grid, self._tolerance = grid, tolerance
-        self.operations = {each.name for each in recording.operations.values()}
-        self.by_size: dict[int, list[tuple[float, Tensor]]] = defaultdict(list)
-        for tensor in recording.tensors:
-            self.by_size[tensor.numel()].append((float(_comparable(tensor).norm()), tensor))
+        self.graph = OperationGraph([recording])
+        self.by_size: dict[int, list[tuple[float, int]]] = defaultdict(list)
+        for number, tensor in enumerate(recording.tensors):
+            self.by_size[tensor.numel()].append((float(_comparable(tensor).norm()), number))
 
-    def has(self, held: Sequence[Tensor | None], scale: float) -> bool:
-        """Whether the members' shards, as they are or times `scale`, make up an oracle's value."""
-        for shards in self._readings(
-            [each if each is None else _comparable(each) for each in held]
-        ):
+    def steps_after(self, matches: Iterable[_Match]) -> list[TracedOperation]:
+        """List the steps by which the oracle gets from these values to its own result."""
+        graph, tensors = self.graph, self._recording.tensors
+        makers = {n: key for each in graph.operations.values() for n, key in each.reads if key}
+        done = graph.behind({makers[each.number] for each in matches if each.number in makers})
+        last = {
+            key
+            for number, key in graph.operations[RESULT].reads
+            if key and self._are_close(_comparable(tensors[number]), _comparable(self._truth))
+        }
+        return graph.steps(graph.behind(last) - done)
+
+    def find(self, held: Sequence[Tensor | None], scale: float) -> _Match | None:
+        """Find the oracle's value that these shards make up, as they are or times `scale`."""
+        readings = self._readings([each if each is None else _comparable(each) for each in held])
+        for reading, shards in enumerate(readings):
             norm = math.hypot(*(float(each.norm()) for each in shards))
-            for wanted, whole in self.by_size.get(sum(each.numel() for each in shards), ()):
+            for wanted, number in self.by_size.get(sum(each.numel() for each in shards), ()):
+                whole = self._recording.tensors[number]
                 for factor in {1.0, scale}:
                     is_near = abs(factor * norm - wanted) < self._tolerance * wanted
                     if is_near and self._make_up(
                         [factor * each for each in shards], _comparable(whole)
                     ):
-                        return True
-        return False
+                        return _Match(number, is_reduced=reading > 0)
+        return None
 
     def _readings(self, shards: list[Tensor | None]) -> Iterator[list[Tensor]]:
         """The distinct shards as they are, and after each reduction over each set of axes."""
@@ -150,87 +167,79 @@ class _OracleValues:
         return in_order and by_rank and self._are_close(joined, rows_of(whole))
 
 
-class _Walk:
+class _Walk(OperationGraph):
     def __init__(
         self, recordings: Sequence[OperationTrace], values: _OracleValues, loss_weight: float
     ):
-        self._recordings, self._values, self._loss_weight = recordings, values, loss_weight
-        self._operations = {
-            k: o for each in reversed(recordings) for k, o in each.operations.items()
-        }
-        self._is_known = cache(self._matches)
+        super().__init__(recordings)
+        self._values, self._loss_weight = values, loss_weight
+        self._match = cache(self._find)
 
-    def _reads(self, key: str) -> Iterator[tuple[tuple[int, ...], set[str]]]:
-        """List what an operation reads: each member's tensor, and the operations that made it."""
-        reads = [
-            each.operations[key].reads if key in each.operations else []
-            for each in self._recordings
-        ]
-        for at in range(max(map(len, reads))):
-            numbers = tuple(own[at][0] if at < len(own) else -1 for own in reads)
-            yield numbers, {own[at][1] for own in reads if at < len(own)} & self._operations.keys()
-
-    def _matches(self, numbers: tuple[int, ...], is_backward: bool) -> bool:
-        pairs = zip(self._recordings, numbers, strict=True)
+    def _find(self, numbers: tuple[int, ...], is_backward: bool) -> _Match | None:
+        pairs = zip(self.recordings, numbers, strict=True)
         shards = [each.tensors[number] if number >= 0 else None for each, number in pairs]
-        return self._values.has(shards, self._loss_weight if is_backward else 1.0)
-
-    def _back_from(
-        self, keys: set[str], stops: Callable[[tuple[int, ...], bool], bool]
-    ) -> tuple[set[str], set[str]]:
-        """The operations passed, and those at whose results it stopped."""
-        passed, stopped, pending = set(keys), set[str](), list(keys)
-        while pending:
-            key = pending.pop()
-            for numbers, makers in self._reads(key):
-                if makers and stops(numbers, self._operations[key].is_backward):
-                    stopped |= makers
-                else:
-                    pending += makers - passed
-                    passed |= makers
-        return passed, stopped
-
-    @cached_property
-    def _times(self) -> dict[str, float]:
-        return {key: at for each in self._recordings for at, key in enumerate(each.operations)}
+        return self._values.find(shards, self._loss_weight if is_backward else 1.0)
 
     def onset(self, is_gradient: bool, may_stop_short: bool) -> Onset | None:
-        passed, right = self._back_from({RESULT}, self._is_known)
+        passed, right = self.back_from({RESULT}, self._match)
         # What has also gone into a right value, as a mask into an earlier layer, is less suspect.
-        cleared = self._back_from(right, lambda *_: False)[0]
-        named = suspects = self._in_order(passed)
-        if may_stop_short and not suspects and all(self._operations[k].is_view for k in passed):
-            named = self._in_order(cleared)[-1:]
+        cleared = self.behind(right)
+        named = suspects = self.in_order(passed)
+        if may_stop_short and not suspects and all(self.operations[k].is_view for k in passed):
+            named = self.in_order(cleared)[-1:]
         if not named:
             return None
-
-        def innocence(key: str) -> tuple[bool, bool]:
-            operation = self._operations[key]
-            # An arange that the oracle has no use for cannot match, right or wrong.
-            is_aid = not operation.reads and operation.name not in self._values.operations
-            is_plumbing = operation.is_view or bool(_PLUMBING.fullmatch(operation.name))
-            return is_aid or is_plumbing, key in cleared
-
-        first = self._operations[min(named, key=innocence)]
-        lines, line = [*first.lines, *self._lines(named)], first.lines[0]
-        spans = source.around(
+        named = sorted(named, key=lambda key: (key in cleared, not self.operations[key].computes))
+        lines = self.lines(named)
+        spans, settings = source.around(
             [each for each in lines if not each.is_kernel] or lines,
-            self._lines(right),
-            self._lines(self._operations),
+            self.lines(right),
+            self.lines(self.operations),
             is_gradient or not suspects,
         )
+        places = source.listed([*spans, *settings])
+        if not suspects:
+            return Onset([Claim.STOPS_SHORT(ranges=places)])
+        # A number that is worked out elsewhere may be what is wrong with the line.
+        if settings or not (line := self._only_difference(passed - cleared)):
+            return Onset([Claim.STOPS_MATCHING(ranges=places)])
         code = linecache.getline(line.file, line.number).strip()
-        claim = Claim.STOPS_IN_BACKWARD if first.is_backward else Claim.STOPS_MATCHING
-        claim = claim if suspects else Claim.STOPS_SHORT
-        ranges = Claim.LINES_AFTER(ranges=source.listed(spans))
-        return Onset(
-            [claim(site=line.site, operation=first.name, code=code), ranges], line=line.site
-        )
+        return Onset([Claim.WRONG_LINE(site=line.site, code=code, ranges=places)], line=line.site)
 
-    def _in_order(self, keys: set[str]) -> list[str]:
-        return sorted((k for k in keys if self._operations[k].lines), key=self._times.__getitem__)
+    def _only_difference(self, suspects: set[str]) -> Line | None:
+        """Find the one line that turns right values into wrong ones, if that can be shown.
 
-    def _lines(self, keys: Iterable[str]) -> list[Line]:
-        """The lines of these operations on every rank, since ranks may take different branches."""
-        held = (each.operations.get(key) for key in keys for each in self._recordings)
-        return list(dict.fromkeys(line for each in held if each for line in each.lines))
+        The steps after it must be the oracle's own. None of them can then make up for it, so its
+        result should have been the oracle's too.
+        """
+        keys = self.in_order(suspects)
+        starts = [k for k in keys if not any(makers & suspects for _, makers in self.reads(k))]
+        if len({self.operations[key].lines[0] for key in starts}) != 1:
+            return None
+        line = self.operations[starts[0]].lines[0]
+        later = set(dropwhile(lambda key: self.operations[key].lines[0] == line, keys))
+        own = set(keys) - later
+        given = self._given(own)
+        # Where terms meet other values, the one or the other may be in the wrong form.
+        if not all(given) or (len(given) > 1 and any(each and each.is_reduced for each in given)):
+            return None
+        ours, after = self.steps(suspects), self.steps(later)
+        theirs = self._values.steps_after(filter(None, self._given(suspects)))
+        counterpart = theirs[: max(0, len(theirs) - len(after))]
+        is_one_line = len({each.lines[0] for each in counterpart}) == 1
+        lacks_a_step = len(theirs) > len(ours) and _ends_with(theirs, ours)
+        return line if is_one_line and _ends_with(theirs, after) and not lacks_a_step else None
+
+    def _given(self, keys: set[str]) -> set[_Match | None]:
+        """Look up what these operations read, other than each other's results."""
+        return {
+            self._match(numbers, self.operations[key].is_backward)
+            for key in keys
+            for numbers, makers in self.reads(key)
+            if not makers & keys
+        }
+
+
+def _ends_with(steps: Sequence[TracedOperation], last: Sequence[TracedOperation]) -> bool:
+    names = [each.name for each in steps]
+    return names[len(steps) - len(last) :] == [each.name for each in last]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -21,6 +22,11 @@ MOST_ELEMENTS = 1 << 24  # kept of one side's pass: 64 MiB of float32
 _MOST_OPERATIONS = 20_000  # a second or two, to record and to walk through
 _MOST_CALLERS = 4  # an argument may be wrong some calls before it is used
 _KERNELS = str(Path(__file__).parents[2] / "kernels")
+# These only allocate, copy or communicate.
+_PLUMBING = re.compile(
+    r"(new_)?(empty|zero|one|full)s?(_like)?|to_copy|clone|copy|lift_fresh.*|scalar_tensor"
+    r"|send|recv|all_?reduce|wait_tensor"
+)
 T = TypeVar("T")
 RESULT = "result"  # stands for an operation that reads the wrong tensor
 
@@ -45,6 +51,10 @@ class TracedOperation(NamedTuple):
     reads: list[tuple[int, str]]  # a tensor's number, and the key of the operation that made it
     is_backward: bool
     is_view: bool
+
+    @property
+    def computes(self) -> bool:
+        return not (self.is_view or _PLUMBING.fullmatch(self.name))
 
 
 @dataclass

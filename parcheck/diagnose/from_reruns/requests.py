@@ -14,6 +14,13 @@ from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject
 
 
+class GradOutput(NamedTuple):
+    """One of the gradients that an autograd function's backward is given."""
+
+    function: str
+    output: int
+
+
 @dataclass(frozen=True)
 class Change:
     results: Sequence[str]  # the names of those to bring back
@@ -24,6 +31,7 @@ class Change:
     record: str = ""  # bring back every operation that led to the result of this name
     sum_before: str = ""  # sum the gradients that reach this autograd function...
     sum_over: Sequence[str] = ()  # ...over these axes
+    zeroed: GradOutput | None = None  # give an autograd function zeros in place of this
     in_place: bool = False  # on the real parameters, with their hooks and the real training loop
 
 
@@ -35,6 +43,10 @@ class RankReport:
     calls: dict[str, int]  # how often it called each submodule
     casts: list[str]  # the lines at which it rounded to 16 bits
     functions: list[str]  # the autograd functions in its graph
+    # By input or parameter: the grad_outputs that its gradient should depend on, and the op and
+    # the site of the first plain collective that it goes into.
+    grad_outputs: dict[str, list[GradOutput]]
+    plain_collectives: dict[str, tuple[str, str]]
 
 
 @dataclass
@@ -48,6 +60,7 @@ class Rerun:
 class Reruns(NamedTuple):
     ask: Callable[[Change], Rerun | None]  # None if a rank raised, or the ranks fell out of step
     only_in_place: bool  # an engine owns the parameters, so they can have no stand-ins
+    may_be_in_place: bool = False
 
 
 def function_name(node: Any) -> str:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from parcheck.diagnose.from_reruns.operations import Line
 from parcheck.hooks import frames
 
-_MOST_RANGES = 8  # in a message; the first are the likeliest
+_MOST_RANGES = 4  # in a message; the first are the likeliest
 _FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 _SCOPES = (*_FUNCTIONS, ast.ClassDef)
 _ASSIGNMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign)
@@ -33,24 +33,24 @@ class Span(NamedTuple):
 
 
 def listed(spans: Iterable[Span]) -> list[str]:
-    """Spell out the spans. Those that touch are joined, in the place of the earlier."""
+    """Spell out the spans. Those a line apart or less are joined, in the place of the earlier."""
     joined: list[Span] = []
     for file, first, last in spans:
-        near = [s for s in joined if s.file == file and first - 1 <= s.last and s.first <= last + 1]
+        near = [s for s in joined if s.file == file and first - 2 <= s.last and s.first <= last + 2]
         at = joined.index(near[0]) if near else len(joined)
         joined = [each for each in joined if each not in near]
         ends = [first, last, *(end for each in near for end in each[1:])]
         joined.insert(at, Span(file, min(ends), max(ends)))
     words = [span.text for span in joined[:_MOST_RANGES]]
     if len(joined) > _MOST_RANGES:
-        words.append(f"{len(joined) - _MOST_RANGES} more places")
+        words.append("and on from there")
     return words
 
 
 def around(
     suspects: Sequence[Line], right: Collection[Line], traced: Collection[Line], goes_on: bool
-) -> list[Span]:
-    """Find each function's span from its last `right` value to its last suspect line.
+) -> tuple[list[Span], list[Span]]:
+    """Find each function's span from its last `right` value to its last suspect, and its settings.
 
     That first line counts, since a value may be the oracle's and yet not the one that is needed. A
     range `goes_on` to the next right value where later lines matter, as they do to a gradient.
@@ -68,7 +68,7 @@ def around(
             last = min((n for n in known if n > last), default=source.end_of(function, last))
         spans.append(span := source.widened(function, first, last))
         settings += source.settings(span, goes_on)
-    return spans + settings
+    return spans, settings
 
 
 class _Source:

@@ -29,8 +29,9 @@ def unmoved(wrong: WrongTensor) -> Finding | None:
     start, actual = wrong.clues.start, wrong.given.actual
     if start is None or actual is None or not actual.equal(start.to(actual)):
         return None
-    claim = Claim.BUFFER_UNMOVED if wrong.kind == Kind.BUFFER else Claim.INPUT_UNMOVED
-    return Finding(Cause.STALE_STATE, [claim()])
+    if wrong.kind == Kind.BUFFER:
+        return Finding(Cause.STALE_STATE, [Claim.BUFFER_UNMOVED()])
+    return Finding(Cause.STALE_STATE, [Claim.INPUT_UNMOVED(name=wrong.subject.name)])
 
 
 def moved_too_far(wrong: WrongTensor) -> Finding | None:
