@@ -101,6 +101,8 @@ class Kind(StrEnum):
     SCHEDULE = "schedule"
     STEPS = "steps"  # their number
     MODE = "mode"  # training or eval
+    CALLS = "calls"  # of collectives, as the watcher sees them
+    VARIATION = "variation"  # of parcheck explore
 
 
 @dataclass

@@ -22,9 +22,13 @@ _MOST_SLOW_SHRINKS = 3  # that end in a deadlock: each takes seconds, and a new 
 
 @dataclass
 class Trial(Generic[T]):
-    """What one variation did. `dropped`: the oracle or a layout does not take it."""
+    """What one variation did.
 
-    result: Literal["passed", "dropped", "loud", "imprecise", "silent"]
+    `dropped`: the oracle or a layout does not take it. `imprecise`: its error is shown to be
+    rounding. `slight`: its error is small, but not shown to be.
+    """
+
+    result: Literal["passed", "dropped", "loud", "imprecise", "slight", "silent"]
     cause: str = ""
     words: str = ""
     outline: InputOutline = field(default_factory=InputOutline)

@@ -15,7 +15,7 @@ def describe(error: BaseException) -> Error:
     frames = [
         (f.filename, f.lineno or 0, f.name) for f in traceback.extract_tb(error.__traceback__)
     ]
-    stack = output.format_frames(frame for frame in frames if "/parcheck/checks/" not in frame[0])
+    stack = output.format_frames(frames)
     return Error(
         type=type(error).__name__,
         summary=summary.removeprefix("parcheck."),

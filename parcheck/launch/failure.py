@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from parcheck.errors import Mismatch
-from parcheck.launch.output import LastOutput
+from parcheck.launch.output import ANOTHER_THREAD, LastOutput
 from parcheck.launch.supervisor import Attempt
 from parcheck.results import Cause, RankState
 
@@ -30,6 +30,7 @@ class Failure:
     expected: str | None = None  # the reason, if it is an expected failure
     unraised: BaseException | None = None  # stands for a failure that no rank raised, as a crash
     line: str = ""  # the file:line that the diagnosis points at
+    origin: str = ""  # the type and stack of an exception, which other tests may share
     ranks: list[RankState] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -145,7 +146,10 @@ class _Account:
         first, newline, rest = error.summary.partition("\n")
         headline = f"{first} [{name_ranks(alike)}]{newline}{rest}"
         text = self._traceback(alike, first=True)
-        return Failure(error.cause, headline, text, error.phase, error.expected, line=error.line)
+        failure = Failure(error.cause, headline, text, error.phase, error.expected, line=error.line)
+        if error.type != Mismatch.__name__:
+            failure.origin = f"{error.type}\n{error.stack}"
+        return failure
 
     def _alike(self) -> list[list[int]]:
         """The ranks that raised, grouped by traceback."""
@@ -191,10 +195,13 @@ class _Account:
             parts.append(f"{name_ranks(ranks)} failed as a consequence: {self._summary(ranks[0])}")
         silent = [rank for rank in sorted(attempt.last_output) if rank not in self._errors]
         silent.sort(key=lambda rank: rank not in attempt.ended)
+        shown = set[str]()
         for ranks in group_by(
             silent, lambda rank: (attempt.ended.get(rank), attempt.last_output[rank].stack)
         ):
-            stack = attempt.last_output[ranks[0]].stack
+            main, *others = attempt.last_output[ranks[0]].stack.split(ANOTHER_THREAD)
+            stack = ANOTHER_THREAD.join([main, *(each for each in others if each not in shown)])
+            shown.update(others)
             if ranks[0] in attempt.ended:
                 parts += [f"{self._death(ranks)} at:\n{stack}"] if stack else []
                 continue

@@ -15,11 +15,13 @@ from parcheck.launch.messages import Message
 
 STACK_SIGNAL = signal.SIGUSR2
 MOST_OUTPUT = 1 << 20  # bytes kept of one stream, for one test on one rank
+ANOTHER_THREAD = "\nanother thread:\n"
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PACKAGE = re.escape(str(Path(__file__).parent.parent))
 _HARNESS = re.compile(
-    rf"/(_pytest|pluggy)/|c10d_logger|^{_PACKAGE}/(launch/|plugin/|script/|watch/|hooks/)"
+    rf"^{_PACKAGE}/(launch|plugin|script|watch|hooks|checks|verify|oracle|channel|wires)\b"
+    r"|/(_pytest|pluggy)/|c10d_logger"
     r"|/torch/overrides.py$|^<(string|frozen .*)>$"
 )
 # A thread with no other frames is idle, as those of a DataLoader mostly are.
@@ -78,13 +80,13 @@ def await_stacks(files: Iterable[OutputFiles], seconds: float = 0.6) -> None:
 
 
 def readable_stack(dump: str) -> str:
-    """faulthandler's dump as tracebacks, the main thread's first."""
+    """faulthandler's dump as tracebacks, the main thread's first, and equal ones once."""
     threads = []
     for block in reversed(re.split(r"^(?:Current t|T)hread 0x.*$", dump, flags=re.MULTILINE)):
         frames = [(file, int(line), name) for file, line, name in _FRAME.findall(block)][::-1]
         if not all(_HARNESS.search(file) or _PLUMBING.search(file) for file, _, _ in frames):
             threads.append(format_frames(frames))
-    return "\nanother thread:\n".join(filter(None, threads))
+    return ANOTHER_THREAD.join(dict.fromkeys(filter(None, threads)))
 
 
 def format_frames(frames: Iterable[tuple[str, int, str]]) -> str:

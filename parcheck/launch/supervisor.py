@@ -20,7 +20,7 @@ from parcheck.launch.messages import (
 )
 from parcheck.launch.output import LastOutput
 from parcheck.launch.pool import Pool
-from parcheck.results import CallPairing
+from parcheck.results import CallPairing, Comparison
 from parcheck.watch.monitor import Hazard, Monitor
 
 POLL_SECONDS = 0.05
@@ -51,6 +51,7 @@ class Attempt:
     searches: dict[int, SearchBegan] = field(default_factory=dict)  # those that never ended
     finding_before_search: bool = False
     warnings: list[str] = field(default_factory=list)  # the watcher's
+    doubts: list[Comparison] = field(default_factory=list)  # what makes a pass weak
     full_disk: str = ""  # after a failure, if the ranks' folder has no room left
     seconds: float = 0.0
 

@@ -9,6 +9,7 @@ from parcheck.plugin import stash
 from parcheck.plugin.controller import Controller
 from parcheck.plugin.launcher import Launcher
 from parcheck.plugin.recording import ResultKeeper
+from parcheck.plugin.repeats import RepeatedFailures
 from parcheck.plugin.weak import WeakStatus
 
 
@@ -31,6 +32,7 @@ def assemble(config: pytest.Config) -> Launcher:
         recording = ResultKeeper(config, launcher)
         register(recording, "parcheck-recording")
         register(WeakStatus(), "parcheck-weak")
+        register(RepeatedFailures(), "parcheck-repeats")
         if from_command:
             from parcheck.plugin.display import Display
 

@@ -45,6 +45,8 @@ def audit(rerun: Rerun, *, nodeid: str, seed: int, limit: int) -> Audit:
     if not passed:
         warnings.warn(f"{nodeid} was not audited: it fails when run a second time", stacklevel=1)
         return Audit()
+    if listed := max((audited.get("stopped_at", 0) for audited in by_rank), default=0):
+        warnings.warn(f"{nodeid} was audited in a rank's first {listed:,} calls only", stacklevel=1)
     visits = _visits(by_rank)
     result = Audit(possible=sum(len(visit.kinds) for visit in visits))
     for visit, kind in islice(_sample(visits, random.Random(f"{seed} {nodeid}")), limit):

@@ -22,7 +22,7 @@ from parcheck.plugin.reporting import run_results
 from parcheck.results import Cause, Cell, Comparison, Kind
 
 _LOUD = (Cause.EXCEPTION, Cause.ASSERTION, Cause.CRASH, Cause.TIMEOUT)
-# A result this near its limit has only lost precision. So has one that is this little off,
+# A result this near its limit may only have lost precision. So may one that is this little off,
 # relatively, on values that were made hard to round.
 _NEAR, _SLIGHT = 8.0, 0.01
 _CANCELLED = 0.25  # the most that cancellation is taken to leave wrong of an output
@@ -33,6 +33,10 @@ _OF_FIXED_VALUES = (
     Kind.DISTINCT,
 )  # assertions that were written for the test's own inputs
 _MOST_LISTED = 6
+_SLIGHT_ERROR = "the {} is slightly wrong, and no run in float64 showed that to be rounding. See {}"
+_FIXED_SIZES = (
+    "If the test itself fixes a size or the world, take that from its inputs or narrow --vary.\n"
+)
 
 
 class Ending(NamedTuple):
@@ -66,7 +70,8 @@ def explore(
         except UsageError:  # the machine cannot hold that world
             return Trial("dropped")
         trial = _trial(variation, attempt)
-        if trial.result == "silent" and _may_cancel(variation, trial):
+        may_cancel = trial.result == "silent" and _may_cancel(variation, trial)
+        if may_cancel or (trial.result == "slight" and not variation.in_float64):
             control = vary(replace(variation, in_float64=True))
             if _was_rounding(trial, control):
                 trial.result = "imprecise"
@@ -90,11 +95,20 @@ def explore(
         return first
     cell.explored = _summary(explorer)
     if smallest is None or smallest == Variation():
+        slight = [each for each, trial in explorer.tried.items() if trial.result == "slight"]
+        if slight and first.failure is None:
+            note = _SLIGHT_ERROR.format(
+                _wrong(explorer.tried[slight[0]])[0].name, command(slight[0])
+            )
+            first.attempt.doubts.append(
+                Comparison(str(slight[0]), Kind.VARIATION, "weak", note=note)
+            )
         return first
     ended, cell.rerun = explorer.tried[smallest].details, command(smallest)
     assert ended is not None and ended.failure is not None
     failure = ended.failure
-    failure.text = f"{opening} Smallest failing case ({smallest})\n\n{failure.text}"
+    advice = _FIXED_SIZES if first.failure is None and (smallest.lengths or smallest.mesh) else ""
+    failure.text = f"{opening} Smallest failing case ({smallest})\n{advice}\n{failure.text}"
     failure.headline = f"{opening} {failure.headline}"
     return ended
 
@@ -116,12 +130,13 @@ def _trial(variation: Variation, attempt: Attempt) -> Trial[Ending]:
         trial.result = "loud"
     elif changes_inputs and wrong and all(each.kind in _OF_FIXED_VALUES for each in wrong):
         trial.result = "dropped"
+    elif variation != Variation() and cause == Cause.PRECISION:
+        trial.result = "imprecise"
     elif variation != Variation() and (
-        cause == Cause.PRECISION
-        or (wrong and all(each.used < _NEAR for each in wrong))
+        (wrong and all(each.used < _NEAR for each in wrong))
         or (wrong and variation.values in _STRAINING and all(map(_is_slight, wrong)))
     ):
-        trial.result = "imprecise"
+        trial.result = "slight"
     return trial
 
 
@@ -150,18 +165,22 @@ def _may_cancel(variation: Variation, trial: Trial[Ending]) -> bool:
 def _was_rounding(trial: Trial[Ending], control: Trial[Ending]) -> bool:
     """A fault's error stays when the same code runs in float64."""
     allowed, left = _ROUNDED_AWAY * max(each.error for each in _wrong(trial)), _wrong(control)
-    return control.result == "passed" or (bool(left) and all(c.error < allowed for c in left))
+    if control.result == "passed":
+        return True
+    return bool(left) and all(each.error < allowed for each in left)
 
 
 def _summary(explorer: Explorer[Ending]) -> list[str]:
     """The counts, and then what the code does not support."""
     counts = Counter(trial.result for trial in explorer.tried.values())
     names = {"loud": "raised", "imprecise": "lost precision", "silent": "failed in silence"}
+    names["slight"] = "slightly wrong"
+    symptoms = {"imprecise": "loses precision", "slight": "is slightly wrong"}
     lines = [", ".join(f"{count} {names.get(result, result)}" for result, count in counts.items())]
     apart: dict[str, list[str]] = {}
     for variation, trial in explorer.tried.items():
-        if trial.result in ("loud", "imprecise"):
-            words = trial.words if trial.result == "loud" else "loses precision"
+        if trial.result in ("loud", *symptoms):
+            words = symptoms.get(trial.result, trial.words)
             apart.setdefault(words, []).append(str(variation))
     return lines + [
         f"{'; '.join(cases)}: {words}" for words, cases in list(apart.items())[:_MOST_LISTED]

@@ -17,6 +17,7 @@ from parcheck.plugin import pytest_private, stash, weak
 from parcheck.plugin.messages import RankWarning, RunResult
 from parcheck.plugin.rank_reports import describe_warning
 from parcheck.plugin.recording import CELL
+from parcheck.plugin.repeats import REPEAT
 from parcheck.results import Cause, Cell
 
 _PHASES: Any = ("setup", "call", "teardown")
@@ -36,6 +37,7 @@ def fill(
         _mark_caught(result, cut_short=rank in attempt.searches)
     comparisons = (comparison for result in results for comparison in result.comparisons)
     cell.comparisons = sorted(comparisons, key=lambda comparison: comparison.check)
+    cell.comparisons += attempt.doubts
     cell.seconds = attempt.seconds
     shown = [warning for result in results for warning in result.warnings]
     try:
@@ -130,6 +132,8 @@ def reports(
             report.longrepr = tuple(report.longrepr)
         if failure:
             _put_failure(report, item, failure)
+            if report.failed and failure.origin:
+                setattr(report, REPEAT, [failure.origin, failure.headline, cell.rerun])
             if when == failure.phase and not attempt.complete:
                 report.duration = attempt.seconds
         report.start, report.stop = start, start + report.duration

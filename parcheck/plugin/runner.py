@@ -110,7 +110,8 @@ class Runner:
             monitor.begin()
         limit = variant.timeout or _default_seconds(pool.world)
         attempt = Supervisor(pool, monitor, Terminal(self._config)).run(job, limit)
-        attempt.warnings = monitor.warnings() if monitor else []
+        if monitor:
+            attempt.warnings, attempt.doubts = monitor.warnings(), monitor.doubts()
         results = run_results(attempt).values()
         records = self._settings.update_golden and all(r.skipped is None for r in results)
         if records and failure_of(attempt) is None:

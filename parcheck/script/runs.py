@@ -119,7 +119,7 @@ class ScriptRunner:
         try:
             pool.monitor.begin()
             attempt = Supervisor(pool, pool.monitor, hear).run(job, request.timeout)
-            attempt.warnings = pool.monitor.warnings()
+            attempt.warnings, attempt.doubts = pool.monitor.warnings(), pool.monitor.doubts()
             if failure_of(attempt):
                 attempt.recent = {rank: pool.monitor.recent(rank) for rank in range(pool.world)}
         finally:

@@ -145,6 +145,7 @@ class ScriptVerdict:
             run = runner.run(f"{what}, told that it has GPUs", RunOptions(), on_ranks=True)
         notes = dict.fromkeys(note for rank in run.recordings for note in rank.notes)
         self.cell.warnings = [*notes, *run.attempt.warnings]
+        self._outcomes += [Outcome(each, is_evidence=False) for each in run.attempt.doubts]
         run.raise_refusal()
         if failure := run.failure:
             self._refuse_unrelated(failure)

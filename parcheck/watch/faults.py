@@ -76,7 +76,11 @@ def planned_for(collective: Collective, batched: bool) -> Callable[[], Any] | No
     audit.counts[line] += 1
     target = f"{line}#{audit.counts[line]}"
     if audit.kind is None:
-        if _carries_values(collective, batched) and len(audit.trace["calls"]) < _CENSUS_LIMIT:
+        if not _carries_values(collective, batched):
+            return None
+        if len(audit.trace["calls"]) >= _CENSUS_LIMIT:
+            audit.trace["stopped_at"] = _CENSUS_LIMIT
+        else:
             kinds = ["dropped", "scaled", "zeroed"]
             kinds += ["swapped"] * (family in _FANNING_IN + _FANNING_OUT)
             last = call.peer if family == "send" else max(call.ranks)

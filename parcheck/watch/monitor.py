@@ -6,7 +6,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from parcheck.results import CallPairing
+from parcheck.results import CallPairing, Comparison, Kind
 from parcheck.watch import log
 from parcheck.watch.analysis import barriers, deadlocks, mismatches, nccl
 from parcheck.watch.analysis.exchanges import Exchange, Exchanges
@@ -71,6 +71,12 @@ class Monitor:
         self._read()
         passed = not self._finding and all(state.ending == "finished" for state in self._ranks)
         return [*self._blind_spots, *(self._replay.warnings() if passed else ())]
+
+    def doubts(self) -> list[Comparison]:
+        """After a test: where the watching stopped short, which makes a pass weak."""
+        self._read()
+        reasons = [*self._exchanges.uncompared(), *self._replay.unreplayed()]
+        return [Comparison("the collectives", Kind.CALLS, "weak", note=each) for each in reasons]
 
     def in_step(self) -> bool:
         """After a failed test: whether every call found its partners, so the ranks can go on."""

@@ -132,3 +132,11 @@ def test_variance_by_moments(ctx):
         return (square - mean.square()) * count / (count - 1)
 
     check(parallel, lambda x: x.var(0), ctx.randn(24, 1).detach(), input_layouts=Shard(0))
+
+
+@dist_test
+def test_slightly_wrong(ctx):
+    def parallel(x):
+        return torch.where(x.abs() > 50, x * 1.001, x)
+
+    check(parallel, torch.clone, ctx.randn(8, 6).detach())

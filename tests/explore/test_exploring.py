@@ -23,7 +23,10 @@ def test_hidden_faults_are_found_shrunk_and_reproduced(pytester):
     cells = json.loads((pytester.path / "reports/results.json").read_text())["cells"]
     cells = {cell["test"].partition("::")[2]: cell for cell in cells}
     failed = {name: cell["message"] for name, cell in cells.items() if cell["status"] != "pass"}
-    assert len(cells) == 14 and len(failed) == 7
+    assert len(cells) == 15 and len(failed) == 8
+    assert cells["test_slightly_wrong"]["status"] == "weak"
+    assert "--only values=large" in failed["test_slightly_wrong"]
+    assert "fixes a size or the world" in failed["test_shift[hidden]"]
     assert "does not divide by the world" in failed["test_mean[hidden]"]
     assert "24=3" in failed["test_mean[hidden]"]
     assert "all negative" in failed["test_maximum[hidden]"]

@@ -101,6 +101,6 @@ def test_a_stack_leaves_out_the_threads_that_are_idle():
     feeder = thread("/lib/multiprocessing/queues.py", "/lib/threading.py")
     pinner = thread("/lib/selectors.py", "/lib/torch/utils/data/_utils/pin_memory.py")
     own = thread("/lib/multiprocessing/queues.py", "/my/prefetch.py", "/lib/threading.py")
-    stack = output.readable_stack(feeder + pinner + own + thread("/my/train.py"))
+    stack = output.readable_stack(feeder + pinner + own + own + thread("/my/train.py"))
     main, other = stack.split("another thread:")
     assert "train.py" in main and "prefetch.py" in other

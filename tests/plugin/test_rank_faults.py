@@ -168,3 +168,36 @@ def test_a_full_temporary_folder_is_named(project):
     for name in ("test_fills", "test_next"):
         assert run.cell(name)["cause"] == "usage"
         assert "is full: free some space, or set TMPDIR" in run.cell(name)["message"]
+
+
+REPEATS = """
+import threading, time
+from parcheck import dist_test
+
+def prefetch():
+    time.sleep(60)
+
+def broken(ctx):
+    raise ValueError(f"no way in {ctx.dtype}")
+
+@dist_test(world=2, dtype=["float32", "bfloat16", "float16"])
+def test_raises(ctx):
+    broken(ctx)
+
+@dist_test(world=2, timeout=1)
+def test_hangs(ctx):
+    for _ in range(3):
+        threading.Thread(target=prefetch, daemon=True).start()
+    if ctx.rank:
+        time.sleep(60)
+    time.sleep(60)
+"""
+
+
+def test_an_exception_and_a_thread_are_printed_once(project):
+    (project.folder / "test_it.py").write_text(REPEATS)
+    run = project.run("parcheck", "run")
+    assert run.output.count("raise ValueError(") == 1 and run.output.count("in prefetch") == 1
+    assert run.output.count("at the same place as in test_raises[world2-float32]") == 2
+    assert "no way in torch.float16" in run.output
+    assert "raise ValueError(" in run.cell("test_raises[world2-float16]")["message"]

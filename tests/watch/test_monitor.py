@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from parcheck.watch import log
+from parcheck.watch.analysis import nccl
 from parcheck.watch.log import Call
 from parcheck.watch.monitor import Monitor
 
@@ -42,6 +43,33 @@ def watch(*logs, beats=()):
 def cause(*logs, beats=()):
     finding = watch(*logs, beats=beats).finding()
     return finding and finding.cause
+
+
+def doubts(*logs):
+    return [each.note for each in watch(*logs).doubts() if each.verdict == "weak"]
+
+
+def test_a_receive_from_any_rank_leaves_a_doubt():
+    assert not doubts([call("send", peer=1), END], [call("recv", peer=0), END])
+    (doubt,) = doubts([call("send", peer=1), END], [call("recv"), END])
+    assert "names no source" in doubt and "model.py:7" in doubt
+
+
+def test_calls_after_a_refused_one_leave_a_doubt():
+    refused = [call(), call(), log.encode("refused", 1)]
+    assert not doubts([*refused, END], [*refused, END])
+    (doubt,) = doubts([*refused, call(), END], [*refused, call(reduce="MAX"), END])
+    assert "refused the all_reduce" in doubt
+
+
+def test_messages_that_are_not_held_to_nccls_rules_leave_a_doubt(monkeypatch):
+    monkeypatch.setattr(nccl, "STEPS_REPLAYED", 8)
+    sums = [call(communicator="group")] * 5
+    send, receive = (call(op, peer=1 - at, communicator="pair") for at, op in enumerate(OPS))
+    assert not doubts([*sums, END], [*sums, END])
+    assert not doubts([send, END], [receive, END])
+    (doubt,) = doubts([*sums, send, END], [*sums, receive, END])
+    assert "first 4 calls" in doubt
 
 
 def test_the_monitor_loads_no_torch():

@@ -38,7 +38,7 @@ def cells(tmp_path_factory):
 @pytest.mark.parametrize("name", EXPECTED)
 def test_the_warning_says_why(cells, name):
     cell = cells[name]
-    assert cell.status == "pass", cell.message
+    assert cell.status == ("weak" if name == "receive_from_anyone" else "pass"), cell.message
     if EXPECTED[name] is None:
         assert cell.warnings == []
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, deque
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +45,8 @@ class Exchanges:
         self.joined: set[Lane] = set()  # the communicators that each rank has made a call on
         self._counts: Counter[tuple[int, Key]] = Counter()
         self._lost: set[Key] = set()
+        self._wildcard: Call | None = None  # the first receive from any rank
+        self._refusals: dict[Key, tuple[int, Call]] = {}  # the first of each, with its position
 
     def add(self, rank: int, number: int, call: Call) -> Exchange | None:
         queued = call.stream is not None
@@ -52,15 +55,16 @@ class Exchanges:
             members = call.ranks
         elif call.peer is None:
             self.from_anyone[rank, number] = call
+            self._wildcard = self._wildcard or call
             self._lose((call.group, call.ranks, queued, call.tag, rank))
             return None
         else:
             members = (rank, call.peer) if call.op == "send" else (call.peer, rank)
             key = (call.group, call.ranks, queued, call.tag, members[1], members[0])
             key += (call.communicator,) * queued
+        self._counts[rank, key] += 1
         if len(set(members)) == 1 or not self.can_follow(key):
             return None
-        self._counts[rank, key] += 1
         place = (key, self._counts[rank, key])
         exchange = self.open.get(place) or self.open.setdefault(place, Exchange(*place, members))
         exchange.calls[rank] = call
@@ -124,7 +128,23 @@ class Exchanges:
     def refused(self, rank: int, number: int) -> None:
         """Whether the backend counted the call is anyone's guess, so no later pairing is sure."""
         if exchange := self.of_call.get((rank, number)):
+            self._refusals[exchange.key] = exchange.position, exchange.calls[rank]
             self._lose(exchange.key)
+
+    def uncompared(self) -> Iterator[str]:
+        """Say which calls could not be paired up."""
+        if call := self._wildcard:
+            yield (
+                f"the recv {call.where} names no source, so the messages to that rank with its "
+                "tag were not compared. Give it src=."
+            )
+        for key, (position, call) in self._refusals.items():
+            if any(self._counts[rank, key] > position for rank in call.ranks):
+                yield (
+                    f"the backend refused the {call.op} {call.where}, so the later calls on "
+                    f"{call.group_text} were not compared. Make that call last, or in a test of "
+                    "its own."
+                )
 
     @property
     def all_complete(self) -> bool:

@@ -27,11 +27,24 @@ class NcclModel:
         self._room = STEPS_REPLAYED // world
         # By rank: the number of a call with the call, or with None for its wait.
         self._steps: list[list[tuple[int, Call | None]]] = [[] for _ in range(world)]
+        self._is_cut_short = self._may_differ = False
         self.unconnected: set[str] = set()  # the groups that no call has used before the test
 
     def add(self, rank: int, number: int, call: Call | None) -> None:
         if len(self._steps[rank]) < self._room:
             self._steps[rank].append((number, call))
+        else:
+            self._is_cut_short = True
+        if call and not self._may_differ:
+            self._may_differ = call.is_p2p or any(_unsupported([(rank, call)]))
+
+    def unreplayed(self) -> Iterator[str]:
+        """Say if calls were left out, unless all are such as NCCL takes just as gloo does."""
+        if self._is_cut_short and self._may_differ:
+            yield (
+                f"only each rank's first {self._room:,} calls and waits were held to NCCL's rules. "
+                "Make the test shorter, or run it on GPUs."
+            )
 
     def warnings(self) -> list[str]:
         calls = [(r, call) for r, steps in enumerate(self._steps) for _, call in steps if call]
