@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from dataclasses import replace
 from itertools import combinations
 from typing import Any
@@ -18,7 +19,7 @@ from parcheck.checks.transfer import LocalShard, gather
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
-from parcheck.errors import UsageError
+from parcheck.errors import HiddenBugWarning, UsageError
 from parcheck.hashing import digest
 from parcheck.judge import Baseline
 from parcheck.judge.case import Case, Sharded, Subject, coarsest, dtype_name
@@ -33,6 +34,10 @@ from parcheck.verify.strength import with_ceiling
 
 _TENSOR = Subject(Kind.TENSOR, "tensor")
 _EMPTY = "the tensor is empty on every rank, so any code would pass."
+_SEEDED_ALIKE = (
+    "every rank has drawn the same random numbers, which hides a missing broadcast. Say "
+    'rng="per_rank" in the marker.'
+)
 
 
 def few_roundings(full: Tensor, dtype: torch.dtype | None, terms: int) -> Baseline:
@@ -114,7 +119,8 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
     __tracebackhide__ = True
     this, groups, local = _start("assert_replicated", tensor, axis, mesh)
     said = this.group.on_each(
-        lambda: (digest(local), bool(local.isnan().any()), local.shape), tuple[str, bool, list[int]]
+        lambda: (digest(local), bool(local.isnan().any()), local.shape, local.is_floating_point()),
+        tuple[str, bool, list[int], bool],
     )
     subject = Subject(Kind.REPLICAS, "tensor")
     shard = LocalShard(subject, local, Placement(tuple(local.shape)), "Replicate()")
@@ -138,11 +144,14 @@ def assert_replicated(tensor: Tensor, axis: Axis = None, *, mesh: Mesh = None) -
                 outcome = outcome.because(Finding(Cause.REPLICAS_DIFFER, [fact]))
             if outcome.failed:
                 return [outcome]
-        if not any(math.prod(shape) for _, _, shape in said):
+        if not any(math.prod(shape) for _, _, shape, _ in said):
             return [Outcome.noted(subject, "weak", _EMPTY)]
         return [_passed(subject, local)]  # perhaps the same values in other bits, such as -0.0
 
     this.settle(compare)
+    may_be_drawn = this.number == 0 and any(is_float for *_, is_float in said)
+    if may_be_drawn and health.are_seeded_alike(this.group, local.device):
+        warnings.warn(HiddenBugWarning(_SEEDED_ALIKE), stacklevel=2)
     return tensor
 
 

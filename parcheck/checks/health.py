@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from parcheck.checks import scope
+from parcheck.checks.group import Group
 from parcheck.checks.outputs import Outputs
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.passes import Pass
 from parcheck.core.observation import Inputs, Observation, by_name
 from parcheck.core.outcome import Outcome
+from parcheck.hashing import digest
 from parcheck.judge.case import Subject, coarsest, dtype_name
 from parcheck.layouts import Grid, Layout, Replicate, dtensor, trees
 from parcheck.layouts.cuts import Elements
@@ -31,6 +34,7 @@ _SAME_INPUT = (
     "every rank gets the same input, which hides a missing reduction and pieces in the wrong "
     "order. Split random values with input_layouts."
 )
+_FLAT_SCORES = 0.15  # a spread at which a scale that is 10% off moves a weight by 2 roundings
 _EQUAL_TOKENS = (
     "the ranks have equal token counts, which hides a mean of per-rank means. Mask a different "
     "number of labels in each shard."
@@ -188,11 +192,53 @@ def _of_any(seen: Observation, oracle: Oracle) -> Iterator[str]:
             "batch size 1 hides a mix-up of the batch with another dimension, as in a wrong "
             "reshape after a gather. Use a batch of 2 or more."
         )
+    if _attends_evenly(oracle):
+        yield (
+            "with weights this small the model attends to all tokens alike, and 16 bits hide a "
+            "wrong softmax scale or position. Build it with initializer_range=hidden_size ** -0.5."
+        )
     if scope.current().worlds == (2,) and recorder.has_sent():
         yield (
             "at world 2 alone the next rank is also the previous one, which hides a ring that "
             "turns the wrong way. Add a world of 3 or more."
         )
+
+
+def _attends_evenly(oracle: Oracle) -> bool:
+    """Whether a small Hugging Face model in 16 bits still has the weights meant for a wide one."""
+    config = getattr(oracle.target, "config", None)
+    width = getattr(config, "hidden_size", None)
+    if not isinstance(width, int) or not hasattr(config, "num_attention_heads"):
+        return False
+    matrices = [each.detach() for each in oracle.parameters.values() if each.dim() == 2]
+    dtype = coarsest(oracle.compute_dtype, *(each.dtype for each in matrices))
+    if dtype is None or dtype.itemsize > 2:
+        return False
+    # Normalised inputs give scores that spread as the width times the weights' mean square.
+    squares = [float(each[:1].float().square().mean()) for each in matrices]
+    return width * statistics.median(squares) < _FLAT_SCORES
+
+
+def are_seeded_alike(group: Group, device: torch.device) -> bool:
+    """Whether the ranks have drawn the same random numbers, and exchanged only broadcasts since.
+
+    Every rank calls this, and gets the same answer.
+    """
+
+    def state() -> str | None:
+        calls = recorder.calls_made()
+        if calls is None or calls - {"broadcast", "barrier"}:
+            return None
+        generators = [torch.default_generator]
+        if device.type == "cuda":
+            generators.append(torch.cuda.default_generators[device.index])
+        states = [each.get_state() for each in generators]
+        fresh = [torch.Generator(e.device).manual_seed(e.initial_seed()) for e in generators]
+        has_drawn = not all(map(torch.equal, states, (each.get_state() for each in fresh)))
+        return digest(torch.cat(states)) if has_drawn else None
+
+    first, *others = group.on_each(state)
+    return first is not None and bool(others) and all(each == first for each in others)
 
 
 def _is_neutral(weight: Tensor) -> bool:

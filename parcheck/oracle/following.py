@@ -40,6 +40,7 @@ class FollowedState:
     carried: tuple[dict[str, Any], dict[str, Any]] = field(default_factory=lambda: ({}, {}))
 
     left: dict[str, Any] = field(default_factory=dict)  # the ranks' side of those, at that time
+    not_state: set[Subject] = field(default_factory=set)  # the last pass set them, but keeps none
 
     @staticmethod
     def of(oracle: Oracle, parallel: object) -> FollowedState:
@@ -94,7 +95,7 @@ class FollowedState:
     ) -> OracleBaselines:
         """Run the oracle, and put the ranks' state afterwards in the layouts that fit its own."""
         found = baselines_of(oracle, seen, probed)
-        passing = _not_state(oracle, seen, found)
+        passing = self.not_state = _not_state(oracle, seen, found)
         found.baselines = {s: each for s, each in found.baselines.items() if s not in passing}
         if seen.microbatches > 1 and any(s.kind == Kind.BUFFER for s in found.baselines):
             matters = _state_matters(oracle, seen, found)

@@ -30,6 +30,9 @@ _UNPAIRED = (
     'or map it with names=; declare its layout, as in param_layouts={{"{0}": Shard(0)}}; or, in a '
     "Trainer, show it in named_buffers(). ignore= leaves it out."
 )
+_NOT_STATE = "it was taken for a logged value or a table built on demand, and not compared."
+_ADOPTED = "it is from earlier steps, and the oracle's optimizer adopted it. resume= would test it."
+_NARROW = "it is {}: an error that such an operation makes on both sides goes unseen."
 _RANKS_OWN = (
     "the ranks change the buffer {0}, and the oracle does not. If it is scratch space, leave it "
     'out with ignore="{0}".'
@@ -137,12 +140,24 @@ class OracleReference:
             return own
 
         expectation = Expectation(baseline, found.coarsest, paired, found.earlier)
-        expectation.remarks = list(self._uncompared_state(found))
+        expectation.remarks = [*self._uncompared_state(found), *self._trusted()]
         expectation.weights = self.given.parameters
         if updates is not None:
             expectation.needs_none = lambda name: name in found.unused and updates.minds_zero(name)
             expectation.settings = updates.settings
         return expectation
+
+    def _trusted(self) -> Iterator[Outcome]:
+        """Say what a pass rests on without having verified it."""
+        for subject in sorted(self.followed.not_state, key=lambda each: each.of):
+            yield Outcome.noted(subject, "unjudged", _NOT_STATE)
+        if self.history[-1].step not in (None, 1):
+            return
+        if self.updates is not None and self.updates.initial_state.state:
+            yield Outcome.noted(Subject(Kind.STATE, "the optimizer's state"), "unjudged", _ADOPTED)
+        truth = self.oracle.truth_precision
+        if truth.narrowed or (truth.dtype is None and not truth.is_declared):
+            yield Outcome.noted(Subject(Kind.STATE, "the truth"), "unjudged", _NARROW.format(truth))
 
     def _uncompared_state(self, found: OracleBaselines) -> Iterator[Outcome]:
         for subject, sharded in found.state.items():

@@ -131,6 +131,8 @@ def _doubts(cells: list[Cell]) -> Iterator[str]:
     weak = overview.by_test(cell for cell in cells if cell.status == "weak").values()
     rows = [[f"**weak**: {_prose(overview.why_weak(one[0]))}", _examples(one)] for one in weak]
     rows += [[_prose(words), _examples(one)] for words, one in overview.by_warning(cells).items()]
+    trusted = overview.by_trust(cells).items()
+    rows += [[f"on trust: {_prose(words)}", _examples(one)] for words, one in trusted]
     if rows:
         yield "### Tests that could miss a bug"
         yield from _table(["why", "test"], rows)

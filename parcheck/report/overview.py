@@ -22,6 +22,7 @@ STATUSES = {
 BROKEN = ("fail", "error")
 PASSING = ("pass", "weak")
 WEAK_MEANS = "passed, but verified too little to rule out a bug"
+_NO_TF32 = "TF32: each test starts with it off, so what it does to a real run was not tested."
 _WEAK_VERDICTS = ("weak", "blind")
 _MOST_LISTED = 3  # of tensors that share a reason, say: a model may have hundreds
 _STATISTICS = {
@@ -213,10 +214,28 @@ def what_and_why(cell: Cell) -> str:
 
 def weak_reasons(comparisons: Iterable[Comparison]) -> list[str]:
     """Each reason why a pass with these comparisons is weak, after the tensors it holds for."""
+    return _notes(each for each in comparisons if each.verdict in _WEAK_VERDICTS)
+
+
+def trusted(comparisons: Iterable[Comparison]) -> list[str]:
+    """List what a pass with these comparisons rests on, but has not verified."""
+    return _notes(each for each in comparisons if each.verdict == "unjudged" and each.note)
+
+
+def by_trust(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
+    groups = defaultdict(list)
+    for cell in (each for each in cells if each.status in PASSING):
+        for words in trusted(cell.comparisons):
+            groups[words].append(cell)
+        if cell.device == "cuda" and cell.dtype == "float32" and cell.comparisons:
+            groups[_NO_TF32].append(cell)
+    return dict(groups)
+
+
+def _notes(comparisons: Iterable[Comparison]) -> list[str]:
     names: dict[str, dict[str, None]] = defaultdict(dict)
     for comparison in comparisons:
-        if comparison.verdict in _WEAK_VERDICTS:
-            names[doubt(comparison)][tensor_name(comparison)] = None
+        names[doubt(comparison)][tensor_name(comparison)] = None
     return [f"{_first_few(list(own), ', ')}: {why}" for why, own in names.items()]
 
 

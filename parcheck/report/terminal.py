@@ -99,7 +99,8 @@ def print_summary(console: Console, results: Results) -> None:
     _print_failures(console, results)
     _print_dumps(console, cells)
     _print_weak(console, cells)
-    _print_warnings(console, cells)
+    _print_notes(console, "Warnings", overview.by_warning(cells), "yellow")
+    _print_notes(console, "Taken on trust", overview.by_trust(cells), "dim")
     _print_audit(console, cells)
     _print_explored(console, cells)
     _print_runs(console, results)
@@ -194,12 +195,12 @@ def _print_weak(console: Console, cells: list[Cell]) -> None:
         print_prose(console, overview.why_weak(siblings[0]), 4, "dim")
 
 
-def _print_warnings(console: Console, cells: list[Cell]) -> None:
-    if warnings := list(overview.by_warning(cells).items()):
-        print_heading(console, "Warnings")
-    for warning, warned in first_few(console, warnings, 5, indent=2):
-        print_prose(console, one_line(warning.partition("\n")[0]), 2, "yellow")
-        print_name(console, warned[0].nodeid, _and_others(warned))
+def _print_notes(console: Console, title: str, notes: dict[str, list[Cell]], style: str) -> None:
+    if notes:
+        print_heading(console, title)
+    for note, cells in first_few(console, list(notes.items()), 5, indent=2):
+        print_prose(console, one_line(note.partition("\n")[0]), 2, style)
+        print_name(console, cells[0].nodeid, _and_others(cells))
 
 
 def _print_explored(console: Console, cells: list[Cell]) -> None:

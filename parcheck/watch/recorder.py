@@ -38,6 +38,7 @@ from parcheck.watch.recording.writer import LogWriter
 __all__ = [
     "aside",
     "begin",
+    "calls_made",
     "end",
     "forbidden",
     "gated",
@@ -122,7 +123,12 @@ def end(failed: bool = False) -> None:
 
 def has_sent() -> bool | None:
     """Whether this rank has sent or received in this test. None when nothing is watched."""
-    return None if _process.test is None else _process.test.has_sent
+    return None if (made := calls_made()) is None else bool(made & {"send", "recv"})
+
+
+def calls_made() -> set[str] | None:
+    """List the ops that this rank has called in this test. None when nothing is watched."""
+    return None if _process.test is None else _process.test.ops
 
 
 def aside() -> AbstractContextManager[None]:

@@ -103,6 +103,22 @@ def test_the_line_after_a_missing_step_is_not_named(ctx):
     assert_in_ranges(failure(check, parallel, oracle, ctx.randn(8, 12), **COLUMNS), 2)
 
 
+def test_a_line_that_is_handed_the_wrong_operands_or_number_is_not_named(ctx):
+    def gated(gate, up, slope):
+        return F.leaky_relu(gate, slope) * up
+
+    def swapped(x):
+        gate, up = x.cos(), x.sin()  # fault
+        return F.silu(gate) * up
+
+    def steeper(x):
+        return gated(x.sin(), x.cos(), 0.2)  # fault
+
+    x = ctx.randn(8, 12)
+    assert_in_ranges(failure(check, swapped, lambda x: F.silu(x.sin()) * x.cos(), x), 2)
+    assert_in_ranges(failure(check, steeper, lambda x: gated(x.sin(), x.cos(), 0.1), x), 3)
+
+
 def test_a_long_way_gives_few_places():
     spans = [source.Span(__file__, 10 * n, 10 * n + 1) for n in range(1, 31)]
     assert len(source.listed(spans)) == 5 and source.listed(spans)[0].endswith(":10-11")

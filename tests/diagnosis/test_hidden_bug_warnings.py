@@ -3,13 +3,23 @@
 import copy
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from parcheck import HiddenBugWarning, Shard, Zigzag, check, check_training, dist_test, randomize
+from parcheck import (
+    HiddenBugWarning,
+    Shard,
+    Zigzag,
+    assert_replicated,
+    check,
+    check_training,
+    dist_test,
+    randomize,
+)
 from parcheck.kernels import ring_attention
 
 ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
@@ -111,3 +121,35 @@ def test_as_an_error_it_is_raised_on_every_rank(ctx):
     with pytest.raises(HiddenBugWarning):
         check(torch.tanh, torch.tanh, ctx.randn(1, 8))
     check(torch.tanh, torch.tanh, ctx.randn(2, 8))
+
+
+def broadcast_weights(ctx):
+    weights = torch.randn(4, device=ctx.device)
+    torch.distributed.broadcast(weights, 0)
+    return warned(assert_replicated, weights)
+
+
+@dist_test
+def test_a_broadcast_of_what_every_rank_has_drawn(ctx):
+    assert_one(broadcast_weights(ctx), 'rng="per_rank"')
+
+
+@dist_test(rng="per_rank")
+def test_a_broadcast_of_one_ranks_draw(ctx):
+    assert not broadcast_weights(ctx)
+
+
+@dist_test
+def test_a_broadcast_with_no_draw(ctx):
+    torch.distributed.broadcast(own := torch.full((4,), float(ctx.rank), device=ctx.device), 0)
+    assert not warned(assert_replicated, own)
+
+
+@dist_test(dtype=["float32", "bfloat16"])
+def test_weights_too_small_for_attention_to_show(ctx):
+    for spread in (0.02, 64**-0.5):
+        oracle = nn.Linear(64, 64, bias=False).to(ctx.device, ctx.dtype)
+        oracle.config = SimpleNamespace(hidden_size=64, num_attention_heads=4)
+        nn.init.normal_(oracle.weight, std=spread)
+        messages = warned(check, copy.deepcopy(oracle), oracle, ctx.randn(4, 64))
+        assert len(messages) == (spread == 0.02 and ctx.dtype == torch.bfloat16), messages

@@ -148,7 +148,9 @@ def test_messages_in_any_order_reach_their_receives_in_a_rerun(ctx):
         pytest.skip("on a GPU, code that sends is not run again")
     rows = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
     mismatch = failure(check, parallel, oracle, ctx.randn(6, 6, requires_grad=False), **rows)
-    assert says(mismatch, Claim.STOPS_MATCHING) and not says(mismatch, Claim.RERUN_DIFFERS)
+    assert "runs through" in " ".join(str(mismatch).split()) and not says(
+        mismatch, Claim.RERUN_DIFFERS
+    )
 
 
 def test_a_rerun_does_not_reach_ranks_outside_the_check(ctx):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import linecache
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -111,6 +112,16 @@ class _OracleValues:
         }
         return graph.steps(graph.behind(last) - done)
 
+    def are_read(self, matches: Iterable[_Match | None], step: TracedOperation) -> bool:
+        """Whether a step of the oracle reads these values, in this order."""
+        tensors = self._recording.tensors
+        operands = (_comparable(tensors[number]).flatten() for number, _ in step.reads)
+        for match in matches:
+            wanted = match and _comparable(tensors[match.number]).flatten()
+            if wanted is None or not any(self._are_close(each, wanted) for each in operands):
+                return False
+        return True
+
     def find(self, held: Sequence[Tensor | None], scale: float) -> _Match | None:
         """Find the oracle's value that these shards make up, as they are or times `scale`."""
         readings = self._readings([each if each is None else _comparable(each) for each in held])
@@ -200,10 +211,11 @@ class _Walk(OperationGraph):
         places = source.listed([*spans, *settings])
         if not suspects:
             return Onset([Claim.STOPS_SHORT(ranges=places)])
-        # A number that is worked out elsewhere may be what is wrong with the line.
-        if settings or not (line := self._only_difference(passed - cleared)):
+        # A number that comes from elsewhere may be what is wrong with the line.
+        line = None if settings else self._only_difference(passed - cleared)
+        code = linecache.getline(line.file, line.number).strip() if line else ""
+        if not line or set(line.settings) & set(re.findall(r"\w+", code)):
             return Onset([Claim.STOPS_MATCHING(ranges=places)])
-        code = linecache.getline(line.file, line.number).strip()
         return Onset([Claim.WRONG_LINE(site=line.site, code=code, ranges=places)], line=line.site)
 
     def _only_difference(self, suspects: set[str]) -> Line | None:
@@ -219,7 +231,7 @@ class _Walk(OperationGraph):
         line = self.operations[starts[0]].lines[0]
         later = set(dropwhile(lambda key: self.operations[key].lines[0] == line, keys))
         own = set(keys) - later
-        given = self._given(own)
+        given = set(self._given(own))
         # Where terms meet other values, the one or the other may be in the wrong form.
         if not all(given) or (len(given) > 1 and any(each and each.is_reduced for each in given)):
             return None
@@ -228,16 +240,20 @@ class _Walk(OperationGraph):
         counterpart = theirs[: max(0, len(theirs) - len(after))]
         is_one_line = len({each.lines[0] for each in counterpart}) == 1
         lacks_a_step = len(theirs) > len(ours) and _ends_with(theirs, ours)
-        return line if is_one_line and _ends_with(theirs, after) and not lacks_a_step else None
+        if not is_one_line or not _ends_with(theirs, after) or lacks_a_step:
+            return None
+        # Right values that are not the oracle's operands may have been mixed up before this line.
+        first = next((key for key in keys if key in own and self.operations[key].computes), None)
+        return line if first and self._values.are_read(self._given({first}), theirs[0]) else None
 
-    def _given(self, keys: set[str]) -> set[_Match | None]:
+    def _given(self, keys: set[str]) -> list[_Match | None]:
         """Look up what these operations read, other than each other's results."""
-        return {
+        return [
             self._match(numbers, self.operations[key].is_backward)
             for key in keys
             for numbers, makers in self.reads(key)
             if not makers & keys
-        }
+        ]
 
 
 def _ends_with(steps: Sequence[TracedOperation], last: Sequence[TracedOperation]) -> bool:

@@ -35,6 +35,7 @@ class Line(NamedTuple):
     file: str
     number: int
     function: int  # the line on which its function begins
+    settings: tuple[str, ...]  # the arguments of that function that are numbers or flags
 
     @property
     def is_kernel(self) -> bool:
@@ -204,7 +205,10 @@ def _lines(frame: FrameType | None) -> list[Line]:
         if code is torch.autograd.backward.__code__:  # the line that calls it tells nothing
             break
         if frames.owner_of(code.co_filename) in (frames.Owner.USER, frames.Owner.LIBRARY):
-            found.append(Line(code.co_filename, frame.f_lineno, code.co_firstlineno))
+            arguments = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            held = frame.f_locals
+            settings = tuple(n for n in arguments if isinstance(held.get(n), int | float | str))
+            found.append(Line(code.co_filename, frame.f_lineno, code.co_firstlineno, settings))
         frame = frame.f_back
     return sorted(found, key=lambda line: line.is_kernel)[:_MOST_CALLERS]
 

@@ -24,7 +24,7 @@ _UNMATCHED_DRAW = (
 _UNMATCHED_DROPOUT = (
     "{} matches no draw of the ranks by its values, so the check was made with dropout "
     "off on both sides, and dropout itself is unchecked. Apply it to the same values on both "
-    "sides, or set it to 0."
+    "sides, or set it to 0. In training, that batch was taken twice, as one more step."
 )
 _UNMATCHED_CHOICE = (
     "{} matches nothing on the ranks by its values, so the result passes only with the "

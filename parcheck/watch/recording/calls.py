@@ -28,7 +28,7 @@ class CallLogger:
         self.writer = writer
         self.streams = streams
         self.handles = Handles(writer)
-        self.has_sent = False
+        self.ops: set[str] = set()  # of the calls so far
         self._guards_async = guards_async
         # By thread, between the start and the end of coalescing: the calls so far, if any.
         self._batches: dict[int, Handle | None] = {}
@@ -47,7 +47,7 @@ class CallLogger:
         self.handles.refuse_unfinished(collective)
 
         with self.streams.collective(collective) if self.streams else nullcontext():
-            self.has_sent |= call.is_p2p
+            self.ops.add(call.op)
             number = self._log(call)
             handle = None
             if coalesced or call.waiting == "async":
