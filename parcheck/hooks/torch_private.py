@@ -482,6 +482,21 @@ def wrap_stream_use(around: Callable[..., Any]) -> None:
         wrap(_C, name, switch)
 
 
+class Unsealed:
+    """Stands for a type that is written in C, so that its methods can be patched after all."""
+
+    def __init__(self, kind: type):
+        vars(self)["kind"] = kind
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.kind, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        (members,) = gc.get_referents(vars(self.kind))
+        members[name] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(self.kind))
+
+
 def trace_gpu(callbacks: dict[str, Callable[..., None]]) -> Callable[[bool], None]:
     """Have torch report its CUDA calls, by kind. Returns the switch."""
     trace, activate = importlib.import_module("torch.cuda._gpu_trace"), _C._activate_gpu_trace

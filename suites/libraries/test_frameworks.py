@@ -3,7 +3,6 @@
 from copy import deepcopy
 
 import pytest
-import torch
 import torch.distributed as dist
 from hugging_face_models import Llama, llama, logits
 from library_case import ADAMW, need, placed, tokens
@@ -75,6 +74,4 @@ def test_fabric(ctx):
     oracle = mlp(ctx)
     model = deepcopy(oracle)
     model, optimizer = runner.setup(model, ADAMW(model.parameters()))
-    if ctx.device.type == "cuda":  # Fabric builds DDP on a side stream, and does not wait for it
-        torch.cuda.synchronize()
     train(ctx, model, oracle, parallel_optimizer=lambda _: optimizer)

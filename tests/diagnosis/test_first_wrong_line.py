@@ -115,8 +115,8 @@ def test_a_line_that_is_handed_the_wrong_operands_or_number_is_not_named(ctx):
         return gated(x.sin(), x.cos(), 0.2)  # fault
 
     x = ctx.randn(8, 12)
-    assert_in_ranges(failure(check, swapped, lambda x: F.silu(x.sin()) * x.cos(), x), 2)
-    assert_in_ranges(failure(check, steeper, lambda x: gated(x.sin(), x.cos(), 0.1), x), 3)
+    assert_in_ranges(failure(check, swapped, lambda x: F.silu(x.sin()) * x.cos(), x), 3)
+    assert_in_ranges(failure(check, steeper, lambda x: gated(x.sin(), x.cos(), 0.1), x), 4)
 
 
 def test_a_long_way_gives_few_places():

@@ -11,8 +11,6 @@ import torch
 from parcheck import check, check_training, dist_test
 
 class Logging(torch.nn.Linear):
-    last = None
-
     def forward(self, x):
         self.last = x.detach().mean()
         return super().forward(x)
@@ -20,6 +18,7 @@ class Logging(torch.nn.Linear):
 @dist_test(world=1)
 def test_logs(ctx):
     oracle = Logging(4, 4).to(ctx.device)
+    oracle.last = None
     check(copy.deepcopy(oracle), oracle, ctx.randn(4, 4))
 
 @dist_test(world=1)
@@ -62,4 +61,4 @@ def test_every_report_says_what_was_trusted(pytester):
             "from earlier steps",
             "oracle itself, in float32",
         ):
-            assert words in report
+            assert words in " ".join(report.split())

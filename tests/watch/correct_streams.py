@@ -29,6 +29,21 @@ def halve(state, bucket):
     return future.then(lambda done: done.value()[0] / 2)
 
 
+def test_ddp_made_on_a_side_stream_right(side):
+    module = network()
+    with torch.cuda.stream(side):
+        model = DistributedDataParallel(module, [0])
+    train(model)
+
+
+def test_order_by_a_query_of_any_devices_event_right(side):
+    host = values().to("cpu", non_blocking=True)
+    (copied := torch.Event("cuda")).record()
+    while not copied.query():
+        time.sleep(0.001)
+    host.tolist()
+
+
 @pytest.mark.parametrize("hook", [None, halve])
 def test_ddp_right(side, hook):
     model = DistributedDataParallel(network(), [0], bucket_cap_mb=1e-3, find_unused_parameters=True)

@@ -15,6 +15,7 @@ from pretended_gpu import MAIN, SIDE, PretendedGpu
 from torch.utils.data import DataLoader
 
 from parcheck import Mismatch
+from parcheck.hooks import patches, torch_private
 from parcheck.watch.guards.races import HOST, Access, Memory, StreamOrder
 from parcheck.watch.guards.regions import AddressRange
 from parcheck.watch.guards.streams import TELLING_NAMES
@@ -338,3 +339,25 @@ def test_code_is_searched_as_far_as_it_reaches():
     for code in (calls_a_class, closure, functools.partial(inner), Derived(), [{"a": inner}]):
         assert reach.mentions([code], TELLING_NAMES)
     assert not reach.mentions([plain, torch.ones(2), None, torch], TELLING_NAMES)
+
+
+@pytest.mark.parametrize("stream", [SIDE, MAIN], ids=["made on it", "made elsewhere"])
+def test_the_side_stream_on_which_ddp_is_made_is_waited_for(gpu, stream):
+    with gpu.on(SIDE):
+        bucket = torch.ones(4).add_(1)
+    with gpu.on(stream):
+        gpu.guard.wait_if_on_side_stream()
+    with races(stream == MAIN, "reads what side stream 1 may be writing"):
+        bucket.sum()
+
+
+def test_a_query_of_torchs_own_event_type_can_be_heard():
+    heard, unsealed = [], torch_private.Unsealed(torch.Event)
+    patches.wrap(
+        unsealed, "query", lambda query, event: heard.append(event.event_id) or query(event)
+    )
+    try:
+        assert torch.Event("cpu").query() and heard == [0]
+    finally:
+        patches.applied()[-1].undo()
+    assert torch.Event("cpu").query() and heard == [0]

@@ -145,14 +145,13 @@ def ignored_grad_output(search: Search) -> Finding | None:
     given = dict.fromkeys(g for r in same.ranks for g in r.grad_outputs.get(wrong.subject.of, ()))
     gradients = [each for each in search.seen.results if each.kind == Kind.GRADIENT]
     for zeroed in islice(given, _MOST_RERUNS):
-        again = rerun(search, gradients, zeroed=zeroed)
-        if again is None or not _is_same(again, wrong):
-            continue
         # Of several outputs, this one may rightly matter to other gradients alone.
         is_one_of_several = any(g.function == zeroed.function and g != zeroed for g in given)
-        if is_one_of_several and not all(
-            torch.allclose(again.results[each].full(), search.seen.results[each].full())
-            for each in gradients
+        watched = gradients if is_one_of_several else [wrong.subject]
+        again = rerun(search, watched, zeroed=zeroed)
+        # Bit for bit: a share that is lost in the noise is not ignored.
+        if again is None or not all(
+            again.results[each].full().equal(search.seen.results[each].full()) for each in watched
         ):
             continue
         which = Claim.FOR_OUTPUT(index=zeroed.output) if is_one_of_several else None

@@ -30,6 +30,8 @@ class GpuActivity:
             {theirs: self._reporter(ours) for theirs, ours in _REPORTS.items()}
         )
         patches.wrap(torch.cuda.Event, "query", self._querying("wait_event", "cuda_event"))
+        any_event = torch_private.Unsealed(torch.Event)
+        patches.wrap(any_event, "query", self._querying("wait_event", "event_id"))
         patches.wrap(torch.cuda.Stream, "query", self._querying("wait_stream", "cuda_stream"))
 
     def _reporter(self, kind: str) -> Callable[..., None]:

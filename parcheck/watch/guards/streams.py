@@ -223,6 +223,10 @@ class StreamGuard:
     def follow(self, call: Call, work: object) -> None:
         self.report("record", ("work", id(work)), self._communicator(call))
 
+    def wait_if_on_side_stream(self) -> None:
+        if self.is_on and self._gpu.current_stream() != DEFAULT_STREAM:
+            self._gpu.synchronize()
+
     def has_completed(self, work: object) -> None:
         self.report("wait_event", ("work", id(work)))
 

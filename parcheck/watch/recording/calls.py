@@ -163,6 +163,12 @@ class CallLogger:
             self._start_guard()
         return result
 
+    def make_ddp(self, make: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Wait for a side stream on which DDP is made, as Lightning makes it and does not wait."""
+        make(*args, **kwargs)
+        if self.streams:
+            self.streams.wait_if_on_side_stream()
+
     def _start_guard(self) -> None:
         if self.streams and torch.cuda.is_initialized():
             self.streams.start(late=True)

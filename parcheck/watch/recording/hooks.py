@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from parcheck.hooks import dynamo, patches, torch_private
 from parcheck.watch.guards.gpu import GpuActivity
@@ -70,6 +71,7 @@ class Hooks:
         def streams() -> None:
             gpu = GpuActivity()
             torch_private.wrap_stream_use(to(lambda r: r.use_stream))
+            patches.wrap(DistributedDataParallel, "__init__", to(lambda r: r.make_ddp))
             self.gpu = gpu
 
         def blind(text: str) -> None:
