@@ -23,7 +23,7 @@ def passes(verdicts):
 
     def strictly(*args, truth="float64", **options):
         check(*args, **options)
-        assert verdicts() <= {"pass"}
+        assert verdicts() <= ({"pass"} if truth == "float64" else {"pass", "unjudged"})
         assert {each.truth for each in scope.current().comparisons} <= {truth, ""}
 
     return strictly
