@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parcheck.checks.trainer import StepInfo, Trainer
 from parcheck.engines.libraries.deepspeed import DeepSpeedEngine, ZeroWeight, loss_scale
@@ -27,6 +27,11 @@ class DeepSpeedTrainer(Trainer):
             )
         self.engine = engine
         self.loss = loss
+        self._clip: float | None = engine.gradient_clipping() or None
+
+    def expect_clip(self, clip: float | None) -> None:
+        """Learn the `clip=` of check_training."""
+        self._clip = clip
 
     def backward(self, microbatches: Sequence[Any]) -> Tensor:
         expected = self.engine.gradient_accumulation_steps()
@@ -49,7 +54,20 @@ class DeepSpeedTrainer(Trainer):
         for name, weight in self._weights().items():
             scaled = weight.gradient()
             grads[name] = None if scaled is None else scaled.values.float() / scale
+        self._refuse_other_clip(grads.values())
         return grads
+
+    def _refuse_other_clip(self, grads: Iterable[Tensor | None]) -> None:
+        """Refuse a step that the engine clips otherwise than the oracle was told to."""
+        own = self.engine.gradient_clipping()
+        if not own or own == self._clip:
+            return
+        norm = nn.utils.get_total_norm([each for each in grads if each is not None])
+        if min(own, self._clip or own) < norm < torch.inf:
+            raise UsageError(
+                f"the engine has gradient_clipping={own} (1.0 is DeepSpeed's default), and this "
+                f"step's gradient norm is {norm:.3g}: pass clip={own} to check_training"
+            )
 
     def step(self) -> StepInfo:
         self.engine.step()

@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from parcheck.checks.group import Group
 from parcheck.checks.parameters import Parameters
@@ -32,7 +34,17 @@ class Buffers:
         """Bring the buffers to the root. Those that have not changed do not travel again."""
         if not self.oracle.buffer_names:
             return {}
-        return gather(self._group, self.shards(self.of(parallel)), self._known)
+        own = self.of(parallel)
+        found = gather(self._group, self.shards(own), self._known)
+        # What DDP is about to overwrite is no state: the next pass starts from its source's.
+        ranks, sources = self._group.grid.ranks, _broadcast_from(parallel)
+        said = {name: sources[id(each)] for name, each in own.items() if id(each) in sources}
+        for member, theirs in enumerate(self._group.channel.gather(said)):
+            for name, source in theirs.items():
+                if source in ranks:
+                    shards = found[Subject(Kind.BUFFER, name)].shards
+                    shards[member] = shards[ranks.index(source)]
+        return found
 
     def load(self, parallel: Any) -> None:
         """Copy the oracle's in: whole, or through a declared layout."""
@@ -95,3 +107,14 @@ class Buffers:
                 shard.placement = replace(shard.placement, held=False)
             shards.append(shard)
         return shards
+
+
+def _broadcast_from(parallel: object) -> dict[int, int]:
+    """Find the rank from which DDP takes each buffer, by its id, before the next forward pass."""
+    modules = parallel.modules() if isinstance(parallel, nn.Module) else ()
+    return {
+        id(buffer): dist.get_global_rank(module.process_group, 0)
+        for module in modules
+        if isinstance(module, DistributedDataParallel) and module.will_sync_module_buffers()
+        for buffer in module.modules_buffers
+    }

@@ -15,7 +15,7 @@ from parcheck.checks.group import Mesh
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.outputs import Outputs, subject_at
 from parcheck.checks.parameters import ParameterOptions
-from parcheck.checks.passes import Pass, observe
+from parcheck.checks.passes import Pass, observe, overwritten
 from parcheck.checks.pipeline import Check, CheckStep
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.start import Start
@@ -29,6 +29,7 @@ from parcheck.judge.case import Subject, coarsest
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle import Oracle
+from parcheck.oracle.baselines import runs_without_autograd
 from parcheck.oracle.runs import ComputeDtype, Truth
 from parcheck.results import Kind
 from parcheck.verify.overrides import Globs, Tolerances
@@ -101,6 +102,8 @@ def check(
     dtype = coarsest(single.compute_dtype, *dtypes)
     store = None if golden is None else GoldenStore(this.scope, golden, dtype)
 
+    if not backward:
+        single.needs_autograd = not group.on_root(lambda: runs_without_autograd(single, given.full))
     start = Start(this, parallel, given.full, given.digests() | upstream.digests())
     options = ParameterOptions(param_layouts, names, load)
     start.pair(single, partial(settled_parameters, parallel), options)
@@ -126,6 +129,8 @@ def check(
 
     step = CheckStep(take, lambda seen: RerunServer(run, seen.before))
     observation = this.verify(step, reference)
+    if run.grad_outputs:
+        this.settle(lambda: overwritten(observation, reference.oracle, overrides.ignores))
     start.leave()
     trains = any(weight.requires_grad for weight in weights.oracle.parameters.values())
     if backward and (run.differentiable or trains):

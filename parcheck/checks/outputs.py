@@ -17,6 +17,7 @@ from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
 from parcheck.layouts import Layout, trees
 from parcheck.layouts.shards import seed_for
+from parcheck.layouts.strides import strided_like
 from parcheck.layouts.trees import Layouts, Path
 from parcheck.oracle.runs import as_tensor
 from parcheck.results import Kind
@@ -115,7 +116,8 @@ class Outputs:
                         f"grad_outputs takes full values: {out.subject.name} has shape "
                         f"{list(out.shape)}, but its gradient {list(value.shape)}"
                     )
-                found[out.path] = value.detach().to(dtypes[out.path]).expand(out.shape)
+                full = value.detach().to(dtypes[out.path]).expand(out.shape)
+                found[out.path] = strided_like(full, value)
         return found
 
 

@@ -11,6 +11,7 @@ import torch
 from msgspec import Struct
 from torch import Tensor, nn
 
+from parcheck.checks import fusion
 from parcheck.checks.agreement import refuse_differing
 from parcheck.checks.group import Group
 from parcheck.checks.inference import infer_layouts
@@ -21,7 +22,7 @@ from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
 from parcheck.core.pairing import Holding, Pairing, holdings_of
 from parcheck.engines import settled_parameters, weight_of
-from parcheck.engines.names import Names, oracle_name
+from parcheck.engines.names import Names, oracle_names
 from parcheck.errors import UsageError
 from parcheck.hashing import digest
 from parcheck.judge import Baseline
@@ -80,8 +81,42 @@ class Parameters:
         return [*of_weights, *(Subject(Kind.BUFFER, name) for name in self.oracle.buffer_names)]
 
     def rename(self, tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-        named = ((oracle_name(n, self._full, self.names), t) for n, t in tensors.items())
-        return {name: tensor for name, tensor in named if name is not None and tensor is not None}
+        """Put tensors under the oracle's names. A fused one becomes a view for each part."""
+        found: dict[str, Tensor] = {}
+        for name, tensor in tensors.items():
+            theirs = oracle_names(name, self._full, self.names)
+            if tensor is not None and len(theirs) > 1:
+                found |= fusion.parts(name, tensor, self._rows_of(name, theirs))
+            elif tensor is not None and theirs:
+                found[theirs[0]] = tensor
+        return found
+
+    def rename_states(self, states: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Put an optimizer's state under the oracle's names. Fused parts share their counts."""
+        found: dict[str, dict[str, Any]] = {}
+        for name, state in states.items():
+            for key, value in state.items():
+                parts = dict.fromkeys(oracle_names(name, self._full, self.names), value)
+                if isinstance(value, Tensor) and value.dim():
+                    parts = self.rename({name: value})
+                for part, each in parts.items():
+                    found.setdefault(part, {})[key] = each
+        return found
+
+    def _rows_of(self, name: str, parts: Sequence[str]) -> dict[str, fusion.Rows]:
+        """Say how long each part of a fused weight is: in the oracle, and here if declared."""
+        declared, found = self._declared(self._options.layouts), {}
+        for part in parts:
+            if part not in self._full or not self._full[part].dim() or part in found:
+                raise UsageError(
+                    f"names= makes {part} a part of {name}, but each part must be a parameter of "
+                    "the oracle, listed once, with a dimension 0 to be joined along"
+                )
+            shape, own = self._full[part].shape, None
+            if layout := _first_match([part], declared):
+                own = layout.placement(shape, self._group.grid, self._group.me).shape[0]
+            found[part] = fusion.Rows(shape[0], own)
+        return found
 
     def on(self, group: Group, tensors: Mapping[str, Tensor]) -> Parameters:
         """Apply the same layouts to another model, which may span other ranks."""
@@ -94,9 +129,9 @@ class Parameters:
 
     def pair(self, tensors: Mapping[str, Tensor], inputs: Mapping[str, str]) -> None:
         """Agree on the pairing, and require the same oracle and `inputs` (digests) everywhere."""
+        said = self._group.on_each(lambda: self._describe(tensors, inputs), _Description)
         own = self.rename(tensors)
         self._holds = set(own)
-        said = self._group.on_each(lambda: self._describe(tensors, own, inputs), _Description)
         refuse_differing(self._group, [each.inputs for each in said], SAME_INPUTS)
         refuse_differing(self._group, [each.oracle for each in said], _SAME_WEIGHTS)
         self.pairing = Pairing(_holdings(self._full), [each.holdings for each in said])
@@ -142,12 +177,12 @@ class Parameters:
             whole_grid = isinstance(layout, Listed)
             self.layouts[name] = layout if whole_grid else self.layouts[name] & layout
 
-    def _describe(
-        self, tensors: Mapping[str, Tensor], own: Mapping[str, Tensor], inputs: Mapping[str, str]
-    ) -> _Description:
-        for name, tensor in tensors.items():
-            theirs = oracle_name(name, self._full, self.names)
-            if theirs is None or self._overrides.ignores(Subject(Kind.WEIGHT, theirs)):
+    def _describe(self, tensors: Mapping[str, Tensor], inputs: Mapping[str, str]) -> _Description:
+        own, holders = self.rename(tensors), dict[str, Tensor]()
+        named = [(n, part) for n in tensors for part in oracle_names(n, self._full, self.names)]
+        for name, theirs in named:
+            tensor = tensors[name]
+            if self._overrides.ignores(Subject(Kind.WEIGHT, theirs)):
                 continue
             if theirs in self.oracle.moving:
                 continue
@@ -159,7 +194,7 @@ class Parameters:
                     "Map it with names=, or leave it out with ignore=. The oracle has: "
                     + (", ".join(list(self._full)[:8]) or "none (pass a module, not a function)")
                 )
-            if own[theirs] is not tensor:
+            if holders.setdefault(theirs, tensor) is not tensor:
                 raise UsageError(f"two parameters, {name} among them, are both named {theirs}")
         for name, weight in self._full.items():
             if weight.layout != torch.strided:

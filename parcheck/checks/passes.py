@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,23 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from parcheck.checks import scope
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.group import Group
 from parcheck.checks.inputs import LocalInputs
-from parcheck.checks.outputs import Outputs
+from parcheck.checks.outputs import Outputs, subject_at
 from parcheck.checks.parameters import Parameters
 from parcheck.checks.replaying import Replaying
 from parcheck.checks.transfer import LocalShard, gather
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
 from parcheck.core.observation import Observation
+from parcheck.core.outcome import Outcome
 from parcheck.engines import settled_parameters
+from parcheck.explore.inputs import varied_gradient
 from parcheck.judge.case import Sharded, Subject, coarsest, dtype_name
 from parcheck.layouts import dtensor, trees
 from parcheck.layouts.shards import Partials, seed_for, split_partials
+from parcheck.layouts.strides import strided_like
 from parcheck.layouts.trees import Path
-from parcheck.oracle import guards
-from parcheck.oracle.baselines import probe_again
+from parcheck.oracle import Oracle, guards
+from parcheck.oracle.baselines import overwritten_grad_outputs, probe_again
 from parcheck.oracle.runs import invoke, with_leaves
-from parcheck.results import Kind
+from parcheck.oracle.state import same_bits
+from parcheck.results import Cause, Kind
+from parcheck.watch import poison
 
 
 @dataclass
@@ -44,13 +52,15 @@ class Pass:
     # This rank's shard of each output's gradient; None if it holds no such output.
     grad_outputs: dict[Path, Tensor | None] = field(default_factory=dict)
     as_before: Callable[[], AbstractContextManager[Any]] = nullcontext  # a rerun draws the same
+    overwritten: list[Path] = field(default_factory=list)  # the grad_outputs that backward changed
 
     def forward(self, prepare: Callable[[Tensor], Tensor] | None = None) -> Any:
         shards, self._leaves = self.inputs.shards()
         if prepare is not None:
             shards, self._leaves = with_leaves(shards, lambda _, tensor: prepare(tensor))
         self.shards = shards
-        with self.as_before():
+        needs_autograd = torch.is_grad_enabled() and self.parameters.oracle.needs_autograd
+        with self.as_before(), poison.everywhere(), torch.set_grad_enabled(needs_autograd):
             self.returned = dtensor.summable(invoke(self.parallel, self.call, shards))
         return self.returned
 
@@ -67,18 +77,29 @@ class Pass:
     def backward(self, roots: dict[Path, Tensor], is_rerun: bool = False) -> list[LocalShard]:
         """Returns the gradients."""
         # A rank that holds no output still takes part in the collectives of backward.
-        seeds = [
-            torch.zeros_like(root) if (seed := self.grad_outputs[at]) is None else seed.to(root)
-            for at, root in roots.items()
-        ]
-        if roots:
-            # A function has no stand-ins, so what else it closes over must get no gradient.
-            only_inputs = is_rerun and not isinstance(self.parallel, nn.Module)
-            leaves = list(self._leaves.values()) if only_inputs else None
-            torch.autograd.backward(list(roots.values()), seeds, inputs=leaves)
-        if self.after_backward is not None:
-            self.after_backward(self.parallel)
+        given, seeds = {}, {}
+        for at, root in roots.items():
+            if (seed := self.grad_outputs[at]) is None:
+                seeds[at] = torch.zeros_like(root)
+            else:
+                given[at] = seed.to(root)
+                seeds[at] = strided_like(given[at], seed)
+        with poison.everywhere():
+            if roots:
+                # A function has no stand-ins, so what else it closes over must get no gradient.
+                only_inputs = is_rerun and not isinstance(self.parallel, nn.Module)
+                leaves = list(self._leaves.values()) if only_inputs else None
+                torch.autograd.backward(list(roots.values()), list(seeds.values()), inputs=leaves)
+            if self.after_backward is not None:
+                self.after_backward(self.parallel)
         own = self.parameters.of(self.parallel)
+        # Autograd may adopt a view of a grad_output as a weight's gradient, which is then reduced.
+        self.overwritten = [
+            at
+            for at in given
+            if not same_bits(seeds[at], given[at])
+            and not any(_shares_memory(weight.grad, seeds[at]) for weight in own.values())
+        ]
         of_weights = self.parameters.gradients({n: w.grad for n, w in own.items()}, own)
         for shard in of_weights:
             shard.placement = shard.placement.scaled(self.group.grid.size(self.averaged))
@@ -95,6 +116,30 @@ class Pass:
         shard = LocalShard.of(subject, gradient, layout, full.shape, self.group)
         shard.zeros = full.dtype if gradient is None else None
         return shard
+
+
+def _shares_memory(gradient: Tensor | None, seed: Tensor) -> bool:
+    if type(gradient) is not Tensor or gradient.layout != torch.strided:
+        return False
+    return gradient.untyped_storage().data_ptr() == seed.untyped_storage().data_ptr()
+
+
+def _grad_output_of(path: Path) -> Subject:
+    return Subject(Kind.INPUT, subject_at(path).name.replace("output", "grad_output", 1))
+
+
+def overwritten(
+    seen: Observation, oracle: Oracle, ignores: Callable[[Subject], bool]
+) -> Iterator[Outcome]:
+    """Fail each grad_output that a rank's backward has overwritten, and the oracle's does not."""
+    paths = [at for at in seen.grad_outputs if _grad_output_of(at) in seen.after]
+    allowed = overwritten_grad_outputs(oracle, seen) if paths else []
+    for subject in (_grad_output_of(at) for at in paths if at not in allowed):
+        if ignores(subject):
+            yield Outcome.noted(subject, "ignored")
+        else:
+            finding = Finding(Cause.WRONG_BACKWARD, [Claim.OVERWRITES_GRAD_OUTPUT()])
+            yield Outcome.failure(subject, finding)
 
 
 def observe(
@@ -144,7 +189,8 @@ def observe(
     weights = [
         replace(s, tensor=None) for s in run.parameters.weights(run.parameters.of(run.parallel))
     ]
-    given = gather(group, [*run.inputs.afterwards(run.shards), *weights])
+    changed = [LocalShard.unplaced(_grad_output_of(at), None, group) for at in run.overwritten]
+    given = gather(group, [*run.inputs.afterwards(run.shards), *weights, *changed])
     placements = {subject: each.placements for subject, each in given.items() if each.layout}
     after = {s: each for s, each in given.items() if s.kind == Kind.INPUT} | buffers.gather(
         run.parallel
@@ -186,6 +232,9 @@ def _send_back(
         placement, _ = dtensor.place(
             tensor, layout, out.shape, group.grid, group.me, is_grad_output=True
         )
-        partials = split_partials(gradients[out.path], placement, seed_for(seed, "terms", out.path))
+        full, test = gradients[out.path], scope.current()
+        if test.variation is not None:
+            full = varied_gradient(full, test.variation, test.outline)
+        partials = split_partials(full, placement, seed_for(seed, "terms", out.path))
         found[out.path], run.grad_outputs[out.path] = partials, partials.shard(placement)
     return found

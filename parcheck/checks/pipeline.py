@@ -25,6 +25,7 @@ from parcheck.oracle.replay.review import RepeatWithoutDropout
 from parcheck.verify import Verification, verify
 from parcheck.verify.overrides import Globs, Overrides, Tolerances
 from parcheck.verify.strength import shortfalls
+from parcheck.watch import poison
 
 # The search for a cause begins nothing new after these seconds and this many times the check's own.
 # At twice that it counts as hung, and the controller ends it.
@@ -84,7 +85,8 @@ class Check:
         verification = None
         try:
             if self.group.is_root:
-                verification = verify(step, reference, self.overrides)
+                with poison.on_cpu(False):  # the oracle and the judge would only be slower
+                    verification = verify(step, reference, self.overrides)
             else:
                 step.observe()
         except RepeatWithoutDropout:

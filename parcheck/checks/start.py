@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from parcheck.checks.buffers import Buffers
 from parcheck.checks.parameters import ParameterOptions, Parameters
@@ -15,9 +16,11 @@ from parcheck.core.observation import Inputs
 from parcheck.explore.inputs import refuse_nan, refuse_overflow
 from parcheck.judge.case import Sharded, Subject
 from parcheck.oracle import Oracle
-from parcheck.oracle.baselines import moving_parameters
+from parcheck.oracle.baselines import moving_parameters, refuse_stored_world
 from parcheck.oracle.following import FollowedState
 from parcheck.oracle.reference import OracleReference
+
+_WORLD_SIZE = re.compile(r"(\w*_)?(world|world_size|(n|num)_ranks|[cdest]p_(size|degree))")
 
 
 @dataclass
@@ -38,6 +41,7 @@ class Start:
         frozen = {name for name, weight in oracle.parameters.items() if not weight.requires_grad}
 
         def moving() -> list[str]:
+            refuse_stored_world(oracle, self.inputs, _stored_worlds(oracle.target, self.parallel))
             if not frozen:
                 return []
             earlier = frozen & followed.layouts.keys()
@@ -69,3 +73,17 @@ class Start:
 
     def _attributes(self) -> Mapping[str, object]:
         return self.buffers.attributes(self.parallel)
+
+
+def _stored_worlds(oracle: object, parallel: object) -> list[str]:
+    """Name the oracle's attributes that seem to count ranks, in classes that both sides use."""
+    if not (isinstance(oracle, nn.Module) and isinstance(parallel, nn.Module)):
+        return []
+    shared = {kind for module in parallel.modules() for kind in type(module).__mro__}
+    return [
+        f"{prefix}.{key}".lstrip(".")
+        for prefix, module in oracle.named_modules()
+        if type(module) in shared
+        for key, value in vars(module).items()
+        if type(value) is int and value > 1 and _WORLD_SIZE.fullmatch(key)
+    ]

@@ -29,7 +29,7 @@ from parcheck.layouts.shards import Partials
 from parcheck.layouts.trees import Layouts
 from parcheck.oracle.optimizers import InitialOptimizerState
 from parcheck.results import Kind
-from parcheck.watch import recorder
+from parcheck.watch import poison, recorder
 
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # the gradient of the loss
 
@@ -58,7 +58,7 @@ class Loop:
         """Take one step."""
         group, microbatches = self._group, []
         group.on_each(lambda: microbatches.extend(_split(batch.shards()[0][0], self._accumulate)))
-        with self._replaying.listening():
+        with self._replaying.listening(), poison.everywhere():
             returned = self._trainer.backward(microbatches)
         loss = self._loss(batch, returned)
         gradients = self._weights.gradients(self._weights.rename(self._trainer.grads()), self._own)
@@ -67,7 +67,8 @@ class Loop:
 
         counts = self._step_counts()
         settings = settings_by_name(getattr(self._trainer, "optimizer", None), self._own)
-        info = self._trainer.step() or StepInfo()
+        with poison.everywhere():
+            info = self._trainer.step() or StepInfo()
         stepped = [
             name for name, count in self._step_counts().items() if count > counts.get(name, 0)
         ]
@@ -111,7 +112,7 @@ class Loop:
             return RerunServer(None)
 
         def loop() -> list[LocalShard]:
-            with self._replaying.as_before():
+            with self._replaying.as_before(), poison.everywhere():
                 loss = shards_of(trainer.backward(_split(batch.shards()[0][0], self._accumulate)))
             return loss + self._weights.gradients(self._weights.rename(trainer.grads()), self._own)
 
@@ -162,7 +163,8 @@ class Loop:
 
     def _optimizer_state(self) -> dict[str, Any]:
         shown: Any = getattr(self._trainer, "optimizer_state", None)
-        return self._weights.rename(shown() if shown else Trainer.optimizer_state(self._trainer))  # type: ignore[arg-type]
+        states = shown() if shown else Trainer.optimizer_state(self._trainer)
+        return self._weights.rename_states(states)
 
     def _step_counts(self) -> dict[str, float]:
         if isinstance(self._trainer, ModuleTrainer) or not self._group.is_root:

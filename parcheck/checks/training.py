@@ -106,6 +106,8 @@ def check_training(
     if _is_trainer(parallel):
         if unused := [option for option, value in of_modules.items() if value]:
             raise UsageError(f"{unused[0]}= is for a module: a Trainer does that itself")
+        if hasattr(trainer, "expect_clip"):
+            trainer.expect_clip(clip)
     elif isinstance(parallel, nn.Module):
         trainer = ModuleTrainer(
             parallel, parallel_loss or loss, clip, parallel_clip, after_backward

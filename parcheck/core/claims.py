@@ -28,6 +28,8 @@ class Claim(Enum):
     SHAPE_BY_CHOICES = "With the ranks' choices it has shape {shape}, but the oracle's has another."
     UNTIED = """{names:and_} are one parameter in the oracle, but separate on the ranks. Tie them
         again after sharding, or add their gradients up."""
+    OVERWRITES_GRAD_OUTPUT = """Backward overwrites it, and the oracle's does not. Autograd hands
+        the same tensor to other branches, as to a residual connection. Work on a clone."""
     SKIPPED_ON_SOME = "Only ranks {ranks} skipped the step. All ranks must agree on an overflow."
     SKIPPED_YET_CHANGED = "The step was skipped, yet it changed."
     ALL_SKIPPED = "Every step was skipped, so no update was checked. Lower the loss scale."
@@ -57,6 +59,8 @@ class Claim(Enum):
     ORACLE_NAN = "The oracle itself gives NaN in float64, so nothing can match it."
     NON_FINITE = """{count} of {total} elements are NaN or infinite where the oracle's are
         not{ranks}{rows}."""
+    POISON = """They come from memory that was never written: from `empty`, or from between the
+        elements of a strided input."""
     ON_RANKS = ", on {members:ranks}"
     FILLING_ROWS = ", filling rows {rows:numbers} of dim {dim}"
     COMPLEX = "One side is complex, and the other real."

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import cache
 
 from torch import Tensor, nn
 
 from parcheck.engines import every_engine
 
-Names = Mapping[str, str | None] | Callable[[str], str | None] | None
+_Named = str | Sequence[str] | None  # several, for a weight that joins them along dimension 0
+Names = Mapping[str, _Named] | Callable[[str], _Named] | None
 
 
 @cache
@@ -60,7 +61,18 @@ def parameters(target: object) -> dict[str, Tensor]:
 
 
 def oracle_name(name: str, known: Container[str], names: Names) -> str | None:
-    """Translate a name on the ranks. A "module" is dropped only where the oracle has none."""
+    """Translate a name on the ranks. A fused weight goes by the first of its parts."""
+    return next(iter(oracle_names(name, known, names)), None)
+
+
+def oracle_names(name: str, known: Container[str], names: Names) -> list[str]:
+    """List what a tensor on the ranks stands for: one of the oracle's, several, or none."""
+    theirs = _translated(name, known, names)
+    return [theirs] if isinstance(theirs, str) else list(theirs or ())
+
+
+def _translated(name: str, known: Container[str], names: Names) -> _Named:
+    """A "module" is dropped only where the oracle has none."""
     parts = unwrapped(name).split(".")
     spellings = [name, ".".join(parts)]
     while "module" in parts[:-1]:

@@ -13,6 +13,7 @@ from parcheck.core.observation import Inputs
 from parcheck.errors import UsageError
 from parcheck.explore.variation import VALUES, InputOutline, Variation
 from parcheck.layouts import Grid, Layout, Placement, trees
+from parcheck.layouts.strides import strided_like
 from parcheck.layouts.trees import Layouts, Path
 
 # exp() overflows float32 from 89, and float16 from 12; products of these stay finite.
@@ -29,12 +30,24 @@ def varied(
     def vary(path: Path, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        tensor = cut(value, variation).detach()
-        if variation.values and _applies(variation.values, tensor):
-            tensor = _CHANGES[variation.values](tensor, _shards(tensor, by_path[path], grid))
+        tensor, kind = cut(value, variation).detach(), variation.values
+        if kind in _OF_MEMORY and _applies(kind, tensor):
+            tensor = _OF_MEMORY[kind](tensor)
+        elif kind and _applies(kind, tensor):
+            changed = _CHANGES[kind](tensor, _shards(tensor, by_path[path], grid))
+            tensor = strided_like(changed, tensor)
         return tensor.requires_grad_(value.requires_grad)
 
     return trees.rebuild(values, vary)
+
+
+def varied_gradient(gradient: Tensor, variation: Variation, outline: InputOutline) -> Tensor:
+    """Lay an output's full gradient out as the variation has it, and add the ways to `outline`."""
+    kinds = {f"{kind}-gradient": kind for kind in _OF_MEMORY if _has_strides(kind, gradient)}
+    outline.values |= kinds.keys()
+    if variation.values not in kinds:
+        return gradient
+    return _OF_MEMORY[kinds[variation.values]](gradient)
 
 
 def cut(values: Any, variation: Variation) -> Any:
@@ -43,7 +56,7 @@ def cut(values: Any, variation: Variation) -> Any:
     def shortened(_: Path, value: Any) -> Any:
         if not isinstance(value, Tensor) or lengths.keys().isdisjoint(value.shape):
             return value
-        return value.detach()[tuple(slice(lengths.get(n, n)) for n in value.shape)].contiguous()
+        return strided_like(value[tuple(slice(lengths.get(n, n)) for n in value.shape)], value)
 
     return trees.rebuild(values, shortened)
 
@@ -102,7 +115,15 @@ def _is_ordered(tensor: Tensor) -> bool:
     return tensor.dim() == 1 and len(tensor) > 1 and bool((tensor[1:] >= tensor[:-1]).all())
 
 
+def _has_strides(kind: str, tensor: Tensor) -> bool:
+    if tensor.layout != torch.strided or tensor.numel() < 2:
+        return False
+    return kind != "transposed" or tensor.squeeze().dim() > 1
+
+
 def _applies(kind: str, tensor: Tensor) -> bool:
+    if kind not in _CHANGES:
+        return kind in _OF_MEMORY and _has_strides(kind, tensor)
     if (
         tensor.layout != torch.strided
         or not tensor.dim()
@@ -157,4 +178,22 @@ _CHANGES: dict[str, Callable[[Tensor, list[Placement]], Tensor]] = {
     "negative": lambda t, _: -t.abs() - 1,
     "very-negative": lambda t, _: -t.abs() - 2 * _large(t),
     "by-shard": _by_shard,
+}
+
+
+def _sliced(tensor: Tensor) -> Tensor:
+    """As the middle one of q, k and v is, in a fused projection."""
+    wider = tensor.new_empty(*tensor.shape[:-1], 3, tensor.size(-1))
+    return wider.select(-2, 1).copy_(tensor)
+
+
+def _transposed(tensor: Tensor) -> Tensor:
+    opposite = list(reversed(range(tensor.dim())))
+    return tensor.permute(opposite).contiguous().permute(opposite)
+
+
+_OF_MEMORY: dict[str, Callable[[Tensor], Tensor]] = {
+    "strided": _sliced,
+    "transposed": _transposed,
+    "expanded": lambda tensor: tensor.flatten()[0].expand(tensor.shape),
 }

@@ -8,6 +8,7 @@ import gc
 import importlib
 import os
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -33,6 +34,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def default_store() -> dist.Store:
     return c10d._get_default_store()
+
+
+@functools.cache
+def cpu_junk_fill() -> ctypes.c_bool:
+    """The CPU allocator's switch for filling new memory: with NaN, or 1.7e308 as float64."""
+    return ctypes.c_bool.in_dll(ctypes.CDLL(_C.__file__), "FLAGS_caffe2_cpu_allocator_do_junk_fill")
+
+
+def is_idle(stream: Any) -> bool:
+    """As `stream.query()`, but the stream guard does not take it for a wait."""
+    return bool(_C._CudaStreamBase.query(stream))
 
 
 # For finding the line at which values stop matching
@@ -90,6 +102,7 @@ def gradient_hooks(tensor: Any) -> tuple[list[Callable[..., Any]], list[Callable
 # For the oracle's substitutes, and for replay
 
 tree_map = _pytree.tree_map
+SDPA = _C._nn.scaled_dot_product_attention  # whatever a library has put in its place
 
 
 def spellings(name: str) -> list[Any]:
@@ -278,6 +291,15 @@ def boxed_work(future: Any) -> Any:
 def reduce_op(boxed: Any) -> int | None:
     """None on torch 2.8, which does not say."""
     return boxed.op() if boxed._has_method("op") else None
+
+
+def functional_reduce_op() -> str:
+    """Read the reduce op of the functional collective that is running, as "AVG", from its frame."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        is_functional = frame.f_code.co_filename.endswith("_functional_collectives.py")
+        if is_functional and isinstance(name := frame.f_locals.get("reduceOp"), str):
+            return name.upper()
+    return ""
 
 
 def boxed_sum() -> Any:

@@ -41,12 +41,37 @@ class Wrapper(NamedTuple):
     environment: dict[str, str]
 
 
+class Child(NamedTuple):
+    """A rank's process."""
+
+    server: ForkServer
+    pid: int
+    link: Link
+
+    def signal(self, number: int) -> None:
+        """Signal it through the server, which knows whether the id is still its child's."""
+        self.server.link.send(server.Signal(self.pid, number))
+
+    def take_ending(self) -> str:
+        """Say how it has ended, once. Empty while it lives."""
+        if (code := self.server.exit_codes.pop(self.pid, None)) is not None:
+            return ending(code)
+        return "" if self.server.link.open else "was lost with the fork server"
+
+
 class ForkServer:
     """Starts at once and imports in the background. `folder` is private, and goes with it."""
 
-    def __init__(self, shared_folder: Path | None = None, wrapper: Wrapper | None = None):
+    def __init__(
+        self,
+        shared_folder: Path | None = None,
+        wrapper: Wrapper | None = None,
+        hash_seed: int | None = None,
+    ):
         self.folder = Path(wrapper.folder) if wrapper else temporary_folder()
         self._environment = _FORK_SAFE | (wrapper.environment if wrapper else {})
+        if hash_seed is not None:
+            self._environment["PYTHONHASHSEED"] = str(hash_seed % 2**32)
         # Each rank costs this process and each of its peers a few descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
@@ -87,8 +112,8 @@ class ForkServer:
         if self._refusal:
             raise UsageError(self._refusal)
 
-    def start(self, specs: list[RankSpec], spawn: bool) -> tuple[list[int], list[Link]]:
-        """Fork a rank for each spec. Returns their process ids and the links to them."""
+    def start(self, specs: list[RankSpec], spawn: bool) -> list[Child]:
+        """Fork a rank for each spec."""
         links = []
         self._has_forked = True
         self._started = []
@@ -98,11 +123,7 @@ class ForkServer:
                 self.link.send(server.Fork(spec, spawn), [theirs.fileno()])
             links.append(Link(ours))
         self._wait_for(lambda: len(self._started) == len(specs))
-        return self._started, links
-
-    def signal(self, pids: Iterable[int], number: int) -> None:
-        """Through the server, which knows whether an id is still one of its children."""
-        self.link.send(server.Signal(list(pids), number))
+        return [Child(self, *each) for each in zip(self._started, links, strict=True)]
 
     def poll(self) -> None:
         with self._reading:

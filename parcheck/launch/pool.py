@@ -7,11 +7,11 @@ import shutil
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from parcheck.launch import output
-from parcheck.launch.forks import ForkServer, ending
+from parcheck.launch.forks import Child, ForkServer
 from parcheck.launch.messages import Ended, Message, RankSpec, Stop, Stopped
 from parcheck.launch.output import LastOutput, OutputFiles
 from parcheck.watch.monitor import Monitor
@@ -68,28 +68,33 @@ class Pool(ABC):
 
 
 class ForkedPool(Pool):
-    """Ranks on this machine, children of the fork server."""
+    """Ranks on this machine, children of one fork server or of two with different hash seeds."""
 
-    def __init__(self, server: ForkServer, specs: list[RankSpec], folder: Path, spawn: bool):
+    def __init__(
+        self, servers: Sequence[ForkServer], specs: list[RankSpec], folder: Path, spawn: bool
+    ):
         super().__init__(len(specs), folder, Monitor(folder, len(specs)))
-        self._server = server
-        self._pids, self._links = server.start(specs, spawn)
-        self._alive = set(range(self.world))
+        self._children: dict[int, Child] = {}
         self._selector = selectors.DefaultSelector()
-        self._selector.register(server.link, selectors.EVENT_READ)
-        for rank, link in enumerate(self._links):
-            self._selector.register(link, selectors.EVENT_READ, rank)
+        for number, server in enumerate(servers):
+            # By the count of its bits, not by its parity: then a mesh has both along every axis.
+            own = [spec for spec in specs if spec.rank.bit_count() % len(servers) == number]
+            self._selector.register(server.link, selectors.EVENT_READ, server)
+            for spec, child in zip(own, server.start(own, spawn), strict=True):
+                self._children[spec.rank] = child
+                self._selector.register(child.link, selectors.EVENT_READ, spec.rank)
+        self._alive = set(self._children)
 
     def send(self, rank: int, message: Message) -> None:
-        self._links[rank].send(message)
+        self._children[rank].link.send(message)
 
     def events(self, seconds: float) -> list[tuple[int, Message]]:
         events = self._deaths()  # another pool may have read of them
         for key, _ in self._selector.select(0 if events else seconds):
-            if key.data is None:
-                self._server.poll()
+            if isinstance(key.data, ForkServer):
+                key.data.poll()
                 continue
-            link = self._links[key.data]
+            link = self._children[key.data].link
             events += [(key.data, message) for message in link.drain()]
             if not link.open:
                 self._selector.unregister(link)
@@ -97,31 +102,30 @@ class ForkedPool(Pool):
 
     def _deaths(self) -> list[tuple[int, Message]]:
         events: list[tuple[int, Message]] = []
-        if self._server.exit_codes or not self._server.link.open:
-            for rank in sorted(self._alive):
-                code = self._server.exit_codes.pop(self._pids[rank], None)
-                if code is not None or not self._server.link.open:
-                    self._alive.remove(rank)
-                    how = "was lost with the fork server" if code is None else ending(code)
-                    events += [(rank, message) for message in self._links[rank].drain()]
-                    events.append((rank, Ended(how)))
+        for rank in sorted(self._alive):
+            if how := self._children[rank].take_ending():
+                self._alive.remove(rank)
+                events += [(rank, message) for message in self._children[rank].link.drain()]
+                events.append((rank, Ended(how)))
         return events
 
     def last_output(self, ranks: Iterable[int]) -> dict[int, LastOutput]:
         files = {rank: OutputFiles(self.folder, rank) for rank in ranks}
         stuck = self._alive.intersection(files)
-        self._server.signal([self._pids[rank] for rank in stuck], output.STACK_SIGNAL)
+        for rank in stuck:
+            self._children[rank].signal(output.STACK_SIGNAL)
         output.await_stacks(files[rank] for rank in stuck)
         return {rank: each.last_output() for rank, each in files.items()}
 
     def kill(self) -> None:
-        self._server.signal([self._pids[rank] for rank in list(self._alive)], signal.SIGKILL)
+        for rank in list(self._alive):
+            self._children[rank].signal(signal.SIGKILL)
 
     def reap(self) -> None:
         deadline = time.monotonic() + STOP_SECONDS
-        while self._alive and self._server.link.open and time.monotonic() < deadline:
+        while self._alive and time.monotonic() < deadline:
             self.events(0.5)
         self._selector.close()
-        for link in self._links:
-            link.close()
+        for child in self._children.values():
+            child.link.close()
         super().reap()

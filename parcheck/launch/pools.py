@@ -6,7 +6,7 @@ import os
 import tempfile
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -126,12 +126,12 @@ class LocalPools(Pools):
         devices: Devices,
         program: Program,
         warn: Callable[[str], None],
-        server: Callable[[], ForkServer],
+        servers: Callable[[], Sequence[ForkServer]],
         controllers: int = 1,
         shared_folder: Path | None = None,
     ):
         super().__init__(devices, program, warn)
-        self._server = server
+        self._servers = servers
         self._controllers = controllers
         self._shared_folder = shared_folder
         self._lease = GpuLease(len(devices.gpus), shared_folder)
@@ -153,8 +153,10 @@ class LocalPools(Pools):
     def _start(self, kind: PoolKind, fresh: Fresh) -> Pool:
         world = kind.world
         self.devices.require_room(world)
-        server = self._server()
-        server.wait_until_ready()
+        servers = self._servers()
+        for server in servers[:world]:
+            server.wait_until_ready()
+        server = servers[0]
         gpus = self._lease.try_for(world)
         if gpus is None:
             self.retire_all()
@@ -180,4 +182,4 @@ class LocalPools(Pools):
             )
             for rank, variables in enumerate(environment.of_local_ranks(world, gpus, gpu_count))
         ]
-        return ForkedPool(server, specs, folder, spawn=fresh == "spawn")
+        return ForkedPool(servers[:world], specs, folder, spawn=fresh == "spawn")

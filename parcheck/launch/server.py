@@ -60,7 +60,7 @@ class Forked(Message):
 
 
 class Signal(Message):
-    pids: list[int]
+    pid: int
     number: int
 
 
@@ -112,9 +112,8 @@ class Server:
                 self._client.send(request)
             case Fork():
                 self._fork(request)
-            case Signal(pids, number):
-                for pid in self._children.intersection(pids):
-                    os.kill(pid, number)
+            case Signal(pid, number) if pid in self._children:
+                os.kill(pid, number)
 
     def _import(self, request: Import) -> None:
         sys.path[:] = request.path
@@ -182,8 +181,8 @@ class Server:
 
 def _exec_rank(spec: RankSpec, descriptor: int) -> NoReturn:
     environment = spec.environment
-    if (seed := environment.get("PYTHONHASHSEED", "random")) != "random":
-        environment["PYTHONHASHSEED"] = str((int(seed) + spec.rank) % 2**32)
+    if (seed := os.environ.get("PYTHONHASHSEED", "")).isdecimal():  # the servers' are consecutive
+        environment["PYTHONHASHSEED"] = str((int(seed) + 2 * spec.rank) % 2**32)
     os.set_inheritable(descriptor, True)
     file = Path(spec.folder, f"rank{spec.rank}.json")
     file.write_bytes(pack(spec))

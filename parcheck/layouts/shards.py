@@ -13,6 +13,7 @@ import xxhash
 from torch import Tensor
 
 from parcheck.layouts.placement import Placement
+from parcheck.layouts.strides import strided_like
 
 
 def seed_for(*words: object) -> int:
@@ -46,7 +47,7 @@ class Partials:
     def shard(self, placement: Placement) -> Tensor | None:
         if not placement.held:
             return None
-        return placement.take(self.partials[placement.partial]).clone()
+        return strided_like(placement.take(self.partials[placement.partial]), self.full)
 
     def total(self, exact: bool) -> Tensor:
         """What the partials add up to, without rounding or in their own dtype."""

@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch.distributed as dist
+import torch.nn.functional as F
 
-from parcheck.hooks import patches
+from parcheck.hooks import patches, torch_private
 
 _ANSWERS: dict[Any, Any] = {
     dist.is_initialized: lambda: False,
@@ -29,6 +30,8 @@ def alone() -> Iterator[None]:
     with ExitStack() as stack:
         for function, answer in _ANSWERS.items():
             stack.callback(patches.replace(function, "__code__", answer.__code__).undo)
+        # context_parallel, for one, replaces it for the whole process.
+        stack.callback(patches.replace(F, "scaled_dot_product_attention", torch_private.SDPA).undo)
         stack.callback(os.environ.update, variables)
         os.environ.update({name: _VARIABLES[name] for name in variables})
         yield

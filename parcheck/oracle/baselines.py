@@ -13,6 +13,7 @@ from torch import Tensor
 
 from parcheck.core.draws import Recording
 from parcheck.core.observation import Inputs, Observation, by_name
+from parcheck.errors import UsageError
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.layouts import trees
@@ -80,6 +81,41 @@ def probe_again(oracle: Oracle, inputs: Inputs, recordings: Sequence[Recording])
         return (oracle.exact if exact else oracle.rounded)(inputs.values, inputs.totals(exact))
 
     return _settled(oracle, inputs, start, recordings)[1].backward({})
+
+
+def runs_without_autograd(oracle: Oracle, inputs: Inputs) -> bool:
+    """Whether the oracle can run under no_grad, as one that differentiates inside itself cannot."""
+    try:
+        replace(oracle, needs_autograd=False).rounded(inputs.values, inputs.totals(exact=False))
+    except UsageError as error:
+        return "grad" not in str(error.__cause__)  # other faults are for the probe to report
+    return True
+
+
+def overwritten_grad_outputs(oracle: Oracle, seen: Observation) -> list[Path]:
+    """List the outputs whose gradient the oracle's backward changes in place."""
+    left = run(oracle, seen, False, {}, weights_of(oracle, seen)).grad_outputs
+    given = {at: seen.grad_outputs[at].total(exact=False) for at in left}
+    return [at for at, each in left.items() if not each.equal(given[at].to(each))]
+
+
+def refuse_stored_world(oracle: Oracle, inputs: Inputs, names: Collection[str]) -> None:
+    """Refuse an oracle whose result depends on one of these attributes, each a count of ranks."""
+
+    def outputs(start: dict[str, int]) -> Any:
+        variant = replace(oracle, carried=(start, start))
+        return variant.rounded(inputs.values, inputs.totals(exact=False)).backward({}).outputs
+
+    for name in names:
+        try:
+            matters = guards.differ(outputs({}), outputs({name: 1}))
+        except UsageError:  # the probe reports it, if it is the oracle's own fault
+            continue
+        if matters:
+            raise UsageError(
+                f"the oracle has stored the ranks' world size in {name}, and its result depends on "
+                f"that, so it would repeat their mistakes. Set the oracle's {name} to 1"
+            )
 
 
 def moving_parameters(oracle: Oracle, inputs: Inputs) -> list[str]:

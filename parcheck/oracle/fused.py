@@ -7,6 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
@@ -16,11 +17,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parcheck.hooks import torch_private
-from parcheck.hooks.interception import Handler
+from parcheck.hooks.interception import Handler, aside
 from parcheck.oracle.attention import Attention, Block, scores_at_once
+from parcheck.oracle.precision import is_fp8
 
-SDPA: Callable[..., Tensor] = F.scaled_dot_product_attention
+SDPA: Callable[..., Tensor] = torch_private.SDPA
 _ANY_BACKEND = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+_FLEX_STATISTICS = 1 if torch.__version__ < "2.9" else 2  # the largest scores came with 2.9
 
 
 def substitutes(
@@ -153,7 +156,7 @@ def _flex_attention(
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
     out, *statistics = Attention(scale, on_scores=modified, statistics=True)(query, key, value)
-    return out, *(each[..., 0] / math.log(2) for each in statistics)
+    return out, *(each[..., 0] / math.log(2) for each in statistics[:_FLEX_STATISTICS])
 
 
 def _listed(counts: Tensor, indices: Tensor, blocks: int) -> Tensor:
@@ -188,7 +191,21 @@ def _scaled_mm(
 ) -> Tensor:
     out = _dequantized(input, scale_a) @ _dequantized(mat2, scale_b)
     out = out if bias is None else out + bias
-    return out.to(out_dtype or input.dtype)
+    out_dtype = out_dtype or input.dtype
+    if scale_result is not None and is_fp8(out_dtype):
+        out = out * scale_result.reshape(()) ** _power_of_result_scale(input.device)
+    return out.to(out_dtype)
+
+
+@cache
+def _power_of_result_scale(device: torch.device) -> int:
+    """Ask torch whether it divides by `scale_result`, multiplies, or ignores it on this device."""
+    with aside():
+        eye = torch.eye(16, device=device).to(torch.float8_e4m3fn)
+        one = torch.ones((), dtype=torch.float32, device=device)
+        scaled_mm = torch_private.spellings("_scaled_mm")[0]
+        doubled = scaled_mm(eye, eye.T, one, one, None, 2 * one, eye.dtype)
+        return round(math.log2(doubled.float()[0, 0]))
 
 
 def _dequantized(matrix: Tensor, scales: Tensor) -> Tensor:

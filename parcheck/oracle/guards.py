@@ -56,6 +56,11 @@ def require_repeatable(first: Any, second: Any, exact: Callable[[], Any]) -> Non
         )
 
 
+def differ(first: Any, second: Any) -> bool:
+    """Whether two results are further apart than the order of a sum can explain."""
+    return _distance(first, second) > _ATOMICS
+
+
 def _distance(first: Any, second: Any) -> float:
     """The largest distance between two results, in roundings of their own dtype."""
     ours, theirs, found = trees.leaves(first), trees.leaves(second), 0.0

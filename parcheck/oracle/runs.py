@@ -70,7 +70,10 @@ def with_leaves(
         if made is None or not value.requires_grad:
             return made
         found[path] = made.requires_grad_()
-        return made.clone()
+        clone = made.clone()
+        if (clone.stride(), 0) != (made.stride(), made.storage_offset()):
+            clone.data = made.detach()  # a clone has no gaps and no offset
+        return clone
 
     return trees.rebuild(inputs, replace), found
 
@@ -89,6 +92,7 @@ class Oracle:
     # that the last sample and the last truth left.
     buffers: Mapping[str, Tensor] = field(default_factory=dict)
     carried: tuple[Mapping[str, Any], Mapping[str, Any]] = ({}, {})
+    needs_autograd: bool = True  # else it runs under no_grad, where `out=` is allowed
     tf32: bool = False  # whether the noise is that of float32 matmuls on tensor cores
     truth_precision: TruthPrecision = field(default_factory=TruthPrecision)
     replay: Replay = field(default_factory=Replay)
@@ -197,6 +201,7 @@ class Run:
         self.outputs: Any = None
         self.input_gradients: dict[Path, Tensor] = {}
         self.gradients: dict[str, Tensor] = {}
+        self.grad_outputs: dict[Path, Tensor] = {}  # as backward has left them
         self.unused: set[str] = set()  # the parameters whose gradient is None, and given as zeros
         # What the run changed: the buffers, the caches among its inputs, and all attributes.
         self.buffers: dict[str, Tensor] = {}
@@ -219,7 +224,7 @@ class Run:
                 inputs, lambda at, t: self.prepare(values.get(at, t))
             )
             self._snapshot = state.Snapshot(module, self._oracle.buffer_names, inputs)
-            with self._guarded():
+            with torch.set_grad_enabled(self._oracle.needs_autograd), self._guarded():
                 self.outputs = invoke(module, self._oracle.call, inputs)
         return self
 
@@ -242,15 +247,14 @@ class Run:
         if roots:
             with self._guarded():
                 torch.autograd.backward([outputs[at] for at in roots], seeds)
+        self.grad_outputs = dict(zip(roots, seeds, strict=True))
         self.input_gradients = {at: _gradient(leaf) for at, leaf in self._leaves.items()}
         self.gradients = {name: _gradient(weight) for name, weight in self._parameters.items()}
         self.unused = {name for name, weight in self._parameters.items() if weight.grad is None}
         self.buffers = self._snapshot.buffers(also=self._oracle.buffers)
         self.rebound = self._snapshot.rebound()
-        self.caches, self.attributes = (
-            self._snapshot.inputs(),
-            self._snapshot.attributes(),
-        )
+        self.caches = self._snapshot.inputs()
+        self.attributes = self._snapshot.attributes(also=self._oracle.carried[0])
         del self._leaves, self._parameters, self._module, self._snapshot
         return self
 
@@ -322,6 +326,7 @@ def _copy(
         for table in vars(module).values()
         if type(table) in (OrderedDict, dict, set) and not table
     }
+    new |= {id(group): group for group in torch_private.groups() if group.size() == 1}
     for own in target.parameters():
         new[id(own)] = twin_of(own, prepare(given.get(id(own), own)))
     held = state.attributes(target)
@@ -337,10 +342,15 @@ def _copy(
         twin = copy.deepcopy(target, new)
     except Exception as error:
         raise UsageError(
-            f"the oracle cannot be copied ({error}). It must be a plain single-device module"
+            f"the oracle cannot be copied ({error}). It must be a plain single-device module, "
+            "and any process group in it must have one rank"
         ) from error
+
+    def own_copy(_: Path, value: Any) -> Any:
+        return cast(value, buffers) if isinstance(value, Tensor) else value
+
     rest = {
-        name: cast(value, buffers) if isinstance(value, Tensor) else value
+        name: state.rebuild(value, own_copy)
         for name, value in start.items()
         if not (isinstance(value, Tensor) and isinstance(held.get(name), Tensor))
     }

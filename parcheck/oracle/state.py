@@ -40,10 +40,31 @@ def attributes(root: object) -> dict[str, Any]:
     return found
 
 
+def containers(root: object) -> dict[str, Any]:
+    """The plain attributes that may grow or shrink, as a cache of past tensors does."""
+    return {
+        f"{prefix}.{key}".lstrip("."): value
+        for prefix, module in _modules(root).items()
+        for key, value in vars(module).items()
+        if key not in _MODULES_OWN and type(value) in (list, dict, tuple, deque)
+    }
+
+
+def rebuild(value: Any, change: Callable[[Path, Any], Any]) -> Any:
+    """Do what `trees.rebuild` does, for a deque too."""
+    if type(value) is deque:
+        return deque(trees.rebuild(list(value), change), value.maxlen)
+    return trees.rebuild(value, change)
+
+
+def _members(container: Any) -> dict[Path, Any]:
+    return trees.leaves(list(container) if type(container) is deque else container)
+
+
 def assign(root: nn.Module, values: Mapping[str, Any]) -> None:
-    """Set attributes by the names that `attributes` gives them. Missing entries are added."""
+    """Set attributes by the names that `attributes` gives them, a container before its items."""
     modules = _modules(root) if values else {}
-    for name, value in values.items():
+    for name, value in sorted(values.items(), key=lambda item: len(item[0])):
         prefix = max((p for p in modules if name.startswith(f"{p}.") or not p), key=len)
         key, *path = name.removeprefix(prefix).lstrip(".").split(".")
         owner, held = modules[prefix], getattr(modules[prefix], key, None)
@@ -54,16 +75,12 @@ def assign(root: nn.Module, values: Mapping[str, Any]) -> None:
 
 
 def _put(container: Any, path: list[str], value: Any) -> None:
-    is_text = isinstance(container, dict) and path[0] in container
-    key: Any = int(path[0]) if path[0].isdecimal() and not is_text else path[0]
-    if isinstance(container, list) and key == len(container):
-        container.append({})
-    if len(path) == 1:
-        container[key] = value
-        return
-    inner = container.setdefault(key, {}) if isinstance(container, dict) else container[key]
-    container[key] = list(inner) if isinstance(inner, tuple) else inner or {}
-    _put(container[key], path[1:], value)
+    """Replace an item, if the container has it."""
+    keys = container if isinstance(container, dict) else range(len(container))
+    for key in (key for key in keys if str(key) == path[0]):
+        container[key] = trees.rebuild(
+            container[key], lambda at, old: value if list(at) == path[1:] else old
+        )
 
 
 def _modules(root: object) -> dict[str, nn.Module]:
@@ -109,6 +126,7 @@ class Snapshot:
         """`names` are the module's buffers."""
         self._module, self._inputs, self._held = module, inputs, attributes(module)
         self._buffers = {name: _kept(self._held[name]) for name in names if name in self._held}
+        self._members = {name: _members(each) for name, each in containers(module).items()}
         given = contents(inputs)
         self._trained = {at for at, v in given.items() if getattr(v, "requires_grad", False)}
         self._given = {at: _kept(v) for at, v in given.items() if at not in self._trained}
@@ -141,13 +159,31 @@ class Snapshot:
             and not _is_same(self._given.get(path), new)
         }
 
-    def attributes(self) -> dict[str, Any]:
-        """The numbers and tensors that the module's next pass should start from."""
-        return self.buffers() | {
-            name: value.detach() if isinstance(value, Tensor) else value
+    def attributes(self, also: Collection[str] = ()) -> dict[str, Any]:
+        """What the module's next pass should start from. Earlier passes have changed `also`."""
+        changed = {
+            name: value
             for name, value in self._now.items()
-            if isinstance(value, Tensor | int | float | None) and value is not self._held.get(name)
+            if isinstance(value, Tensor | int | float | None)
+            and (name in also or value is not self._held.get(name))
         }
+        for name, container in containers(self._module).items():
+            if name in also or self._is_rearranged(name, container):
+                changed[name] = container
+        return self.buffers() | {name: rebuild(each, _detached) for name, each in changed.items()}
+
+    def _is_rearranged(self, name: str, container: Any) -> bool:
+        """Whether it has changed in a way that the names of its items do not tell."""
+        before, now = self._members.get(name), _members(container)
+        if not all(isinstance(each, Tensor | int | float | str | None) for each in now.values()):
+            return False
+        if before is None or before.keys() != now.keys():
+            return True
+        return type(container) in (tuple, deque) and any(now[at] is not before[at] for at in now)
+
+
+def _detached(_: Path, value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
 def written(old: Any, new: Tensor) -> Tensor:

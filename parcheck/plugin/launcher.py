@@ -34,7 +34,7 @@ class Launcher:
         self._config = config
         self._settings = config.stash[stash.SETTINGS]
         self._worker: dict[str, Any] = getattr(config, "workerinput", {})  # under -n
-        self._server: ForkServer | None = None
+        self._servers: dict[int, ForkServer] = {}  # by hash seed
         self._pools: Pools | None = None
         self._own_folder: SharedFolder | None = None
         shared = self._worker.get("parcheck_folder")  # not there for a worker on another machine
@@ -111,19 +111,22 @@ class Launcher:
         if not (
             self._agents or environment.is_under_torchrun() or self._config.getoption("collectonly")
         ):
-            self.server()
+            self.servers()
 
-    def server(self) -> ForkServer:
-        if self._server is not None and not self._server.is_alive():
-            self._server.close()
-            self._server = None
-        if self._server is None:
-            self._server = ForkServer(self._shared_folder)
-            self._server.preload([_ENTRY, *self._settings.preload], required=True)
-            self._server.preload(preloads.of_plugins(self._config))
+    def servers(self) -> list[ForkServer]:
+        """Two, because forks share a hash seed, which would hide a reliance on a set's order."""
+        first = 2 * self._settings.seed + 1
+        for hash_seed in (first, first + 1):
+            if hash_seed in self._servers and not self._servers[hash_seed].is_alive():
+                self._servers[hash_seed].close()
+            elif hash_seed in self._servers:
+                continue
+            server = self._servers[hash_seed] = ForkServer(self._shared_folder, hash_seed=hash_seed)
+            server.preload([_ENTRY, *self._settings.preload], required=True)
+            server.preload(preloads.of_plugins(self._config))
             if self._settings.watch:
-                self._server.preload(["parcheck.watch.preloaded"])
-        return self._server
+                server.preload(["parcheck.watch.preloaded"])
+        return list(self._servers.values())
 
     def pools(self, files: list[str], worlds: set[int]) -> Pools:
         program = self._program(files)
@@ -134,14 +137,16 @@ class Launcher:
             return self._pools
         if not self._worker:  # pytest-xdist cannot stop on a worker's usage error
             self.devices.require_room(max(worlds))
-        self.server().preload(preloads.of_tests(files))
+        modules = preloads.of_tests(files)
+        for server in self.servers():
+            server.preload(modules)
         if self._settings.preload and not self._worker:
-            self.server().wait_until_ready()
+            self.servers()[0].wait_until_ready()
         self._pools = LocalPools(
             self.devices,
             program,
             self._warn,
-            self.server,
+            self.servers,
             controllers=self._worker.get("workercount", 1),
             shared_folder=self._shared_folder,
         )
@@ -239,8 +244,8 @@ class Launcher:
     def _end_ranks(self) -> None:
         if self._pools is not None:
             self._pools.close()
-        if self._server is not None:
-            self._server.close()
+        while self._servers:
+            self._servers.popitem()[1].close()
         if self._own_folder is not None:
             self._own_folder.close()
-        self._pools = self._server = self._own_folder = None
+        self._pools = self._own_folder = None

@@ -19,6 +19,7 @@ from parcheck import codec
 from parcheck.checks import scope
 from parcheck.errors import Mismatch, UsageError
 from parcheck.explore.variation import Variation
+from parcheck.hooks import sync_batch_norm
 from parcheck.launch import exceptions
 from parcheck.launch.messages import Result
 from parcheck.launch.rank import Rank
@@ -36,7 +37,7 @@ from parcheck.plugin.messages import (
 )
 from parcheck.plugin.worker_session import WorkerSession
 from parcheck.results import Comparison
-from parcheck.watch import faults, recorder
+from parcheck.watch import faults, poison, recorder
 
 GPU_SECONDS = 0.5  # for the GPU to finish its work after a failure
 
@@ -67,6 +68,8 @@ class Worker:
         self._settings = session.config.stash[stash.SETTINGS]
         self._state = ProcessState(self._rank.device)
         self._debugger.install()
+        if self._rank.device.type == "cpu":
+            sync_batch_norm.synchronise_on_cpu()
         if self._settings.watch:
             recorder.install(
                 self._rank.folder,
@@ -260,7 +263,7 @@ class Worker:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        with faults.audited(self._job.audit) as self._result.audited:
+        with faults.audited(self._job.audit) as self._result.audited, poison.on_cpu():
             try:
                 return (yield)
             except KeyboardInterrupt as interrupt:  # Ctrl-C never comes here: the test raised it

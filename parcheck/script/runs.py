@@ -75,7 +75,7 @@ class ScriptRunner:
         # The script's own folder leads its path, and not the one that parcheck was started from.
         path = sys.path if sys.flags.safe_path else sys.path[1:]
         program = Program(f"{PROGRAM}:main", os.getcwd(), path, init_group=False)
-        self._pools = LocalPools(devices, program, lambda _: None, lambda: sandbox.server)
+        self._pools = LocalPools(devices, program, lambda _: None, lambda: [sandbox.server])
 
     def close(self) -> None:
         self._pools.close()

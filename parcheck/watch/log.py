@@ -35,6 +35,7 @@ TOO_MANY_MOMENTS = (
     "parcheck did not look for races on symmetric memory or behind flags: "
     f"a rank made more than {MOMENTS_KEPT:,} accesses and signals. Run fewer steps"
 )
+SPARSE = "sparse "  # in front of the dtype of a sparse tensor
 
 
 class Call(NamedTuple):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from parcheck.hooks import torch_private
 from parcheck.watch.guards import strides
-from parcheck.watch.log import Call, Waiting
+from parcheck.watch.log import SPARSE, Call, Waiting
 from parcheck.watch.recording import groups
 from parcheck.watch.recording.groups import WatchedGroup
 from parcheck.watch.recording.sites import Origin
@@ -215,6 +215,8 @@ def _describe(
 
     handling = sys.exception()
     dtype = "" if op.family == "barrier" else str((inputs or outputs)[0].dtype)
+    if (inputs or outputs)[0].layout is not torch.strided:
+        dtype = dtype.replace("torch.", SPARSE)
     return Call(
         op=op.name,
         group=group.name,

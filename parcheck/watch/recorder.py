@@ -43,6 +43,7 @@ __all__ = [
     "forbidden",
     "gated",
     "has_sent",
+    "has_several_streams",
     "install",
     "paused",
     "register_kernels",
@@ -131,6 +132,11 @@ def calls_made() -> set[str] | None:
     return None if _process.test is None else _process.test.ops
 
 
+def has_several_streams() -> bool:
+    """Whether this test's code is known to use a stream of its own."""
+    return bool(_process.test and _process.test.streams and _process.test.streams.is_on)
+
+
 def aside() -> AbstractContextManager[None]:
     """For reading tensors in the middle of the user's loop, which may still be filling them.
 
@@ -191,6 +197,8 @@ def _kernel(op: Op) -> Callable[..., Any]:
         if _process.forbidding and (
             threading.get_ident() in _process.forbidding or torch_private.in_backward()
         ):
+            if torch_private.unbox_group(args[op.group]).size() == 1:
+                return op.backend(keys, *args)
             raise UsageError(
                 f"the oracle communicates: it calls {op.name} at {origin.site}. An oracle is the "
                 "single-device computation: give it the full tensors and no process group"

@@ -1,9 +1,11 @@
 """Faults in published code. A test fails if its fault is fixed, or is found to be another one."""
 
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 
 import pytest
+import torch
 import torch.nn.functional as F
 from hugging_face_models import llama, logits
 from library_case import DTYPES, need, tokens
@@ -49,3 +51,34 @@ def test_tied_embeddings_under_parallelize_module(ctx):
     halves = "gradient of model.embed_tokens.weight", "gradient of lm_head.weight"
     with failing("untied-weights", *halves):
         check(model, oracle, (tokens(ctx),), call=logits)
+
+
+def tiled_loss(ctx, monkeypatch, length, **options):
+    """Holds DeepSpeed's mean loss over 4 tiles to the mean over all the tokens."""
+    monkeypatch.setenv("DS_ACCELERATOR", ctx.device.type)
+    need("deepspeed", "deepspeed==0.20.4")
+    from deepspeed.runtime.sequence_parallel.ulysses_sp import TiledFusedLogitsLoss
+
+    def loss(head, x, labels):
+        return F.cross_entropy(head(x).flatten(0, -2), labels.flatten())
+
+    def tiled(head, x, labels):
+        return TiledFusedLogitsLoss.apply(loss, head, x, labels, None, 4, [head.weight], "mean")
+
+    oracle = torch.nn.Linear(8, 16, bias=False, device=ctx.device)
+    inputs = ctx.randn(1, length, 8), ctx.randint(16, (1, length))
+    check(deepcopy(oracle), oracle, inputs, call=loss, parallel_call=tiled, **options)
+
+
+@known_fault("DeepSpeed 0.20.4's TiledFusedLogitsLoss ignores grad_output for the weights")
+@dist_test(world=1)
+def test_tiled_loss_under_another_grad_output(ctx, monkeypatch):
+    with failing("scaled", "gradient of weight"):
+        tiled_loss(ctx, monkeypatch, 8)
+
+
+@known_fault("DeepSpeed 0.20.4's TiledFusedLogitsLoss divides by more tiles than it makes")
+@dist_test(world=1)
+def test_tiled_loss_with_fewer_tiles_than_asked_for(ctx, monkeypatch):
+    with failing("scaled", "gradient of input 0", "gradient of weight"):
+        tiled_loss(ctx, monkeypatch, 6, grad_outputs=1.0)

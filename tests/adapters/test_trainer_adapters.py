@@ -107,9 +107,9 @@ def test_deepspeed_set_ups(ctx, monkeypatch):
     for stage in 1, 2, 3:  # at stage 0, release 0.20.3 takes out a loss scale that it never put in
         scaled = {"enabled": True, "initial_scale_power": 10}
         assert not any(step.skipped for step in run(stage, torch.float16, fp16=scaled))
-    with pytest.raises(Mismatch) as unexpected_clipping:
+    with pytest.raises(UsageError, match="pass clip=1e-09"):
         run(2, clip=None, gradient_clipping=1e-9)
-    assert "update of 0.0.weight" in unexpected_clipping.value.tensors
+    run(2, clip=None, gradient_clipping=1e3)  # which clips nothing
     with pytest.raises(UsageError, match="pass accumulate=2"):
         run(2, gradient_accumulation_steps=2)
     with pytest.raises(UsageError, match="not a tuple"):

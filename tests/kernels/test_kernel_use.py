@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from parcheck import Replicate, Shard, Zigzag, check
 from parcheck import kernels as k
+from parcheck.kernels import agreement
 from parcheck.kernels.attention import blockwise, ring
 
 pytestmark = pytest.mark.dist_test(world=4)
@@ -154,3 +155,17 @@ def test_a_rank_with_no_tokens_joins_the_gather(ctx, monkeypatch):
     monkeypatch.setattr(dist, "all_gather", spy := Mock(wraps=dist.all_gather))
     assert layer(torch.ones(2, 0, 8, device=ctx.device)).shape == (2, 0, 2)
     spy.assert_called_once()
+
+
+def test_a_groups_first_call_compares_lengths_and_seeds(ctx):
+    group = dist.new_group()
+    if ctx.rank == 0:
+        agreement.require_equal_lengths(6, group)
+        k.ColumnParallelLinear(4, 4, group=group)
+    dist.barrier()
+    if ctx.rank > 0:
+        with pytest.raises(ValueError, match="holds 8 tokens and another rank 6"):
+            k.ring_attention(*qkv(length=8), group=group)
+        torch.manual_seed(100 + ctx.rank)
+        with pytest.warns(UserWarning, match="seeded differently"):
+            k.ColumnParallelLinear(4, 4, group=group)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from parcheck import dist_test
-from parcheck.kernels import LossScale, ZeroOptimizer
+from parcheck.kernels import LossScale, ZeroOptimizer, copy
 
 ADAM = partial(torch.optim.Adam, lr=0.01)
 ELEMENTWISE = ["ASGD", "Adadelta", "Adagrad", "AdamW", "Adamax", "NAdam", "RMSprop", "Rprop", "SGD"]
@@ -146,3 +146,15 @@ def test_wrong_calls_name_their_cause(ctx):
     table = nn.Embedding(4, 2, sparse=True)
     with pytest.raises(ValueError, match="sparse=False"):
         ZeroOptimizer(table.parameters(), ADAM).backward(table(torch.tensor([1])).sum())
+
+
+@dist_test(world=2)
+def test_ranks_that_use_different_layers_around_a_collective(ctx):
+    """The first rank could send a bucket before the model's own all-reduce, and the other not."""
+    model = nn.ModuleList(nn.Linear(5, 5) for _ in range(3)).to(ctx.device)
+    zero = ZeroOptimizer(model.parameters(), ADAM, bucket_bytes=8)
+    for _ in range(2):
+        zero.zero_grad()
+        hidden = copy(model[0](torch.ones(5, device=ctx.device)))
+        zero.backward(model[2 - ctx.rank](hidden).sum())
+        assert all((layer.bias.grad == 0.5).all() for layer in model[1:])

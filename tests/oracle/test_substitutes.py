@@ -125,3 +125,11 @@ def test_tf32_reaches_the_backward_pass():
         y.sum().backward()
     for found, exact in [(y, x @ w), (w.grad, x.sum(0)[:, None].expand(64, 16))]:
         assert 1e-4 < (found - exact).norm() / exact.norm() < 2e-3
+
+
+def test_the_scale_of_an_fp8_result_is_applied_as_torch_applies_it():
+    a, b = torch.randint(3, (16, 16)).to(FP8), torch.eye(16).to(FP8).t()
+    one = torch.ones(())
+    options = {"scale_result": 4 * one, "out_dtype": FP8}
+    ours = widened(torch._scaled_mm, a, b, one.double(), one.double(), **options)
+    assert ours.float().equal(torch._scaled_mm(a, b, one, one, **options).float())

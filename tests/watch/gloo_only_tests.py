@@ -87,3 +87,8 @@ def test_bitwise_reduction(ctx):
 @dist_test(world=3, backend="gloo")
 def test_tags_where_gloo_is_meant(ctx):
     swap_tags(ctx)
+
+
+def test_sparse_gradients(ctx):
+    table = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(6, 2, sparse=True))
+    table(torch.tensor([ctx.rank])).sum().backward()

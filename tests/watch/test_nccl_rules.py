@@ -18,6 +18,7 @@ EXPECTED = {
     "first_batch_leaves_a_rank_out": "needs all its members",
     "receive_from_anyone": "names no source",
     "bitwise_reduction": "no BOR",
+    "sparse_gradients": "no sparse tensors",
     "tags_on_a_gloo_group": None,
     "tags_where_gloo_is_meant": None,
     "eager_group_has_one_communicator": None,

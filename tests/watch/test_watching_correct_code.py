@@ -259,6 +259,7 @@ def test_tags_and_any_source(ctx):
         assert {dist.recv(torch.empty(2), tag=2) for _ in range(2)} == {1, 2}
 
 
+@dist_test(world=2, backend="gloo")
 def test_views_that_the_backend_handles(ctx):
     cpu_only(ctx)
     dist.all_reduce(x := mine(ctx, 2, 3).t())

@@ -13,6 +13,7 @@ from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.layouts.cuts import chunk
 from parcheck.layouts.shards import widened
 from parcheck.results import Cause, Kind
+from parcheck.watch.poison import holds_poison
 
 
 def dropped_rows(wrong: WrongTensor) -> Finding | None:
@@ -70,6 +71,8 @@ def non_finite(wrong: WrongTensor) -> Finding | None:
             rows = Claim.FILLING_ROWS(rows=lines.any(1).nonzero().flatten().tolist(), dim=dim)
     ranks = Claim.ON_RANKS(members=holders) if holders else None
     fact = Claim.NON_FINITE(count=int(bad.sum()), total=bad.numel(), ranks=ranks, rows=rows)
+    if any(map(holds_poison, filter(torch.is_tensor, wrong.given.sharded.shards))):
+        return Finding(Cause.NON_FINITE, [fact, Claim.POISON()])
     return Finding(Cause.NON_FINITE, [fact])
 
 

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from parcheck.kernels.agreement import require_equal_lengths
 from parcheck.kernels.attention.local import (
     Boundaries,
     documents,
@@ -53,6 +54,7 @@ def ring_attention(
             f"zigzag over {ring.size} ranks needs {2 * ring.size} equal chunks, "
             f"and a sequence of {length * ring.size} ({length} a rank) has none"
         )
+    require_equal_lengths(key.size(2), group)
     packed = None if cu_seqlens is None else documents(cu_seqlens, length * ring.size)
     tiling = Tiling(ring.size, length, key.size(2), layout, causal, packed)
     scale = query.size(3) ** -0.5 if scale is None else scale

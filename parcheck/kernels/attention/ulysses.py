@@ -7,6 +7,7 @@ from math import lcm
 import torch
 from torch import Tensor
 
+from parcheck.kernels.agreement import require_equal_lengths
 from parcheck.kernels.attention.local import (
     Boundaries,
     local_attention,
@@ -36,6 +37,7 @@ def ulysses_attention(
     heads = query.size(1)
     if heads % world:
         raise ValueError(f"{heads} query heads cannot be split evenly over {world} ranks")
+    require_equal_lengths(key.size(2), group)
 
     # Ranks whose queries share a key head each need a copy of it.
     key, value = (with_heads(tensor, lcm(key.size(1), world)) for tensor in (key, value))

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from parcheck.kernels.agreement import require_equal_lengths, warn_of_unequal_seeds
 from parcheck.kernels.collectives import (
     Group,
     all_gather,
@@ -57,6 +58,7 @@ class ColumnParallelLinear(nn.Module):
             pieces = [part.split(self.sizes)[rank] for part in whole.detach().chunk(parts)]
             return nn.Parameter(torch.cat(pieces))
 
+        warn_of_unequal_seeds(group)
         whole = _whole_linear(in_features, out_features, bias, init_std, device, dtype)
         self.weight = own_rows(whole.weight)
         self.bias = own_rows(whole.bias) if bias else None
@@ -66,6 +68,7 @@ class ColumnParallelLinear(nn.Module):
 
     def project(self, x: Tensor, weight: Tensor) -> Tensor:
         if self.sequence_parallel:
+            require_equal_lengths(x.size(-2), self.group)
             x = all_gather(x, -2, self.group, sizes=[x.size(-2)] * len(self.sizes))
         else:
             x = copy(x, self.group)
@@ -97,6 +100,7 @@ class RowParallelLinear(nn.Module):
         super().__init__()
         rank, world = place(group)
         self.sequence_parallel, self.group = sequence_parallel, group
+        warn_of_unequal_seeds(group)
         whole = _whole_linear(in_features, out_features, bias, init_std, device, dtype)
         own = whole.weight.detach().split(chunk_sizes(in_features, world), 1)[rank]
         self.weight = nn.Parameter(own.clone(memory_format=torch.contiguous_format))

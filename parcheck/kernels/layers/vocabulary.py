@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from parcheck.kernels.agreement import warn_of_unequal_seeds
 from parcheck.kernels.collectives import Group, all_reduce, chunk_sizes, piece_sizes, place
 from parcheck.kernels.layers.linear import Device, sum_over_ranks
 from parcheck.kernels.precision import widened
@@ -38,6 +39,7 @@ class VocabParallelEmbedding(nn.Module):
         sizes = chunk_sizes(vocabulary, world)
         self.vocabulary, self.first = vocabulary, sum(sizes[:rank])
         self.sequence_parallel, self.group = sequence_parallel, group
+        warn_of_unequal_seeds(group)
         whole = nn.Embedding(vocabulary, width, padding_idx, device=device, dtype=dtype)
         self.weight = nn.Parameter(whole.weight.detach().split(sizes)[rank].clone())
         row = -1 if whole.padding_idx is None else whole.padding_idx - self.first

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from parcheck.kernels.agreement import warn_of_unequal_seeds
 from parcheck.kernels.sharded_init.deferred import Deferred, Deferring
 from parcheck.kernels.sharded_init.recipe import Piece
 
@@ -58,9 +59,10 @@ def build_sharded(
 
     `build` makes the model on the CPU, and every rank must be seeded alike. `dim` is the dimension
     to cut, or a function from a parameter's name to it, with None to replicate. Buffers and scalars
-    are replicated, and tied parameters stay one object. Nothing is communicated.
+    are replicated, and tied parameters stay one object. No tensor is communicated.
     """
     rank, world = dist.get_rank(group), dist.get_world_size(group)
+    warn_of_unequal_seeds(group)
     with Deferring():
         model = build()
 

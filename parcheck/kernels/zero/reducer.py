@@ -20,6 +20,17 @@ def on_any_rank(flags: Tensor, group: dist.ProcessGroup | None) -> Tensor:
     return flags
 
 
+def _leaves_behind(loss: Tensor) -> set[Tensor]:
+    """Find the tensors that backward will give a gradient, but for those in a reentrant pass."""
+    seen: set[Any] = set()
+    todo: list[Any] = [loss.grad_fn]
+    while todo:
+        if (node := todo.pop()) is not None and node not in seen:
+            seen.add(node)
+            todo += [following for following, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
 class _Transfer(NamedTuple):
     bucket: flat.Bucket
     work: Any
@@ -60,6 +71,7 @@ class Reducer:
 
     def reduce(self, loss: Tensor, overlap: bool) -> dict[Tensor, Tensor]:
         """Run backward, and return the mean gradient of each parameter that some rank used."""
+        overlap = overlap and self._all_ranks_reach_all(loss)
         try:
             self._overlapping = overlap
             loss.backward()
@@ -68,6 +80,16 @@ class Reducer:
             return self._finish()
         finally:
             self._reset()
+
+    def _all_ranks_reach_all(self, loss: Tensor) -> bool:
+        """Whether every rank will fill every bucket during backward.
+
+        A rank that does not would send its buckets after the model's own collectives, and the
+        others before them.
+        """
+        unreached = set(self.parameters) - self._idle - _leaves_behind(loss)
+        flag = torch.tensor([bool(unreached)], device=self.parameters[0].device)
+        return not on_any_rank(flag, self.group).item()
 
     def _arrived(self, parameter: Tensor) -> None:
         self.unreduced = True

@@ -12,7 +12,7 @@ from typing import Any
 
 from parcheck.watch.analysis import deadlocks
 from parcheck.watch.analysis.exchanges import Exchanges
-from parcheck.watch.log import Call
+from parcheck.watch.log import SPARSE, Call
 
 # Of a test, over all ranks. Patterns of calls repeat, so more would take time and add little.
 STEPS_REPLAYED = 20_000
@@ -82,6 +82,8 @@ def _unsupported(calls: list[tuple[int, Call]]) -> Iterator[str]:
             yield f"the recv {call.where} names no source, and NCCL needs one."
         elif call.op == "monitored_barrier":
             yield f"it has no monitored_barrier ({call.where}). Use a group with backend='gloo'."
+        elif call.dtype.startswith(SPARSE):
+            yield f"it takes no sparse tensors ({call.op} {call.where}). Make them dense."
         elif call.reduce in _BITWISE:
             yield f"it has no {call.reduce} ({call.op} {call.where}). For flags, use MIN or MAX."
 

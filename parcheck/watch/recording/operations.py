@@ -11,7 +11,8 @@ import os
 import re
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from types import FrameType
@@ -58,6 +59,7 @@ class _Thread(threading.local):
 
 
 _observers: list[Observer] = []
+_fillers: list[Callable[[Any], None]] = []
 _backwards: list[_Backward] = []
 _thread = _Thread()
 _libraries: list[Any] = []
@@ -117,6 +119,20 @@ def stop(observer: Observer) -> None:
         _refresh()
 
 
+@contextmanager
+def on_uninitialised(fill: Callable[[Any], None]) -> Iterator[None]:
+    """Hand each result of `empty` and its kin to `fill`, whose writes no observer sees."""
+    install()
+    intercept()
+    _fillers.append(fill)
+    _refresh()
+    try:
+        yield
+    finally:
+        _fillers.pop()
+        _refresh()
+
+
 def count_one() -> None:
     """For a collective, which does not come through here."""
     _thread.operations += 1
@@ -160,7 +176,7 @@ def what(name: str) -> str:
 
 @dynamo.uncompiled
 def _refresh(*_: Any) -> None:
-    torch_private.include_operation_key(bool(_observers))
+    torch_private.include_operation_key(bool(_observers or _fillers))
 
 
 def _run_thread(run: Callable[..., None], thread: threading.Thread) -> None:
@@ -196,6 +212,9 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         begun = [(observer, observer.before_operation()) for observer in tuple(_observers)]
         count = _thread.operations
         result = signature.run(keys, args, kwargs, observed=looks_inside)
+        if _fillers and signature.leaves_unwritten:
+            with torch_private.no_modes():
+                _fillers[-1](result)
         # A custom op speaks for itself only if nothing was seen inside it.
         if begun and (signature.is_builtin or _thread.operations == count):
             with torch_private.no_torch_function():
@@ -205,7 +224,7 @@ def _kernel(name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
                         observer.after_operation(began, signature.name, used)
         return result
     finally:
-        include(bool(_observers))
+        include(bool(_observers or _fillers))
 
 
 def _is_a_step_of_another(caller: FrameType | None) -> bool:

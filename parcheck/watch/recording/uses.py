@@ -94,6 +94,7 @@ class Signature:
         self._partly = self._names[:1] if _SELECTIVE.search(name) else []
         is_read_only = "backward" in name or "_no_" in name  # no_training, no_update
         self._statistics = set() if is_read_only else _STATISTICS & self._read
+        self.leaves_unwritten = self.is_builtin and name.startswith(("empty", "new_empty"))
         self._fills_results = "empty" not in name
         if name in _NO_ELEMENTS or torch.Tag.inplace_view in op.tags:
             self._read = self._written = set()

@@ -14,11 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from parcheck.engines.base import LARGEST_LOSS_SCALE
-from parcheck.hooks import operations, patches, torch_private
+from parcheck.hooks import operations, patches, sync_batch_norm, torch_private
 from parcheck.hooks.interception import Interception
 from parcheck.hooks.patches import named_arguments, wrap
 from parcheck.launch import state
-from parcheck.script.rank.stand_ins import batch_norm
 
 _KERNELS = torch.library.Library("aten", "IMPL")
 
@@ -56,7 +55,7 @@ def install(note: Note, on_cpu: bool) -> None:
     wrap(torch, "compile", compile)
     wrap(torch.amp.GradScaler, "__init__", scaler)
     if on_cpu:
-        batch_norm.synchronise_on_cpu()
+        sync_batch_norm.synchronise_on_cpu()
         with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
             _KERNELS.impl("linalg_vector_norm", _vector_norm, "CPU")
 
