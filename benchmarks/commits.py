@@ -43,6 +43,10 @@ def run(tree: Path, *arguments: str) -> tuple[float, list[float]]:
     return seconds, [cell["seconds"] for cell in cells if cell["status"] != "skip"]
 
 
+def processor_seconds() -> float:
+    return os.times().children_user + os.times().children_system
+
+
 def checkout(commit: str, folder: Path) -> Path:
     if Path(commit).is_dir():
         return Path(commit).resolve()
@@ -57,10 +61,13 @@ def compare(other: Path, repeats: int) -> None:
         subprocess.run([sys.executable, "-m", "compileall", "-q", tree / "parcheck"], check=True)
     for _ in range(repeats):
         for name, tree in (("that commit", other), ("this tree", ROOT)):
-            load = os.getloadavg()[0]
+            load, used = os.getloadavg()[0], processor_seconds()
             seconds, cells = run(tree, "suites/attention", "--world", "4,8")
             times[tree].append(seconds)
-            print(f"{name:12}{seconds:6.1f} s, {len(cells)} cells, load {load:.1f} at its start")
+            print(
+                f"{name:12}{seconds:6.1f} s ({processor_seconds() - used:.0f} s of CPU time), "
+                f"{len(cells)} cells, load {load:.1f} at its start"
+            )
     print(f"ratio {statistics.median(times[ROOT]) / statistics.median(times[other]):.2f}")
 
 

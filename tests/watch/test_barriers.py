@@ -45,7 +45,7 @@ class Rank(PretendedGpu):
         """The files hold what Triton 3.6 makes of the kernels that they are named after."""
         ttir = edit(Path(__file__).with_name("ttir").joinpath(f"{name}.ttir").read_text())
         kernel = SimpleNamespace(asm={"ttir": ttir}, src=SimpleNamespace(constants={}))
-        operations.launched(name, launches.uses_of(kernel, grid, arguments))
+        operations.launched(f"one_shot_{name}", launches.uses_of(kernel, grid, arguments))
 
 
 def finding(program):
@@ -192,6 +192,20 @@ def test_a_flag_orders_what_was_done_before_it_was_set(order, kernel_first):
 
     with pytest.raises(Mismatch, match="may be") if order == "no wait" else nullcontext():
         assert cause(program) == (None if order == "right" else "stream-race")
+
+
+@pytest.mark.parametrize("signals_first", [False, True])
+def test_a_kernel_may_spin_on_a_signal_that_the_host_puts(signals_first):
+    def program(rank):
+        steps = [rank.next.zero_, lambda: rank.send((rank.rank + 1) % WORLD)]
+        for step in reversed(steps) if signals_first else steps:
+            step()
+        b, out, pad = torch.ones(8, 8), torch.empty(8, 8), rank.pads[rank.rank].numpy()
+        rank.launch(
+            "matmul_as_rows_arrive", (1, 1, 1), rank.own, b, out, torch.from_numpy(pad), 8, 8, 8
+        )
+
+    assert cause(program) == ("missing-barrier" if signals_first else None)
 
 
 @pytest.mark.parametrize("second", [0, 300])

@@ -45,8 +45,11 @@ class SharedLog:
         self._first_waits.setdefault(access.stream, access.time)
         self._add(Act.SPIN, access.stream, access.clock, _key(address, mapped))
 
-    def set_flag(self, access: Access, address: int, mapped: Mapped | None) -> None:
-        self._add(Act.SIGNAL, access.stream, access.clock, _key(address, mapped))
+    def set_flag(
+        self, stream: Stream, clock: Clock, address: int = 0, mapped: Mapped | None = None
+    ) -> None:
+        """With no address, the flag is in a signal pad."""
+        self._add(Act.SIGNAL, stream, clock, _key(address, mapped))
 
     def use_buffer(self, access: Access, mapped: Mapped) -> None:
         start, end, *outline = access.region
@@ -60,18 +63,16 @@ class SharedLog:
     def suspect(self, first: Access, second: Access, message: str) -> None:
         """Leave a race to the monitor, which will know by then which flags were set."""
         self._is_needed = True
+        key = str(len(self._moments))
         for each in (first, second):
-            self._add(
-                Act.SUSPECT, each.stream, each.clock, str(self._counts["suspects"]), (), (message,)
-            )
-        self._counts["suspects"] += 1
+            self._add(Act.SUSPECT, each.stream, each.clock, key, details=(message,))
 
     def write(self, writer: LogWriter) -> None:
-        if len(self._moments) < MOMENTS_KEPT:
-            for moment in self._moments if self._is_needed else ():
-                writer.note("moment", *moment)
-        elif self._is_needed:
+        if self._is_needed and len(self._moments) >= MOMENTS_KEPT:
             writer.note("blind", TOO_MANY_MOMENTS)
+        elif self._is_needed:
+            for moment in self._moments:
+                writer.note("moment", *moment)
 
     def _add(
         self,

@@ -8,7 +8,6 @@ code, leaves torch.compile on, and does not change the paths that torch's own ke
 from __future__ import annotations
 
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -31,9 +30,6 @@ _SKIPPED = (
     "unsqueeze expand permute as_strided mT narrow split.Tensor split_with_sizes unflatten.int "
     "promote_types to.dtype"
 )
-# The operations on symmetric memory that are kernels of their own: collectives, and flags' writes.
-SYMMETRIC_COLLECTIVE = re.compile("_shot_|multimem|reduce_scatter_out")
-_SYMMETRIC = re.compile(SYMMETRIC_COLLECTIVE.pattern + "|32_")
 
 
 class Observer(Protocol):
@@ -84,7 +80,7 @@ def intercept() -> None:
         names = set(torch_private.op_names("aten")) - _intercepted
         kernels: dict[str, Any] = {name: partial(_kernel, name) for name in names}
         _libraries.append(torch_private.intercept_operations("aten", kernels))
-        names = set(filter(_SYMMETRIC.search, torch_private.op_names("symm_mem")))
+        names = set(filter(uses.SYMMETRIC_KERNEL.search, torch_private.op_names("symm_mem")))
         kernels = {name: partial(_kernel, name) for name in names}
         _libraries.append(torch_private.intercept_operations("symm_mem", kernels))
     custom = torch_private.custom_op_names()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -74,6 +74,12 @@ def find(address: int) -> Mapped | None:
     return None
 
 
+def members(addresses: Iterable[int]) -> tuple[int, ...]:
+    """Tell which ranks share the buffer that one of these lies in. If none does, any may."""
+    found = next(filter(None, map(find, addresses)), None)
+    return found.buffer.ranks if found else tuple(range(dist.get_world_size()))
+
+
 def table_at(address: int) -> tuple[int, ...]:
     return next((b.tables[address] for b in tuple(_live.values()) if address in b.tables), ())
 
@@ -84,9 +90,7 @@ def signal(
     """Name a handle's call as its peers do, with the ranks that it signals and waits for."""
     if method not in _PARAMETERS:
         return None
-    addresses = tuple(handle.buffer_ptrs)
-    known = (buffer.ranks for buffer in tuple(_live.values()) if buffer.addresses == addresses)
-    ranks = next(known, tuple(range(dist.get_world_size())))
+    ranks = members([handle.buffer_ptrs[handle.rank - 1]])  # its own may be in several groups
     given = dict(zip(_PARAMETERS[method], args, strict=False)) | kwargs
     name, me = f"{ranks} channel {given.get('channel', 0)}", dist.get_rank()
     if method == "barrier":

@@ -172,7 +172,7 @@ class _Thread:
         return _blurred(turn(None, _blurred(carried), min(runs, Runs.MAYBE)))
 
     def _repeat(self, statement: Statement, given: list[Value], runs: Runs) -> list[Value]:
-        """Run a while loop. One that only an atomic operation can end is a wait."""
+        """Run a while loop. One that polls memory until that changes is a wait."""
         test, body = statement.regions
         carried, earlier, turns = given[1::2], len(self.touches), 0
         parameters = body[0].operands if body[0].op.startswith("^") else []
@@ -185,8 +185,8 @@ class _Thread:
             self._assign(parameters, _blurred(carried) if is_last and turns else carried)
             results = self.run(body[bool(parameters) :], min(runs, _branches(condition)[0]))
             if is_last:
-                for touch in self.touches[earlier:] if condition is None else ():
-                    touch.waits = touch.is_atomic
+                if condition is None:
+                    _mark_waits(self.touches[earlier:])
                 return _blurred(carried)
             carried, turns = results, turns + 1
 
@@ -235,7 +235,8 @@ class _Thread:
             if mask and not mask[0]:  # other lanes may yet pass it
                 runs = min(runs, Runs.MAYBE)
             pointer = target if isinstance(target, Pointer) else None
-            writes = not op.endswith(("load", "gather"))
+            adds_nothing = bool(re.match(r"tt.atomic_rmw (add|x?or),", text)) and given[1] == 0
+            writes = not (op.endswith(("load", "gather")) or adds_nothing)
             is_atomic = op.startswith("atomic_") or op == "descriptor_reduce" or "Volatile" in text
             if op == "load" and pointer and pointer.table:
                 index = (pointer.offset or 0) // 8 % len(pointer.table)
@@ -244,6 +245,12 @@ class _Thread:
         elif op == "call":
             raise ValueError("a function that is not inlined is not followed")
         return None
+
+
+def _mark_waits(of_loop: list[Touch]) -> None:
+    only_polls = len({touch.pointer for touch in of_loop}) == 1
+    for touch in of_loop:
+        touch.waits = touch.is_atomic or (only_polls and not touch.writes)
 
 
 def _branches(condition: Value) -> tuple[Runs, Runs]:

@@ -32,12 +32,15 @@ _FIRST_ONLY = ("to", "type_as", "reshape_as")
 _SELECTIVE = re.compile("index|gather|scatter|take|put|mask|embedding|narrow|diag|32_$")
 # Batch and instance norms update these, though their schemas do not say so, unless a flag is off.
 _STATISTICS, _UPDATING = {"running_mean", "running_var"}, {"training", "use_input_stats"}
+# Of torch's operations on symmetric memory: the collectives, and the writes of flags.
+SYMMETRIC_KERNEL = re.compile("(?P<collective>_shot_|multimem|reduce_scatter_out)|32_$")
 _NUMBERS = {bool, int, float, complex, torch.SymInt, torch.SymFloat, torch.SymBool}
 
 
 class Manner(Enum):
     PLAIN = auto()
     ATOMIC = auto()
+    COLLECTIVE = auto()  # with a barrier before it and another after it
     WAIT = auto()  # it spins until a flag is set
     UNSEEN = auto()  # it may never happen, so it can be a signal but not part of a race
 
@@ -86,6 +89,8 @@ class Signature:
         namespace, name, arguments, self._call, self._go_on = torch_private.describe(op)
         self.is_builtin = namespace == "aten"
         self.name = "to" if name == "_to_copy" else _READERS.get(name, name)
+        symmetric = SYMMETRIC_KERNEL.search(name) if namespace == "symm_mem" else None
+        self._manner = Manner.COLLECTIVE if symmetric and symmetric["collective"] else Manner.PLAIN
         self._always_reads = name in _READERS
         self._names = [argument.name for argument in arguments]
         self._written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
@@ -132,7 +137,8 @@ class Signature:
             if name in self._read or name in written:
                 uses = writes if name in written else reads
                 for tensor, storage in with_storage((value,)):
-                    uses.append(Use(tensor, storage, uses is writes, name in self._partly))
+                    partly = name in self._partly
+                    uses.append(Use(tensor, storage, uses is writes, partly, None, self._manner))
         if self._fills_results:
             used = {use.storage for use in (*reads, *writes)}
             writes += [Use(t, at, True) for t, at in with_storage([result]) if at not in used]
