@@ -63,14 +63,15 @@ STEPS_OF = {
 
 
 def milliseconds(step, code) -> float:
+    recorder.begin(code)
     torch.cuda.synchronize()
     start = time.perf_counter()
-    recorder.begin(code)
     for _ in range(STEPS):
         step()
     torch.cuda.synchronize()
+    seconds = time.perf_counter() - start
     recorder.end()
-    return (time.perf_counter() - start) / STEPS * 1e3
+    return seconds / STEPS * 1e3
 
 
 @dist_test(world=[1, 2], timeout=600)

@@ -11,18 +11,13 @@ pytestmark = pytest.mark.dist_test(world=[2, 4], dtype=["float32", "bfloat16"], 
 fused = torch.ops.symm_mem
 
 
-def constants(ctx, *shapes):
-    """The fused matmuls have no backward, and refuse inputs that require a gradient."""
-    return tuple(ctx.randn(shape, requires_grad=False) for shape in shapes)
-
-
 @pytest.mark.parametrize("return_input", [True, False], ids=["with_input", "product_only"])
 def test_all_gather_matmul(ctx, return_input):
     def parallel(x, weight):
         world = dist.group.WORLD.group_name
         return fused.fused_all_gather_matmul(x, [weight], 0, world, return_A=return_input)[1][0]
 
-    inputs = constants(ctx, (32 * ctx.world, 128), (128, 16 * ctx.world))
+    inputs = ctx.randn(32 * ctx.world, 128), ctx.randn(128, 16 * ctx.world)
     layouts = {"input_layouts": (Shard(0), Shard(1)), "output_layouts": Shard(1)}
     check(parallel, torch.matmul, inputs, backward=False, **layouts)
 
@@ -31,7 +26,7 @@ def test_matmul_reduce_scatter(ctx):
     def parallel(x, weight):
         return fused.fused_matmul_reduce_scatter(x, weight, "sum", 0, dist.group.WORLD.group_name)
 
-    inputs = constants(ctx, (32 * ctx.world, 32 * ctx.world), (32 * ctx.world, 64))
+    inputs = ctx.randn(32 * ctx.world, 32 * ctx.world), ctx.randn(32 * ctx.world, 64)
     layouts = {"input_layouts": (Shard(1), Shard(0)), "output_layouts": Shard(0)}
     check(parallel, torch.matmul, inputs, backward=False, **layouts)
 
