@@ -84,11 +84,11 @@ class Check:
         __tracebackhide__ = True
         verification = None
         try:
-            if self.group.is_root:
-                with poison.on_cpu(False):  # the oracle and the judge would only be slower
+            with poison.on_cpu(False):  # it would only slow us down: the ranks' pass turns it on
+                if self.group.is_root:
                     verification = verify(step, reference, self.overrides)
-            else:
-                step.observe()
+                else:
+                    step.observe()
         except RepeatWithoutDropout:
             pass
         except Exception as error:

@@ -14,15 +14,15 @@ VALUES = {
     "repeated": "integers that all repeat their least value, so that some rank gets none",
     "repeated-high": "integers that all repeat their largest value, so that some rank gets none",
     "masked": "no unmasked token in the first shard",
-    "strided": "inputs that are slices of wider tensors",
-    "strided-gradient": "a grad_output that is a slice of a wider tensor",
     "large": "large values",
-    "transposed": "inputs whose dimensions lie in memory in the opposite order",
-    "transposed-gradient": "a grad_output whose dimensions lie in memory in the opposite order",
-    "expanded-gradient": "a grad_output that is one value expanded, as that of a sum is",
     "negative": "values that are all negative",
     "very-negative": "values that are all far below zero",
     "by-shard": "values of another size in each shard",
+    "strided": "inputs that are slices of wider tensors",
+    "strided-gradient": "a grad_output that is a slice of a wider tensor",
+    "transposed": "inputs whose dimensions lie in memory in the opposite order",
+    "transposed-gradient": "a grad_output whose dimensions lie in memory in the opposite order",
+    "expanded-gradient": "a grad_output that is one value expanded, as that of a sum is",
 }
 _LARGEST_WORLD = 1024
 

@@ -6,6 +6,7 @@ The others stay the oracle's own: a rotary table that is cut wrongly must not be
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -56,15 +57,14 @@ class FollowedState:
     def end_check(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
         """Note the ranks' attributes, which `parallel` gives, to tell later if they were reset."""
         names = self.carried[0].keys() - self.layouts.keys()
-        self.left = (
-            {name: value for name, value in parallel().items() if name in names} if names else {}
-        )
+        now = parallel() if names else {}
+        self.left = {name: _newest(value) for name, value in now.items() if name in names}
 
     def begin_check(self, parallel: Callable[[], Mapping[str, Any]]) -> None:
         """Forget the attributes kept from the last check, if the user has reset the ranks'."""
         now = parallel() if self.left else {}
         kept = [
-            now.get(n) is v or (type(v) in (int, float) and repr(now.get(n)) == repr(v))
+            _newest(now.get(n)) is v or (type(v) in (int, float) and repr(now.get(n)) == repr(v))
             for n, v in self.left.items()
         ]
         if not kept or not all(kept):
@@ -170,6 +170,11 @@ class FollowedState:
 
 
 _BY_ORACLE = WeakIdKeyDictionary()
+
+
+def _newest(value: object) -> object:
+    """A deque stays the same object when it is cleared, so its last item stands for it."""
+    return value[-1] if isinstance(value, deque) and value else value
 
 
 def _full_shape(sharded: Sharded, layout: Layout) -> tuple[int, ...]:

@@ -68,6 +68,16 @@ def test_a_cache_that_grows_in_each_pass(ctx, kind):
         train(ctx, DistributedDataParallel(model), oracle)
 
 
+@pytest.mark.parametrize("kind", [list, deque])
+def test_a_cache_goes_on_into_the_next_check_until_it_is_cleared(ctx, kind):
+    oracle = Remembering(kind()).to(ctx.device)
+    model = copy.deepcopy(oracle)
+    for number in range(5):
+        if number == 3:
+            model.past.clear()
+        check(model, oracle, ctx.randn(8, 6))
+
+
 class Scaled(nn.Linear):
     """Only the first rank gets the sum, so only its buffer is right until DDP hands it on."""
 
