@@ -319,8 +319,8 @@ class Claim(Enum):
     STOPS_MATCHING = """From the last values that match the oracle's to the wrong result, the code
         runs through {ranges:commas}."""
     WRONG_LINE = """{site} is given values that the oracle has and makes one that it has not, and
-        all later steps are the oracle's: `{code}`. The way to the wrong result runs through
-        {ranges:commas}."""
+        all later steps are the oracle's: `{code}`. Mend it, or add a collective that is missing
+        just before it. The way to the wrong result runs through {ranges:commas}."""
     STOPS_SHORT = """The oracle has these values too, on its way, whole or as the ranks' shares. So
         a step or a term may be missing. They come through {ranges:commas}."""
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from parcheck.core.claims import Fact
+from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding, Onset
 from parcheck.core.observation import LOSS
 from parcheck.core.outcome import Outcome, failures
@@ -111,13 +111,11 @@ class Diagnosis:
             self._module = Onset([])  # its place in backward would lead away from the forward pass
         self._findings |= {each.name: found for each in (wrong.subject, *found.covers)}
         self._line = Onset([], line=found.line)
-        if (
-            (found.cause in _SYMPTOMS or not found.proven)
-            and wrong.kind in _TRACED
-            and search.seen.is_check
-        ):
-            if not any(each.kind in (Kind.OUTPUT, Kind.LOSS) for each in wrongs):
-                self._autograd = search.recall(experiments.plain_collective) or []
+        is_open = found.cause in _SYMPTOMS or not found.proven
+        lacks_a_sum = any(fact.claim is Claim.SUM_IN_BACKWARD for fact in found.facts)
+        if (is_open or lacks_a_sum) and search.seen.is_check:
+            self._autograd = search.recall(experiments.plain_collective) or []
+        if is_open and wrong.kind in _TRACED and search.seen.is_check:
             self._line = self._traced(search, found)
             self._buffers = search.recall(loop.differing_buffers) or []
         self._setbacks = [claim() for claim in search.setbacks]

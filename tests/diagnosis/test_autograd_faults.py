@@ -23,14 +23,16 @@ def mix(x, others):
     return (x @ others.mT).tanh()
 
 
-@pytest.mark.parametrize("is_leaf", [True, False])
-def test_a_plain_gather_of_a_tensor_that_needs_a_gradient(ctx, is_leaf):
+@pytest.mark.parametrize("is_leaf, keeps_own", [(True, False), (False, False), (True, True)])
+def test_a_plain_gather_of_a_tensor_that_needs_a_gradient(ctx, is_leaf, keeps_own):
     def prepared(y):
         return y if is_leaf else y.sin()
 
     def parallel(x, y):
         pieces = [torch.empty_like(y) for _ in range(2)]
         dist.all_gather(pieces, prepared(y))
+        if keeps_own:
+            pieces[ctx.rank] = y
         return mix(x, torch.cat(pieces))
 
     inputs = ctx.randn(8, 6), ctx.randn(8, 6)

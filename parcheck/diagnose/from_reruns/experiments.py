@@ -162,8 +162,9 @@ def ignored_grad_output(search: Search) -> Finding | None:
 
 def plain_collective(search: Search) -> list[Fact]:
     """Mention a collective that autograd does not record. It is no cause: some need no backward."""
-    name = search.wrong.subject.of
-    same = search.recall(control) if search.wrong.kind == Kind.GRADIENT else None
+    if search.wrong.kind != Kind.GRADIENT or search.of_kind(Kind.OUTPUT, Kind.LOSS):
+        return []
+    name, same = search.wrong.subject.of, search.recall(control)
     for rank in same.ranks if same else ():
         if name in rank.plain_collectives:
             op, site = rank.plain_collectives[name]
