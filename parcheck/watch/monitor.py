@@ -70,12 +70,15 @@ class Monitor:
         """After a test: what the ranks could not see, and why a pass on gloo would not hold."""
         self._read()
         passed = not self._finding and all(state.ending == "finished" for state in self._ranks)
-        return [*self._blind_spots, *(self._replay.warnings() if passed else ())]
+        unseen = [each for each in self._blind_spots if each != TOO_MANY_MOMENTS]
+        return [*unseen, *(self._replay.warnings() if passed else ())]
 
     def doubts(self) -> list[Comparison]:
         """After a test: where the watching stopped short, which makes a pass weak."""
         self._read()
         reasons = [*self._exchanges.uncompared(), *self._replay.unreplayed()]
+        if TOO_MANY_MOMENTS in self._blind_spots:
+            reasons.append(TOO_MANY_MOMENTS)
         return [Comparison("the collectives", Kind.CALLS, "weak", note=each) for each in reasons]
 
     def in_step(self) -> bool:

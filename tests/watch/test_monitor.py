@@ -55,6 +55,10 @@ def test_a_receive_from_any_rank_leaves_a_doubt():
     assert "names no source" in doubt and "model.py:7" in doubt
 
 
+def test_too_many_signals_to_follow_leave_a_doubt():
+    assert doubts([log.encode("blind", log.TOO_MANY_MOMENTS), END], [END]) == [log.TOO_MANY_MOMENTS]
+
+
 def test_calls_after_a_refused_one_leave_a_doubt():
     refused = [call(), call(), log.encode("refused", 1)]
     assert not doubts([*refused, END], [*refused, END])
