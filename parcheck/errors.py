@@ -61,6 +61,7 @@ class Reason(StrEnum):
     SPLIT_SAMPLES = "split-samples"
     TOO_LARGE = "too-large"
     UNJOINABLE_BATCHES = "unjoinable-batches"
+    UNPAIRED = "unpaired"
     UNKNOWN_TENSOR = "unknown-tensor"
     UNREPEATABLE = "unrepeatable"
 

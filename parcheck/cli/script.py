@@ -1,4 +1,4 @@
-"""`parcheck script`: does an unedited script train the same on several ranks as on one?"""
+"""`parcheck script`: does an unedited script train the same on N ranks, or after a change?"""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import os
 import shlex
 import sys
 import time
-from collections import Counter
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 from rich.console import Console
@@ -19,36 +18,29 @@ from parcheck.launch import environment
 from parcheck.launch.devices import Devices, find_devices
 from parcheck.plugin.options import OPTIONS, SCRIPT_OPTIONS, Settings, read_settings
 from parcheck.plugin.recording import describe_run
-from parcheck.report import overview, terminal
-from parcheck.report.text import duration, plural, share
+from parcheck.plugin.weak import strict_failure
+from parcheck.report import terminal
 from parcheck.report.writer import RunWriter
-from parcheck.results import Cell, Kind
-from parcheck.script.request import Request, open_sandbox
+from parcheck.results import Cell
+from parcheck.script.account import Account, print_verdict
+from parcheck.script.request import Request, open_sandboxes
+from parcheck.script.sides.commit import checked_out
+from parcheck.script.sides.python import lent_parcheck
 
 TRAINS_THE_SAME, TRAINS_OTHERWISE, CANNOT_TELL = 0, 1, 4
 
 _TIMEOUT = 600.0  # a script loads its data and may evaluate first
 _SHARED = {
-    "world": "the number of ranks (default 2)",
+    "world": "the number of ranks (default 2); 1 compares two versions of a script",
     "device": "cpu, cuda, or auto (the default): cuda if there is a GPU",
     "seed": "for a script that sets no seed of its own (default 0)",
     "timeout": f"seconds for each run of the script (default {_TIMEOUT:g})",
     "out": "the folder for the reports (default reports)",
+    "strict": "exit with 1 if the pass is weak, or could hide a bug",
     "preload": "slow imports to make once, for all the runs",
 }
 _OPTIONS = [option for option in OPTIONS if option.name in _SHARED] + list(SCRIPT_OPTIONS)
-_ORACLE = "the script at one rank, on the ranks' weights and data"
-_KINDS = {
-    Kind.WEIGHT: "initial weights ({})",
-    Kind.LOSS: "losses ({})",
-    Kind.GRADIENT: "gradients ({})",
-    Kind.NORM: "norms ({})",
-    Kind.CLIPPED_GRADIENT: "clipped gradients ({})",
-    Kind.UPDATE: "updates ({})",
-    Kind.BUFFER: "buffers ({})",
-    Kind.SAMPLES: "samples",
-    Kind.SCHEDULE: "learning rates",
-}
+_TAKE_ARGUMENTS = ("--one-rank-args", "--one-rank-extra-args")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -56,7 +48,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for option in _OPTIONS:
         keywords = option.argparse_keywords()
         keywords["help"] = _SHARED.get(option.name, option.help)
+        if option.name == "ignore":
+            keywords["action"] = "append"
         parser.add_argument(f"--{option.flag}", **keywords)
+    parser.add_argument("--oracle-commit", metavar="REV", help="run the oracle from this commit")
+    parser.add_argument("--oracle-python", metavar="PATH", help="run it under this interpreter")
     parser.add_argument(
         "--allow-write",
         action="append",
@@ -72,18 +68,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", metavar="SCRIPT", help="what you would give to torchrun")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="its arguments")
     parser.epilog = (
-        "But for --allow-write, --network and --uncontained, each long option is also a key of "
-        "[tool.parcheck] in pyproject.toml. Exit codes: 0 it trains the same, 1 it does not, "
-        "4 cannot tell. "
-        "Example: parcheck script --world 4 train.py --lr 3e-4"
+        "But for --allow-write, --network, --uncontained and --oracle-*, each long option is also "
+        "a key of [tool.parcheck] in pyproject.toml. Exit codes: 0 it trains the same, 1 it does "
+        "not, 4 cannot tell. Example: parcheck script --world 4 train.py --lr 3e-4"
     )
 
 
 def join_values(words: list[str]) -> list[str]:
     """Joins --one-rank-args to its value, which argparse would take for another option."""
-    flag = "--one-rank-args"
-    at = words.index(flag) if flag in words[:-1] else None
-    return words if at is None else [*words[:at], f"{flag}={words[at + 1]}", *words[at + 2 :]]
+    for flag in _TAKE_ARGUMENTS:
+        if flag in words[:-1]:
+            at = words.index(flag)
+            words = [*words[:at], f"{flag}={words[at + 1]}", *words[at + 2 :]]
+    return words
 
 
 def main(args: argparse.Namespace) -> int:
@@ -92,6 +89,36 @@ def main(args: argparse.Namespace) -> int:
             option.read(value, f"--{option.flag}")
     settings = read_settings(args, Path.cwd(), Path.cwd())
     requests = [_request(args, settings, world) for world in _worlds(args, settings)]
+    with ExitStack() as stack:
+        notes = _give_oracle_its_side(args, requests, stack)
+        statuses = {cell.status for cell in _judge_all(requests, settings, notes)}
+    if "fail" in statuses:
+        return TRAINS_OTHERWISE
+    return CANNOT_TELL if "error" in statuses else TRAINS_THE_SAME
+
+
+def _give_oracle_its_side(
+    args: argparse.Namespace, requests: list[Request], stack: ExitStack
+) -> list[str]:
+    """Set up its commit and its interpreter. Returns what there is to say of them."""
+    first, notes = requests[0], []
+    checkout, python = None, None
+    if args.oracle_commit is not None:
+        checkout = stack.enter_context(checked_out(args.oracle_commit))
+        if not (first.is_module or os.path.isfile(checkout.locate(first.target))):
+            raise UsageError(f"--oracle-commit: {checkout.commit} has no {first.target}")
+    if args.oracle_python is not None:
+        python, packages = stack.enter_context(lent_parcheck(args.oracle_python))
+        notes.append(f"The oracle's Python has {', '.join(packages) or 'the same versions'}.")
+    for request in requests:
+        request.checkout, request.python = checkout, python
+    is_other = python or (checkout and not checkout.is_working_tree)
+    if first.world == 1 and first.arguments == first.one_rank_arguments and not is_other:
+        notes.append("The two sides are the same, so this only tests whether it repeats itself.")
+    return notes
+
+
+def _judge_all(requests: list[Request], settings: Settings, notes: list[str]) -> list[Cell]:
     devices = find_devices(settings.device)
     for request in requests:
         devices.require_room(request.world)
@@ -103,21 +130,25 @@ def main(args: argparse.Namespace) -> int:
     try:
         for request in requests:
             terminal.print_prose(console, f"{request.target} at world {request.world}: {where}", 0)
-            cells.append(_judge(request, devices, command, console))
-            writer.add(cells[-1])
+            cell, account = _judge(request, devices, command, console)
+            cell.warnings[:0] = notes
+            has_passed = cell.status in ("pass", "weak")
+            if settings.strict and has_passed and (failure := strict_failure(cell)):
+                cell.status, cell.cause, cell.message = "fail", failure.cause, failure.text
+            print_verdict(console, request, cell, account)
+            cells.append(cell)
+            writer.add(cell)
     finally:
         writer.finish("finished" if len(cells) == len(requests) else "interrupted")
     terminal.print_name(console, f"Report: {writer.folder / 'index.html'}", indent=0)
-    statuses = {cell.status for cell in cells}
-    if "fail" in statuses:
-        return TRAINS_OTHERWISE
-    return CANNOT_TELL if "error" in statuses else TRAINS_THE_SAME
+    return cells
 
 
 def _worlds(args: argparse.Namespace, settings: Settings) -> list[int]:
-    if worlds := [world for world in settings.world or (2,) if world > 1]:
-        return worlds
-    raise UsageError("a script is compared with itself at one rank, so --world must be 2 or more")
+    """A list of worlds may be meant for tests too. There, 1 says nothing of a script."""
+    has_other_oracle = args.oracle_commit is not None or args.oracle_python is not None
+    worlds = settings.world or (2,)
+    return [world for world in worlds if world > 1 or has_other_oracle] or [1]
 
 
 def _request(args: argparse.Namespace, settings: Settings, world: int) -> Request:
@@ -132,7 +163,7 @@ def _request(args: argparse.Namespace, settings: Settings, world: int) -> Reques
         args.script,
         args.module,
         args.arguments,
-        list(one_rank),
+        [*one_rank, *settings.one_rank_extra_args],
         world,
         settings.steps,
         settings.seed,
@@ -141,6 +172,7 @@ def _request(args: argparse.Namespace, settings: Settings, world: int) -> Reques
         settings.local_batch_norm,
         settings.preload,
         Permissions(tuple(map(_writable, args.allow_write)), args.network, args.uncontained),
+        settings.ignore,
     )
 
 
@@ -159,13 +191,15 @@ def _writable(word: str) -> str:
     return str(path)
 
 
-def _judge(request: Request, devices: Devices, command: str, console: Console) -> Cell:
+def _judge(
+    request: Request, devices: Devices, command: str, console: Console
+) -> tuple[Cell, Account]:
     name, began = shlex.join([request.target, *request.arguments]), time.monotonic()
     cell = Cell(f"{name}[world{request.world}]", name, "pass", request.world, seed=request.seed)
     cell.device, cell.rerun = devices.device, command
     cell.backend = "nccl" if devices.device == "cuda" else "gloo"
-    with closing(open_sandbox(request)) as sandbox, console.status("starting") as status:
-        terminal.print_labelled(console, "contained", sandbox.describe())
+    with open_sandboxes(request) as sandboxes, console.status("starting") as status:
+        terminal.print_labelled(console, "contained", sandboxes.tested.describe())
         # These load torch, which the fork server does meanwhile too.
         from parcheck.script.runs import ScriptRunner
         from parcheck.script.verdict import ScriptVerdict
@@ -175,36 +209,8 @@ def _judge(request: Request, devices: Devices, command: str, console: Console) -
             if not (step or console.is_terminal):
                 terminal.print_prose(console, f"running it {what}", 2, "dim")
 
-        with closing(ScriptRunner(request, sandbox, devices, progress)) as runner:
+        with closing(ScriptRunner(request, sandboxes, devices, progress)) as runner:
             verdict = ScriptVerdict(runner, cell)
             verdict.reach()
     cell.seconds = time.monotonic() - began
-    _print(console, cell, verdict.data, verdict.steps)
-    return cell
-
-
-def _print(console: Console, cell: Cell, data: str, steps: int) -> None:
-    console.print()
-    if data:
-        terminal.print_labelled(console, "oracle", _ORACLE)
-        terminal.print_labelled(console, "data", data)
-    passed = Counter(c.kind for c in cell.comparisons if c.verdict == "pass")
-    if matching := [words.format(passed[kind]) for kind, words in _KINDS.items() if passed[kind]]:
-        terminal.print_labelled(console, "matching", ", ".join(matching))
-    left_out = (f"{c.kind}: {c.note}" for c in cell.comparisons if c.verdict == "ignored")
-    for words in dict.fromkeys(left_out):
-        terminal.print_labelled(console, "left out", words)
-    for words in cell.warnings:
-        terminal.print_labelled(console, "note", words)
-    if cell.message:
-        console.print()
-        terminal.print_verbatim(console, cell.message)
-    used, taken = share(overview.most_used([cell])), plural(steps, "optimizer step")
-    same = f"trains the same on {cell.world} ranks as on one"
-    title, style = {
-        "fail": (f"FAIL: it does not train the same on {cell.world} ranks ({cell.cause})", "red"),
-        "error": ("CANNOT TELL", "yellow"),
-        "weak": (f"WEAK: it {same}, as far as rounding lets that be seen", "yellow"),
-        "pass": (f"PASS: it {same} for {taken}, using {used} of the error allowed", "green"),
-    }[cell.status]
-    terminal.print_heading(console, f"{title}  [{duration(cell.seconds)}]", f"bold {style}")
+    return cell, verdict.account

@@ -27,8 +27,10 @@ _SUMMARIES = {
 class Sandbox:
     """Starts a contained fork server. `named` are the paths that the script is known to use."""
 
-    def __init__(self, permissions: Permissions, named: NamedPaths):
-        self._runs = 0
+    def __init__(
+        self, permissions: Permissions, named: NamedPaths, python: server.Interpreter | None = None
+    ):
+        self._runs, self.python = 0, python
         self._environment = _environment(permissions)
         methods = [*_BY_THE_KERNEL, Method.PYTHON] if permissions.uncontained else _BY_THE_KERNEL
         reasons = []
@@ -85,7 +87,9 @@ class Sandbox:
         ours, theirs = link.pair()
         with theirs:
             command = server.command(warden.__name__, str(theirs.fileno()))
-            wrapper = Wrapper(command, theirs.fileno(), rules.shared, self._environment)
+            wrapper = Wrapper(
+                command, theirs.fileno(), rules.shared, self._environment, self.python
+            )
             self.server = ForkServer(wrapper=wrapper)
         self._warden = Link(ours)
 

@@ -253,20 +253,35 @@ class Claim(Enum):
     # A script's start, samples and schedule.
     UNEQUAL_START = """The ranks' copies differ before the first step. Seed the model alike on every
         rank, or broadcast its weights."""
-    OTHER_START = """It starts from other values than at one rank, where another seed leaves it as
-        it is."""
-    OTHER_SIZE = "Its root mean square starts at {size:.3g}, and at {own:.3g} at one rank."
+    OTHER_START = """It starts from other values than the oracle's, which another seed leaves as
+        they are."""
+    OTHER_SIZE = "Its root mean square starts at {size:.3g}, and the oracle's at {own:.3g}."
     CHECK_KEYS = (
         "Check that a checkpoint's keys fit the wrapped model, and that all is initialised."
     )
     FILL_AGAIN = "Fill it again after to_empty, and from all of the data if it is a statistic."
+    DRIFTED = """Its copies started equal, and are apart after {steps} steps. Reduce its gradient
+        over the ranks that hold it."""
+    BUFFER_APART = """The model reads this buffer, and each rank changes its copy in its own way.
+        Reduce what goes into it."""
+    DRIFTED_AFTER_EPOCH = """Its copies were equal until the end of an epoch, and are apart a step
+        later. Look at what is loaded, unwrapped or changed there on some ranks only."""
+    AFTER_EPOCH = "An epoch has ended."
+    METRICS_APART = """The schedule follows a metric that is {least:.6g} on one rank and {most:.6g}
+        on another, so their rates will part. Reduce the metric first."""
+    RATES_APART_AFTER_EPOCH = """After it the ranks' learning rates are {rates:and_}. Step the
+        scheduler on every rank."""
+    OTHER_COPY = "No optimizer trains it, and it moves otherwise than the oracle's."
+    UNMOVED_COPY = """No optimizer trains it. The oracle's moves, but on rank 0, which usually saves
+        it, it stays as it is."""
+    OTHER_DROPOUT = "Dropout has the rates {rates:and_}, and in the oracle {own:and_}."
     OTHER_STEP_COUNTS = "The ranks took different numbers: {counts:commas}."
     STEP_AT_OTHER_TIMES = """The ranks step at different times, and drift apart. Skip a step on all
         or none."""
     EVAL_MODE = (
         "In step {step}, {module} is in eval mode on {ranks} only. Call model.train() there."
     )
-    NOT_IN_OPTIMIZER = "One rank steps this parameter, but no optimizer of the ranks holds it."
+    NOT_IN_OPTIMIZER = "The oracle steps this parameter, but here no optimizer holds it."
     LOCAL_BATCH_NORM = """From {module} on, BatchNorm takes its statistics from each rank's own
         samples, and all else matches.
         Use SyncBatchNorm, or accept it with --local-batch-norm."""
@@ -276,17 +291,26 @@ class Claim(Enum):
         another rank, where one rank alone repeats {own:.0%}."""
     OWN_SAMPLES = """Give each its own: a DistributedSampler, or a seed or offset that depends on
         the rank."""
-    SHORT_EPOCH = """An epoch has about {total} samples on all the ranks together, and {own} at one
-        rank. Split the data between the ranks once: by hand, by a sampler or by the library."""
+    SHORT_EPOCH = "An epoch has {total} samples in all, and the oracle's has {own}."
+    SPLIT_ONCE = "Split the data between the ranks once: by hand, by a sampler or by the library."
+    OVERLAPPING_EPOCH = """The ranks read {read} samples in an epoch, but only {distinct} different
+        ones, where the oracle reads {own}. Give their samplers the same seed."""
+    PREPARED_APART = """{ranks} hold the same samples, as their field {same} shows, but the field
+        {field} differs between them. Make labels and statistics from all the data, in one order."""
+    OTHER_DATA = "The two sides read other data: their {field} differs."
+    SAME_BUT = "The two sides read the same samples, but their {field} differs."
     PEERS_READ_APART = """Ranks {ranks:numbers} share one model's layers, but read different
         batches. Give them the same."""
     RATES_APART = "It differs between ranks: {rates:and_}. Step the scheduler on every rank."
-    OTHER_RATES = "It is {rates} on the ranks, and {own} at one rank."
-    EXTRA_STEPS = """The scheduler was stepped {theirs} times on a rank where it was stepped {own}
-        at one."""
+    OTHER_RATES = "It is {rates}, and the oracle's is {own}."
+    UNRELATED_RATE = """It is {ratio} times the oracle's, which neither the world, the batch nor
+        their roots explain."""
+    LATER_RATES = """It agrees in the steps compared, but {ahead} steps later it would be {rate:.4g}
+        where the oracle's course gives {own:.4g}."""
+    EXTRA_STEPS = "The scheduler was stepped {theirs} times where the oracle's was stepped {own}."
     WITH_THE_WORLD = "The schedule advances with the world."
     ONCE_A_STEP = "Advance it once a step."
-    GROUPS_APART = "Against one rank's it is {ratios}. Check each weight's group."
+    GROUPS_APART = "Against the oracle's it is {ratios}. Check each weight's group."
 
     # The stage, where nothing more is known.
     ANOTHER_STEP = """No known fault fits. The gradient matches, and the oracle's optimizer takes

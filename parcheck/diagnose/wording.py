@@ -194,6 +194,7 @@ def _error(case: Case, record: Comparison) -> str:
         return amount
     at = f" at {evidence.index}" if evidence.index else ""
     holder = " in the sum over ranks" if evidence.rank is None else f" on rank {evidence.rank}"
+    holder = holder if len(case.sharded.grid) > 1 else ""
     value, expected = _told_apart(evidence.value, evidence.expected)
     return f"{amount}; worst{at}{holder}: {value}, expected {expected}"
 

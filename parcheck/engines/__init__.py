@@ -6,6 +6,7 @@ Every file in `libraries/` is found by itself, so nothing else has to name a new
 from __future__ import annotations
 
 import pkgutil
+from collections.abc import Iterable
 from functools import cache
 from importlib import import_module
 
@@ -36,6 +37,11 @@ def settle(root: nn.Module) -> None:
     for module in root.modules():
         for engine in every_engine():
             engine.settle(module)
+
+
+def parallelism(modules: Iterable[nn.Module]) -> list[str]:
+    named = (engine.parallelism(module) for module in modules for engine in every_engine())
+    return list(dict.fromkeys(filter(None, named)))
 
 
 def settled_parameters(parallel: object) -> dict[str, Tensor]:

@@ -88,6 +88,7 @@ class Slot(NamedTuple):
 class ScriptHooks(Protocol):
     """What an engine's patches can ask of, and tell to, the rank that runs a script."""
 
+    rank: int
     world: int
     device: torch.device
 
@@ -128,6 +129,10 @@ class Engine:
     def weights(self, root: nn.Module) -> Iterable[Slot]:
         """Claim the parameters under `root` that this engine has taken over."""
         return ()
+
+    def parallelism(self, module: nn.Module) -> str:
+        """Name what this engine has made of one module, if anything, as in "DDP"."""
+        return ""
 
     def allows_rerun(self, kind: type, in_place: bool) -> bool:
         """Whether a module of this class can take its pass again: on stand-ins, or in place."""

@@ -1,6 +1,5 @@
 """The names of torch's random and discrete operations, without an in-place form's underscore."""
 
-DROPOUTS = {"dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"}
 DRAWS = {
     "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal",
     "bernoulli", "multinomial", "poisson", "uniform", "exponential", "random",

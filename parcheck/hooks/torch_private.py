@@ -577,10 +577,55 @@ def wrap_module_calls(around: Callable[..., Any]) -> None:
     wrap(torch.nn.Module, "_call_impl", around)
 
 
-def wrap_loader_iterators(begin: Callable[..., Any], advance: Callable[..., Any]) -> None:
-    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
-    wrap(iterator, "__init__", begin)
-    wrap(iterator, "__next__", advance)
+_MODULE_CALL = torch.nn.Module._call_impl
+
+
+@contextmanager
+def as_dynamo_expects(kept_mode: type) -> Iterator[None]:
+    """Lift the patch of module calls, and all function modes but one: dynamo would trace them."""
+    patched, modes = torch.nn.Module._call_impl, torch.overrides._get_current_function_mode_stack()
+    kept = [mode for mode in modes if isinstance(mode, kept_mode)]
+    torch.nn.Module._call_impl = _MODULE_CALL  # type: ignore[method-assign]
+    _exchange_modes(modes, kept)
+    try:
+        yield
+    finally:
+        torch.nn.Module._call_impl = patched  # type: ignore[method-assign]
+        _exchange_modes(kept, modes)
+
+
+def _exchange_modes(old: list[Any], new: list[Any]) -> None:
+    for _ in old:
+        torch.overrides._pop_mode()
+    for mode in new:
+        torch.overrides._push_mode(mode)
+
+
+def unpatched_call(function: Any) -> Any:
+    """`Module.compile` compiles the very method that `wrap_module_calls` replaces."""
+    is_call = getattr(function, "__func__", None) is torch.nn.Module._call_impl
+    return _MODULE_CALL.__get__(function.__self__) if is_call else function
+
+
+def wrap_loader_iterators(*arounds: Callable[..., Any]) -> None:
+    """Wrap an iterator's making, its reuse for an epoch, its next batch, and its next indices."""
+    for name, around in zip(
+        ("__init__", "_reset", "__next__", "_next_index"), arounds, strict=True
+    ):
+        wrap(torch.utils.data.dataloader._BaseDataLoaderIter, name, around)
+
+
+def set_collator(iterator: Any, collate: Callable[[Any], Any]) -> None:
+    """Call this before the iterator starts its workers."""
+    iterator._collate_fn = collate
+
+
+def next_indices(iterator: Any) -> Any:
+    return iterator._next_index()
+
+
+def wrap_builtin_comm_hooks(around: Callable[..., Any]) -> None:
+    wrap(torch.nn.parallel.DistributedDataParallel, "_register_builtin_comm_hook", around)
 
 
 def enter_in_backward(mode: Any) -> None:

@@ -61,6 +61,9 @@ def of_local_ranks(world: int, gpus: Sequence[int], gpu_count: int) -> list[dict
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(port),
         "TORCHELASTIC_RUN_ID": OWN_RUN_ID,
+        "TORCHELASTIC_RESTART_COUNT": "0",
+        "TORCHELASTIC_MAX_RESTARTS": "0",
+        "ROLE_NAME": "default",
         "GLOO_SOCKET_IFNAME": LOOPBACK,
     }
     if world > _LARGEST_FULL_MESH:

@@ -39,6 +39,7 @@ class Wrapper(NamedTuple):
     descriptor: int  # which it inherits
     folder: str  # for the server
     environment: dict[str, str]
+    python: server.Interpreter | None = None  # of the server
 
 
 class Child(NamedTuple):
@@ -72,6 +73,7 @@ class ForkServer:
         self._environment = _FORK_SAFE | (wrapper.environment if wrapper else {})
         if hash_seed is not None:
             self._environment["PYTHONHASHSEED"] = str(hash_seed % 2**32)
+        self._python = wrapper.python if wrapper else None
         # Each rank costs this process and each of its peers a few descriptors.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         with suppress(ValueError, OSError):
@@ -85,7 +87,7 @@ class ForkServer:
         ours, theirs = link.pair()
         with theirs:
             arguments = str(theirs.fileno()), str(self.folder), str(shared_folder or "")
-            command = server.command(server.__name__, *arguments)
+            command = server.command(server.__name__, *arguments, python=self._python)
             self._process = subprocess.Popen(
                 [*wrapper.command, str(theirs.fileno()), *command] if wrapper else command,
                 stdin=subprocess.DEVNULL,
@@ -98,7 +100,8 @@ class ForkServer:
 
     def preload(self, modules: Iterable[str], *, required: bool = False) -> None:
         environment = os.environ | self._environment
-        self.link.send(server.Import(list(modules), required, sys.path, environment))
+        path = self._python.path if self._python else sys.path
+        self.link.send(server.Import(list(modules), required, path, environment))
 
     def invoke(self, entry: str, argument: object) -> None:
         """Have the server call "module:function" with a plain value, after the imports so far."""

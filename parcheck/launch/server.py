@@ -17,7 +17,7 @@ import traceback
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from parcheck.launch import driver, link, processes, shared
 from parcheck.launch.link import Link
@@ -191,11 +191,19 @@ def _exec_rank(spec: RankSpec, descriptor: int) -> NoReturn:
     )
 
 
-def command(module: str, *arguments: str) -> list[str]:
+class Interpreter(NamedTuple):
+    """Another Python than this one. The last folder of its path holds parcheck."""
+
+    executable: str
+    path: list[str]
+
+
+def command(module: str, *arguments: str, python: Interpreter | None = None) -> list[str]:
     """The command that runs a module of parcheck, whatever the folder holds."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    executable, home = (python.executable, python.path[-1]) if python else (sys.executable, home)
     code = f"import sys; sys.path.append({home!r}); import {module} as m; m.run()"
-    return [sys.executable, "-P", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, *arguments]
+    return [executable, "-P", f"-Xutf8={sys.flags.utf8_mode}", "-c", code, *arguments]
 
 
 def run() -> NoReturn:

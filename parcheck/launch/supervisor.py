@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -80,6 +81,7 @@ class Supervisor:
         self._began = self._now = time.monotonic()
         self._next_look = self._now + POLL_SECONDS
         self._paused_seconds = 0.0
+        self._shortened = math.inf
         self._crashed_at: float | None = None
         self._raised_at: float | None = None
         self._search_began_at: dict[int, float] = {}
@@ -102,6 +104,10 @@ class Supervisor:
         if not attempt.complete:
             attempt.last_output = self._pool.last_output(set(range(attempt.world)) - attempt.done)
         return attempt
+
+    def give_up_in(self, seconds: float) -> None:
+        """Shorten the timeout of the job that is running."""
+        self._shortened = self._now - self._began + seconds
 
     def _tick(self) -> None:
         now = time.monotonic() - self._paused_seconds
@@ -167,7 +173,7 @@ class Supervisor:
         if attempt.finding is not None:
             return True
         limits = [(self._search_began_at[r], each.seconds) for r, each in attempt.searches.items()]
-        for began, seconds in [*limits, (self._began, timeout)]:
+        for began, seconds in [*limits, (self._began, min(timeout, self._shortened))]:
             if now - began > seconds:
                 attempt.timed_out = seconds
                 return True

@@ -46,7 +46,9 @@ class Settings:
     steps: int = 3
     batches: str = ""
     one_rank_args: tuple[str, ...] | None = None
+    one_rank_extra_args: tuple[str, ...] = ()
     local_batch_norm: bool = False
+    ignore: tuple[str, ...] = ()
 
 
 def parse_worlds(value: Any) -> tuple[int, ...]:
@@ -109,6 +111,10 @@ def _function(value: Any) -> str:
 
 def _arguments(value: Any) -> tuple[str, ...]:
     return tuple(map(str, value) if is_list(value) else shlex.split(str(value)))
+
+
+def _globs(value: Any) -> tuple[str, ...]:
+    return tuple(str(glob).strip() for glob in (value if is_list(value) else [value]))
 
 
 def _folder(value: Any) -> Path:
@@ -190,6 +196,8 @@ SCRIPT_OPTIONS = (
     Option(
         "one-rank-args", _arguments, "'ARGS'", "the script's arguments at one rank, all of them"
     ),
+    Option("one-rank-extra-args", _arguments, "'ARGS'", "added to its arguments at one rank"),
+    Option("ignore", _globs, "GLOB", "weights and buffers not to compare; may be repeated"),
     Option("local-batch-norm", _boolean, "", "accept that BatchNorm sees only its rank's samples"),
 )
 _COMMAND_LINE_ONLY = ("allow-write", "network", "uncontained")

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from parcheck.core.observation import LOSS
 from parcheck.core.outcome import Outcome, failures
 from parcheck.diagnose.wrong_tensor import WrongTensor
 from parcheck.errors import CannotTell, Reason
@@ -55,24 +54,32 @@ class Controls:
         # Replicas that disagree with each other are wrong, whatever one rank makes of their data.
         if not wrongs or any(wrong.are_replicas_apart for wrong in wrongs):
             return
-        self._require_repeatable(only_loss=[wrong.subject for wrong in wrongs] == [LOSS])
+        self._require_repeatable([wrong.subject for wrong in wrongs])
         self._refuse_fixed_divisor(next(o for o in outcomes if o.record.kind == Kind.LOSS))
         self._refuse_other_axis()
 
-    def _require_repeatable(self, only_loss: bool) -> None:
+    def _require_repeatable(self, wrong: list[Subject]) -> None:
         """Give one rank a later step in place of its first: it must get that step's results."""
-        runs, followed = self.data.runs, self.baselines.follow(None, 1)
+        runs = self.data.runs
         count = len(runs.ranks[0].steps)
         turns = max(1, count // self.one_rank.steps)  # until each optimizer has had one
-        index = 0 if turns >= count or has_own_data(runs) else turns
-        order = range(index, min(count, index + turns))
-        plan = self.data.plan(order, extra_padding=int(self.data.has_padded))
+        later: Sequence[int] = [] if has_own_data(runs) else range(turns, count, turns)
+        if self.baselines.index in later:  # the step that has failed, if it is not the first
+            later = [self.baselines.index]
+        # What the script takes from its own batch may be the same in two steps by chance.
+        for index in later[: 1 if self.data.uses_loader else 2] or [0]:
+            self._repeat(range(index, min(count, index + turns)), wrong)
+
+    def _repeat(self, order: range, wrong: list[Subject]) -> None:
+        runs, followed, index = self.data.runs, self.baselines.follow(None, 1), order[0]
+        plan = self.data.plan(order, padded=followed if self.data.has_padded else None)
         plan.reseed = plan.gradients_only = True
         plan.local_batch_norm = self.plan.local_batch_norm
         again = self.one_rank.following("once more, as a control", plan, 1)
         baselines, first = replace(self.baselines, index=index), [r.steps[0] for r in runs.ranks]
         names = [name for name, shard in followed.steps[index].gradients.items() if shard]
-        for subject in [LOSS] if only_loss else [Subject(Kind.GRADIENT, name) for name in names]:
+        has_gradient = any(subject.kind == Kind.GRADIENT for subject in wrong)
+        for subject in [Subject(Kind.GRADIENT, name) for name in names] if has_gradient else wrong:
             values = [baselines.value(again, subject, index=0)]
             # A script that never clears its gradients has the first step's in the later one.
             kept = [s.clipped.get(subject.of) or s.gradients.get(subject.of) for s in first]
@@ -103,7 +110,10 @@ class Controls:
     def _refuse_other_axis(self) -> None:
         """Batches that were joined along the sequence look like a module that mixes samples."""
         runs, data = self.data.runs, self.data
-        if runs.peers > 1 or data.joined == 1 or data.has_padded:
+        is_collated = (
+            data.uses_loader and data.uses_samples and not any(self.plan.steps[0].arguments)
+        )
+        if runs.peers > 1 or data.joined == 1 or data.has_padded or is_collated:
             return
         for batch in runs.ranks[0].steps[0].batches[:1]:
             tensors = map(runs.store.get, batch.tensors.values())

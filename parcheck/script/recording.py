@@ -14,6 +14,7 @@ from parcheck.errors import Reason
 from parcheck.launch.messages import Job, Message, Result
 from parcheck.layouts import Placement
 from parcheck.script.mesh import MeshAxis
+from parcheck.script.sides.commit import Checkout
 
 Key = str
 Batch = dict[str, Key]
@@ -49,6 +50,36 @@ class LoadedBatch(Struct):
     epoch: int = 0  # which pass over the loader
     length: int | None = None  # of the loader
     batch_size: int | None = None
+    samples: Key = ""  # before they were collated, if they are plain data
+    is_remade: bool = False  # the collator was seen to make this batch of those alone
+
+
+class Field(Struct):
+    """One field of a few of a dataset's samples."""
+
+    fingerprint: int
+    identifies: bool  # other data would not have these values by design, as it has an index
+
+
+class Epoch(Struct):
+    """What one rank reads in a loader's first pass."""
+
+    samples: Key  # their indices, or their hashes if it is a stream
+    batches: int
+    is_whole: bool  # its end was reached
+    spare: int = 0  # how many samples a last batch may drop
+    size: int | None = None  # of the dataset
+    fields: dict[str, Field | None] = {}  # None if reading it again gives other values
+
+    def agreeing(self, other: Epoch) -> list[str]:
+        return [name for name in self._shared(other) if self.fields[name] == other.fields[name]]
+
+    def differing(self, other: Epoch) -> list[str]:
+        return [name for name in self._shared(other) if self.fields[name] != other.fields[name]]
+
+    def _shared(self, other: Epoch) -> list[str]:
+        names = self.fields if self.size == other.size else ()
+        return [name for name in names if self.fields[name] and other.fields.get(name)]
 
 
 class Argument(Struct):
@@ -74,6 +105,7 @@ class Microbatch(Struct):
     loss: float = 0.0
     batches: list[LoadedBatch] = []  # those that no earlier micro-batch used
     arguments: list[Argument] = []
+    generator: str = ""  # a hash of the state of torch's, at the backward pass
 
 
 class RecordedStep(Struct):
@@ -136,6 +168,14 @@ class ScriptRecording(Struct):
     ended_epochs: list[tuple[str, int]] = []
     batch_norms: list[str] = []  # those that used this rank's own statistics
     divisors: list[float] = []  # the plain numbers that a loss was divided by
+    dropout_rates: set[float] = field(default_factory=set)
+    epochs: dict[str, Epoch] = {}  # by source, in the order in which training first read them
+    coming_rates: list[float] = []  # of the first scheduler's first group, by its own steps
+    metrics: list[float] = []  # that schedules were given to follow
+    compiles: bool = False  # it has called what torch.compile made, which was left on
+    has_ended_epoch: bool = False  # after the compared steps
+    has_stepped_on: bool = False  # and taken a whole step after that
+    parallelism: list[str] = []  # as the engines name it
     traces: list[StoredTrace] = []
     habits: set[Habit] = field(default_factory=set)
     notes: list[str] = []  # what was switched off or stood in for
@@ -159,6 +199,7 @@ class PlannedBatch(Struct):
     tensors: Batch
     epoch: int
     step: int  # from 0: in which it must be used
+    samples: Key = ""  # for one rank's own collator, in place of the tensors
 
 
 class PlannedStep(Struct):
@@ -168,6 +209,7 @@ class PlannedStep(Struct):
     state: list[State]
     arguments: list[Batch]  # for each micro-batch, by site
     shares: list[list[int]]  # for each micro-batch: how many rows came from each rank
+    number: int = 0  # among the ranks' steps, from 0
 
 
 class Plan(Struct):
@@ -192,6 +234,8 @@ class RunOptions(Struct, frozen=True):
     steps: int = 0  # of each optimizer; by default those that were asked for
     data_only: bool = False  # keep no gradients, and only the first weights
     another_seed: bool = False  # in place of the script's own
+    tries_collator: bool = False  # whether it can be given stored samples
+    ends_epoch: bool = False  # after the steps, and goes on for one more
     plan: Plan | None = None
     traced: tuple[int, int] | None = None  # the step to trace, and how many of its micro-batches
 
@@ -209,6 +253,9 @@ class RunScript(Job, kw_only=True):
     options: RunOptions
     batches: str = ""
     pretend_gpus: bool = False
+    compiles: bool = False  # torch.compile stays on
+    replays_dropout: bool = False  # it stays on, and each step starts from a seed of its own
+    checkout: Checkout | None = None  # of the commit to run, if that is not the working tree
 
 
 class Stepped(Message):
@@ -219,6 +266,12 @@ class Imported(Message):
     """The script has imported a slow library, which later runs can find imported already."""
 
     module: str
+
+
+class Compared(Message):
+    """The steps to compare are recorded. The script goes on, to the end of an epoch."""
+
+    recording: ScriptRecording
 
 
 class Recorded(Result, kw_only=True):

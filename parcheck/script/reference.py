@@ -27,12 +27,14 @@ from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.controls import Controls
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import Habit, Key, Plan, ScriptRecording
+from parcheck.script.rules.copies import of_first_rank
 from parcheck.script.rules.samples import split_with_other_data
 
 # Jitter of one rounding leaves many float32 sums as they were, where another order would not.
 # 16-bit sums are kept in float32, and have no precision to spare.
 _FLOAT32_JITTER = 8
 _TIPPED = 0.05  # the largest relative error that a tipped choice is asked to explain
+_COUNTED = 0.01  # of the first rank's error: a sum that comes so near is what was meant
 _MOST_REPLICAS_RUN_ALONE = 8
 _NO_UPDATE = "in a step where one rank makes none either, as at a learning rate of 0"
 
@@ -64,7 +66,7 @@ class ScriptReference:
     def expect(self, observation: Observation) -> Expectation:
         assert observation.step is not None
         self.history, self._index = [*self.history[-1:], observation], observation.step - 1
-        self._baselines = StepBaselines(
+        self.baselines = StepBaselines(
             self._follow,
             self._index,
             self._runs.store,
@@ -81,7 +83,7 @@ class ScriptReference:
         if [each.record.kind for each in failed] == [Kind.LOSS]:
             return self._expectation(self._loss_factor())
         if self._may_have_tipped(failed):
-            self._allows_ties = self._baselines.allows_ties = True
+            self._allows_ties = self.baselines.allows_ties = True
             self.notes.append("A ReLU or top-k near a tie was allowed to tip.")
             return self._expectation()
         return None
@@ -89,7 +91,7 @@ class ScriptReference:
     def review(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         awaits_batch_norm = self.batch_norms and not self.plan.local_batch_norm
         if failures(outcomes) and not awaits_batch_norm:
-            Controls(self._data, self._one_rank, self._baselines, self.plan).require_fair(outcomes)
+            Controls(self._data, self._one_rank, self.baselines, self.plan).require_fair(outcomes)
         has_wrong_gradient = any(o.record.kind == Kind.GRADIENT for o in failures(outcomes))
         if has_wrong_gradient and (peers := split_with_other_data(self._runs.ranks)):
             finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.PEERS_READ_APART(ranks=peers)])
@@ -122,7 +124,7 @@ class ScriptReference:
         return self._trace(None), self._trace(0)
 
     def _run_following(self, seed: int | None, size: int) -> ScriptRecording:
-        how = "on the ranks' weights and data"
+        how = "on the tested weights and data"
         plan = self._jittered(self.plan, seed, size)
         plan.gradients_only = bool(seed or size != 1)
         return self._one_rank.following(how if seed is None else f"{how}, jittered", plan)
@@ -138,9 +140,7 @@ class ScriptReference:
 
     def _results(self, how: str, plan: Plan) -> Tensors:
         run = self._one_rank.following(how, plan, self._index + 1)
-        return {
-            subject: self._baselines.value(run, subject) for subject in self.history[-1].results
-        }
+        return {subject: self.baselines.value(run, subject) for subject in self.history[-1].results}
 
     def _trace(self, seed: int | None) -> ActivationTrace:
         wanted = len(self._data.replicas) / self._data.joined  # in micro-batches of one rank
@@ -161,7 +161,7 @@ class ScriptReference:
         return ActivationTrace(flow, values, joined([trace.gradients for trace in run.traces]))
 
     def _expectation(self, loss_factor: float = 1.0) -> Expectation:
-        seen, baselines = self.history[-1], self._baselines
+        seen, baselines = self.history[-1], self.baselines
         own = self.followed.steps[self._index]
 
         def baseline(subject: Subject) -> Baseline:
@@ -187,17 +187,33 @@ class ScriptReference:
             if reason := self._why_uncompared(subject.of):
                 remarks.append(Outcome.noted(subject, "ignored", reason))
             else:
-                state[subject] = _as_broadcast(self._runs.state(subject, self._index + 1))
+                state[subject] = self._buffer(subject)
                 earlier[subject] = self._runs.state(subject, self._index).full()
         expectation = Expectation(baseline, lambda: self._dtype, state, earlier, remarks)
         expectation.settings = lambda name: own.settings.get(name, {})
         return expectation
 
+    def _buffer(self, subject: Subject) -> Sharded:
+        """Take the first rank's copy, which DDP hands to the others. Or add up a local counter."""
+        before, after = (self._runs.state(subject, self._index + at) for at in (0, 1))
+        first = of_first_rank(after)
+        if first is after or len(after.versions()) == 1 or after.dtype == torch.bool:
+            return first
+        if before.placements[0].full_shape != after.placements[0].full_shape:
+            return first
+        own, *others = self._data.replicas
+        total = after.full([own]) + sum(after.full([r]) - before.full([r]) for r in others)
+        truth = self.baselines.value(self.followed, subject).cpu()
+        if (total - truth).abs().sum() > _COUNTED * (first.full() - truth).abs().sum():
+            return first
+        self.notes.append(f"Each rank counts for itself in {subject.of}: their sum was compared.")
+        return replace(first, shards=[total] * len(first.shards))
+
     def _distance(self) -> float:
         """Measure the relative distance of the ranks' gradients from one rank's, as one vector."""
         errors, sizes = [], []
         for gradient in self.history[-1].gradients.values():
-            truth = self._baselines.value(self.followed, gradient.subject).double()
+            truth = self.baselines.value(self.followed, gradient.subject).double()
             errors.append(float((gradient.to(self._device).full() - truth).norm()))
             sizes.append(float(truth.norm()))
         return math.hypot(*errors) / (math.hypot(*sizes) or math.inf)
@@ -250,13 +266,6 @@ class ScriptReference:
             and not self._allows_ties
             and all(case and case.measure.error < _TIPPED * case.baseline.size for case in cases)
         )
-
-
-def _as_broadcast(buffer: Sharded) -> Sharded:
-    """DDP hands the first rank's copy to the others before the next pass."""
-    if any(placement.cuts for placement in buffer.placements):
-        return buffer
-    return replace(buffer, shards=[buffer.shards[0]] * len(buffer.shards))
 
 
 def _is_no_update(outcome: Outcome) -> bool:

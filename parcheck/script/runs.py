@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 import sys
-import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -20,6 +20,7 @@ from parcheck.launch.messages import Message, Program
 from parcheck.launch.pools import LocalPools, PoolKind
 from parcheck.launch.supervisor import Attempt, Supervisor
 from parcheck.script.recording import (
+    Compared,
     Imported,
     Recorded,
     RunOptions,
@@ -27,10 +28,21 @@ from parcheck.script.recording import (
     ScriptRecording,
     Stepped,
 )
-from parcheck.script.request import PROGRAM, Request
+from parcheck.script.request import PROGRAM, Request, Sandboxes
 from parcheck.script.store import Store
 
 _MOST_BYTES = 64 << 30  # of recordings, and at most half of the free space
+# The end of an epoch gets these seconds, and as many as the run has taken until then.
+_ENDING_SECONDS = 20
+
+
+@dataclass
+class Ending:
+    """What came after the compared steps."""
+
+    recordings: list[ScriptRecording]  # continued, of the ranks that sent one
+    failure: Failure | None
+    refusals: list[Refusal]
 
 
 @dataclass
@@ -38,6 +50,8 @@ class ScriptRun:
     attempt: Attempt
     failure: Failure | None
     recordings: list[ScriptRecording] = field(default_factory=list)  # of the ranks that sent one
+    ending: Ending | None = None
+    is_ending_partial: bool = False  # some ranks went on to the end of an epoch, and others not
 
     def raise_refusal(self) -> None:
         for recording in self.recordings:
@@ -48,7 +62,8 @@ class ScriptRun:
         """Join the failure, and all that the ranks and their children printed."""
         printed = [each.stdout + each.stderr for each in self.attempt.results.values()]
         printed += [each.stdout + each.stderr for each in self.attempt.last_output.values()]
-        return "\n".join([self.failure.text if self.failure else "", *printed])
+        failure = failure_of(self.attempt)
+        return "\n".join([failure.text if failure else "", *printed])
 
     def last_words(self) -> str:
         """Quote the end of what the first rank printed."""
@@ -63,36 +78,34 @@ class ScriptRunner:
     def __init__(
         self,
         request: Request,
-        sandbox: Sandbox,
+        sandboxes: Sandboxes,
         devices: Devices,
         progress: Callable[[str, int], None],
     ):
-        self.request, self._sandbox, self._progress = request, sandbox, progress
-        self.pretend_gpus = False
+        self.request, self._sandboxes, self._progress = request, sandboxes, progress
+        self.pretend_gpus, self.replays_dropout = False, request.world == 1
         self.refusals: list[Refusal] = []  # what containment has kept the script from, so far
-        folder = tempfile.mkdtemp(prefix="recordings-", dir=sandbox.server.folder)
+        folder = sandboxes.recordings
         self.store = Store(folder, min(_MOST_BYTES, shutil.disk_usage(folder).free // 2))
-        # The script's own folder leads its path, and not the one that parcheck was started from.
-        path = sys.path if sys.flags.safe_path else sys.path[1:]
-        program = Program(f"{PROGRAM}:main", os.getcwd(), path, init_group=False)
-        self._pools = LocalPools(devices, program, lambda _: None, lambda: [sandbox.server])
+        self._pools = {each: _pools_in(each, devices) for each in {*sandboxes[:2]}}
 
     def close(self) -> None:
-        self._pools.close()
+        for pools in self._pools.values():
+            pools.close()
 
     def run(self, what: str, options: RunOptions, on_ranks: bool = False) -> ScriptRun:
-        """Run the script on all the ranks, or at one."""
+        """Run the tested script on all the ranks, or the oracle at one."""
         self._progress(what, 0)
-        with self._sandbox.new_run(self.request.named_places) as admission:
-            run = self._run(admission, what, options, on_ranks)
-            self.refusals += self._sandbox.take_refusals()
-            if run.failure or not any(recording.steps for recording in run.recordings):
-                self.refusals += refusals.shown_by(run.complaints(), admission)
+        sandbox = self._sandboxes.tested if on_ranks else self._sandboxes.oracle
+        with sandbox.new_run(self.request.named_places) as admission:
+            run = self._run(sandbox, self._job(admission, options, on_ranks), what, on_ranks)
+            refused = run.ending.refusals if run.ending else self.refusals
+            refused += sandbox.take_refusals()
+            if failure_of(run.attempt) or not any(each.steps for each in run.recordings):
+                refused += refusals.shown_by(run.complaints(), admission)
         return run
 
-    def _run(
-        self, admission: Admission, what: str, options: RunOptions, on_ranks: bool
-    ) -> ScriptRun:
+    def _job(self, admission: Admission, options: RunOptions, on_ranks: bool) -> RunScript:
         request = self.request
         job = RunScript(
             target=request.target,
@@ -106,24 +119,52 @@ class ScriptRunner:
             admission=admission,
             batches=request.batches,
             pretend_gpus=self.pretend_gpus,
+            compiles=request.is_change,
+            replays_dropout=self.replays_dropout,
             options=options,
         )
+        if (checkout := request.checkout) and not on_ranks:
+            job.checkout = checkout
+            admission.working_folder = checkout.locate(admission.working_folder)
+            job.target = job.target if job.is_module else checkout.locate(job.target)
+        return job
+
+    def _run(self, sandbox: Sandbox, job: RunScript, what: str, on_ranks: bool) -> ScriptRun:
+        compared: dict[int, ScriptRecording] = {}
+        began, pools = time.monotonic(), self._pools[sandbox]
 
         def hear(rank: int, message: Message) -> None:
             if rank == 0 and isinstance(message, Stepped):
                 self._progress(what, message.count)
             elif isinstance(message, Imported):
-                self._sandbox.server.preload([message.module])
+                sandbox.server.preload([message.module])
+            elif isinstance(message, Compared):
+                compared[rank] = message.recording
+                if len(compared) == pool.world:
+                    self.refusals += sandbox.take_refusals()
+                    supervisor.give_up_in(_ENDING_SECONDS + time.monotonic() - began)
 
-        pool = self._pools.take(PoolKind(request.world if on_ranks else 1), fresh=True)
+        pool = pools.take(PoolKind(job.world if on_ranks else 1), fresh=True)
         try:
             pool.monitor.begin()
-            attempt = Supervisor(pool, pool.monitor, hear).run(job, request.timeout)
+            supervisor = Supervisor(pool, pool.monitor, hear)
+            attempt = supervisor.run(job, self.request.timeout)
             attempt.warnings, attempt.doubts = pool.monitor.warnings(), pool.monitor.doubts()
             if failure_of(attempt):
                 attempt.recent = {rank: pool.monitor.recent(rank) for rank in range(pool.world)}
         finally:
-            self._pools.kill(pool)
+            pools.kill(pool)
         results = [result for _, result in sorted(attempt.results.items())]
         recordings = [result.recording for result in results if isinstance(result, Recorded)]
-        return ScriptRun(attempt, failure_of(attempt), recordings)
+        if len(compared) < pool.world:
+            return ScriptRun(attempt, failure_of(attempt), recordings, None, bool(compared))
+        ending = Ending(recordings, failure_of(attempt), [])
+        return ScriptRun(attempt, None, [compared[rank] for rank in range(pool.world)], ending)
+
+
+def _pools_in(sandbox: Sandbox, devices: Devices) -> LocalPools:
+    # The script's own folder leads its path, and not the one that parcheck was started from.
+    path = sys.path if sys.flags.safe_path else sys.path[1:]
+    path = sandbox.python.path if sandbox.python else path
+    program = Program(f"{PROGRAM}:main", os.getcwd(), path, init_group=False)
+    return LocalPools(devices, program, lambda _: None, lambda: [sandbox.server])

@@ -18,6 +18,7 @@ from parcheck.layouts import Grid, Placement
 from parcheck.results import Kind
 from parcheck.script.mesh import grid_of
 from parcheck.script.recording import RecordedStep, RunOptions, ScriptRecording, StoredShard
+from parcheck.script.renaming import Renaming
 from parcheck.script.runs import ScriptRunner
 from parcheck.script.store import Store
 
@@ -31,6 +32,10 @@ class Recordings:
     ranks: list[ScriptRecording]
     own: ScriptRecording
     store: Store
+    renaming: Renaming | None = None  # which has been applied to the ranks' recordings
+
+    def with_ranks(self, ranks: list[ScriptRecording]) -> Recordings:
+        return replace(self, ranks=[*map(self.renaming.apply, ranks)] if self.renaming else ranks)
 
     @cached_property
     def grid(self) -> Grid:
@@ -89,12 +94,10 @@ class ScriptStep:
     def rerun(self, runner: ScriptRunner, change: Change) -> Rerun | None:
         """Run the ranks again for the activations of this step's first micro-batch."""
         options = RunOptions(steps=self.index + 1, traced=(self.index, 1))
-        run = runner.run(
-            f"on {len(self._steps)} ranks, tracing its modules", options, on_ranks=True
-        )
+        run = runner.run("again, tracing its modules", options, on_ranks=True)
         if run.failure or not all(recording.traces for recording in run.recordings):
             return None
-        again = replace(self, runs=replace(self.runs, ranks=run.recordings))
+        again = replace(self, runs=self.runs.with_ranks(run.recordings))
         results = again.observe().results
         # A rank's gradients of activations count as much in the whole as its loss does.
         weight = results[LOSS].placements[0].weight * self.runs.peers if change.backward else 1

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -37,6 +38,12 @@ class Store:
 
     def get(self, key: Key) -> Tensor:
         return load_file(self.folder / key)["tensor"]
+
+    def put_bytes(self, data: bytes) -> Key:
+        return self.put(torch.frombuffer(bytearray(data), dtype=torch.uint8))
+
+    def get_bytes(self, key: Key) -> bytes:
+        return self.get(key).numpy().tobytes()
 
     def sharded(
         self, subject: Subject, shards: Sequence[StoredShard | None], grid: Grid | None = None

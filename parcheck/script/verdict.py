@@ -2,32 +2,47 @@
 
 from __future__ import annotations
 
-import re
 import time
 import traceback
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import NoReturn
 
 import torch
 
 from parcheck.containment import refusals
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
-from parcheck.core.outcome import Outcome
+from parcheck.core.outcome import Outcome, failures
 from parcheck.diagnose.explain import explain
 from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.errors import CannotTell, Mismatch, Reason, UsageError
+from parcheck.judge.case import Subject
 from parcheck.launch import LaunchError
 from parcheck.launch.failure import Failure
 from parcheck.report import overview
 from parcheck.results import Cause, Cell, Kind
+from parcheck.script import blame
+from parcheck.script.account import Account
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.controls import Unrepeatable
 from parcheck.script.one_rank import OneRank
-from parcheck.script.recording import NO_STEP, Habit, RunOptions, ScriptRecording
+from parcheck.script.recording import NO_STEP, Habit, RunOptions
 from parcheck.script.reference import ScriptReference
-from parcheck.script.rules import samples, schedule, start, structure
-from parcheck.script.runs import ScriptRunner
+from parcheck.script.renaming import Renaming
+from parcheck.script.rules import (
+    change,
+    copies,
+    epoch,
+    replicas,
+    samples,
+    schedule,
+    start,
+    structure,
+)
+from parcheck.script.rules.ending import compare_ending
+from parcheck.script.runs import Ending, ScriptRun, ScriptRunner
 from parcheck.script.step import Recordings, ScriptStep
 from parcheck.verify import Verification, verify
 from parcheck.verify.overrides import Overrides
@@ -35,22 +50,26 @@ from parcheck.verify.strength import shortfalls
 
 # The search for a cause begins nothing new after these seconds and as many as the verdict took.
 _SEARCH_SECONDS = 15
-# Errors that come from the machine: from standing the CPU in for GPUs, or from sharing one.
-_OF_THE_MACHINE = {
-    "cpu": re.compile(r"(?i)cuda|nccl|\bgpus?\b|accelerator|gloo.* not support"),
-    "cuda": re.compile(r"(?i)out of memory|invalid device ordinal"),
-}
+_IGNORABLE = (Kind.WEIGHT, Kind.GRADIENT, Kind.UPDATE, Kind.BUFFER)
+
+
+class _OtherMasks(Exception):
+    """The two sides draw other masks for their dropout, so it has to be switched off."""
 
 
 class ScriptVerdict:
     """Fills in `cell`. What has been compared is worth reporting however the comparison ends."""
 
     def __init__(self, runner: ScriptRunner, cell: Cell):
-        self._runner, self._one_rank, self.cell = runner, OneRank(runner), cell
+        self._runner, self._request, self.cell = runner, runner.request, cell
+        self._overrides = Overrides(ignore=runner.request.ignore)
         self._began = time.monotonic()
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._one_rank = OneRank(self._runner)
         self._outcomes: list[Outcome] = []
-        self.data = ""  # where it was taken from, in words
-        self.steps = 0
+        self.account = Account()
 
     def reach(self) -> None:
         cell = self.cell
@@ -73,61 +92,157 @@ class ScriptVerdict:
         self._allow_for_containment()
 
     def _compare_or_start_over(self) -> None:
-        request = self._runner.request
         try:
-            self._compare()
+            return self._compare()
+        except _OtherMasks:
+            self._runner.replays_dropout = False
         except Unrepeatable as refusal:
-            if not refusal.maker or request.batches:
+            if not self._can_retry(refusal):
                 raise
-            request.batches, self._outcomes = refusal.maker, []
-            self._compare()
+            self._request.batches = refusal.maker
+        self._start_over()
+        self._compare_or_start_over()
+
+    def _can_retry(self, refusal: CannotTell) -> bool:
+        return isinstance(refusal, Unrepeatable) and bool(
+            refusal.maker and not self._request.batches
+        )
 
     def _compare(self) -> None:
         """Return if the script trains the same. Otherwise raise Mismatch or CannotTell."""
-        request, one_rank = self._runner.request, self._one_rank
-        ranks = self._run_on_ranks()
-        runs = Recordings(ranks, one_rank.on_own_data("on its own data"), self._runner.store)
-        self.steps = len(ranks[0].steps)
-        structure.require_pairing(runs)
+        run = self._run_on_ranks()
+        own = self._one_rank.on_own_data("on its own data")
+        runs = Recordings(run.recordings, own, self._runner.store)
+        self.account = Account.of(runs, self._runner.replays_dropout)
+        self._overrides.require_matches(
+            Subject(kind, name) for name in own.states[0] for kind in _IGNORABLE
+        )
+        try:
+            self._compare_steps(runs)
+        except CannotTell as refusal:
+            if not self._can_retry(refusal):
+                self._require_without_oracle(runs, run.ending, refusal)
+            raise
+        self._judge_ending(runs, run.ending)
+
+    def _require_without_oracle(
+        self, runs: Recordings, ending: Ending | None, refusal: CannotTell
+    ) -> None:
+        """Fail the script for what the ranks show by themselves, where the rest cannot be told."""
+        if len(runs.ranks) > 1 and refusal.reason != Reason.NO_PROCESS_GROUP:
+            self._require(replicas.compare_replicas(runs, self._one_rank))
+            if ending and ending.failure:
+                self._judge_ending(runs, ending)
+
+    def _compare_steps(self, runs: Recordings) -> None:
+        request, one_rank, notes = self._request, self._one_rank, self.cell.warnings
+        if change.has_same_bits(runs):
+            self.account.has_same_bits = True
+            self._outcomes += change.same_bits(runs)
+            self._require([*epoch.compare_epochs(runs), *change.compare_epochs(runs, one_rank)])
+            return self._require([schedule.compare_rates(Rebatcher(runs), runs.own)])
+        if self._has_masks(runs) and not change.draw_alike(runs):
+            raise _OtherMasks
+        runs = self._paired(runs)
         self._require(structure.compare_ranks(runs))
         self._require(start.compare_start(runs, one_rank))
-        self.cell.warnings += start.identical_shards(runs, self.cell.device)
+        notes += start.identical_shards(runs, self.cell.device)
         data = Rebatcher(runs)
         self._require([samples.compare_samples(data, one_rank)])
+        self._require(epoch.compare_epochs(runs))
+        if request.world == 1:
+            self._require(change.compare_data(data, one_rank))
         device = torch.device(self.cell.device)
         reference = ScriptReference(data, one_rank, device, request.local_batch_norm)
         self.cell.dtype = reference.plan.dtype
-        self.data = data.describe(reference.plan, request.batches)
-        for index in range(self.steps):
-            self._verify_step(runs, index, reference)
-        self.cell.warnings += reference.notes
+        self.account.data = data.describe(reference.plan, request.batches)
+        for index in range(self.account.steps):
+            self._verify_step(data, index, reference)
+            self._require(copies.compare_copies(data, reference.baselines, self._overrides))
+        notes += dict.fromkeys(reference.notes)
+        self._require(structure.compare_dropout(runs))
         rates = schedule.compare_rates(data, reference.followed)
-        self.cell.warnings += filter(None, [rates.record.note])
+        notes += filter(None, [rates.record.note])
         self._require([rates])
+        notes += [*samples.shared_noise(data), *epoch.uneven_epochs(runs)]
         _require_evidence(self._outcomes)
         self._require(shortfalls(self._outcomes))
 
-    def _verify_step(self, runs: Recordings, index: int, reference: ScriptReference) -> None:
+    def _has_masks(self, runs: Recordings) -> bool:
+        """Whether dropout was on. What is compiled may have some that is not seen."""
+        sides = (runs.own, *runs.ranks)
+        may_have = any(each.dropout_rates or each.compiles for each in sides)
+        return self._runner.replays_dropout and may_have
+
+    def _paired(self, runs: Recordings) -> Recordings:
+        if len(runs.ranks) == 1:
+            renaming = Renaming.between(runs.ranks[0], runs.own, runs.store)
+            if renaming.matches:
+                self.cell.warnings.append(renaming.describe())
+                runs = replace(runs, renaming=renaming).with_ranks(runs.ranks)
+        structure.require_pairing(runs)
+        return runs
+
+    def _verify_step(self, data: Rebatcher, index: int, reference: ScriptReference) -> None:
+        runs = data.runs
         step = ScriptStep(runs, index, reference.followed)
-        verification = verify(step, reference, Overrides())
+        verification = verify(step, reference, self._overrides)
         if verification.diagnosis and reference.batch_norms and not reference.plan.local_batch_norm:
             # Local statistics change every result, so any other fault shows only without them.
             together, reference = verification.outcomes, reference.with_local_batch_norm()
             step = ScriptStep(runs, index, reference.followed)
-            verification = verify(step, reference, Overrides())
+            verification = verify(step, reference, self._overrides)
             if not verification.diagnosis:
                 module = reference.batch_norms[0]
                 facts = [Claim.LOCAL_BATCH_NORM(module=module)]
                 finding = Finding(Cause.LOCAL_STATISTIC, facts, module=module)
                 self._require(outcome.because(finding) for outcome in together)
+        if len(runs.ranks) == 1 and any(
+            o.record.kind == Kind.LOSS for o in failures(verification.outcomes)
+        ):
+            self._explain_forward_change(data, verification.outcomes, index)
         if verification.diagnosis:
             reruns = Reruns(partial(step.rerun, self._runner), only_in_place=False)
             verification.diagnosis.search(reruns, _SEARCH_SECONDS + time.monotonic() - self._began)
         self._record(verification)
 
+    def _explain_forward_change(
+        self, data: Rebatcher, outcomes: Sequence[Outcome], index: int
+    ) -> None:
+        """Before a change of the loss is laid to the model: look at masks, data and pairing."""
+        runs = data.runs
+        if self._has_masks(runs):
+            raise _OtherMasks
+        if changed := change.changed_batches(data):
+            self._require(outcome.because(changed) for outcome in outcomes)
+        if runs.renaming and not index and not runs.renaming.is_proven(runs.ranks[0], runs.own):
+            raise CannotTell(
+                Reason.UNPAIRED,
+                "the losses differ, which may be due to how weights were paired. Have both sides "
+                "start from the same weights, as from one checkpoint.",
+            )
+
+    def _judge_ending(self, runs: Recordings, ending: Ending | None) -> None:
+        if ending is None:
+            return
+        if excuse := blame.excuse(ending, self.cell.device, self._one_rank):
+            self.cell.warnings.append(f"The end of an epoch was not reached: {excuse}")
+        elif failure := ending.failure:
+            self._fail(failure)
+        else:
+            self._require(compare_ending(runs, ending.recordings, self._one_rank))
+            self.account.has_ended_epoch = True
+
     def _require(self, outcomes: Iterable[Outcome]) -> None:
-        outcomes = list(outcomes)
+        outcomes = [
+            each.with_verdict("ignored", "--ignore") if self._is_ignored(each) else each
+            for each in outcomes
+        ]
         self._record(Verification(outcomes, explain(outcomes)))
+
+    def _is_ignored(self, outcome: Outcome) -> bool:
+        name = outcome.record.name.rpartition(" ")[2]
+        return self._overrides.ignores(Subject(Kind.WEIGHT, name))
 
     def _record(self, verification: Verification) -> None:
         self._outcomes += verification.outcomes
@@ -136,37 +251,31 @@ class ScriptVerdict:
             message = f"Mismatch: {diagnosis.message(setting, self.cell.rerun)}"
             raise Mismatch(message, diagnosis.leading.record.cause)
 
-    def _run_on_ranks(self) -> list[ScriptRecording]:
-        runner, what = self._runner, f"on {self.cell.world} ranks"
-        run = runner.run(what, RunOptions(), on_ranks=True)
+    def _fail(self, failure: Failure) -> NoReturn:
+        self.cell.ranks = failure.ranks
+        raise Mismatch(failure.text, failure.cause)
+
+    def _run_on_ranks(self) -> ScriptRun:
+        runner, world, options = self._runner, self._request.world, RunOptions(ends_epoch=True)
+        what = f"on {world} ranks" if world > 1 else "as it is"
+        run = runner.run(what, options, on_ranks=True)
         has_trained = any(rank.steps for rank in run.recordings)
         if not has_trained and any(Habit.ASKS_FOR_GPUS in rank.habits for rank in run.recordings):
             runner.pretend_gpus = True
-            run = runner.run(f"{what}, told that it has GPUs", RunOptions(), on_ranks=True)
+            run = runner.run(f"{what}, told that it has GPUs", options, on_ranks=True)
+        if run.is_ending_partial:  # as where one rank loads for all, and the others count steps
+            run = runner.run(f"{what}, for the steps alone", RunOptions(), on_ranks=True)
         notes = dict.fromkeys(note for rank in run.recordings for note in rank.notes)
         self.cell.warnings = [*notes, *run.attempt.warnings]
         self._outcomes += [Outcome(each, is_evidence=False) for each in run.attempt.doubts]
         run.raise_refusal()
-        if failure := run.failure:
-            self._refuse_unrelated(failure)
-            self.cell.ranks = failure.ranks
-            raise Mismatch(failure.text, failure.cause)
+        if run.failure:
+            blame.refuse_unrelated(run.failure, self.cell.device, self._one_rank)
+            self._fail(run.failure)
         structure.refuse_pipeline(run.recordings)
         if not any(rank.steps for rank in run.recordings):
             raise CannotTell(Reason.NO_STEP, NO_STEP, run.last_words())
-        return run.recordings
-
-    def _refuse_unrelated(self, failure: Failure) -> None:
-        """Give no verdict on an error that has nothing to do with the number of ranks."""
-        is_raised = failure.unraised is None
-        if is_raised and _OF_THE_MACHINE[self.cell.device].search(failure.headline):
-            words = "the script needs GPUs that this machine has not:"
-            raise CannotTell(Reason.NEEDS_GPUS, words, failure.text)
-        if is_raised or failure.cause == Cause.CRASH:
-            alone = self._runner.run("at one rank", RunOptions(data_only=True)).failure
-            if alone and _ending(alone) == _ending(failure):
-                words = "the script fails at one rank too:"
-                raise CannotTell(Reason.FAILS_AT_ONE_RANK, words, alone.text)
+        return run
 
     def _allow_for_containment(self) -> None:
         """A script that was refused something may fail for that reason, however far downstream."""
@@ -181,12 +290,6 @@ class ScriptVerdict:
     def _cannot_tell(self, refusal: CannotTell) -> None:
         self.cell.status, self.cell.cause = "error", Cause.CANNOT_TELL
         self.cell.message = f"Cannot tell ({refusal.reason}): {refusal}"
-
-
-def _ending(failure: Failure) -> tuple[str, str] | None:
-    """Say how and where the first rank failed."""
-    ended = (rank for rank in failure.ranks if rank.ending not in ("waiting", "finished"))
-    return next(((rank.ending, rank.stack) for rank in ended), None)
 
 
 def _require_evidence(outcomes: Sequence[Outcome]) -> None:

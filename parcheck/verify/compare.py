@@ -144,7 +144,7 @@ def _updates(step: Observation, expected: Expectation, overrides: Overrides) -> 
         subject, after = Subject(Kind.UPDATE, name), step.after[before.subject]
         if (baseline := expected.baseline(subject)) is None:
             continue
-        update = _difference(
+        update = difference(
             subject, before.to(baseline.truth.device), after.to(baseline.truth.device)
         )
         outcome = compare_tensor(update, baseline, overrides)
@@ -168,7 +168,7 @@ def _have_drifted(before: Sharded, gradient: Sharded, after: Sharded) -> bool:
     return len(after.versions()) > max(len(before.versions()), len(gradient.versions()))
 
 
-def _difference(subject: Subject, before: Sharded, after: Sharded) -> Sharded:
+def difference(subject: Subject, before: Sharded, after: Sharded) -> Sharded:
     made: dict[tuple[int, int], Tensor] = {}  # so that equal replicas stay one object
     pieces: list[Tensor | None] = []
     for old, new in zip(before.shards, after.shards, strict=True):

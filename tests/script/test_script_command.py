@@ -80,7 +80,7 @@ def test_a_hang_ends_at_the_timeout(script):
     ("words", "says"),
     [
         ("missing.py", "there is no script missing.py"),
-        ("--world 1 odd.py", "2 or more"),
+        ("--ignore nothing.* sharded.py", "matches nothing"),
         ("--steps 0 odd.py", "from 1 to 1000"),
         ("--batches get_batch odd.py", "module:function"),
         ('--one-rank-args "\'open" odd.py', "No closing quotation"),

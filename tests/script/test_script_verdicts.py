@@ -20,9 +20,9 @@ def needs(package, *values):
     ("words", "shown"),
     [
         ("loader_ddp.py", "8 samples a step from ranks 0, 1, padded"),
-        ("batches_by_hand.py", "given to one rank in 4 micro-batches"),
+        ("batches_by_hand.py", "given to the oracle in 4 micro-batches"),
         ("--world 4 --one-rank-args '--tp 1' sharded.py --tp 2", "from ranks 0, 2"),
-        ("images.py sync", "the DataLoader and the arguments"),
+        ("images.py sync", "samples and the arguments"),
         ("--local-batch-norm images.py", "each rank has its own statistics"),
         ("fine_tuning.py", "with another seed"),
         ("fine_tuning.py compress", "bf16_compress_hook was switched off"),

@@ -29,6 +29,10 @@ class DeepSpeed(Engine):
     wrappers = ("DeepSpeedEngine",)
     slow_imports = ("deepspeed",)
 
+    def parallelism(self, module: Any) -> str:
+        is_engine = is_a(module, "DeepSpeedEngine")
+        return f"DeepSpeed ZeRO {module.zero_optimization_stage():d}" if is_engine else ""
+
     def weights(self, root: nn.Module) -> Iterator[Slot]:
         engines = [module for module in root.modules() if is_a(module, "DeepSpeedEngine")]
         for engine in engines:

@@ -16,6 +16,9 @@ class DTensors(Engine):
         if is_a(module, "FSDPModule"):  # a forward pass with no backward leaves a root gathered
             module.reshard()
 
+    def parallelism(self, module: Any) -> str:
+        return "FSDP2" if is_a(module, "FSDPModule") else ""
+
     def weight(self, tensor: Tensor) -> Weight | None:
         return _DTensorWeight(tensor) if dtensor.is_dtensor(tensor) else None
 

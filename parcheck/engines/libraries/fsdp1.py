@@ -25,6 +25,9 @@ class Fsdp1(Engine):
     wrappers = (_WRAPPER,)
     wrapped_as = ("_fsdp_wrapped_module",)
 
+    def parallelism(self, module: nn.Module) -> str:
+        return "FSDP1" if is_a(module, _WRAPPER) else ""
+
     def weights(self, root: nn.Module) -> Iterator[Slot]:
         for unit in (module for module in root.modules() if is_a(module, _WRAPPER)):
             if (flat := getattr(unit, "_flat_param", None)) is None:

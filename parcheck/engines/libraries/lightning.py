@@ -33,4 +33,9 @@ class Lightning(Engine):
         for package in ("lightning.pytorch", "pytorch_lightning"):
             patches.when_imported(package, lambda m: patches.wrap(m.Trainer, "__init__", set_up))
         for package in ("lightning.fabric", "lightning_fabric"):
+            # It reads the rank as it is imported, which may have been before there were ranks.
+            patches.when_imported(
+                f"{package}.utilities.rank_zero",
+                lambda m: patches.replace(m.rank_zero_only, "rank", script.rank),
+            )
             patches.when_imported(package, lambda m: patches.wrap(m.Fabric, "__init__", launch))

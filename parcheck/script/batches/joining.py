@@ -23,6 +23,27 @@ def unjoinable(words: str) -> CannotTell:
     return CannotTell(Reason.UNJOINABLE_BATCHES, f"{words} {_WAY_OUT}")
 
 
+def equal_share(samples: int, count: int) -> int:
+    if samples % count:
+        raise unjoinable(
+            f"the ranks' {samples} samples of a step cannot be made into the {count} micro-batches "
+            "that one rank takes."
+        )
+    return samples // count
+
+
+def refuse_split(name: str, theirs: list[list[int]], ours: list[list[int]]) -> None:
+    """Refuse samples of a fixed size that is another at one rank: the ranks have cut them."""
+    sizes, own = ({tuple(shape[1:]) for shape in shapes} for shapes in (theirs, ours))
+    if len(sizes) == len(own) == 1 and sizes != own:
+        raise CannotTell(
+            Reason.SPLIT_SAMPLES,
+            f"the batch's {name} is {theirs[0]} on a rank and {ours[0]} at one rank, so the ranks "
+            "split something other than its first dimension, such as the sequence. Name a function "
+            "that returns the batch before it is split, with --batches module:function.",
+        )
+
+
 def rows_of(batch: Tensors) -> int:
     return next((len(tensor) for tensor in batch.values() if tensor.dim()), 1)
 
@@ -34,17 +55,27 @@ class Joiner:
         self._pool, self._extra = pool, extra
         self.has_padded = False
 
+    @property
+    def is_ragged(self) -> bool:
+        shapes = ({b[name].shape[1:] for b in self._pool if name in b} for name in self._pool[0])
+        return any(len(each) > 1 for each in shapes)
+
+    def refuse_split(self, own: Sequence[Tensors]) -> None:
+        """Hold the shapes of the pool's samples to those of one rank's `own` batches."""
+        for name in self._pool[0].keys() & own[0].keys():
+            shapes = ([list(b[name].shape) for b in p if name in b] for p in (self._pool, own))
+            refuse_split(name, *shapes)
+
+    def pad(self, batch: Tensors) -> Tensors:
+        return {name: self._join_one(name, [batch]) for name in batch}
+
     def rebatch(self, batches: Sequence[Tensors], count: int) -> list[Tensors]:
         """Make `count` equal batches of these."""
         if len(batches) % count == 0:
             size = len(batches) // count
             return [self._join(batches[at : at + size]) for at in range(0, len(batches), size)]
         whole = self._join(batches)
-        if rows_of(whole) % count:
-            raise unjoinable(
-                f"the ranks' {rows_of(whole)} samples of a step cannot be made into the {count} "
-                f"micro-batches that one rank takes."
-            )
+        equal_share(rows_of(whole), count)
         parts = {n: t.tensor_split(count) if t.dim() else [t] * count for n, t in whole.items()}
         return [{name: each[at] for name, each in parts.items()} for at in range(count)]
 

@@ -14,10 +14,11 @@ from typing import TypeVar
 
 from parcheck.errors import CannotTell, Reason
 from parcheck.launch.failure import group_by, name_ranks
-from parcheck.script.batches.joining import Joiner, Tensors, unjoinable
+from parcheck.script.batches.joining import Joiner, Tensors, equal_share, refuse_split, unjoinable
 from parcheck.script.recording import (
     Argument,
     Batch,
+    Key,
     LoadedBatch,
     Microbatch,
     Plan,
@@ -25,6 +26,7 @@ from parcheck.script.recording import (
     PlannedStep,
     ScriptRecording,
 )
+from parcheck.script.samples import encode, split
 from parcheck.script.step import Recordings
 
 # Arguments of losses that have an entry for each class, and none for each sample.
@@ -54,6 +56,14 @@ def loaded(microbatch: Microbatch) -> Hashable:
     return tuple(key for load in microbatch.batches for key in load.tensors.values())
 
 
+def _loaded_samples(microbatch: Microbatch) -> Hashable:
+    return tuple(load.samples for load in microbatch.batches)
+
+
+def _batches(recording: ScriptRecording) -> list[LoadedBatch]:
+    return [batch for step in recording.steps for batch in step.batches]
+
+
 class Rebatcher:
     """Plans the runs at one rank. Ranks that read the same data, as peers do, count once."""
 
@@ -61,7 +71,12 @@ class Rebatcher:
         ranks, own = runs.ranks, runs.own
         self.runs, self._ranks, self._own, self._store = runs, ranks, own, runs.store
         self.replicas = [group[0] for group in readers(ranks, model_inputs)]
-        self._loaders = [group[0] for group in readers(ranks, loaded)]
+        # Whether one rank's own collator can be given the samples, in place of joined batches.
+        self.uses_samples = all(batch.is_remade for batch in _batches(own)) and all(
+            batch.samples for rank in ranks for batch in _batches(rank)
+        )
+        read = _loaded_samples if self.uses_samples else loaded
+        self._loaders = [group[0] for group in readers(ranks, read)]
         self._count = len(ranks[0].steps)
         self.uses_loader = bool(own.steps[0].batches) and any(r.steps[0].batches for r in ranks)
         self.has_padded = False
@@ -71,13 +86,23 @@ class Rebatcher:
         self.growth = Fraction(self.rows, _rows(own.steps[0].microbatches))
         self.most_values = sum(map(_most_values, first))  # of a step's largest tensor of data
 
+    @property
+    def has_other_shapes(self) -> bool:
+        """Whether samples are padded to other lengths on the two sides, or from batch to batch."""
+        firsts = (samples(each) for run in (self._own, *self._ranks) for each in run.microbatches)
+        return len({tuple(first.shape[1:]) for first in firsts if first}) > 1
+
     def plan(
         self,
         order: Sequence[int] | None = None,
         only: int | None = None,
-        extra_padding: int = 0,
+        padded: ScriptRecording | None = None,
     ) -> Plan:
-        """Plan the steps in `order`. With `only`, every rank has that replica's data."""
+        """Plan the steps in `order`. With `only`, every rank has that replica's data.
+
+        `padded` is a run that has followed the plan, whose batches are to be padded further.
+        """
+        extra_padding = int(padded is not None)
         order = range(self._count) if order is None else order
         replicas, loaders = self.replicas, self._loaders
         if only is not None:
@@ -87,21 +112,22 @@ class Rebatcher:
         dtype = next(d for d in ("bfloat16", "float16", "float32", "float64") if d in dtypes)
         plan = Plan(self._steps(order, replicas, extra_padding), dtype)
         if self.uses_loader:
-            self._plan_batches(plan, order, loaders, extra_padding)
+            self._plan_batches(plan, order, loaders, padded)
         return plan
 
     def describe(self, plan: Plan, function: str) -> str:
         """Say where the data is taken from. `function` is that of --batches."""
         sources, count = [], len(plan.steps[0].arguments)
         if self.uses_loader:
-            sources.append(function or "the DataLoader")
+            taken = "samples" if self.uses_samples else "batches"
+            sources.append(function or f"the DataLoader's {taken}")
         if any(plan.steps[0].arguments):
             sources.append("the arguments of the model and the loss")
         given = "padded and given" if self.has_padded else "given"
+        whose = f" from {name_ranks(self.replicas)}" if len(self._ranks) > 1 else ""
         return (
-            f"from {' and '.join(sources)}: {self.rows} samples a step from "
-            f"{name_ranks(self.replicas)}, {given} to one rank in {count} "
-            + ("micro-batches" if count > 1 else "micro-batch")
+            f"from {' and '.join(sources)}: {self.rows} samples a step{whose}, "
+            f"{given} to the oracle in {count} " + ("micro-batches" if count > 1 else "micro-batch")
         )
 
     def _pooled(self, ranks: list[int], step: int) -> list[Microbatch]:
@@ -126,7 +152,7 @@ class Rebatcher:
             own = self._own.steps[min(position, len(self._own.steps) - 1)].microbatches
             arguments = []
             for at, batch in enumerate(joiner.rebatch(batches[step], count)):
-                sites = _numbered(own[min(at, len(own) - 1)])
+                sites = numbered(own[min(at, len(own) - 1)])
                 kept = self._keep(
                     {n: tensor for n, tensor in batch.items() if self._is_replaced(sites.get(n))}
                 )
@@ -135,7 +161,7 @@ class Rebatcher:
             shares = [rows[at * size : (at + 1) * size] for at in range(count)]
             recorded = [rank.steps[step] for rank in self._ranks]
             state = [rank.states[step] for rank in self._ranks]
-            steps.append(PlannedStep(recorded, state, arguments, shares))
+            steps.append(PlannedStep(recorded, state, arguments, shares, step))
         self.has_padded |= joiner.has_padded
         return steps
 
@@ -147,12 +173,12 @@ class Rebatcher:
         theirs: dict[str, list[Argument]] = {}
         rows: dict[str, int] = {}
         for microbatch in (each for rank in self._ranks for each in rank.microbatches):
-            for name, argument in _numbered(microbatch).items():
+            for name, argument in numbered(microbatch).items():
                 theirs.setdefault(name, []).append(argument)
                 rows[name] = rows.get(name) or _rows([microbatch])
         own: dict[str, list[Argument]] = {}
         for microbatch in self._own.microbatches:
-            for name, argument in _numbered(microbatch).items():
+            for name, argument in numbered(microbatch).items():
                 own.setdefault(name, []).append(argument)
         wanted, own_rows = {}, _rows(self._own.steps[0].microbatches[:1])
         for name in filter(theirs.__contains__, own):
@@ -165,7 +191,7 @@ class Rebatcher:
             # A constant may be one for each sample, as a mask of ones is, or one for each position.
             is_batch = name == next(iter(own)) or not (self.uses_loader or shape[1:2] == shape[:1])
             if varies or (is_batch and ours.shape[0] * rows[name] == shape[0] * own_rows):
-                _refuse_split(name, [a.shape for a in theirs[name]], [a.shape for a in own[name]])
+                refuse_split(name, [a.shape for a in theirs[name]], [a.shape for a in own[name]])
                 wanted[name] = ours
         if not (wanted or self.uses_loader):
             raise CannotTell(
@@ -176,15 +202,14 @@ class Rebatcher:
         return wanted
 
     def _arguments(self, microbatch: Microbatch, wanted: dict[str, Argument]) -> Tensors:
-        return self._load({n: a.key for n, a in _numbered(microbatch).items() if n in wanted})
+        return self._load({n: a.key for n, a in numbered(microbatch).items() if n in wanted})
 
     # At the loaders
 
     def _plan_batches(
-        self, plan: Plan, order: Sequence[int], ranks: list[int], padding: int
+        self, plan: Plan, order: Sequence[int], ranks: list[int], padded: ScriptRecording | None
     ) -> None:
-        own = [load for step in self._own.steps for load in step.batches]
-        for load in own:
+        for load in _batches(self._own):
             plan.first_batches.setdefault(load.site, load.number)
         for index, source in enumerate(_sources(self._own)):
             pools = [self._pooled_batches(ranks, index, step) for step in range(self._count)]
@@ -196,20 +221,33 @@ class Rebatcher:
                 raise unjoinable("one rank reads from other loaders than several do.")
             joined = Fraction(len(pools[first]), len(ours[first]))
             batches = [[self._load(load.tensors) for load in pool] for pool in pools]
-            pool = [batch for step in batches for batch in step]
-            own_pool = [self._load(load.tensors) for step in ours for load in step]
-            for name in pool[0].keys() & own_pool[0].keys():
-                shapes = ([list(b[name].shape) for b in p if name in b] for p in (pool, own_pool))
-                _refuse_split(name, *shapes)
-            joiner, planned = Joiner(pool, padding), plan.batches.setdefault(source, [])
+            joiner = Joiner([batch for step in batches for batch in step], int(padded is not None))
+            if not self.uses_samples:
+                joiner.refuse_split([self._load(load.tensors) for step in ours for load in step])
+            planned = plan.batches.setdefault(source, [])
             for position, step in enumerate(order):
                 if not (count := math.ceil(len(pools[step]) / joined)):
                     continue
-                for at, batch in enumerate(joiner.rebatch(batches[step], count)):
-                    epoch = pools[step][at * len(pools[step]) // count].epoch
-                    planned.append(PlannedBatch(self._keep(batch), epoch, position))
-            self.has_padded |= joiner.has_padded
+                made: list[tuple[Batch, Key]]
+                if not self.uses_samples:
+                    made = [(self._keep(b), "") for b in joiner.rebatch(batches[step], count)]
+                elif padded:
+                    own = (d.tensors for d in padded.steps[step].batches if d.source == source)
+                    made = [(self._keep(joiner.pad(self._load(each))), "") for each in own]
+                else:
+                    made = [({}, key) for key in self._share_samples(pools[step], count)]
+                for at, (tensors, key) in enumerate(made):
+                    epoch = pools[step][at * len(pools[step]) // len(made)].epoch
+                    planned.append(PlannedBatch(tensors, epoch, position, key))
+            self.has_padded |= joiner.has_padded or (self.uses_samples and joiner.is_ragged)
             self._shorten_epochs(plan, source, pools[first][0], ours[first][0], joined)
+
+    def _share_samples(self, pool: list[LoadedBatch], count: int) -> list[Key]:
+        batches = [split(self._store.get_bytes(load.samples)) for load in pool]
+        units = batches if len(batches) % count == 0 else [[s] for each in batches for s in each]
+        size = equal_share(len(units), count)
+        shares = ([*itertools.chain(*units[at : at + size])] for at in range(0, len(units), size))
+        return [self._store.put_bytes(encode(share)) for share in shares]
 
     def _pooled_batches(self, ranks: list[int], index: int, step: int) -> list[LoadedBatch]:
         """Pool one loader's batches. Loaders are paired by the order of their first use."""
@@ -246,23 +284,11 @@ def _most_values(microbatch: Microbatch) -> int:
     return max((math.prod(each.shape) for each in microbatch.arguments), default=1)
 
 
-def _numbered(microbatch: Microbatch) -> dict[str, Argument]:
+def numbered(microbatch: Microbatch) -> dict[str, Argument]:
     """Give each argument a name that is the same at any world. The model's samples come first."""
     seen: Counter[str] = Counter()
-    numbered = {}
+    found = {}
     for argument in sorted(microbatch.arguments, key=lambda a: a is not samples(microbatch)):
         seen[argument.name] += 1
-        numbered[argument.name + "'" * (seen[argument.name] - 1)] = argument
-    return numbered
-
-
-def _refuse_split(name: str, theirs: list[list[int]], ours: list[list[int]]) -> None:
-    """Refuse samples of a fixed size that is another at one rank: the ranks have cut them."""
-    sizes, own = ({tuple(shape[1:]) for shape in shapes} for shapes in (theirs, ours))
-    if len(sizes) == len(own) == 1 and sizes != own:
-        raise CannotTell(
-            Reason.SPLIT_SAMPLES,
-            f"the batch's {name} is {theirs[0]} on a rank and {ours[0]} at one rank, so the ranks "
-            "split something other than its first dimension, such as the sequence. Name a function "
-            "that returns the batch before it is split, with --batches module:function.",
-        )
+        found[argument.name + "'" * (seen[argument.name] - 1)] = argument
+    return found

@@ -40,3 +40,4 @@ def enter(admission: Admission) -> None:
         os.chdir(os.environ["PWD"])
     elif admission.run:
         overlays.change_root(overlays.RUN)
+        os.chdir(admission.working_folder)

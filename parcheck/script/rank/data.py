@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -26,6 +26,7 @@ from parcheck.script.recording import (
     Argument,
     Batch,
     Habit,
+    Key,
     LoadedBatch,
     Microbatch,
     ScriptRecording,
@@ -43,6 +44,7 @@ class PendingBatch:
 
     batch: LoadedBatch
     tensors: dict[str, Tensor]
+    samples: bytes
     step: int | None  # in which the plan wants it used
     order: int = field(default_factory=itertools.count().__next__)
     used: bool = False
@@ -84,6 +86,15 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in trees.leaves(value).values() if isinstance(leaf, Tensor)]
 
 
+def note_peers(recording: ScriptRecording, tensor: Any, splits: Callable[[Any], bool]) -> None:
+    """Note the ranks along each axis of a DTensor's mesh whose placement `splits` a layer."""
+    if dtensor.is_dtensor(tensor):
+        axes = (dim for dim, placement in enumerate(tensor.placements) if splits(placement))
+        groups = map(tensor.device_mesh.get_group, axes)
+        peers = (torch.distributed.get_process_group_ranks(group) for group in groups)
+        recording.model_peers = sorted(set(recording.model_peers).union(*peers))
+
+
 class Data(TorchFunctionMode):
     """Follows the data. `given` has, by site, what replaces this micro-batch's own arguments."""
 
@@ -92,7 +103,7 @@ class Data(TorchFunctionMode):
         self._store, self._recording = store, recording
         self.origins: Any = WeakTensorKeyDictionary()
         self.given: Batch = {}
-        self.load = store.get
+        self.jittered: Callable[[Tensor], Tensor] = lambda tensor: tensor
         self.depth = 0  # of calls to modules
         self.paused = False
         self.on_backward: Any = None
@@ -125,6 +136,9 @@ class Data(TorchFunctionMode):
         self._mark(made, entries)
         return result
 
+    def load(self, key: Key) -> Tensor:
+        return self.jittered(self._store.get(key).clone())
+
     @contextmanager
     def pause(self) -> Iterator[None]:
         before, self.paused = self.paused, True
@@ -138,6 +152,8 @@ class Data(TorchFunctionMode):
             self._recording.habits.add(Habit.SENDS)
         elif self.depth and name.strip("_").removesuffix("_with_indices") in _CHOICES:
             self._recording.habits.add(Habit.CHOOSES)
+        elif name == "scaled_dot_product_attention" and args:
+            note_peers(self._recording, args[0], lambda placement: placement.is_shard(1))  # heads
         elif "div" in name and len(args) == 2 and type(args[1]) in (int, float):
             is_loss = isinstance(args[0], Tensor) and args[0].requires_grad and not args[0].dim()
             if is_loss and args[1] not in self._recording.divisors:
@@ -222,7 +238,9 @@ class Data(TorchFunctionMode):
         batches = sorted(new, key=lambda pending: pending.order)
         for pending in batches:
             pending.batch.tensors = {at: self._store.put(t) for at, t in pending.tensors.items()}
-            pending.used, pending.tensors = True, {}
+            if pending.samples:
+                pending.batch.samples = self._store.put_bytes(pending.samples)
+            pending.used, pending.tensors, pending.samples = True, {}, b""
         for entry in entries:
             if entry.unrecorded:
                 (argument, tensor, microbatch), entry.unrecorded = entry.unrecorded, None
@@ -260,9 +278,12 @@ def _shallow(value: Any) -> list[Tensor]:
 
 
 def _callers() -> tuple[tuple[int, str], ...]:
+    """List the functions that --batches could name. Inner ones are, in the script alone."""
     return tuple(
-        (id(frame), f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}")
+        (id(frame), f"{module}:{name}")
         for frame in frames.stack(frames.Owner.USER)
+        for module, name in [(frame.f_globals.get("__name__"), frame.f_code.co_qualname)]
+        if module == "__main__" or "<" not in name
     )
 
 

@@ -18,7 +18,7 @@ from parcheck.judge.case import coarsest
 from parcheck.oracle.precision import jitter
 from parcheck.script.rank.data import Data, PendingBatch
 from parcheck.script.rank.models import Models
-from parcheck.script.recording import Key, Plan, PlannedStep
+from parcheck.script.recording import Plan, PlannedStep
 from parcheck.script.store import Store
 
 _OUT_OF_STEP = (
@@ -34,12 +34,16 @@ class RankFollower:
         self._own_rates: list[tuple[dict[str, Any], Any, float]] = []
         self._generator = cache(lambda on: torch.Generator(on).manual_seed(plan.jitter_seed or 0))
         self._dtype: torch.dtype = getattr(torch, plan.dtype)
-        data.load = self._load
+        data.jittered = self._jittered
         self._give_arguments()
 
     @property
     def _step(self) -> PlannedStep:
         return self._plan.steps[min(self._number, len(self._plan.steps) - 1)]
+
+    @property
+    def number_on_ranks(self) -> int:
+        return self._step.number
 
     def begin(self, number: int) -> None:
         self._number, self._microbatch = number, 0
@@ -64,16 +68,13 @@ class RankFollower:
         arguments = self._step.arguments
         self._data.given = arguments[self._microbatch] if self._microbatch < len(arguments) else {}
 
-    def _load(self, key: Key) -> Tensor:
-        return self._jittered(self._store.get(key).clone())
-
     def shares(self) -> list[int]:
         """Count each rank's rows in this micro-batch, also for a recomputation in backward."""
         shares = self._step.shares
         return shares[min(self._microbatch, len(shares) - 1)] if torch.is_grad_enabled() else []
 
     def end_microbatch(self, batches: list[PendingBatch]) -> None:
-        if any(batch.step != self._number for batch in batches):
+        if self._plan.batches and any(batch.step != self._number for batch in batches):
             raise CannotTell(Reason.UNJOINABLE_BATCHES, _OUT_OF_STEP)
         self._microbatch += 1
         self._give_arguments()

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sized
-from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,27 +17,16 @@ from torch.utils.data import DataLoader
 from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import frames, patches, torch_private
 from parcheck.layouts import trees
+from parcheck.script import samples
 from parcheck.script.rank.data import Data, Lineage, PendingBatch
-from parcheck.script.recording import (
-    Habit,
-    LoadedBatch,
-    Plan,
-    PlannedBatch,
-    ScriptRecording,
-)
+from parcheck.script.rank.passes import Pass
+from parcheck.script.recording import Habit, LoadedBatch, PlannedBatch, RunOptions, ScriptRecording
+from parcheck.script.samples import Collated, SampleKeeper, tensors_of
+from parcheck.script.store import Store
 
 FUNCTION = "the function"
 
-
-@dataclass
-class _Pass:
-    """One iteration over a loader."""
-
-    source: str
-    epoch: int = 0
-    length: int | None = None
-    batch_size: int | None = None
-    planned_epoch: int | None = None
+_EVALUATED_BATCHES = 2  # of a loader that training does not read, once an epoch has been cut
 
 
 class Loaders:
@@ -45,18 +34,36 @@ class Loaders:
         self,
         data: Data,
         recording: ScriptRecording,
-        plan: Plan | None,
+        options: RunOptions,
+        store: Store,
         unwatched: Callable[[], AbstractContextManager[Any]],
     ):
-        self._data, self._recording, self._plan, self._unwatched = data, recording, plan, unwatched
-        self._planned = {source: deque(own) for source, own in plan.batches.items()} if plan else {}
+        self._data, self._recording, self._unwatched = data, recording, unwatched
+        self._store, self._options, self._plan = store, options, options.plan
+        planned = self._plan.batches if self._plan else {}
+        self._planned = {source: deque(own) for source, own in planned.items()}
         self._numbers: Counter[str] = Counter()
-        self._epochs: Counter[str] = Counter()
+        self._passes: dict[tuple[str, int], Pass] = {}  # by source and epoch
+        self._of_iterator: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self._cut_sources: set[str] = set()
+        self.has_restarted = False  # training has begun an epoch since one was cut
 
     def install(self, from_loaders: bool) -> None:
         patches.wrap(DataLoader, "__len__", self._length)
         if from_loaders:
-            torch_private.wrap_loader_iterators(self._begin, self._next)
+            torch_private.wrap_loader_iterators(self._begin, self._again, self._next, self._indices)
+
+    def cut_epochs(self) -> bool:
+        """Record what is left of training's epochs, and end them. Says if there were any."""
+        trained_on = [batch for step in self._recording.steps for batch in step.batches]
+        for batch in trained_on:
+            current = self._passes.get((batch.source, batch.epoch))
+            if current and batch.source not in self._cut_sources:
+                self._cut_sources.add(batch.source)
+                self._recording.epochs[batch.source] = current.read_to_end(self._store, next)
+        for current in self._passes.values():
+            current.is_cut = current.source in self._cut_sources
+        return bool(self._cut_sources)
 
     def _length(self, original: patches.Original, loader: DataLoader[Any]) -> int:
         if frames.owner_of(frames.patched_from()) is frames.Owner.USER:
@@ -67,33 +74,55 @@ class Loaders:
     def _begin(
         self, original: patches.Original, iterator: Any, loader: Any, *args: Any, **kwargs: Any
     ) -> None:
-        with self._data.pause():  # which its workers inherit
+        with self._data.pause():
             original(iterator, loader, *args, **kwargs)
-        size = length = None
-        with suppress(TypeError):
-            size = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
-            length = len(loader)
-        source = f"{type(loader.dataset).__name__} {size} {type(loader.sampler).__name__}"
-        self._epochs[source] += 1
-        batch_size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        iterator.parcheck_pass = _Pass(source, self._epochs[source], length, batch_size)
+        if loader.batch_sampler is not None:
+            torch_private.set_collator(iterator, SampleKeeper(loader.collate_fn))
+        self._begin_pass(iterator, loader)
+
+    def _again(
+        self, original: patches.Original, iterator: Any, loader: Any, first_iter: bool = False
+    ) -> None:
+        """Persistent workers have one iterator for all epochs."""
+        original(iterator, loader, first_iter)
+        if not first_iter:
+            self._begin_pass(iterator, loader)
+
+    def _begin_pass(self, iterator: Any, loader: Any) -> None:
+        current = self._of_iterator[iterator] = Pass.over(loader, iterator)
+        current.epoch = 1 + sum(source == current.source for source, _ in self._passes)
+        self._passes[current.source, current.epoch] = current
+        self.has_restarted |= current.source in self._cut_sources
+
+    def _indices(self, original: patches.Original, iterator: Any) -> Any:
+        indices = original(iterator)
+        self._of_iterator[iterator].note_indices(indices)
+        return indices
 
     def _next(self, original: patches.Original, iterator: Any) -> Any:
-        current = iterator.parcheck_pass
-        if self._data.paused:  # a loader within a dataset
-            return original(iterator)
-        if self._has_ended(current):
-            raise StopIteration
+        current, is_followed = self._of_iterator[iterator], not self._data.paused
         try:
+            if current.is_cut or (is_followed and self._ends_early(current)):
+                self._recording.has_ended_epoch |= current.is_cut
+                raise StopIteration
             with self._data.pause():
-                batch = original(iterator)
+                made = original(iterator)
+                collated = made if isinstance(made, Collated) else Collated(made, b"")
+                if self._plan is None and not self._recording.epochs.get(current.source):
+                    current.note_batch(collated.batch)
         except StopIteration:
-            self._recording.ended_epochs.append((current.source, current.epoch))
+            current.has_ended = True
+            if is_followed:
+                self._recording.ended_epochs.append((current.source, current.epoch))
             raise
-        return self._loaded(batch, current)
+        current.given += 1
+        # What is not followed is a loader within a dataset, or comes after the recording.
+        return self._loaded(collated, current) if is_followed else collated.batch
 
-    def _has_ended(self, current: _Pass) -> bool:
-        """End an epoch where it did on the ranks, which got through the data sooner."""
+    def _ends_early(self, current: Pass) -> bool:
+        """Cut evaluation short. At one rank, end an epoch where it ended on the ranks."""
+        if self._cut_sources:
+            return current.source not in self._cut_sources and current.given >= _EVALUATED_BATCHES
         if self._plan is None or current.planned_epoch is None:
             return False
         if waiting := self._planned[current.source]:
@@ -103,39 +132,38 @@ class Loaders:
     def taking_batches_of(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Decorate the function that returns or yields the batches."""
 
+        def loaded(batch: Any) -> Any:
+            return self._loaded(Collated(batch, b""), Pass(FUNCTION))
+
         def each(batches: Iterator[Any]) -> Iterator[Any]:
-            for batch in batches:
-                yield self._loaded(batch, _Pass(FUNCTION))
+            yield from map(loaded, batches)
 
         @functools.wraps(function)
         def taking(*args: Any, **kwargs: Any) -> Any:
             made = function(*args, **kwargs)
-            return each(made) if inspect.isgenerator(made) else self._loaded(made, _Pass(FUNCTION))
+            return each(made) if inspect.isgenerator(made) else loaded(made)
 
         return taking
 
-    def _loaded(self, batch: Any, current: _Pass) -> Any:
-        site = (
-            f"{current.source} {frames.innermost_line(frames.Owner.USER)} {torch.is_grad_enabled()}"
-        )
-        number = self._numbers[site]
+    def _loaded(self, collated: Collated, current: Pass) -> Any:
+        line = frames.innermost_line(frames.Owner.USER)
+        site = f"{current.source} {line} {torch.is_grad_enabled()}"
+        loaded = LoadedBatch(current.source, site, self._numbers[site], {}, current.epoch)
+        loaded.length, loaded.batch_size = current.length, current.batch_size
         self._numbers[site] += 1
         with self._unwatched():
-            planned = self._take(current.source, site, number)
-            if planned is not None:
+            if planned := self._take(current.source, site, loaded.number):
                 current.planned_epoch = planned.epoch
-                batch = self._replaced(batch, planned)
+                batch = self._replaced(collated.batch, planned, current)
             else:  # tensors of its own, as views of one dataset would share their origin
-                batch = trees.rebuild(batch, lambda _, v: v[...] if isinstance(v, Tensor) else v)
-            tensors = _tensors(batch)
+                batch = _with_tensors(collated.batch, lambda _, own: own[...])
+            if self._options.tries_collator and collated.samples and current.collate:
+                loaded.is_remade = samples.is_remade(current.collate, collated)
+            tensors = tensors_of(batch)
             copies = {at: tensor.detach().clone() for at, tensor in tensors.items()}
-        loaded = LoadedBatch(current.source, site, number, {}, current.epoch)
-        loaded.length, loaded.batch_size = current.length, current.batch_size
-        origin = Lineage(
-            frozenset([PendingBatch(loaded, copies, planned.step if planned else None)])
-        )
+        pending = PendingBatch(loaded, copies, collated.samples, planned.step if planned else None)
         for tensor in tensors.values():
-            self._data.origins[tensor] = origin
+            self._data.origins[tensor] = Lineage(frozenset([pending]))
         return batch
 
     def _take(self, source: str, site: str, number: int) -> PlannedBatch | None:
@@ -143,21 +171,22 @@ class Loaders:
             return None
         return self._planned[source].popleft() if self._planned.get(source) else None
 
-    def _replaced(self, batch: Any, planned: PlannedBatch) -> Any:
-        if _tensors(batch).keys() != planned.tensors.keys():
+    def _replaced(self, batch: Any, planned: PlannedBatch, current: Pass) -> Any:
+        if planned.samples and current.collate:
+            pooled = samples.decode(self._store.get_bytes(planned.samples))
+            return _with_tensors(current.collate(pooled), lambda _, own: self._data.jittered(own))
+        if tensors_of(batch).keys() != planned.tensors.keys():
             raise CannotTell(
                 Reason.UNJOINABLE_BATCHES,
                 "a batch holds other tensors at one rank than on several, so the ranks' batches "
                 "cannot take its place. Name a function that returns alike ones with --batches.",
             )
-
-        def change(path: trees.Path, own: Any) -> Any:
-            if not isinstance(own, Tensor):
-                return own
-            return self._data.load(planned.tensors[".".join(path)]).to(own.device)
-
-        return trees.rebuild(batch, change)
+        return _with_tensors(
+            batch, lambda at, own: self._data.load(planned.tensors[at]).to(own.device)
+        )
 
 
-def _tensors(batch: Any) -> dict[str, Tensor]:
-    return {".".join(at): v for at, v in trees.leaves(batch).items() if isinstance(v, Tensor)}
+def _with_tensors(batch: Any, change: Callable[[str, Tensor], Tensor]) -> Any:
+    return trees.rebuild(
+        batch, lambda at, leaf: change(".".join(at), leaf) if isinstance(leaf, Tensor) else leaf
+    )

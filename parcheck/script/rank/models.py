@@ -66,6 +66,9 @@ class Models:
     def held_with(self, module: nn.Module) -> list[str]:
         return self._held.get(id(module), [])
 
+    def parallelism(self) -> list[str]:
+        return engines.parallelism(m for ref in self._modules if (m := ref()) is not None)
+
     def find(self) -> None:
         if not self.weights:
             gc.collect()  # a model that the script has dropped is none of its models

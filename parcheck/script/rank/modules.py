@@ -9,7 +9,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from parcheck.engines.base import is_a
 from parcheck.judge.case import coarsest, dtype_name
 from parcheck.layouts import dtensor
-from parcheck.script.rank.data import tensors_in
+from parcheck.script.rank.data import note_peers, tensors_in
 from parcheck.script.rank.models import Models
 from parcheck.script.recording import ScriptRecording
 
@@ -38,6 +38,13 @@ class ModuleNotes:
     def in_eval_mode(self) -> list[str]:
         return [name for name, module in self._modal.items() if not module.training]
 
+    def note_autocast(self, device: torch.device) -> None:
+        if torch.is_autocast_enabled(device.type):
+            self._note_dtype(torch.get_autocast_dtype(device.type))
+
+    def _note_dtype(self, dtype: torch.dtype) -> None:
+        self._recording.dtype = dtype_name(coarsest(dtype, getattr(torch, self._recording.dtype)))
+
     def note(self, module: nn.Module, result: object) -> None:
         name, recording = self._models.name(module), self._recording
         if name is None:
@@ -53,7 +60,7 @@ class ModuleNotes:
         if output is None or not torch.is_grad_enabled():
             return
         if output.element_size() > 1:
-            recording.dtype = dtype_name(coarsest(output.dtype, getattr(torch, recording.dtype)))
+            self._note_dtype(output.dtype)
         if not any(each.is_partial() for each in getattr(output, "placements", ())):
             with torch.no_grad():
                 local = dtensor.local(output.detach())
@@ -62,15 +69,10 @@ class ModuleNotes:
                 self._sums[name] = (total + rows.double().square().sum(), size + local.numel())
 
     def _note_peers(self, module: nn.Module) -> None:
-        if id(module) in self._called:
+        if torch.compiler.is_compiling() or id(module) in self._called:
             return
-        peers = set(self._recording.model_peers)
-        for weight in filter(dtensor.is_dtensor, module.parameters(recurse=False)):
-            mesh = weight.device_mesh  # type: ignore[attr-defined]
-            for dim, placement in enumerate(weight.placements):  # type: ignore[attr-defined]
-                if not placement.is_replicate():
-                    peers.update(torch.distributed.get_process_group_ranks(mesh.get_group(dim)))
-        self._recording.model_peers = sorted(peers)
+        for weight in module.parameters(recurse=False):
+            note_peers(self._recording, weight, lambda placement: not placement.is_replicate())
 
 
 def numbers(scalars: list[Tensor]) -> list[float]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from parcheck.engines.base import LARGEST_LOSS_SCALE
 from parcheck.engines.optimizers import settings_by_name
 from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import patches
+from parcheck.oracle.optimizers import coming_rates
 from parcheck.script.rank.steps import Phase, Steps
 from parcheck.script.recording import Plan, StoredShard
 
@@ -33,7 +35,7 @@ class Optimizers:
     def __init__(self, steps: Steps, plan: Plan | None, progress: Callable[[int], None]):
         self._steps, self._models, self._progress = steps, steps.models, progress
         self._is_for_noise = bool(plan and (plan.jitter_seed is not None or plan.gradients_only))
-        self._schedulers: Counter[int] = Counter()
+        self._schedulers: Counter[Any] = Counter()  # how often each has been stepped
         self._stepping = 0  # how many optimizers are within `step`: one may wrap another
         self._closure_calls = 0  # in this optimizer step
 
@@ -44,6 +46,7 @@ class Optimizers:
         register_optimizer_step_pre_hook(self._before_step)
         register_optimizer_step_post_hook(lambda *_: self._after_step())
         patches.wrap(torch.optim.lr_scheduler.LRScheduler, "step", self._schedule)
+        patches.wrap(torch.optim.lr_scheduler.ReduceLROnPlateau, "step", self._follow_metric)
         patches.wrap(torch.amp.GradScaler, "update", self._update_scale)
 
     def clip(self, tensors: Sequence[Tensor], clip: Callable[[], T]) -> T:
@@ -82,7 +85,8 @@ class Optimizers:
         self, names: Iterable[str], clipped: bool = False
     ) -> dict[str, StoredShard | None]:
         """Record these gradients. At one rank, the ranks' own then take their place."""
-        steps, keep = self._steps, not (clipped and self._is_for_noise)
+        steps = self._steps
+        keep = not (steps.is_past_compared or (clipped and self._is_for_noise))
         if steps.step.norm_at_step is None and steps.step.norm_after_backward:
             steps.step.norm_at_step = steps.own_norm()
         shards = {}
@@ -163,8 +167,23 @@ class Optimizers:
     ) -> None:
         if self._steps.follower:
             self._steps.follower.restore_rates()
-        self._schedulers[id(scheduler)] += 1
+        self._schedulers[scheduler] += 1
         original(scheduler, *args, **kw)
+
+    def _follow_metric(self, original: patches.Original, *args: Any, **kwargs: Any) -> None:
+        metric = patches.named_arguments(original, args, kwargs)["metrics"]
+        self._steps.recording.metrics.append(float(metric))
+        original(*args, **kwargs)
+
+    def foresee_rates(self) -> None:
+        """Record the further course of the schedule, if there is one that moves in every step."""
+        counts, recording = self._schedulers.copy(), self._steps.recording
+        moving = [each for each, count in counts.items() if count >= len(recording.steps)]
+        if len(moving) == len(counts) == 1:
+            with suppress(Exception):  # a schedule of the script's own, which may end
+                rates = coming_rates(moving[0], moving[0].optimizer)
+                recording.coming_rates = [first for first, *_ in rates]
+        self._schedulers = counts
 
     def _update_scale(self, original: patches.Original, scaler: Any, *args: Any, **kw: Any) -> None:
         before = scaler.get_scale()

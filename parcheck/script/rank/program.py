@@ -28,11 +28,21 @@ from parcheck.launch.rank import Rank
 from parcheck.script.rank import contained
 from parcheck.script.rank.loaders import Loaders
 from parcheck.script.rank.optimizers import Optimizers
-from parcheck.script.rank.stand_ins import switches
+from parcheck.script.rank.stand_ins import compiling, switches
 from parcheck.script.rank.stand_ins.devices import DeviceStandIn
+from parcheck.script.rank.stand_ins.dropout import Dropout
 from parcheck.script.rank.stand_ins.groups import Groups
 from parcheck.script.rank.steps import Steps
-from parcheck.script.recording import Habit, Imported, Recorded, RunScript, ScriptRecording, Stepped
+from parcheck.script.recording import (
+    Compared,
+    Habit,
+    Imported,
+    Recorded,
+    RunScript,
+    ScriptRecording,
+    Stepped,
+)
+from parcheck.script.store import Store
 from parcheck.watch import recorder
 
 T = TypeVar("T")
@@ -48,20 +58,20 @@ def main(rank: Rank) -> NoReturn:
 
 
 class _Run:
-    """One run of the script on this rank. It is also the `ScriptHooks` of the engines."""
+    """One run of the script on this rank: the engines' `ScriptHooks`, and the steps' `Run`."""
 
     def __init__(self, rank: Rank, job: RunScript):
         self._rank, self._job = rank, job
         self._recording = ScriptRecording()
         self._process = os.getpid()
         self._has_reported = False
-        self.world, self.device = rank.world, rank.device
+        self.rank, self.world, self.device = rank.rank, rank.world, rank.device
         self._on_cpu = rank.device.type == "cpu"
         gpus = 0 if self._on_cpu else torch.cuda.device_count()
         self._devices = DeviceStandIn(gpus, job.world, job.pretend_gpus, self._recording)
-        steps = Steps(job, self._recording, self.refuse, lambda: self._report([]), self._on_cpu)
-        self._steps, plan = steps, job.options.plan
-        self._loaders = Loaders(steps.data, self._recording, plan, steps.unwatched)
+        store, plan = Store(job.store, job.most_bytes), job.options.plan
+        self._steps = steps = Steps(job, self._recording, store, self)
+        self._loaders = Loaders(steps.data, self._recording, job.options, store, steps.unwatched)
         self._optimizers = Optimizers(steps, plan, lambda count: rank.link.send(Stepped(count)))
 
     def run(self) -> NoReturn:
@@ -72,11 +82,39 @@ class _Run:
             self.refuse(refusal)
         except BaseException as error:
             if not (isinstance(error, SystemExit) and error.code in (None, 0)):
-                if not self._has_reported:
+                if not self._has_reported and os.getpid() == self._process:
                     self._rank.announce_raise()
                 self._finish([exceptions.describe(error)])
-        self._steps.end_step()
+        self._end()
+
+    def _end(self) -> NoReturn:
+        if os.getpid() == self._process and not self._steps.is_past_compared:
+            self._steps.end_training()
+            self._look_ahead()
         self._finish([])
+
+    def _exit(self, original: patches.Original, status: int) -> None:
+        if status == 0 and os.getpid() == self._process:
+            self._end()
+        original(status)
+
+    def end_compared_steps(self) -> bool:
+        goes_on = self._look_ahead() and self._job.options.ends_epoch
+        if goes_on:
+            self._rank.link.send(Compared(self._recording))
+        return goes_on
+
+    def _look_ahead(self) -> bool:
+        """Record the rest of the schedule and of the epoch. Says whether there is an epoch."""
+        with self._steps.unwatched():
+            self._optimizers.foresee_rates()
+            return self._job.options.plan is None and self._loaders.cut_epochs()
+
+    def has_restarted(self) -> bool:
+        return self._loaders.has_restarted
+
+    def report(self) -> None:
+        self._report([])
 
     def note(self, words: str) -> None:
         self._recording.note(words)
@@ -109,13 +147,22 @@ class _Run:
         if job.options.another_seed:
             switches.reseed((job.seed + 2**21) % 2**32)
         self._devices.install()
-        Groups(rank, self._recording, self.refuse, self._steps.end_step).install()
+        Groups(rank, self._recording, self.refuse, self._steps.end_training).install()
         switches.install(self.note, self._on_cpu)
+        Dropout(job.replays_dropout, self._recording).install()
+        if job.compiles:
+            compiling.follow(self._steps.call_compiled, self._recording)
+        else:
+            compiling.switch_off(self._recording)
         self._loaders.install(from_loaders=not job.batches)
         self._steps.install()
         self._optimizers.install()
+        patches.wrap(os, "_exit", self._exit)
+        os.register_at_fork(after_in_child=lambda: setattr(self._steps.data, "paused", True))
         for engine in every_engine():
             engine.patch(self)
+        if job.checkout:
+            job.checkout.redirect_imports()
         if rank.rank == 0:
             self._report_slow_imports()
 
@@ -187,7 +234,7 @@ class _Run:
     def _finish(self, errors: list[Error]) -> NoReturn:
         """Leave the script where it stands: unwinding it would save checkpoints, and wait."""
         if os.getpid() != self._process:
-            os._exit(1)
+            os._exit(1 if errors or self._recording.refusal else 0)
         self._steps.data.paused = True
         recorder.end(failed=bool(errors or self._recording.refusal))
         self._report(errors)

@@ -8,7 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import Enum, auto
-from typing import Any, NoReturn, TypeVar
+from functools import partial
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from parcheck.core.pairing import holdings_of
 from parcheck.engines import is_wrapper
 from parcheck.engines.base import Placed, is_a
 from parcheck.errors import CannotTell, Reason
+from parcheck.hashing import digest
 from parcheck.hooks import patches, torch_private
 from parcheck.script.rank.data import Data
 from parcheck.script.rank.follower import RankFollower
@@ -40,6 +42,9 @@ T = TypeVar("T")
 _MOST_MICROBATCHES = 1024
 # An optimizer that steps less often than this beside another is not waited for.
 _MOST_STEPS_APART = 8
+# Batches that were read ahead make a few more steps before an epoch that was cut really ends.
+_MOST_LATER_STEPS = 5
+_FIRST_SEED = 2**22  # of those that steps start from, which no script is likely to have used
 
 
 class Phase(Enum):
@@ -51,20 +56,32 @@ class Phase(Enum):
     DONE = auto()  # the script runs on, unrecorded
 
 
-class Steps:
-    """The clock of a run. `stop` ends it with no verdict, and `done` hears that all is recorded."""
+class Run(Protocol):
+    """What the steps ask of the run that they belong to."""
 
-    def __init__(
-        self,
-        job: RunScript,
-        recording: ScriptRecording,
-        stop: Callable[[CannotTell], NoReturn],
-        done: Callable[[], None],
-        on_cpu: bool,
-    ):
-        self._job, self._options, self._on_cpu = job, job.options, on_cpu
-        self.recording, self.stop, self._done = recording, stop, done
-        self._store = Store(job.store, job.most_bytes)
+    device: torch.device
+
+    def refuse(self, refusal: CannotTell) -> NoReturn:
+        """End the run with no verdict."""
+
+    def end_compared_steps(self) -> bool:
+        """Wind up what is compared with the oracle. Says whether the recording is to go on."""
+
+    def has_restarted(self) -> bool:
+        """Whether an epoch has begun since then."""
+
+    def report(self) -> None:
+        """Send the recording."""
+
+
+class Steps:
+    """The clock of a run."""
+
+    def __init__(self, job: RunScript, recording: ScriptRecording, store: Store, run: Run):
+        self._job, self._options, self._run = job, job.options, run
+        self.recording, self.stop, self._store = recording, run.refuse, store
+        self._compared = 0  # how many steps are, once they have all been taken
+        self._is_in_new_epoch = False
         self.models = Models()
         self.data = Data(self._store, recording)
         self._notes = ModuleNotes(self.models, recording)
@@ -80,6 +97,10 @@ class Steps:
     @property
     def is_in_step(self) -> bool:
         return self.phase in (Phase.PASSES, Phase.STEPPED)
+
+    @property
+    def is_past_compared(self) -> bool:
+        return bool(self._compared)
 
     def install(self) -> None:
         self.models.install()
@@ -105,7 +126,12 @@ class Steps:
         is_unwanted = self._options.data_only and bool(self.recording.states)
         return self._store.shard(placed, keep and not is_unwanted)
 
-    def end_step(self) -> None:
+    def end_training(self) -> None:
+        """Record the last step. After an epoch, a rank may rightly have changed its weights."""
+        if not self.is_past_compared:
+            self._end_step()
+
+    def _end_step(self) -> None:
         """Record the step that has been taken, with the weights as they are now."""
         if self.phase is Phase.STEPPED:
             with self.unwatched():
@@ -122,57 +148,82 @@ class Steps:
             return math.hypot(*numbers(norms))
 
     def _call(self, original: patches.Original, module: nn.Module, *args: Any, **kw: Any) -> object:
+        if self._may_begin_step() and next(module.parameters(), None) is not None:
+            self._forward()
+        return self._follow_call(partial(original, module), module, args, kw)
+
+    def call_compiled(self, call: Callable[..., T], compiled: object, args: Any, kw: Any) -> T:
+        """Follow a compiled module or function as one call, since nothing within it is seen."""
+        if self._may_begin_step():
+            self._forward()
+        self._notes.note_autocast(self._run.device)
+        return self._follow_call(call, compiled, args, kw)
+
+    def _may_begin_step(self) -> bool:
+        return not (self.data.paused or self._calls) and torch.is_grad_enabled()
+
+    def _follow_call(self, call: Callable[..., T], called: Any, args: Any, kw: Any) -> T:
         data = self.data
-        if not (data.paused or self._calls) and torch.is_grad_enabled():
-            self._forward(module)
         if data.paused:
-            return original(module, *args, **kw)
-        counts = not is_wrapper(module)
+            return call(*args, **kw)
+        counts = not is_wrapper(called)
         outermost = counts and not data.depth
         if outermost:
             with self.unwatched():
-                args, kw = data.enter_model(args, kw, is_a(module, "_Loss"))
+                args, kw = data.enter_model(args, kw, is_a(called, "_Loss"))
         self._calls, data.depth = self._calls + 1, data.depth + counts
         try:
-            result = original(module, *args, **kw)
+            result = call(*args, **kw)
         finally:
             self._calls, data.depth = self._calls - 1, data.depth - counts
         if counts:
             with self.unwatched():
                 if self.phase is Phase.PASSES:
-                    self._notes.note(module, result)
+                    self._notes.note(called, result)
                 if outermost:
                     data.leave_model((args, kw), result)
         return result
 
-    def _forward(self, module: nn.Module) -> None:
-        if next(module.parameters(), None) is None:
-            return
+    def _forward(self) -> None:
         if self.phase is Phase.PASSES:
             is_first = not (self.step.microbatches or self.counts)
             if is_first and self._generation != self.models.generation:
                 self.recording.states.clear()  # the pass so far was part of setting up
                 self._begin_step()
             return
-        self.end_step()
-        counts = self.counts.values() or [0]
-        if min(counts) >= self._job.steps or max(counts) >= _MOST_STEPS_APART * self._job.steps:
-            self.phase, self.data.paused = Phase.DONE, True
-            self._done()
-        else:
+        self._end_step()
+        if self._goes_on():
             self._begin_step()
+        else:
+            self.phase, self.data.paused = Phase.DONE, True
+            self._run.report()
+
+    def _goes_on(self) -> bool:
+        taken, counts = len(self.recording.steps), self.counts.values() or [0]
+        if self.is_past_compared:
+            self.recording.has_stepped_on = self._is_in_new_epoch
+            self._is_in_new_epoch = self._run.has_restarted()
+            return not self.recording.has_stepped_on and taken < self._compared + _MOST_LATER_STEPS
+        if min(counts) < self._job.steps and max(counts) < _MOST_STEPS_APART * self._job.steps:
+            return True
+        self._compared = taken
+        return self._run.end_compared_steps()
 
     def _begin_step(self) -> None:
         self.phase, self.step = Phase.PASSES, RecordedStep()
         self._generation, index = self.models.generation, len(self.recording.steps)
         self._notes.clear()
-        switches.full_precision(self.recording.note, self._on_cpu)
+        switches.full_precision(self.recording.note, self._run.device.type == "cpu")
         with self.unwatched():
             if not self.recording.states:
                 self._record_state(keep=not self.follower)
                 self.recording.holdings = holdings_of(self.models.parameters)
+                self.recording.parallelism = self.models.parallelism()
             if self.follower:
                 self.follower.begin(index)
+            if self._job.replays_dropout:
+                number = self.follower.number_on_ranks if self.follower else index
+                torch.manual_seed(self._job.seed + _FIRST_SEED + number)
             self._tracer.begin(index)
 
     def _record_state(self, keep: bool) -> None:
@@ -196,6 +247,7 @@ class Steps:
                     "weights in a torch.nn.Module, and call it as model(...).",
                 )
             microbatch, batches = self.data.end_microbatch(losses)
+            microbatch.generator = _generator_state(self._run.device)
             if self.follower:
                 self.follower.end_microbatch(batches)
             self.step.microbatches.append(microbatch)
@@ -207,8 +259,12 @@ class Steps:
             self._tracer.end_forward()
         with self.data.pause():
             result = run()
-        if not self._options.data_only:
+        if not (self._options.data_only or self.is_past_compared):
             with self.unwatched():
                 self.step.norm_after_backward, self.step.norm_at_step = self.own_norm(), None
                 self._tracer.end_backward()
         return result
+
+
+def _generator_state(device: torch.device) -> str:
+    return digest(torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state())

@@ -1,4 +1,4 @@
-"""Whether data-parallel ranks repeat or leave out samples: faults that no gradient shows."""
+"""Whether data-parallel ranks repeat each other's samples or noise, which no gradient shows."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import xxhash
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
+from parcheck.errors import HiddenBugWarning
 from parcheck.judge.case import Subject
 from parcheck.launch.failure import name_ranks
 from parcheck.results import Cause, Kind
@@ -33,7 +34,7 @@ _SAMPLES = Subject(Kind.SAMPLES, "choice of samples")
 # of repeats is looked into, and is a fault if it is several times what one rank has.
 _SUSPICIOUS, _SEVERAL = 0.15, 3
 _LEAST_REPEATS = 4
-_SHORT_EPOCH = 0.75  # of one rank's. Data that is split twice gives a half at most
+_LEAST_NOISE = 32  # values: fewer may be equal by chance
 # Over other values, a sum of n squares differs by about 1/√n. This share of that is rounding.
 _ALIKE = 0.03
 
@@ -56,22 +57,25 @@ def compare_samples(data: Rebatcher, one_rank: OneRank) -> Outcome:
             fact = Claim.REPEATED_SAMPLES(repeats=repeats, read=read, own=own_share)
             finding = Finding(Cause.SAME_SAMPLES, [fact, Claim.OWN_SAMPLES()])
             return Outcome.failure(_SAMPLES, finding)
-    return _short_epoch(data) or Outcome.noted(_SAMPLES, "pass")
+    return Outcome.noted(_SAMPLES, "pass")
 
 
-def _short_epoch(data: Rebatcher) -> Outcome | None:
-    """Compare the first loaders' lengths. Each may drop or fill up its last batch."""
-    loading = [data.runs.ranks[group[0]] for group in readers(data.runs.ranks, loaded)]
-    firsts = [batch for run in (data.runs.own, *loading) for batch in run.steps[0].batches[:1]]
-    sizes = [(d.length, d.batch_size) for d in firsts if d.length and d.batch_size]
-    if len(sizes) != 1 + len(loading):
-        return None
-    (batches, rows), *theirs = sizes
-    total, spare = sum(count * size for count, size in theirs), sum(size for _, size in theirs)
-    if total >= _SHORT_EPOCH * batches * rows or total + spare > (batches - 1) * rows:
-        return None
-    fact = Claim.SHORT_EPOCH(total=total, own=batches * rows)
-    return Outcome.failure(_SAMPLES, Finding(Cause.MISSING_SAMPLES, [fact]))
+def shared_noise(data: Rebatcher) -> list[str]:
+    """Warn of data-parallel ranks that draw the same numbers, which wastes the larger batch."""
+
+    def noise(rank: ScriptRecording) -> frozenset[str]:
+        given = (argument for each in rank.microbatches for argument in each.arguments)
+        drawn = [a.key for a in given if a.is_random and math.prod(a.shape) >= _LEAST_NOISE]
+        masks = [each.generator for each in rank.microbatches if rank.dropout_rates]
+        return frozenset(drawn + masks)
+
+    draws = [noise(data.runs.ranks[rank]) for rank in data.replicas]
+    if data.runs.peers > 1 or not any(a & b for a, b in itertools.combinations(draws, 2)):
+        return []
+    return [
+        f"{HiddenBugWarning.__name__}: Data-parallel ranks draw the same noise or dropout masks. "
+        "Once the model is made, seed each rank in its own way."
+    ]
 
 
 def has_own_data(runs: Recordings) -> bool:

@@ -20,6 +20,7 @@ _SAME = 1e-9  # relative: rates are Python floats, and a cosine starts very flat
 # A schedule made from a loader's length rounds that length, and so drifts by this share at most of
 # what the larger batch changes.
 _ROUNDED_LENGTH = 0.35
+_LATER = 0.05  # of the highest rate
 _SCALING_POWERS = (-1, -0.5, 0, 0.5, 1)  # of the world or the batch, by which people scale a rate
 
 Rates = list[float]
@@ -51,8 +52,12 @@ def compare_rates(data: Rebatcher, followed: ScriptRecording) -> Outcome:
     if len(ratios) > 1 and ratios.keys() - by_size:
         each = [f"{ratio} times for {name}" for ratio, name in ratios.items()]
         return _failure(Cause.WRONG_UPDATE, Claim.GROUPS_APART(ratios=", and ".join(each[:3])))
+    if unrelated := ratios.keys() - by_size:
+        return _failure(Cause.SCHEDULE, Claim.UNRELATED_RATE(ratio=min(unrelated)))
+    if later := _parts_later(data, followed):
+        return _failure(Cause.SCHEDULE, later)
     if scaled := ", ".join(sorted(ratios.keys() - {"1"})):
-        note = f"The learning rate is {scaled} times that at one rank in every step."
+        note = f"The learning rate is {scaled} times the oracle's in every step."
         return Outcome.noted(_RATE, "pass", note)
     return Outcome.noted(_RATE, "pass")
 
@@ -78,7 +83,24 @@ def _fault(
             "counts samples. Give --one-rank-args with a batch as large as all the ranks' "
             "together.",
         )
-    return [differ, extra or Claim.WITH_THE_WORLD(), Claim.ONCE_A_STEP()]
+    if extra or len(data.runs.ranks) > 1:
+        return [differ, extra or Claim.WITH_THE_WORLD(), Claim.ONCE_A_STEP()]
+    return [differ]
+
+
+def _parts_later(data: Rebatcher, followed: ScriptRecording) -> Fact | None:
+    """Compare the schedules' further courses. With a larger batch, they may rightly be shorter."""
+    first = data.runs.ranks[0]
+    if data.growth != 1 or _extra_steps(first, followed):
+        return None
+    pairs = list(zip(first.coming_rates, followed.coming_rates, strict=False))
+    ratio = next((rate / own for rate, own in pairs if own), 1.0)
+    allowed = _LATER * max((rate for rate, _ in pairs), default=0)
+    for ahead, (rate, _) in enumerate(pairs):
+        near = [ratio * own for _, own in pairs[max(0, ahead - 1) : ahead + 2]]  # a rounded length
+        if not min(near) - allowed <= rate <= max(near) + allowed:
+            return Claim.LATER_RATES(ahead=ahead + 1, rate=rate, own=ratio * pairs[ahead][1])
+    return None
 
 
 def _failure(cause: Cause, *facts: Fact) -> Outcome:

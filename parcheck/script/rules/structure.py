@@ -16,7 +16,8 @@ from parcheck.script.step import Recordings
 from parcheck.verify.compare import are_untied
 
 _BY_TEST = "parcheck script does not follow that: declare the layouts in a check_training test."
-_STEPS, _MODE = Subject(Kind.STEPS, "number of steps"), Subject(Kind.MODE, "training mode")
+_STEPS, MODE = Subject(Kind.STEPS, "number of steps"), Subject(Kind.MODE, "training mode")
+_DROPOUT = Subject(Kind.DRAW, "dropout")
 
 
 def refuse_pipeline(ranks: Sequence[ScriptRecording]) -> None:
@@ -30,7 +31,7 @@ def refuse_pipeline(ranks: Sequence[ScriptRecording]) -> None:
 def require_pairing(runs: Recordings) -> None:
     """Require every rank to hold each trained weight, whole or as an engine's shard."""
     pairing, trained = runs.pairing, runs.own.trained()
-    if not any(Habit.MAKES_GROUP in rank.habits for rank in runs.ranks):
+    if len(runs.ranks) > 1 and not any(Habit.MAKES_GROUP in rank.habits for rank in runs.ranks):
         raise CannotTell(
             Reason.NO_PROCESS_GROUP,
             "the script never made a process group, so each rank trained on its own. Give it the "
@@ -68,14 +69,22 @@ def compare_ranks(runs: Recordings) -> Iterator[Outcome]:
     """Find ranks that step at other times or in another mode, or that tie other weights."""
     if fact := _out_of_step(runs):
         yield Outcome.failure(_STEPS, Finding(Cause.REPLICAS_DIFFER, [fact]))
-    elif fact := _in_other_modes(runs.ranks):
-        yield Outcome.failure(_MODE, Finding(Cause.REPLICAS_DIFFER, [fact]))
+    elif fact := in_other_modes(runs.ranks):
+        yield Outcome.failure(MODE, Finding(Cause.REPLICAS_DIFFER, [fact]))
     for copies in runs.pairing.untied:
         yield Outcome.failure(Subject(Kind.WEIGHT, copies[1]), are_untied(copies))
     for names in runs.pairing.tied:
         if not set(names).isdisjoint(runs.own.trained()):
             finding = Finding(Cause.TIED_WEIGHTS, [Claim.TIED(names=names)])
             yield Outcome.failure(Subject(Kind.WEIGHT, names[1]), finding)
+
+
+def compare_dropout(runs: Recordings) -> Iterator[Outcome]:
+    """Compare its rates, which a run without its masks does not show."""
+    rates, own = set().union(*(rank.dropout_rates for rank in runs.ranks)), runs.own.dropout_rates
+    if rates != own and not any(run.compiles for run in (runs.own, *runs.ranks)):
+        fact = Claim.OTHER_DROPOUT(rates=sorted(rates) or [0], own=sorted(own) or [0])
+        yield Outcome.failure(_DROPOUT, Finding(Cause.WRONG_DRAW, [fact]))
 
 
 def _out_of_step(runs: Recordings) -> Fact | None:
@@ -91,7 +100,7 @@ def _out_of_step(runs: Recordings) -> Fact | None:
     return None
 
 
-def _in_other_modes(ranks: Sequence[ScriptRecording]) -> Fact | None:
+def in_other_modes(ranks: Sequence[ScriptRecording]) -> Fact | None:
     for number, steps in enumerate(zip(*(rank.steps for rank in ranks), strict=True), 1):
         modes = [set(step.in_eval_mode) for step in steps]
         if apart := set.union(*modes) - set.intersection(*modes):

@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from parcheck.hooks import patches, torch_private
 from parcheck.hooks.frames import Owner, is_torchs, owner_of, patched_from
 from parcheck.hooks.patches import named_arguments, wrap
+from parcheck.layouts import dtensor
 from parcheck.script.recording import Habit, ScriptRecording
 
 STOOD_IN = "The CPU stood in for CUDA, with gloo for NCCL. CUDA's autocast was off."
@@ -77,6 +78,8 @@ class DeviceStandIn(TorchFunctionMode):
             kwargs["device"] = self.real(kwargs["device"])
         if not self._gpus:
             kwargs.pop("pin_memory", None)
+            if name == "scaled_dot_product_attention" and any(map(dtensor.is_dtensor, args)):
+                return _attention_by_shard(func, args, kwargs)
         return func(*args, **kwargs)
 
     def install(self) -> None:
@@ -103,11 +106,15 @@ class DeviceStandIn(TorchFunctionMode):
         answers |= dict.fromkeys(("current_stream", "default_stream", "Stream", "Event"), _Stream())
         answers |= {"get_device_name": "CPU", "get_device_capability": (8, 0)}
         answers |= {"get_device_properties": card, "mem_get_info": (16 << 30, 16 << 30)}
-        answers |= {"is_bf16_supported": True, "get_rng_state": torch.get_rng_state()}
+        answers |= {"is_bf16_supported": True}
         for module in (torch.cuda, torch.accelerator):
             self._answer(module, "is_available", True, is_question=True)
             for name in filter(vars(module).__contains__, answers):
                 self._answer(module, name, answers[name])
+        # What is drawn "on the GPU" comes from the CPU's generator, so its state stands in too.
+        generator = torch.default_generator
+        wrap(torch.cuda.random, "get_rng_state", lambda *_, **__: generator.get_state(), torch.cuda)
+        wrap(torch.cuda.random, "set_rng_state", _set_generator_state, torch.cuda)
         self._answer(torch.accelerator, "current_accelerator", torch.device("cpu"))
         self._answer(torch.distributed, "is_nccl_available", True, is_question=True)
         wrap(DeviceMesh, "__init__", self._mesh)
@@ -169,6 +176,21 @@ class DeviceStandIn(TorchFunctionMode):
 
     def _type(self, original: patches.Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return original(tensor, *(getattr(kind, "dtype", kind) for kind in args), **kwargs)
+
+
+def _set_generator_state(_: object, new_state: Tensor, device: object = None) -> None:
+    torch.default_generator.set_state(new_state)
+
+
+def _attention_by_shard(attention: Callable[..., Tensor], args: Any, kwargs: Any) -> Tensor:
+    """DTensor has no rule for the CPU's kernel. Samples and heads are attended to one by one."""
+    query = args[0]
+    placements, mesh = query.placements, query.device_mesh
+    if not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in placements):
+        raise NotImplementedError("attention on a CPU over a DTensor that is split by position")
+    shards = [each.redistribute(mesh, placements).to_local() for each in args[:3]]
+    result = attention(*shards, *args[3:], **kwargs)
+    return type(query).from_local(result, mesh, placements)
 
 
 def _intercepted(cls: type, around: Callable[..., Any]) -> type:

@@ -41,6 +41,9 @@ class Groups:
         wrap(distributed_c10d, "barrier", self._barrier, dist)
         tensors = filter(None, [sys.modules.get("torch.distributed.tensor")])
         wrap(device_mesh, "init_device_mesh", self._new_mesh, dist, *tensors)
+        if self._on_cpu:
+            for name in ("reduce_scatter", "reduce_scatter_tensor"):
+                wrap(dist, name, _reduce_scatter)
         for name in ("spawn", "start_processes"):
             wrap(torch.multiprocessing, name, self._spawn)
 
@@ -101,3 +104,24 @@ class Groups:
 
     def _spawn(self, *args: object, **kwargs: object) -> NoReturn:
         self._refuse(CannotTell.own_processes())
+
+
+class _WorkWithFuture:
+    """gloo's reduce-scatter has no future, where NCCL's has."""
+
+    def __init__(self, work: dist.Work, output: torch.Tensor):
+        self._work, self._output = work, output
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._work, name)
+
+    def get_future(self) -> torch.futures.Future[list[torch.Tensor]]:
+        self._work.wait()
+        future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
+        future.set_result([self._output])
+        return future
+
+
+def _reduce_scatter(original: Original, *args: Any, **kwargs: Any) -> object:
+    work = original(*args, **kwargs)
+    return work and _WorkWithFuture(work, args[0] if args else kwargs["output"])

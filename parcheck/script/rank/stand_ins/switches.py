@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from parcheck.engines.base import LARGEST_LOSS_SCALE
-from parcheck.hooks import operations, patches, sync_batch_norm, torch_private
+from parcheck.hooks import patches, sync_batch_norm, torch_private
 from parcheck.hooks.interception import Interception
 from parcheck.hooks.patches import named_arguments, wrap
 from parcheck.launch import state
@@ -25,21 +24,6 @@ Note = Callable[[str], None]
 
 
 def install(note: Note, on_cpu: bool) -> None:
-    def no_dropout(_: Any, input: Tensor, p: float = 0.5, *args: Any, **kwargs: Any) -> Tensor:
-        if p:
-            note("Dropout was switched off.")
-        return input
-
-    def attention(original: patches.Original, *args: Any, **kwargs: Any) -> Tensor:
-        if kwargs.pop("dropout_p", 0) or any(args[4:5]):
-            note("Dropout was switched off.")
-        rate = [0.0] if args[4:] else []
-        return original(*args[:4], *rate, *args[5:], **kwargs)
-
-    def compile(original: patches.Original, *args: Any, **kwargs: Any) -> Any:
-        note("torch.compile was switched off.")
-        return original(*args, backend="eager")  # the default one takes seconds to import
-
     def scaler(original: patches.Original, *args: Any, **kwargs: Any) -> None:
         given = named_arguments(original, args, kwargs)
         if given.get("enabled", True) and not on_cpu:
@@ -47,12 +31,6 @@ def install(note: Note, on_cpu: bool) -> None:
         given["init_scale"] = min(given.get("init_scale", math.inf), LARGEST_LOSS_SCALE)
         original(**given)
 
-    for name in operations.DROPOUTS:
-        wrap(F, name, no_dropout)
-    wrap(torch, "dropout", no_dropout)
-    wrap(F, "scaled_dot_product_attention", attention)
-    torch.compiler.set_stance("force_eager")
-    wrap(torch, "compile", compile)
     wrap(torch.amp.GradScaler, "__init__", scaler)
     if on_cpu:
         sync_batch_norm.synchronise_on_cpu()

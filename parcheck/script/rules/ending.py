@@ -1,0 +1,67 @@
+"""What the end of an epoch does to the ranks: its barriers, validation, saving and schedules."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from parcheck.core.claims import Claim, Fact
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
+from parcheck.judge.case import Subject
+from parcheck.launch.failure import name_ranks
+from parcheck.results import Cause, Kind
+from parcheck.script.one_rank import OneRank
+from parcheck.script.recording import ScriptRecording
+from parcheck.script.rules.replicas import drifted, has_drifted
+from parcheck.script.rules.structure import MODE, in_other_modes
+from parcheck.script.step import Recordings
+
+ENDING = Subject(Kind.STEPS, "end of an epoch")
+
+_SAME_METRIC = 1e-4  # each rank may work it out in full, and round in its own way
+
+
+def compare_ending(
+    runs: Recordings, later: list[ScriptRecording], one_rank: OneRank
+) -> Iterator[Outcome]:
+    """`later` are the ranks' recordings, continued past the end of an epoch."""
+    if fact := _metrics_apart(later) or _rates_apart(later):
+        yield Outcome.failure(ENDING, Finding(Cause.REPLICAS_DIFFER, [fact]))
+    elif fact := in_other_modes(later) or _left_in_eval_mode(runs, later, one_rank):
+        yield Outcome.failure(MODE, Finding(Cause.REPLICAS_DIFFER, [Claim.AFTER_EPOCH(), fact]))
+    elif all(rank.has_stepped_on for rank in later):
+        since = len(runs.ranks[0].states) - 1
+        for name in runs.ranks[0].trained():
+            is_held = all(name in rank.states[-1] for rank in later)
+            if is_held and has_drifted(replace(runs, ranks=later), name, since):
+                yield drifted(f"weight {name}", Claim.DRIFTED_AFTER_EPOCH())
+    yield Outcome.noted(ENDING, "pass")
+
+
+def _metrics_apart(ranks: list[ScriptRecording]) -> Fact | None:
+    for metrics in zip(*(rank.metrics for rank in ranks), strict=False):
+        if not math.isclose(min(metrics), max(metrics), rel_tol=_SAME_METRIC):
+            return Claim.METRICS_APART(least=min(metrics), most=max(metrics))
+    return None
+
+
+def _rates_apart(ranks: list[ScriptRecording]) -> Fact | None:
+    for steps in zip(*(rank.steps for rank in ranks), strict=False):
+        for name in steps[0].rates:
+            rates = sorted({step.rates[name] for step in steps if name in step.rates})
+            if len(rates) > 1:
+                return Claim.RATES_APART_AFTER_EPOCH(rates=[f"{rate:.8g}" for rate in rates])
+    return None
+
+
+def _left_in_eval_mode(
+    runs: Recordings, later: list[ScriptRecording], one_rank: OneRank
+) -> Fact | None:
+    left = set(later[0].steps[-1].in_eval_mode) - set(runs.ranks[0].steps[-1].in_eval_mode)
+    if left and (alone := one_rank.past_an_epoch()) and alone.has_stepped_on:
+        for module in sorted(left - set(alone.steps[-1].in_eval_mode)):
+            where = name_ranks(range(len(later)))
+            return Claim.EVAL_MODE(step=len(later[0].steps), module=module, ranks=where)
+    return None

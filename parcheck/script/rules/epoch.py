@@ -1,0 +1,84 @@
+"""Whether the ranks together read an epoch's samples, and prepare each of them alike."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from parcheck.core.claims import Claim
+from parcheck.core.findings import Finding
+from parcheck.core.outcome import Outcome
+from parcheck.errors import HiddenBugWarning
+from parcheck.judge.case import Subject
+from parcheck.launch.failure import name_ranks
+from parcheck.results import Cause, Kind
+from parcheck.script.recording import Epoch
+from parcheck.script.step import Recordings
+
+EPOCH = Subject(Kind.SAMPLES, "data of an epoch")
+
+# Samplers that group by length or pack sequences drop more than a last batch.
+_DROPPED = 0.02
+_DROPPED_BY_CHANCE = 0.2  # where samples are drawn with replacement
+
+
+def compare_epochs(runs: Recordings) -> Iterator[Outcome]:
+    """Compare the loaders, which are paired by the order of their first use."""
+    for at, own in enumerate(runs.own.epochs.values()):
+        theirs = {
+            rank: epoch
+            for rank, recording in enumerate(runs.ranks)
+            for epoch in list(recording.epochs.values())[at : at + 1]
+        }
+        if finding := _prepared_apart(theirs):
+            yield Outcome.failure(EPOCH, finding)
+        elif not all(each.is_whole for each in (own, *theirs.values())):
+            yield Outcome.noted(EPOCH, "ignored", "those of an epoch, whose end is out of reach")
+        elif theirs:
+            finding = _left_out(runs, list(theirs.values()), own)
+            yield Outcome.failure(EPOCH, finding) if finding else Outcome.noted(EPOCH, "pass")
+
+
+def uneven_epochs(runs: Recordings) -> list[str]:
+    """Warn of what ending an epoch early hides."""
+    firsts = [epoch for rank in runs.ranks for epoch in list(rank.epochs.values())[:1]]
+    counts = sorted({epoch.batches for epoch in firsts})
+    if len(counts) < 2 or not all(epoch.is_whole for epoch in firsts):
+        return []
+    return [
+        f"{HiddenBugWarning.__name__}: An epoch has {counts[0]} batches on one rank and "
+        f"{counts[-1]} on another. Unless the script allows for that, it hangs at the end."
+    ]
+
+
+def _prepared_apart(epochs: dict[int, Epoch]) -> Finding | None:
+    """Where one field shows that two ranks hold the same samples, all others must be equal too."""
+    for (a, one), (b, other) in itertools.combinations(epochs.items(), 2):
+        shown = [name for name in one.agreeing(other) if (f := one.fields[name]) and f.identifies]
+        if shown and (differing := one.differing(other)):
+            fact = Claim.PREPARED_APART(ranks=name_ranks([a, b]), same=shown[0], field=differing[0])
+            return Finding(Cause.DIFFERENT_SAMPLES, [fact])
+    return None
+
+
+def _left_out(runs: Recordings, theirs: Sequence[Epoch], own: Epoch) -> Finding | None:
+    by_dataset: dict[object, list[torch.Tensor]] = {}
+    for rank, epoch in enumerate(theirs):
+        # An index names the same sample on two ranks only if they hold the same dataset.
+        fields = tuple(each.fingerprint for each in epoch.fields.values() if each)
+        dataset = fields if fields or epoch.size == own.size else rank
+        by_dataset.setdefault(dataset, []).append(runs.store.get(epoch.samples))
+    read = sum(len(each) for lists in by_dataset.values() for each in lists)
+    distinct = sum(len(torch.cat(lists).unique()) for lists in by_dataset.values())
+    alone = runs.store.get(own.samples)
+    wanted = len(alone.unique())
+    share = _DROPPED if wanted == len(alone) else _DROPPED_BY_CHANCE
+    if wanted - distinct <= max(sum(epoch.spare for epoch in theirs), share * wanted):
+        return None
+    if read // runs.peers - distinct >= (wanted - distinct) / 2:
+        fact = Claim.OVERLAPPING_EPOCH(read=read, distinct=distinct, own=wanted)
+        return Finding(Cause.SAME_SAMPLES, [fact])
+    advice = [Claim.SPLIT_ONCE()] if len(runs.ranks) > 1 else []
+    return Finding(Cause.MISSING_SAMPLES, [Claim.SHORT_EPOCH(total=distinct, own=wanted), *advice])

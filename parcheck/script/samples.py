@@ -1,0 +1,157 @@
+"""A dataset's samples before they are collated: as bytes for the store, and as fingerprints."""
+
+from __future__ import annotations
+
+import io
+import random
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from msgspec import Raw, msgpack
+from safetensors.torch import load, save
+from torch import Tensor
+
+from parcheck.layouts import trees
+from parcheck.script.recording import Field
+
+_TENSOR, _ARRAY, _NUMBER = range(3)
+_PROBES = 16
+_MOST_CLASSES = 1001  # of labels that are made up as the index modulo their number
+
+
+class Collated(NamedTuple):
+    batch: Any
+    samples: bytes  # empty if they are not plain data
+
+
+@dataclass
+class SampleKeeper:
+    """Stands in for a loader's collator, also in its workers."""
+
+    collate: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Collated:
+        encoded = encode(samples) if isinstance(samples, list) else b""  # before they are changed
+        return Collated(self.collate(samples), encoded)
+
+
+def encode(value: Any) -> bytes:
+    """Pack numbers, text, arrays and their containers. Anything else gives no bytes."""
+    try:
+        return msgpack.encode(value, enc_hook=_extension)
+    except (TypeError, ValueError, RuntimeError, OverflowError, KeyError):
+        return b""
+
+
+def split(data: bytes) -> list[Raw]:
+    """Take a batch's samples apart, still packed. `encode` joins any of them again."""
+    return msgpack.decode(data, type=list[Raw])
+
+
+def decode(data: bytes) -> Any:
+    return msgpack.decode(data, ext_hook=_from_extension)
+
+
+def _extension(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if type(value) is Tensor and value.is_cpu and not value.requires_grad:
+        return msgpack.Ext(_TENSOR, save({"": value.contiguous()}))
+    if isinstance(value, np.ndarray | np.generic):
+        np.save(file := io.BytesIO(), value, allow_pickle=False)
+        return msgpack.Ext(_ARRAY if isinstance(value, np.ndarray) else _NUMBER, file.getvalue())
+    raise TypeError(type(value))
+
+
+def _from_extension(code: int, data: memoryview) -> Any:
+    if code == _TENSOR:
+        return load(bytes(data))[""]
+    array = np.load(io.BytesIO(data), allow_pickle=False)
+    return array if code == _ARRAY else array[()]
+
+
+@contextmanager
+def generators_restored() -> Iterator[None]:
+    """Put the CPU's random generators back afterwards."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        torch.set_rng_state(states[2])
+
+
+def is_remade(collate: Callable[[Any], Any], collated: Collated) -> bool:
+    """Whether the collator makes this batch of its stored samples, and draws nothing."""
+
+    def generators() -> bytes:
+        return encode([random.getstate(), np.random.get_state(), torch.get_rng_state()])
+
+    with generators_restored():
+        before = generators()
+        try:
+            again = tensors_of(collate(decode(collated.samples)))
+        except Exception:  # the script's collator, on what may not be the samples that it takes
+            return False
+        own = tensors_of(collated.batch)
+        is_equal = again.keys() == own.keys() and all(again[at].equal(own[at]) for at in own)
+        return is_equal and generators() == before
+
+
+def tensors_of(batch: Any) -> dict[str, Tensor]:
+    return {".".join(at): v for at, v in trees.leaves(batch).items() if isinstance(v, Tensor)}
+
+
+def row_hashes(batch: Any) -> list[int]:
+    """Tell the samples of a collated batch apart."""
+    tensors = [each for each in tensors_of(batch).values() if each.dim() and each.numel()]
+    rows = zip(*(each for each in tensors if len(each) == len(tensors[0])), strict=True)
+    return [fingerprint([each.cpu() for each in row]) for row in rows]
+
+
+def fingerprint(value: Any) -> int:
+    return xxhash.xxh3_64_intdigest(encode(value)) >> 1  # which fits an int64
+
+
+def probe(dataset: Any, size: int) -> dict[str, Field | None]:
+    """Describe the fields of a few samples, which are the same few on every rank."""
+    indices = sorted(random.Random(0).sample(range(size), min(size, _PROBES)))
+    with generators_restored():
+        try:
+            first, second = ([_fields(dataset[index]) for index in indices] for _ in range(2))
+        except Exception:  # it is indexed in another way
+            return {}
+    found: dict[str, Field | None] = {}
+    for name in first[0] if first else ():
+        values, again = ([sample.get(name) for sample in each] for each in (first, second))
+        is_steady = encode(values) and fingerprint(values) == fingerprint(again)
+        found[name] = (
+            Field(fingerprint(values), _identifies(values, indices)) if is_steady else None
+        )
+    return found
+
+
+def _fields(sample: Any) -> dict[str, Any]:
+    if isinstance(sample, Mapping):
+        return {str(name): value for name, value in sample.items()}
+    is_record = isinstance(sample, tuple | list) and not all(type(v) is int for v in sample)
+    return {str(at): value for at, value in enumerate(sample if is_record else [sample])}
+
+
+def _identifies(values: list[Any], indices: list[int]) -> bool:
+    """Whether only the same data would have these values, which an index or a count has not."""
+    if len(set(map(fingerprint, values))) < 3:
+        return False
+    try:
+        numbers = [float(value) for value in values]
+    except (TypeError, ValueError, RuntimeError):  # more than one number
+        return not isinstance(values[0], str)  # which may be a file's name on each rank's own disk
+    periods = range(2, _MOST_CLASSES)
+    is_periodic = any(numbers == [index % period for index in indices] for period in periods)
+    return not is_periodic and numbers != sorted(numbers)

@@ -1,0 +1,1 @@
+"""Where the oracle runs when it is not the tested script: another commit, or another Python."""

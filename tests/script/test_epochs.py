@@ -1,0 +1,58 @@
+"""What lies beyond a step's numbers: an epoch's data, its end, averages, rates and dropout."""
+
+import pytest
+from mismatches import says
+
+from parcheck.core.claims import Claim
+from parcheck.results import Cause
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        ("--strict epochs.py workers fork", "and the end of an epoch, with dropout off"),
+        ("epochs.py own-data own-seed tally", "counts for itself in 3.positive"),
+        ("epochs.py replacement mirrored", "the DataLoader's samples"),
+        ("epochs.py stream same-noise", "draw the same noise"),
+        ("epochs.py counts", "not reached: the script does not get through"),
+        ("epochs.py exit", "for 3 optimizer steps, with"),
+        ("--ignore 'Sequential.*' epochs.py stale-average", "left out update: --ignore"),
+    ],
+)
+def test_correct_habits_pass(script, words, shown):
+    answer = script(words)
+    assert (answer.code, answer.cell["status"]) == (0, "pass"), answer.text
+    assert shown in answer.text and "out of reach" not in answer.text
+
+
+@pytest.mark.parametrize(
+    ("habit", "cause", "claim"),
+    [
+        ("own-seed", Cause.SAME_SAMPLES, Claim.OVERLAPPING_EPOCH),
+        ("stream split-twice", Cause.MISSING_SAMPLES, Claim.SHORT_EPOCH),
+        ("own-labels", Cause.DIFFERENT_SAMPLES, Claim.PREPARED_APART),
+        ("dropout", Cause.WRONG_DRAW, Claim.OTHER_DROPOUT),
+        ("rate", Cause.SCHEDULE, Claim.UNRELATED_RATE),
+        ("warm-up", Cause.SCHEDULE, Claim.LATER_RATES),
+        ("stale-average", Cause.WRONG_UPDATE, Claim.UNMOVED_COPY),
+        ("eval", Cause.REPLICAS_DIFFER, Claim.EVAL_MODE),
+        ("reload", Cause.REPLICAS_DIFFER, Claim.DRIFTED_AFTER_EPOCH),
+        ("plateau", Cause.REPLICAS_DIFFER, Claim.METRICS_APART),
+        ("barrier", Cause.COLLECTIVE_MISMATCH, None),
+    ],
+)
+def test_faults_are_named(script, habit, cause, claim):
+    answer = script(f"epochs.py {habit}")
+    assert (answer.code, answer.cell["cause"]) == (1, cause), answer.text
+    assert claim is None or says(answer.text, claim), answer.text
+
+
+def test_strict_fails_ranks_that_draw_the_same_masks(script):
+    answer = script("--strict --steps 1 epochs.py same-noise")
+    assert (answer.code, answer.cell["cause"]) == (1, Cause.WEAK), answer.text
+
+
+def test_replicas_that_drift_fail_where_nothing_else_can_be_told(script):
+    answer = script("odd.py sequence unreduced")
+    assert (answer.code, answer.cell["cause"]) == (1, Cause.REPLICAS_DIFFER), answer.text
+    assert says(answer.text, Claim.DRIFTED)
