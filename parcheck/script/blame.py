@@ -9,7 +9,7 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.launch.failure import Failure
 from parcheck.results import Cause
 from parcheck.script.one_rank import OneRank
-from parcheck.script.runs import Ending
+from parcheck.script.runs import EpochEnd
 
 # Errors that come from the machine: from standing the CPU in for GPUs, or from sharing one.
 _OF_THE_MACHINE = {
@@ -33,7 +33,7 @@ def refuse_unrelated(failure: Failure, device: str, one_rank: OneRank) -> None:
             raise CannotTell(Reason.FAILS_AT_ONE_RANK, words, alone.text)
 
 
-def excuse(ending: Ending, device: str, one_rank: OneRank) -> str:
+def excuse(ending: EpochEnd, device: str, one_rank: OneRank) -> str:
     """Say why the end of an epoch shows nothing. It is empty if it does, be it a failure."""
     failure = ending.failure
     if refusal := next((each.refusal for each in ending.recordings if each.refusal), None):

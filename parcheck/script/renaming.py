@@ -19,24 +19,24 @@ T = TypeVar("T")
 Shapes = dict[str, tuple[int, ...]]
 
 
-class Match(NamedTuple):
+class SameRows(NamedTuple):
     """Weights that hold the same rows, once each side's are joined along dimension 0."""
 
     tested: list[str]
     oracle: list[str]
 
 
-def match(tested: Shapes, oracle: Shapes) -> list[Match]:
+def match(tested: Shapes, oracle: Shapes) -> list[SameRows]:
     """Pair weights in their order, among those whose rows have one shape."""
-    matches: list[Match] = []
+    matches: list[SameRows] = []
     for row in dict.fromkeys(shape[1:] for shape in (*oracle.values(), *tested.values())):
         sides = [{n: s for n, s in side.items() if s[1:] == row} for side in (tested, oracle)]
         matches += _match_rows(*sides)
     return matches
 
 
-def _match_rows(tested: Shapes, oracle: Shapes) -> Iterator[Match]:
-    waiting, current, rows = (list(tested), list(oracle)), Match([], []), [0, 0]
+def _match_rows(tested: Shapes, oracle: Shapes) -> Iterator[SameRows]:
+    waiting, current, rows = (list(tested), list(oracle)), SameRows([], []), [0, 0]
     while any(waiting) or any(current):
         side = int(rows[1] < rows[0])  # the one that is behind
         if not waiting[side]:
@@ -49,12 +49,12 @@ def _match_rows(tested: Shapes, oracle: Shapes) -> Iterator[Match]:
         rows[side] += ((tested, oracle)[side][name] or (1,))[0]
         if rows[0] == rows[1] and all(current):
             yield current
-            current = Match([], [])
+            current = SameRows([], [])
 
 
 @dataclass
 class Renaming:
-    matches: list[Match]
+    matches: list[SameRows]
     oracle: Mapping[str, Holding]
     store: Store
 

@@ -37,7 +37,7 @@ _ENDING_SECONDS = 20
 
 
 @dataclass
-class Ending:
+class EpochEnd:
     """What came after the compared steps."""
 
     recordings: list[ScriptRecording]  # continued, of the ranks that sent one
@@ -50,7 +50,7 @@ class ScriptRun:
     attempt: Attempt
     failure: Failure | None
     recordings: list[ScriptRecording] = field(default_factory=list)  # of the ranks that sent one
-    ending: Ending | None = None
+    ending: EpochEnd | None = None
     is_ending_partial: bool = False  # some ranks went on to the end of an epoch, and others not
 
     def raise_refusal(self) -> None:
@@ -158,7 +158,7 @@ class ScriptRunner:
         recordings = [result.recording for result in results if isinstance(result, Recorded)]
         if len(compared) < pool.world:
             return ScriptRun(attempt, failure_of(attempt), recordings, None, bool(compared))
-        ending = Ending(recordings, failure_of(attempt), [])
+        ending = EpochEnd(recordings, failure_of(attempt), [])
         return ScriptRun(attempt, None, [compared[rank] for rank in range(pool.world)], ending)
 
 

@@ -42,7 +42,7 @@ from parcheck.script.rules import (
     structure,
 )
 from parcheck.script.rules.ending import compare_ending
-from parcheck.script.runs import Ending, ScriptRun, ScriptRunner
+from parcheck.script.runs import EpochEnd, ScriptRun, ScriptRunner
 from parcheck.script.step import Recordings, ScriptStep
 from parcheck.verify import Verification, verify
 from parcheck.verify.overrides import Overrides
@@ -104,9 +104,8 @@ class ScriptVerdict:
         self._compare_or_start_over()
 
     def _can_retry(self, refusal: CannotTell) -> bool:
-        return isinstance(refusal, Unrepeatable) and bool(
-            refusal.maker and not self._request.batches
-        )
+        has_maker = isinstance(refusal, Unrepeatable) and bool(refusal.maker)
+        return has_maker and not self._request.batches
 
     def _compare(self) -> None:
         """Return if the script trains the same. Otherwise raise Mismatch or CannotTell."""
@@ -126,7 +125,7 @@ class ScriptVerdict:
         self._judge_ending(runs, run.ending)
 
     def _require_without_oracle(
-        self, runs: Recordings, ending: Ending | None, refusal: CannotTell
+        self, runs: Recordings, ending: EpochEnd | None, refusal: CannotTell
     ) -> None:
         """Fail the script for what the ranks show by themselves, where the rest cannot be told."""
         if len(runs.ranks) > 1 and refusal.reason != Reason.NO_PROCESS_GROUP:
@@ -197,9 +196,8 @@ class ScriptVerdict:
                 facts = [Claim.LOCAL_BATCH_NORM(module=module)]
                 finding = Finding(Cause.LOCAL_STATISTIC, facts, module=module)
                 self._require(outcome.because(finding) for outcome in together)
-        if len(runs.ranks) == 1 and any(
-            o.record.kind == Kind.LOSS for o in failures(verification.outcomes)
-        ):
+        wrong = {each.record.kind for each in failures(verification.outcomes)}
+        if len(runs.ranks) == 1 and Kind.LOSS in wrong:
             self._explain_forward_change(data, verification.outcomes, index)
         if verification.diagnosis:
             reruns = Reruns(partial(step.rerun, self._runner), only_in_place=False)
@@ -222,7 +220,7 @@ class ScriptVerdict:
                 "start from the same weights, as from one checkpoint.",
             )
 
-    def _judge_ending(self, runs: Recordings, ending: Ending | None) -> None:
+    def _judge_ending(self, runs: Recordings, ending: EpochEnd | None) -> None:
         if ending is None:
             return
         if excuse := blame.excuse(ending, self.cell.device, self._one_rank):

@@ -40,7 +40,7 @@ def test_a_change_that_alters_nothing_passes(script, change, shown):
     ("change", "cause", "claim"),
     [
         ("recompute other-masks", None, None),
-        ("accumulate undivided", Cause.SCALED, Claim.TIMES),
+        ("accumulate undivided", Cause.ACCUMULATION, None),
         ("fused swapped", None, None),
         ("compile miscompiled", None, None),
         ("longer-prompt", Cause.DIFFERENT_SAMPLES, Claim.SAME_BUT),
@@ -126,6 +126,7 @@ def test_the_oracle_runs_a_commits_code_on_untracked_data(script, project, monke
     assert (answer.code, answer.cell["cause"]) == (1, Cause.SCALED), answer.text
     assert contents() == before
     assert "there is no commit 'nothing'" in script("--oracle-commit nothing train.py").text
+    git("add", "odd.py")
     assert "has no odd.py" in script("--oracle-commit HEAD odd.py").text
 
 

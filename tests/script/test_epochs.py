@@ -16,7 +16,7 @@ from parcheck.results import Cause
         ("epochs.py stream same-noise", "draw the same noise"),
         ("epochs.py counts", "not reached: the script does not get through"),
         ("epochs.py exit", "for 3 optimizer steps, with"),
-        ("--ignore 'Sequential.*' epochs.py stale-average", "left out update: --ignore"),
+        ("--ignore 'Sequential*' epochs.py stale-average", "left out update: --ignore"),
     ],
 )
 def test_correct_habits_pass(script, words, shown):

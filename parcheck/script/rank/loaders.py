@@ -19,7 +19,7 @@ from parcheck.hooks import frames, patches, torch_private
 from parcheck.layouts import trees
 from parcheck.script import samples
 from parcheck.script.rank.data import Data, Lineage, PendingBatch
-from parcheck.script.rank.passes import Pass
+from parcheck.script.rank.passes import LoaderPass
 from parcheck.script.recording import Habit, LoadedBatch, PlannedBatch, RunOptions, ScriptRecording
 from parcheck.script.samples import Collated, SampleKeeper, tensors_of
 from parcheck.script.store import Store
@@ -43,8 +43,8 @@ class Loaders:
         planned = self._plan.batches if self._plan else {}
         self._planned = {source: deque(own) for source, own in planned.items()}
         self._numbers: Counter[str] = Counter()
-        self._passes: dict[tuple[str, int], Pass] = {}  # by source and epoch
-        self._of_iterator: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+        self._passes: dict[tuple[str, int], LoaderPass] = {}  # by source and epoch
+        self._of_iterator: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
         self._cut_sources: set[str] = set()
         self.has_restarted = False  # training has begun an epoch since one was cut
 
@@ -89,7 +89,7 @@ class Loaders:
             self._begin_pass(iterator, loader)
 
     def _begin_pass(self, iterator: Any, loader: Any) -> None:
-        current = self._of_iterator[iterator] = Pass.over(loader, iterator)
+        current = self._of_iterator[iterator] = LoaderPass.over(loader, iterator)
         current.epoch = 1 + sum(source == current.source for source, _ in self._passes)
         self._passes[current.source, current.epoch] = current
         self.has_restarted |= current.source in self._cut_sources
@@ -119,7 +119,7 @@ class Loaders:
         # What is not followed is a loader within a dataset, or comes after the recording.
         return self._loaded(collated, current) if is_followed else collated.batch
 
-    def _ends_early(self, current: Pass) -> bool:
+    def _ends_early(self, current: LoaderPass) -> bool:
         """Cut evaluation short. At one rank, end an epoch where it ended on the ranks."""
         if self._cut_sources:
             return current.source not in self._cut_sources and current.given >= _EVALUATED_BATCHES
@@ -133,7 +133,7 @@ class Loaders:
         """Decorate the function that returns or yields the batches."""
 
         def loaded(batch: Any) -> Any:
-            return self._loaded(Collated(batch, b""), Pass(FUNCTION))
+            return self._loaded(Collated(batch, b""), LoaderPass(FUNCTION))
 
         def each(batches: Iterator[Any]) -> Iterator[Any]:
             yield from map(loaded, batches)
@@ -145,7 +145,7 @@ class Loaders:
 
         return taking
 
-    def _loaded(self, collated: Collated, current: Pass) -> Any:
+    def _loaded(self, collated: Collated, current: LoaderPass) -> Any:
         line = frames.innermost_line(frames.Owner.USER)
         site = f"{current.source} {line} {torch.is_grad_enabled()}"
         loaded = LoadedBatch(current.source, site, self._numbers[site], {}, current.epoch)
@@ -171,7 +171,7 @@ class Loaders:
             return None
         return self._planned[source].popleft() if self._planned.get(source) else None
 
-    def _replaced(self, batch: Any, planned: PlannedBatch, current: Pass) -> Any:
+    def _replaced(self, batch: Any, planned: PlannedBatch, current: LoaderPass) -> Any:
         if planned.samples and current.collate:
             pooled = samples.decode(self._store.get_bytes(planned.samples))
             return _with_tensors(current.collate(pooled), lambda _, own: self._data.jittered(own))

@@ -22,7 +22,7 @@ _MOST_SECONDS, _MOST_SAMPLES = 3.0, 10_000_000
 
 
 @dataclass(eq=False)
-class Pass:
+class LoaderPass:
     source: str
     epoch: int = 0
     length: int | None = None
@@ -40,7 +40,7 @@ class Pass:
     is_cut: bool = False  # it is to end early
 
     @classmethod
-    def over(cls, loader: Any, iterator: Any) -> Pass:
+    def over(cls, loader: Any, iterator: Any) -> LoaderPass:
         size = length = None
         with suppress(TypeError):
             size = len(loader.dataset) if isinstance(loader.dataset, Sized) else None

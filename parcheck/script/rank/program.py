@@ -30,7 +30,7 @@ from parcheck.script.rank.loaders import Loaders
 from parcheck.script.rank.optimizers import Optimizers
 from parcheck.script.rank.stand_ins import compiling, switches
 from parcheck.script.rank.stand_ins.devices import DeviceStandIn
-from parcheck.script.rank.stand_ins.dropout import Dropout
+from parcheck.script.rank.stand_ins.dropout import DropoutSwitch
 from parcheck.script.rank.stand_ins.groups import Groups
 from parcheck.script.rank.steps import Steps
 from parcheck.script.recording import (
@@ -58,7 +58,7 @@ def main(rank: Rank) -> NoReturn:
 
 
 class _Run:
-    """One run of the script on this rank: the engines' `ScriptHooks`, and the steps' `Run`."""
+    """One run of the script on this rank: the engines' `ScriptHooks` and the `RunControl`."""
 
     def __init__(self, rank: Rank, job: RunScript):
         self._rank, self._job = rank, job
@@ -149,7 +149,7 @@ class _Run:
         self._devices.install()
         Groups(rank, self._recording, self.refuse, self._steps.end_training).install()
         switches.install(self.note, self._on_cpu)
-        Dropout(job.replays_dropout, self._recording).install()
+        DropoutSwitch(job.replays_dropout, self._recording).install()
         if job.compiles:
             compiling.follow(self._steps.call_compiled, self._recording)
         else:

@@ -56,7 +56,7 @@ class Phase(Enum):
     DONE = auto()  # the script runs on, unrecorded
 
 
-class Run(Protocol):
+class RunControl(Protocol):
     """What the steps ask of the run that they belong to."""
 
     device: torch.device
@@ -77,7 +77,7 @@ class Run(Protocol):
 class Steps:
     """The clock of a run."""
 
-    def __init__(self, job: RunScript, recording: ScriptRecording, store: Store, run: Run):
+    def __init__(self, job: RunScript, recording: ScriptRecording, store: Store, run: RunControl):
         self._job, self._options, self._run = job, job.options, run
         self.recording, self.stop, self._store = recording, run.refuse, store
         self._compared = 0  # how many steps are, once they have all been taken

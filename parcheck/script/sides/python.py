@@ -31,7 +31,7 @@ print(json.dumps([sys.version_info[:2], sys.path[1:], packages, lacking]))
 """
 
 
-class Survey(NamedTuple):
+class Installation(NamedTuple):
     version: list[int]
     path: list[str]
     packages: dict[str, str]
@@ -64,7 +64,7 @@ def lent_parcheck(executable: str) -> Iterator[tuple[Interpreter, list[str]]]:
         yield Interpreter(found, [*theirs.path, folder]), differing
 
 
-def _survey(executable: str) -> Survey:
+def _survey(executable: str) -> Installation:
     try:
         done = subprocess.run(
             [executable, "-B", "-c", _SURVEY],
@@ -73,6 +73,6 @@ def _survey(executable: str) -> Survey:
             timeout=_SECONDS,
             cwd="/",
         )
-        return Survey(*json.loads(done.stdout.splitlines()[-1]))
+        return Installation(*json.loads(done.stdout.splitlines()[-1]))
     except (OSError, subprocess.TimeoutExpired, ValueError, IndexError, TypeError):
         raise UsageError(f"--oracle-python: {executable} does not run as a Python 3") from None

@@ -52,7 +52,7 @@ def collate(rows):
     return tokens[:, :-1], labels
 
 
-texts = torch.randint(30, (96, 9), generator=torch.Generator().manual_seed(1))
+texts = torch.arange(96 * 9).view(96, 9).pow(3).remainder(997).remainder(30)
 texts = texts.flip(1) if "other-texts" in on else texts
 torch.manual_seed(0)
 model = Model().to(device)

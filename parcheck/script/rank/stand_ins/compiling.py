@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from parcheck.hooks import patches, torch_private
-from parcheck.script.rank.stand_ins.dropout import Dropout
+from parcheck.script.rank.stand_ins.dropout import DropoutSwitch
 from parcheck.script.recording import ScriptRecording
 
 Follow = Callable[[Callable[..., Any], object, Any, Any], Any]
@@ -35,7 +35,7 @@ def follow(follow_call: Follow, recording: ScriptRecording) -> None:
             nonlocal is_inside
             is_inside = True
             try:
-                with torch_private.as_dynamo_expects(kept_mode=Dropout):
+                with torch_private.as_dynamo_expects(kept_mode=DropoutSwitch):
                     return function(*args, **kwargs)
             finally:
                 is_inside = False

@@ -24,7 +24,7 @@ _RATES = {
 }
 
 
-class Dropout(TorchFunctionMode):
+class DropoutSwitch(TorchFunctionMode):
     """torch.compile traces this mode, so it is written in what dynamo can follow."""
 
     def __init__(self, is_on: bool, recording: ScriptRecording):
