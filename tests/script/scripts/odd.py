@@ -25,7 +25,8 @@ if "atomics" in on:  # every rank reads the same batches, and rounds in its own 
     model[1].register_forward_hook(lambda _, __, output: output * (1 + rank * 1e-6))
 if not on & {"no-group", "by-hand", "pipeline", "unreduced"}:
     model = nn.parallel.DistributedDataParallel(model)
-stepped = [nn.Parameter(torch.ones(3))] if "stale" in on else model.parameters()
+trained = model[1] if "by-hand" in on else model
+stepped = [nn.Parameter(torch.ones(3))] if "stale" in on else trained.parameters()
 optimizer = torch.optim.SGD(stepped, lr=0 if "no-rate" in on else 0.1)
 tokens = torch.randint(20, (400, 4, 8))
 random.seed(rank)
