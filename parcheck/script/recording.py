@@ -173,8 +173,8 @@ class ScriptRecording(Struct):
     coming_rates: list[float] = []  # of the first scheduler's first group, by its own steps
     metrics: list[float] = []  # that schedules were given to follow
     compiles: bool = False  # it has called what torch.compile made, which was left on
-    has_ended_epoch: bool = False  # after the compared steps
-    has_stepped_on: bool = False  # and taken a whole step after that
+    has_ended_epoch: bool = False  # of training, by itself or early
+    has_stepped_on: bool = False  # it has taken a whole step of an epoch after the cut
     parallelism: list[str] = []  # as the engines name it
     traces: list[StoredTrace] = []
     habits: set[Habit] = field(default_factory=set)

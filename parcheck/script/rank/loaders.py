@@ -56,6 +56,8 @@ class Loaders:
     def cut_epochs(self) -> bool:
         """Record what is left of training's epochs, and end them. Says if there were any."""
         trained_on = [batch for step in self._recording.steps for batch in step.batches]
+        ended = {source for source, _ in self._recording.ended_epochs}  # by themselves
+        self._recording.has_ended_epoch = any(batch.source in ended for batch in trained_on)
         for batch in trained_on:
             current = self._passes.get((batch.source, batch.epoch))
             if current and batch.source not in self._cut_sources:
