@@ -119,7 +119,7 @@ def measure_one(seed, device):
         "alarms": [worst.verdict == "fail", *map(any, zip(*peers, strict=True))],
         "used": worst.used,
         "worst": f"{worst.name}, {worst.statistic}",
-        "blind": any(record.verdict == "blind" for record in records.values()),
+        "weak": any(record.verdict in ("weak", "blind") for record in records.values()),
         "caught": {},
     }
     # A truth that is zero has no relative error.
@@ -140,11 +140,11 @@ def measure_one(seed, device):
 
 
 def alarm_table(rows):
-    table = Table("false alarms", "", "correct checks", *RULES, "blind")
+    table = Table("false alarms", "", "correct checks", *RULES, "weak")
     for group in sorted({row["group"] for row in rows}):
         own = [row for row in rows if row["group"] == group]
         counts = [sum(row["alarms"][at] for row in own) for at in range(len(RULES))]
-        table.add_row(*group, *map(str, (len(own), *counts, sum(row["blind"] for row in own))))
+        table.add_row(*group, *map(str, (len(own), *counts, sum(row["weak"] for row in own))))
     return table
 
 

@@ -15,10 +15,10 @@ from parcheck.oracle.replay import Recorder
 class Replaying:
     """Every rank calls each method. An oracle that neither draws nor chooses costs no recording."""
 
-    def __init__(self) -> None:
+    def __init__(self, choices: bool = True) -> None:
         self.is_needed = False
-        self.has_dropout = True
-        self._recorder = self._last = Recorder(dist.get_rank())
+        self.has_dropout, self._choices = True, choices
+        self._recorder = self._last = Recorder(dist.get_rank(), choices=choices)
 
     def begin(self, group: Group, is_needed: bool) -> None:
         """Learn from the root whether there is anything to record."""
@@ -43,7 +43,7 @@ class Replaying:
         if not self.is_needed:
             return []
         if last:
-            self._last, self._recorder = self._recorder, Recorder(own.rank, self.has_dropout)
+            self._last, self._recorder = self._recorder, self._next_recorder()
             self._last.recording = Recording()
         if any(event.values.is_cuda for event in own.events):
             torch.cuda.synchronize()  # they were copied on whichever stream made them
@@ -51,4 +51,7 @@ class Replaying:
 
     def switch_dropout_off(self) -> None:
         self.has_dropout = False
-        self._recorder = Recorder(self._recorder.recording.rank, self.has_dropout)
+        self._recorder = self._next_recorder()
+
+    def _next_recorder(self) -> Recorder:
+        return Recorder(self._recorder.recording.rank, self.has_dropout, self._choices)

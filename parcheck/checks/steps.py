@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from parcheck.checks.replaying import Replaying
 from parcheck.checks.reruns.server import RerunServer
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.checks.transfer import LocalShard
-from parcheck.core.observation import LOSS, NORM, Observation
+from parcheck.core.observation import LOSS, NORM, Observation, optimizer_state
 from parcheck.engines.optimizers import settings_by_name
 from parcheck.errors import UsageError
 from parcheck.hooks import torch_private
@@ -34,6 +35,13 @@ from parcheck.watch import poison, recorder
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # the gradient of the loss
 
 
+class StepRecording(NamedTuple):
+    """What the ranks note of their optimizer, beside its updates."""
+
+    draws: Replaying
+    idle_state: list[tuple[str, str]]  # by parameter and key
+
+
 class Loop:
     """Takes the training steps. A resumed run has a loop of its own, after `done` steps."""
 
@@ -41,6 +49,7 @@ class Loop:
         self,
         group: Group,
         replaying: Replaying,
+        stepping: StepRecording,
         trainer: Trainer,
         weights: Parameters,
         accumulate: int,
@@ -50,6 +59,7 @@ class Loop:
         self._group, self._trainer, self._weights = group, trainer, weights
         self._accumulate, self._declared_loss, self._done = accumulate, loss, done
         self._replaying, self._buffers = replaying, Buffers(group, weights)
+        self._stepping = stepping
         self._known: dict[str, Tensor] = {}
         self.current = self._gather_state()
         self.infos: list[StepInfo] = []
@@ -67,7 +77,7 @@ class Loop:
 
         counts = self._step_counts()
         settings = settings_by_name(getattr(self._trainer, "optimizer", None), self._own)
-        with poison.everywhere():
+        with poison.everywhere(), self._stepping.draws.listening():
             info = self._trainer.step() or StepInfo()
         stepped = [
             name for name, count in self._step_counts().items() if count > counts.get(name, 0)
@@ -102,6 +112,8 @@ class Loop:
             computing=computing,
             clipping={NORM: norm} if norm is not None and norm.dtype else {},
             settings=settings,
+            step_recordings=self._stepping.draws.gather(group),
+            idle_state=self._idle_state(),
             skipped=skipped,
         )
 
@@ -150,6 +162,18 @@ class Loop:
             found.schedule_position = getattr(scheduler, "last_epoch", 0)
         return found
 
+    def _idle_state(self) -> dict[Subject, Sharded | None]:
+        wanted = [(n, key) for n, key in self._stepping.idle_state if n in self._weights.layouts]
+        if not wanted:
+            return {}
+        states, shards = self._optimizer_state(), []
+        for name, key in wanted:
+            value = states.get(name, {}).get(key)
+            if isinstance(value, Tensor) and value.shape == self._own[name].shape:
+                shards.append(self._optimizer_shard(name, key, value))
+        found = gather(self._group, shards)
+        return {s: found.get(s) for s in starmap(optimizer_state, wanted)}
+
     def _computing(self) -> dict[Subject, Sharded]:
         """Gather the weights that compute, where they are not the masters."""
         if isinstance(self._trainer, ModuleTrainer):
@@ -173,7 +197,7 @@ class Loop:
 
     def _optimizer_shard(self, name: str, key: str, value: Any) -> LocalShard:
         """State of the weight's shape is cut as the weight is. Other state is taken as whole."""
-        subject, value = Subject(Kind.OPTIMIZER_STATE, f"{key} of {name}"), torch.as_tensor(value)
+        subject, value = optimizer_state(name, key), torch.as_tensor(value)
         if value.dim() and value.shape == self._own[name].shape:
             return replace(self._weights.shard(Kind.WEIGHT, name, value), subject=subject)
         return LocalShard.of(subject, value, as_layout(None), value.shape, self._group)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,13 +14,14 @@ from parcheck.checks.health import TrainingHealth
 from parcheck.checks.inputs import LocalInputs
 from parcheck.checks.parameters import ParameterOptions, Parameters
 from parcheck.checks.pipeline import Check, CheckStep
+from parcheck.checks.replaying import Replaying
 from parcheck.checks.resuming import Resumption, compare_restored
 from parcheck.checks.start import Start
-from parcheck.checks.steps import Loop
+from parcheck.checks.steps import Loop, StepRecording
 from parcheck.checks.trainer import ModuleTrainer, StepInfo, Trainer
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
-from parcheck.core.observation import LOSS, NORM
+from parcheck.core.observation import LOSS, NORM, optimizer_state
 from parcheck.core.outcome import Outcome
 from parcheck.engines.names import Names, oracle_name
 from parcheck.errors import UsageError
@@ -34,7 +36,7 @@ from parcheck.oracle.optimizers import (
     build_scheduler,
 )
 from parcheck.oracle.runs import ComputeDtype, Truth
-from parcheck.oracle.updates import Updates
+from parcheck.oracle.updates import OptimizerTraits, Updates
 from parcheck.results import Cause, Kind
 from parcheck.verify.compare import WEIGHTS
 from parcheck.verify.overrides import Globs, Tolerances
@@ -132,15 +134,20 @@ def check_training(
     start.pair(single, trainer.params, options)
     weights, reference = start.weights, start.reference
     of_weights = weights.subjects(Kind.WEIGHT, Kind.GRADIENT, Kind.UPDATE)
-    this.overrides.require_matches([LOSS, NORM, *of_weights])
+    updates = reference.updates = Updates(weights.oracle, optimizer, clip, scheduler)
+    may_draw, idle_state = this.group.on_root(updates.traits, OptimizerTraits)
+    this.overrides.require_matches([LOSS, NORM, *of_weights, *starmap(optimizer_state, idle_state)])
+    stepping = StepRecording(Replaying(choices=False), idle_state)
+    stepping.draws.is_needed = may_draw
     if isinstance(trainer, ModuleTrainer):
-        _build_optimizer(
-            trainer, weights, optimizer, parallel_optimizer, parallel_scheduler or scheduler
-        )
-    loop = Loop(this.group, this.replaying, trainer, weights, accumulate, loss_layout)
+        with stepping.draws.listening():
+            _build_optimizer(
+                trainer, weights, optimizer, parallel_optimizer, parallel_scheduler or scheduler
+            )
+    loop = Loop(this.group, this.replaying, stepping, trainer, weights, accumulate, loss_layout)
     this.group.on_root(lambda: _require_scalar(start.probe(loop.current, True)))
     this.replaying.begin(this.group, reference.replay.is_needed)
-    reference.updates = Updates(weights.oracle, optimizer, clip, scheduler, loop.initial_state())
+    updates.initial_state = loop.initial_state()
 
     def train(loop: Loop, batches: Iterable[LocalInputs]) -> list[StepInfo]:
         __tracebackhide__ = True
@@ -152,7 +159,9 @@ def check_training(
     def train_resumed(trainer: Trainer, done: int) -> list[StepInfo]:
         __tracebackhide__ = True
         paired = weights.on(this.group, trainer.params())
-        again = Loop(this.group, this.replaying, trainer, paired, accumulate, loss_layout, done)
+        again = Loop(
+            this.group, this.replaying, stepping, trainer, paired, accumulate, loss_layout, done
+        )
         saved, loaded = loop.current, again.current
         this.settle(lambda: compare_restored(saved, loaded, reference.followed, this.overrides))
         return train(again, map(given, range(len(listed) // 2, len(listed))))

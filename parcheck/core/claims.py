@@ -35,6 +35,8 @@ class Claim(Enum):
     ALL_SKIPPED = "Every step was skipped, so no update was checked. Lower the loss scale."
     DRIFT = """Replicas with the same weights and gradients took different steps, and will drift
         apart."""
+    IDLE_STATE = """The updates are right, but not this state of the optimizer, on which the next
+        update does not depend."""
     STALE_COPY = """It is not its master weight, rounded: the step updates the masters, but they do
         not reach the model. Copy or gather them back after each step."""
     SPURIOUS_ZEROS = """Its gradient is zeros where the oracle's is None, as no rank used it. The

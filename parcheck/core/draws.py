@@ -16,8 +16,9 @@ class Event:
     outcome: Tensor
     line: str
     is_draw: bool = False
-    rate: float = 0.0  # of dropout
-    state: str = ""  # a digest of torch's generator before a draw from it
+    is_dropout: bool = False
+    parameters: list[float] = field(default_factory=list)  # of a draw's distribution
+    state: str = ""  # a digest of the generator before a draw from it
     recomputed: bool = False  # a draw in the backward pass, which must repeat an earlier one
 
 

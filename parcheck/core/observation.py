@@ -19,6 +19,7 @@ from parcheck.layouts.trees import Path
 from parcheck.results import Kind
 
 LOSS, NORM = Subject(Kind.LOSS, "loss"), Subject(Kind.NORM, "gradient norm")
+AFTER_THE_PASS = Kind.UPDATE, Kind.OPTIMIZER_STATE  # what an optimizer makes of the gradients
 
 
 @dataclass
@@ -88,11 +89,18 @@ class Observation:
     clipping: dict[Subject, Sharded] = field(default_factory=dict)
     rescaling: Rescaling | None = None
     settings: Mapping[str, GroupSettings] = field(default_factory=dict)  # of the optimizer, by name
+    step_recordings: list[Recording] = field(default_factory=list)  # the optimizers' draws
+    # The optimizer's state that no update shows, afterwards. None if the ranks do not show it.
+    idle_state: dict[Subject, Sharded | None] = field(default_factory=dict)
     skipped: Sequence[bool] = (False,)  # by member
 
     @property
     def gradients(self) -> dict[str, Sharded]:
         return by_name(self.results, Kind.GRADIENT)
+
+
+def optimizer_state(name: str, key: str) -> Subject:
+    return Subject(Kind.OPTIMIZER_STATE, f"{key} of {name}")
 
 
 def by_name(tensors: Mapping[Subject, Sharded], kind: Kind) -> dict[str, Sharded]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import FunctionType
@@ -20,6 +21,7 @@ Handler = Callable[..., Any]
 # A mode is off inside the function that it was handed, and these have much going on inside.
 _COMPOSITE = {
     F.multi_head_attention_forward,
+    F.gumbel_softmax,
     Tensor.backward,
     torch.autograd.backward,
     torch.autograd.grad,
@@ -52,6 +54,18 @@ class Interception(TorchFunctionMode):
             if self._default is not None:
                 return self._default(func, *args, **kwargs)
         return func(*args, **kwargs)
+
+
+def noting_tensors(recent: deque[Tensor]) -> Handler:
+    """Make a handler that passes calls on, and puts the tensor of each in front of `recent`."""
+
+    def pass_on(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        if args and isinstance(args[0], Tensor):
+            recent.appendleft(args[0])
+        return function(*args, **kwargs)
+
+    return pass_on
 
 
 def _opened(function: Any) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from parcheck.judge import limits, regions
 from parcheck.judge.extremes import Extremes
 from parcheck.judge.limits import Limits
 from parcheck.judge.parts import FILLS, WHOLE, Measure, Part, Rule
-from parcheck.judge.profile import as_rows, from_rows, profile
+from parcheck.judge.profile import along_and_across, as_rows, from_rows, profile
 from parcheck.judge.regions import Region
 from parcheck.layouts.shards import is_inexact, widened
 
@@ -56,6 +57,8 @@ class Baseline:
     samples: list[Tensor] = field(default_factory=list)  # results that are known to be right
     # Adds jittered samples for a result that is in doubt, and says whether it could add more yet.
     resample: Callable[[Measure], bool | None] | None = None
+    # An update whose sample is the optimizer's on the ranks' own gradients, so they may match it.
+    is_step: bool = False
 
     def __post_init__(self) -> None:
         if self.truth.is_floating_point() and self.truth.element_size() == 1:
@@ -101,11 +104,29 @@ class Baseline:
             used = float(self.excess(actual).max())
             return Measure(error, used, "element", WHOLE, self.noise, self.limit)
         measures = [part.measure(matrix, rule) for part in self._parts]
+        if self._is_noisy_step and measures[0].passes:
+            along, across = self._from_nearest(matrix)
+            used = along / limits.step_factor(across, min(matrix.shape))
+            if used > measures[0].used:
+                measures[0] = replace(measures[0], used=used, statistic="factor")
         failures = [measure for measure in measures if not measure.passes]
         if not failures:
             worst = max(measures, key=lambda measure: measure.used)
-            return replace(measures[0], used=worst.used, statistic=worst.statistic)
+            passed = replace(measures[0], used=worst.used, statistic=worst.statistic)
+            for part, measure in zip(self._parts, measures, strict=True):
+                is_few = part.region.count <= limits.CANCELLED * self._whole.region.count
+                if measure.unresolved and not (part.may_cancel and is_few):
+                    passed.unresolved = measure.unresolved
+            return passed
         return next((failure for failure in failures if not failure.in_doubt), failures[0])
+
+    def let_through(self, actual: Tensor, measure: Measure) -> float:
+        """The relative error of a result that passes where `detects` speaks of factors alone."""
+        if self.exact or self._is_zero or not measure.passes:
+            return 0.0
+        if self._is_noisy_step:
+            return math.hypot(*self._from_nearest(self._matrix(actual)))
+        return measure.error / self.size if self._whole.jittered else 0.0
 
     def accepts(self, candidate: Tensor) -> bool:
         return candidate.shape == self.truth.shape and self.measure(candidate).passes
@@ -204,6 +225,21 @@ class Baseline:
             return True
         return not self.size > limits.ZERO * self.noise * (self.noise > self._rule.tiny)
 
+    @cached_property
+    def _is_noisy_step(self) -> bool:
+        """Whether the optimizer's own rounding, as in Muon, would hide a wrong rate."""
+        if not self.is_step or self.tolerance is not None or self.slack is None or self._is_zero:
+            return False
+        edge = limits.STEP_FACTOR * self.size
+        is_matrix = min(self._unsplit.truth.shape) >= limits.FEW
+        return is_matrix and self.limit > edge and profile(self.slack).rms < edge / limits.MULTIPLE
+
+    def _from_nearest(self, matrix: Tensor) -> tuple[float, float]:
+        """The relative error along and across the truth or a sample, whichever is more like it."""
+        right = map(self._matrix, [self.truth, *self.samples])
+        along, across = min((along_and_across(matrix, each) for each in right), key=itemgetter(1))
+        return along / self.size, across / self.size
+
     def _bisected(self) -> float:
         """With slack, the error is not linear in the factor."""
         low, high = -24.0, 0.0
@@ -240,7 +276,8 @@ class Baseline:
         if fills and not rest.profile.rms:  # a mask alone, whose zeros are added to scores near 1
             zeros = replace(self._part("the mask's zeros", rest), least_noise=self._rule.rounding)
             return [self._part(WHOLE, everything), zeros]
-        return [self._part(WHOLE, rest), *fills, *self._quiet_parts(rest)]
+        whole = self._part(WHOLE, rest)
+        return [whole, *fills, *self._quiet_parts(rest), *self._strewn_parts(whole)]
 
     def _part(self, name: str, region: Region) -> Part:
         part = Part(name, region, None if self.slack is None else region.of(as_rows(self.slack)))
@@ -256,11 +293,24 @@ class Baseline:
             axis = region.path[-1].axis
             part = self._part(f"the quiet {axis}", region)
             part.least_noise = summed / 4 * min(whole.profile.rms, regions.LARGEST_TERM)
+            has_lines = any(cut.axis != "elements" for cut in region.path)
+            part.may_cancel = has_lines and not self.samples
             noise = part.noise(self._rule)
             if axis == "elements" and not self.samples:
                 # Scattered small values may be sums that cancel, as off the diagonal of Q.T @ Q.
                 noise = max(noise, limits.UNRESOLVED * eps * min(whole.profile.rms, 1.0))
             if noise <= limits.UNRESOLVED * part.size:
+                yield part
+
+    def _strewn_parts(self, whole: Part) -> Iterator[Part]:
+        """Find the small rows that the oracle computes as well as the others, for their size."""
+        rule = self._rule
+        if self.resample is None or rule.is_unmeasured or rule.rounding <= limits.FLOAT32:
+            return  # in float32 the limits of the whole reach down to the residues
+        for region in regions.strewn_rows(whole.region, _RESIDUE_STEPS * limits.FLOAT32):
+            part = replace(self._part("the quiet rows", region), is_strewn=True)
+            usual = min(limits.MULTIPLE * whole.noise(rule) / whole.size, limits.UNRESOLVED)
+            if part.noise(rule) <= usual * part.size:
                 yield part
 
     def _by_part(self, values: list[float]) -> Tensor:

@@ -12,7 +12,13 @@ from parcheck.judge.parts import FILLS, Measure
 from parcheck.judge.regions import GAP
 from parcheck.layouts import Grid, Placement
 from parcheck.layouts.shards import assemble, versions, widened
-from parcheck.results import Cause, Comparison, Kind
+from parcheck.results import Cause, Comparison, Kind, Verdict
+
+_UNRESOLVED = (
+    "{} of {} are wrong on their own scale, but within the rounding of the larger values, as those "
+    "of a sum that cancels or of a saturated softmax would be. Run check in float32 to tell, or "
+    "give tolerance=Fixed(rtol, atol)."
+)
 
 
 @dataclass(frozen=True)
@@ -113,11 +119,18 @@ class Case:
 
     def record(self) -> Comparison:
         baseline, subject = self.baseline, self.sharded.subject
-        detects, fixed = baseline.detects, baseline.equivalent
+        detects, fixed, note = baseline.detects, baseline.equivalent, ""
+        if self.actual is not None:
+            detects = max(detects, baseline.let_through(self.actual, self.measure))
+        verdict: Verdict = "fail" if not self.measure.passes else "pass" if detects < 1 else "blind"
+        # In a gradient such rows are common, as those of attention with large logits.
+        if verdict == "pass" and self.measure.unresolved and subject.kind != Kind.GRADIENT:
+            verdict, note = "weak", _UNRESOLVED.format(self.measure.unresolved, subject.name)
         return Comparison(
             name=subject.name,
             kind=subject.kind,
-            verdict="fail" if not self.measure.passes else "pass" if detects < 1 else "blind",
+            verdict=verdict,
+            note=note,
             shape=list(baseline.truth.shape),
             dtype=dtype_name(self.sharded.dtype),
             layout=self.sharded.layout,

@@ -55,6 +55,16 @@ UNRESOLVED = 1 / MULTIPLE
 # favours elements whose terms have cancelled, and those have more noise than their size suggests.
 QUIET = 2.0
 
+# Jitter moves a product by up to two roundings. Rows that it moves by more than this many may be
+# those of a saturated softmax, in which a fused kernel leaves the error of the loud rows.
+SENSITIVE = 2.5
+
+# An error is a wrong factor if its part in proportion to the truth is this many times the rest.
+PURE = 4.0
+
+# Without an oracle, quiet rows up to this share of a tensor are taken to have cancelled.
+CANCELLED = 1 / 4
+
 # A truth that is this share of its noise is zero in exact arithmetic: it is far below float32's
 # rounding, and far above what float64 leaves of a sum that cancels.
 ZERO = 1e-5
@@ -63,6 +73,9 @@ FLOAT32 = 2.0**-23  # its eps
 
 # Fused optimizers hold their betas in float32, which moves 1 - 0.999 by about this much.
 HYPERPARAMETER_ROUNDING = 1e-5
+
+# The factor by which an optimizer that computes in bfloat16 may err in any case: that dtype's eps.
+STEP_FACTOR = 2.0**-7
 
 # How many neighbouring rows share a noise level. One row may be exact by luck, or by the order in
 # which one algorithm adds, as the first row of causal attention is.
@@ -128,6 +141,15 @@ def least_for_reordering(eps: float, count: int) -> float:
     Another order of the terms does not: they add up as a random walk.
     """
     return min(eps, FLOAT32) / 4 * math.sqrt(count)
+
+
+def step_factor(across: float, rank: int) -> float:
+    """The factor that rounding may put on a noisy update, whose other error is `across`.
+
+    Both are relative. Muon errs in each singular value: those errors average out over the `rank`,
+    but for those of a null space, which make the noise large.
+    """
+    return STEP_FACTOR + across * (6 / rank + across)
 
 
 def growth(terms: int, share: float) -> float:

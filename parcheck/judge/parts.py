@@ -12,7 +12,7 @@ from torch import Tensor
 
 from parcheck.judge import limits
 from parcheck.judge.limits import Limits
-from parcheck.judge.profile import Profile, profile
+from parcheck.judge.profile import Profile, along_and_across, profile
 from parcheck.judge.regions import Region
 
 WHOLE, FILLS = "", "the mask's fills"
@@ -54,6 +54,7 @@ class Measure:
     noise: float = 0.0  # that part's
     limit: float = 0.0
     in_doubt: bool = False  # it fails, but jittered samples could turn that into a pass
+    unresolved: str = ""  # a part that is past its limit, as it might be in correct code too
 
     @property
     def passes(self) -> bool:
@@ -66,6 +67,8 @@ class Part:
     region: Region
     slack: Tensor | None = None
     least_noise: float = 0.0
+    is_strewn: bool = False  # its rows may be small because they are saturated
+    may_cancel: bool = False  # and these because they cancel, which no oracle is there to show
     samples: list[Profile] = field(default_factory=list)
     jittered: list[Profile] = field(default_factory=list)  # from this truth
     resampled: list[Profile] = field(default_factory=list)  # each from its own
@@ -97,8 +100,10 @@ class Part:
             return Measure(error.rms, math.inf, "element", self.name, noise, allowed.rms)
         shares = allowed.shares(error)
         if self.jittered and error.rms > (edge := self.factor_limit(rule)):
-            shares["factor"] = self._along_the_truth(actual, error.rms) / edge
+            shares["factor"] = self._along_the_truth(actual) / edge
         statistic = max(shares, key=shares.__getitem__)
+        if shares[statistic] > 1 and self._may_be_residue(actual, rule):
+            return Measure(error.rms, 0.0, unresolved=self.name)
         reach = math.inf if self._is_open(rule) else limits.DOUBT
         in_doubt = 1 < shares[statistic] < reach
         return Measure(
@@ -149,12 +154,21 @@ class Part:
         error.view(-1)[error.view(-1).topk(strays).indices] = 0
         return profile(error, slack=self.slack)
 
-    def _along_the_truth(self, actual: Tensor, error: float) -> float:
+    def _along_the_truth(self, actual: Tensor) -> float:
         """The RMS of the error that a factor explains, less what rounding would show by chance."""
-        truth = self.region.truth.double()
-        along = abs(float(((actual.double() - truth) * (truth / self.size)).mean()))
-        across = math.sqrt(max(0.0, error**2 - along**2))
+        along, across = along_and_across(actual, self.region.truth)
         return along - limits.CHANCE * across / math.sqrt(self._weighty)
+
+    def _may_be_residue(self, actual: Tensor, rule: Rule) -> bool:
+        """Whether the error may be the loud elements' rounding, which is no factor of the truth."""
+        if self.is_strewn:
+            if self._level(self.jittered, rule) <= limits.SENSITIVE * rule.rounding * self.size:
+                return False
+            along, across = along_and_across(actual, self.region.truth)
+            return along < limits.PURE * across
+        # One row may be a sum that cancels times a vector, and so be off by some factor.
+        least = limits.FACTOR_CEILING * self.size if 1 in self.region.truth.shape else 0.0
+        return self.may_cancel and self._along_the_truth(actual) < max(self._first(rule).rms, least)
 
     def _is_open(self, rule: Rule) -> bool:
         """Whether one sample says so little that the second opinion has no bound."""

@@ -78,3 +78,11 @@ def profile(tensor: Tensor, minus: Tensor | None = None, slack: Tensor | None = 
         columns += squares.sum(0)
     by_row, worst, by_column = np.split(sums.cpu().numpy(), [height, 2 * height])
     return Profile(np.sqrt(by_row / width), np.sqrt(by_column / height), np.sqrt(worst))
+
+
+def along_and_across(actual: Tensor, right: Tensor) -> tuple[float, float]:
+    """Split the RMS error into the part that a wrong factor explains, and the rest."""
+    error, right = actual.double() - right, right.double()
+    size = profile(right).rms
+    along = abs(float((error * (right / size)).mean())) if size else 0.0
+    return along, math.sqrt(max(0.0, profile(error).rms ** 2 - along**2))

@@ -43,6 +43,8 @@ _ROW_LENGTH = 8
 # With no gap, outliers are split off once they lift the RMS this far above the median. It is 1.5
 # for normal values and about 5 for a product of three, which are of one scale.
 _DOMINANCE = 16.0
+# Fewer small rows than this share of all are taken to have cancelled or saturated by chance.
+_STREWN_SHARE = 1 / 8
 # At most this share of a quiet region is put down to chance, or it would excuse a wrong block.
 _MOST_STRAYS = 1 / 32
 # A median of fewer values than this is itself chance.
@@ -141,6 +143,25 @@ def quiet_regions(
         if selection.axis != "elements":  # loud rows may have quiet columns, or hold outliers
             yield from quiet_regions(region.narrowed(~selection), residue, has_oracle, depth + 1)
         return
+
+
+def strewn_rows(region: Region, residue: float) -> Iterator[Region]:
+    """Bands of rows of one scale, where many rows lie far below the RMS with no gap or order.
+
+    Their values cannot tell them from saturated rows, so only a second opinion can hold them.
+    """
+    height, width = region.truth.shape
+    if width < _ROW_LENGTH or not 0 < region.profile.rms < math.inf:
+        return
+    levels, top = region.profile.rows, region.profile.rms / _DOMINANCE
+    zero = residue * min(region.profile.rms, LARGEST_TERM)
+    if np.count_nonzero((levels > zero) & (levels < top)) < max(2, _STREWN_SHARE * height):
+        return
+    for _ in range(_DEEPEST):
+        band = (levels > max(zero, top / _DOMINANCE)) & (levels <= top)
+        if band.any():
+            yield region.narrowed(RegionCut("rows", torch.from_numpy(band).to(region.truth.device)))
+        top /= _DOMINANCE
 
 
 def _splits(region: Region, zero: float, row_odds: float) -> Iterator[RegionCut]:

@@ -45,6 +45,7 @@ class Attention:
     on_scores: Modify | None = None  # masks and biases
     on_weights: Modify | None = None  # dropout
     statistics: bool = False  # whether to return each query's log-sum-exp and largest score too
+    is_fused: bool = True  # or else the scores and weights are rounded, as with plain matmuls
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
         """Attend. Tensors are (batch, heads, length, head), and query heads may share key heads."""
@@ -76,7 +77,7 @@ class Attention:
 
     @without_autocast()
     def _attend(self, block: Block, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
-        working = torch.promote_types(query.dtype, torch.float32)
+        working = torch.promote_types(query.dtype, torch.float32) if self.is_fused else query.dtype
         if self.causal:
             key, value = key[:, :, : block.rows.stop], value[:, :, : block.rows.stop]
         scores = (query.to(working) * self.scale) @ key.to(working).mT

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -27,14 +27,19 @@ _FLEX_STATISTICS = 1 if torch.__version__ < "2.9" else 2  # the largest scores c
 
 
 def substitutes(
-    wide: torch.dtype | None, tf32: bool = False, own: torch.dtype | None = None
+    wide: torch.dtype | None,
+    tf32: bool = False,
+    own: torch.dtype | None = None,
+    is_fused: bool = True,
 ) -> dict[Any, Handler]:
     """The handlers for a run that is widened to `wide`, or is in the oracle's `own` dtype."""
     found: dict[Any, Handler] = {SDPA: _any_backend if wide else _within_memory}
+    if not is_fused:
+        found[SDPA] = _unfused
     if tf32 and not wide:  # as matmuls, which can be given TF32
         found[SDPA] = lambda _, *args, **kwargs: attention(*args, **kwargs)
     if flex := torch_private.flex_attention_op():
-        found[flex] = _flex_attention
+        found[flex] = partial(_flex_attention, is_fused=is_fused)
     if wide:
         found |= dict.fromkeys(torch_private.spellings("_scaled_mm"), _scaled_mm)
         found |= dict.fromkeys(torch_private.spellings("_grouped_mm"), _grouped_mm)
@@ -65,6 +70,7 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     kept: Tensor | None = None,
+    is_fused: bool = True,
 ) -> Tensor:
     """Compute scaled_dot_product_attention, where dropout keeps the weights that `kept` marks."""
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
@@ -95,6 +101,7 @@ def attention(
         is_causal,
         None if attn_mask is None else masked,
         None if kept is None else dropped,
+        is_fused=is_fused,
     )
     query = query.expand(*batch, *heads, -1, -1)
     out = attend(*(four_dimensions(tensor.to(dtype)) for tensor in (query, key, value)))[0]
@@ -123,6 +130,16 @@ def _within_memory(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -
     return attention(**given)
 
 
+def _unfused(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Attention that rounds its scores to 16 bits, as code without a fused kernel does."""
+    given = attention_arguments(args, kwargs)
+    query = given["query"]
+    is_half = query.element_size() == 2 or torch.is_autocast_enabled(query.device.type)
+    if not is_half or query.is_nested or query.dim() < 3 or given.get("dropout_p"):
+        return _within_memory(function, *args, **kwargs)
+    return attention(**given, is_fused=False)
+
+
 def _flex_attention(
     _: Any,
     query: Tensor,
@@ -132,6 +149,7 @@ def _flex_attention(
     block_mask: tuple[Any, ...],
     scale: float,
     *unused: Any,
+    is_fused: bool,
 ) -> tuple[Tensor, ...]:
     """The operator beneath flex_attention, which returns its statistics in base 2."""
     *_, block_height, block_width, mask_mod = block_mask
@@ -155,7 +173,8 @@ def _flex_attention(
     if torch.is_autocast_enabled(query.device.type) and query.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(query.device.type)
         query, key, value = query.to(dtype), key.to(dtype), value.to(dtype)
-    out, *statistics = Attention(scale, on_scores=modified, statistics=True)(query, key, value)
+    attend = Attention(scale, on_scores=modified, statistics=True, is_fused=is_fused)
+    out, *statistics = attend(query, key, value)
     return out, *(each[..., 0] / math.log(2) for each in statistics[:_FLEX_STATISTICS])
 
 

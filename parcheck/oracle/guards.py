@@ -22,11 +22,11 @@ _ATOMICS = 100  # roundings: as far as sums of 10,000 terms differ when their or
 
 
 class HiddenDraw(UsageError):
-    def __init__(self, where: str = ""):
+    def __init__(self, where: str = "", who: str = "the oracle"):
         super().__init__(
-            f"the oracle draws random numbers{where and f' with {where}'} in a way that cannot be "
+            f"{who} draws random numbers{where and f' with {where}'} in a way that cannot be "
             "replayed, and that noise would hide bugs. Use F.dropout, torch.multinomial, "
-            "bernoulli, rand_like or randn_like; or call .eval(); or pass the values in as inputs"
+            "bernoulli, rand, randn or randint; or call .eval(); or pass the values in as inputs"
         )
 
 

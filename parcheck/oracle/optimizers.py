@@ -16,7 +16,10 @@ from torch import Tensor, nn
 from parcheck.errors import UsageError
 from parcheck.oracle.alone import alone
 from parcheck.oracle.fused import uncompiled
+from parcheck.oracle.guards import HiddenDraw, no_randomness
 from parcheck.oracle.precision import HALVES, Widening, cast
+from parcheck.oracle.replay import Replay
+from parcheck.oracle.replay.playback import Playback
 from parcheck.oracle.runs import Oracle, Weights, twin_of
 
 _FORESEEN = 1000  # steps of a schedule, which takes some milliseconds
@@ -115,17 +118,25 @@ class Follower:
         weights: Weights,
         dtype: torch.dtype | None,
         make_scheduler: SchedulerFactory | None = None,
+        playback: Playback | None = None,
     ):
         self._dtype, self._guard = dtype, oracle.guard
+        self.playback = playback or Replay().draws_only()  # where its next draws come from
         copies = {name for tie in oracle.ties for name in tie[1:]}
         self.weights = {
             name: twin_of(own, cast(weights.get(name, own), dtype))
             for name, own in oracle.parameters.items()
             if name not in copies
         }
-        with self._guarded():
+        with self._guarded(), self._replayed():
             self.optimizer = build(make, self.weights)
             self.scheduler = make_scheduler and build_scheduler(make_scheduler, self.optimizer)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one of torch's, which draw nothing. Of them only ASGD keeps an average."""
+        kind = type(self.optimizer)
+        return kind.__module__.startswith("torch.optim") and kind is not torch.optim.ASGD
 
     def step(self, weights: Weights, gradients: Weights, scale: float) -> dict[str, Tensor]:
         """The weights after a step on the gradients times `scale`. They last until the next."""
@@ -135,7 +146,7 @@ class Follower:
             if gradient is not None:
                 gradient = (cast(gradient, self._dtype) * scale).to(weight.dtype)
             weight.grad = gradient
-        with self._guarded(), self._widened():
+        with self._guarded(), self._widened(), nullcontext() if self.is_plain else self._replayed():
             self.optimizer.step()
             self.optimizer.zero_grad()
             if self.scheduler is not None:
@@ -144,6 +155,16 @@ class Follower:
 
     def state(self, name: str) -> dict[str, Any]:
         return dict(getattr(self.optimizer, "state", {}).get(self.weights[name], {}))
+
+    def weight_like_state(self) -> list[tuple[str, str]]:
+        """List, by parameter and key, the state that has a float for each of the weight's."""
+        return [
+            (name, key)
+            for name, weight in self.weights.items()
+            for key, value in self.state(name).items()
+            if isinstance(key, str) and isinstance(value, Tensor)
+            if value.is_floating_point() and value.dim() and value.shape == weight.shape
+        ]
 
     def adopt(self, initial_state: InitialOptimizerState, stepped: Follower) -> None:
         """Take on the ranks' state. `stepped` is a twin whose step shows the keys and types."""
@@ -165,10 +186,16 @@ class Follower:
 
         torch's optimizers that have a foreach version make no such cast, and are spared the cost.
         """
-        is_torchs = type(self.optimizer).__module__.startswith("torch.optim")
-        if self._dtype is None or (is_torchs and "foreach" in self.optimizer.defaults):
+        if self._dtype is None or (self.is_plain and "foreach" in self.optimizer.defaults):
             return nullcontext()
         return Widening(self._dtype, [torch.float32], HALVES)
+
+    @contextmanager
+    def _replayed(self) -> Iterator[None]:
+        with no_randomness(), self.playback.generators.borrowed(), self.playback.interception({}):
+            yield
+        if self.playback.generators.moved:
+            raise HiddenDraw(who="the oracle's optimizer")
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from parcheck.core.activations import Activations, ActivationTrace
-from parcheck.core.observation import Inputs, Observation
+from parcheck.core.observation import AFTER_THE_PASS, Inputs, Observation
 from parcheck.core.outcome import Outcome, failures
 from parcheck.core.sides import Expectation, Tensors
 from parcheck.engines.names import submodules
@@ -19,11 +19,12 @@ from parcheck.layouts.trees import Path
 from parcheck.oracle import shards, state
 from parcheck.oracle.baselines import OracleBaselines, probe, results_of, run, weights_of
 from parcheck.oracle.following import FollowedState
-from parcheck.oracle.replay.review import ReplayReview
+from parcheck.oracle.replay.review import ReplayReview, amend_step
 from parcheck.oracle.runs import Oracle, invoke
 from parcheck.oracle.updates import Updates
 from parcheck.results import Kind
 
+_OF_THE_STEP = Kind.NORM, *AFTER_THE_PASS
 _REMEMBERED = 1 << 25  # weights times steps: the diagnosis gets all the steps of a small model
 _UNPAIRED = (
     "the oracle changes {0}, but the ranks' side of it is not compared. Give it the oracle's name, "
@@ -74,7 +75,7 @@ class OracleReference:
         return self._expectation(self.last)
 
     def reconsider(self, outcomes: Sequence[Outcome]) -> Expectation | None:
-        if all(each.record.kind == Kind.UPDATE for each in failures(outcomes)):
+        if all(each.record.kind in AFTER_THE_PASS for each in failures(outcomes)):
             return None
         self.replay.require_matched(self.oracle.replay, True, self._follow)
         if doubt := self.replay.unmatched_choice(self.oracle.replay):
@@ -83,9 +84,12 @@ class OracleReference:
 
     def review(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         for record in (outcome.record for outcome in outcomes if outcome.record.dtype):
-            is_of_step = record.kind in (Kind.NORM, Kind.UPDATE)
+            is_of_step = record.kind in _OF_THE_STEP
             record.truth = "float64" if is_of_step else str(self.oracle.truth_precision)
-        return self.replay.amend(self.oracle.replay, list(outcomes))
+        amended = self.replay.amend(self.oracle.replay, list(outcomes))
+        if self.updates is not None and any(each.record.kind == Kind.UPDATE for each in outcomes):
+            return amend_step(self.updates.replay, amended)
+        return amended
 
     def rerun(self, weights: Mapping[str, Tensor]) -> Tensors:
         seen = self.history[-1]
@@ -131,7 +135,7 @@ class OracleReference:
         paired = {s: each for s, each in found.state.items() if each and not self.ignores(s)}
 
         def baseline(subject: Subject) -> Baseline | None:
-            if subject.kind in (Kind.NORM, Kind.UPDATE):
+            if subject.kind in _OF_THE_STEP:
                 return updates.baseline(seen, found.unused, subject) if updates else None
             own, held = found.baselines[subject], paired.get(subject) or seen.results[subject]
             # A result may be rounded to the test's dtype where the oracle's is not, but to no less.

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from parcheck.engines.names import parameters
 from parcheck.errors import UsageError
 from parcheck.hooks import torch_private
-from parcheck.hooks.interception import Interception
 from parcheck.judge.case import Subject
 from parcheck.layouts import trees
 from parcheck.layouts.trees import Path
@@ -197,6 +196,8 @@ class Run:
     ):
         self._oracle, self._dtype, self._wide = oracle, dtype, wide
         self._jitter = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
+        # Half of a second opinion's samples show what attention without a fused kernel rounds.
+        self._is_fused = wide or jitter_seed is None or jitter_seed % 2 == 0
         self.playback = (oracle.follow or oracle.replay.draws_only)()
         self.outputs: Any = None
         self.input_gradients: dict[Path, Tensor] = {}
@@ -217,7 +218,7 @@ class Run:
     def forward(self, module: Any, inputs: Any, values: Mapping[Path, Tensor]) -> Run:
         self._module, self._parameters = module, parameters(module)
         if isinstance(module, nn.Module):
-            self.playback.names.update({id(each): name for name, each in module.named_modules()})
+            self.playback.look_into(module)
         inputs = state.copy_objects(inputs, self.prepare)
         with torch.enable_grad():
             inputs, self._leaves = with_leaves(
@@ -273,8 +274,10 @@ class Run:
                     widening.narrowed = oracle.truth_precision.narrowed
                 elif oracle.tf32:
                     stack.enter_context(TensorFloat32())
-                substitutes = fused.substitutes(wide, oracle.tf32, oracle.truth_precision.own)
-                stack.enter_context(Interception(self.playback.handlers(substitutes)))
+                stack.enter_context(oracle.truth_precision.same_constants(wide))
+                own = oracle.truth_precision.own
+                substitutes = fused.substitutes(wide, oracle.tf32, own, self._is_fused)
+                stack.enter_context(self.playback.interception(substitutes))
                 yield
         except UsageError:
             raise

@@ -3,17 +3,25 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeVar
+from types import CodeType, SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 
 from parcheck.errors import UsageError
+from parcheck.hooks import frames, patches
 from parcheck.judge.case import dtype_name
 from parcheck.oracle.precision import HALVES, is_out_of_memory
 
 T = TypeVar("T")
+Place = tuple[CodeType, int]  # of a call: its function and instruction
+
+_SMALL_CONSTANTS = "eps", "tiny", "smallest_normal", "resolution"
+_RANGE = "min", "max", "bits", "dtype"
 
 
 class OracleRaised(UsageError):
@@ -28,6 +36,8 @@ class TruthPrecision:
     is_declared: bool = False  # by truth=, and so not left
     own: torch.dtype | None = None
     narrowed: dict[str, torch.dtype] = field(default_factory=dict)  # single operations, by name
+    # The dtypes whose finfo each place in the oracle asked for, in its last run in its own dtype.
+    asked: dict[Place, list[torch.dtype]] = field(default_factory=dict)
 
     @property
     def lower(self) -> list[torch.dtype]:
@@ -47,6 +57,35 @@ class TruthPrecision:
             is_half = self.own is not None and self.own.itemsize == 2
             self.dtype = torch.float32 if is_half and self.dtype == torch.float64 else None
             self.narrowed.clear()
+
+    @contextmanager
+    def same_constants(self, wide: torch.dtype | None) -> Iterator[None]:
+        """Give a run that is widened to `wide` the `torch.finfo` of the oracle's own runs.
+
+        An eps that shrank with the dtype would make another function of the truth. The ends of the
+        range stay wide: a mask's fill must swallow the scores that it is added to.
+        """
+        finfo, calls = torch.finfo, dict[Place, list[torch.dtype]]()
+
+        def answer(type: torch.dtype | None = None) -> Any:
+            dtype, caller = type or torch.get_default_dtype(), sys._getframe(1)
+            place, info = (caller.f_code, caller.f_lasti), finfo(dtype)
+            if frames.owner_of(caller.f_code.co_filename) is frames.Owner.HARNESS:
+                return info
+            calls.setdefault(place, []).append(dtype)
+            if dtype != wide or not (earlier := self.asked.get(place)):
+                return info
+            own = finfo(earlier[min(len(calls[place]), len(earlier)) - 1])
+            small = {name: getattr(own, name) for name in _SMALL_CONSTANTS}
+            return SimpleNamespace(**small, **{name: getattr(info, name) for name in _RANGE})
+
+        patch = patches.replace(torch, "finfo", answer if self.own else finfo)
+        try:
+            yield
+        finally:
+            patch.undo()
+        if wide is None:
+            self.asked |= calls
 
     def __str__(self) -> str:
         if self.dtype is None:

@@ -6,13 +6,16 @@ A free-running oracle drifts away from correct code, so its error would grow wit
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from parcheck.core.observation import NORM, Observation, by_name
 from parcheck.engines.optimizers import GroupSettings, settings_by_name
+from parcheck.errors import UsageError
 from parcheck.judge import Baseline
 from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.judge.limits import least_for_norm
@@ -24,10 +27,20 @@ from parcheck.oracle.optimizers import (
     SchedulerFactory,
 )
 from parcheck.oracle.precision import cast
+from parcheck.oracle.replay import Replay
+from parcheck.oracle.replay.playback import Playback
 from parcheck.oracle.runs import Oracle, Weights
 from parcheck.results import Kind
 
 _CLIP_EPSILON = 1e-6  # clip_grad_norm_'s
+_CLOSE = 0.03  # the relative distance within which a tensor of the ranks' optimizer is the oracle's
+
+
+class OptimizerTraits(NamedTuple):
+    """What the oracle's optimizer does beside its updates."""
+
+    may_draw: bool
+    idle_state: list[tuple[str, str]]  # by parameter and key
 
 
 @dataclass
@@ -47,10 +60,52 @@ class Updates:
         self._weights: dict[str, Tensor] = {}
         self._settings: dict[str, GroupSettings] = {}
         self._step: Observation | None = None  # the last that was followed
+        self.replay = Replay(has_tables=False)  # of that step's draws
 
-    def follower(self, weights: Weights, dtype: torch.dtype | None) -> Follower:
+    def traits(self) -> OptimizerTraits:
+        """Find out what the ranks must record of their steps."""
+        if Follower(self.make_optimizer, self.oracle, {}, None).is_plain:
+            return OptimizerTraits(may_draw=False, idle_state=[])
+        try:
+            return OptimizerTraits(may_draw=True, idle_state=self._idle_state())
+        except UsageError:  # it cannot step on made-up gradients, or its first real step will tell
+            return OptimizerTraits(may_draw=True, idle_state=[])
+
+    def _idle_state(self) -> list[tuple[str, str]]:
+        """Find the state of a weight's shape that the next step does not depend on.
+
+        Other state is judged by the updates, and each optimizer may keep it in a form of its own.
+        """
+        seeded = torch.Generator().manual_seed(0)
+        trained = {n: w for n, w in self.oracle.parameters.items() if w.requires_grad}
+        gradients = {
+            name: torch.randn(weight.shape, generator=seeded, device="cpu").to(weight)
+            for name, weight in trained.items()
+        }
+
+        def stepped_twice(spoilt: str | None) -> tuple[Follower, dict[str, Tensor]]:
+            follower = Follower(self.make_optimizer, self.oracle, {}, None)
+            follower.step({}, gradients, 1.0)
+            for name, key in follower.weight_like_state():
+                if key == spoilt:
+                    follower.state(name)[key].detach().fill_(torch.nan)
+            return follower, follower.step({}, gradients, 1.0)
+
+        follower, usual = stepped_twice(None)
+        kept, idle = follower.weight_like_state(), set()
+        for key in {key for _, key in kept}:
+            with suppress(UsageError):  # as from the decomposition of a matrix of NaN
+                if all(weight.equal(usual[name]) for name, weight in stepped_twice(key)[1].items()):
+                    idle.add(key)
+        return [(name, key) for name, key in kept if key in idle]
+
+    def follower(
+        self, weights: Weights, dtype: torch.dtype | None, playback: Playback | None = None
+    ) -> Follower:
         """Make an optimizer that starts from the state which the ranks' own began with."""
-        follower = Follower(self.make_optimizer, self.oracle, weights, dtype, self.make_scheduler)
+        follower = Follower(
+            self.make_optimizer, self.oracle, weights, dtype, self.make_scheduler, playback
+        )
         if self.initial_state.state or self.initial_state.schedule_position:
             follower.adopt(
                 self.initial_state, self._stepped(weights, dtype, self.initial_state.state)
@@ -88,18 +143,32 @@ class Updates:
     def baseline(
         self, step: Observation, unused: Collection[str], subject: Subject
     ) -> Baseline | None:
-        """Make the baseline of a step's gradient norm, or of one of its updates."""
+        """Make the baseline of a step's gradient norm, of an update, or of the state after it."""
         self.follow(step, unused)
         if subject == NORM:
             return self._norm
+        if subject.kind == Kind.OPTIMIZER_STATE:
+            return None if step.skipped[0] else self._state_baseline(subject)
         before = step.before[Subject(Kind.WEIGHT, subject.of)]
         if step.skipped[0]:
             return Baseline(torch.zeros(before.placements[0].full_shape, dtype=torch.float64), None)
         first = self.oracle.aliases(subject.of)[0]
-        old, (exact, rounded) = self._weights[first], self._followers
+        old, (rounded, exact) = self._weights[first], self._followers
         dtype = coarsest(old.dtype, step.results[Subject(Kind.GRADIENT, subject.of)].dtype)
         truth, sample = exact.weights[first].detach(), rounded.weights[first].detach()
-        return update_baseline(old, truth, sample, dtype, roundings=0 if first in unused else 1)
+        baseline = update_baseline(old, truth, sample, dtype, roundings=0 if first in unused else 1)
+        baseline.is_step = True
+        return baseline
+
+    def _state_baseline(self, subject: Subject) -> Baseline | None:
+        key, _, name = subject.of.partition(" of ")
+        sample, truth = (follower.state(name).get(key) for follower in self._followers)
+        if sample is None or truth is None:  # its parameter has had no gradient yet
+            return None
+        # Nothing puts it back to the ranks', so that each step adds its roundings.
+        baseline = Baseline(truth.detach().clone(), sample.dtype, terms=len(self.unused))
+        baseline.observe(sample.detach().clone())
+        return baseline
 
     def settings(self, name: str) -> GroupSettings:
         return self._settings.get(self.oracle.aliases(name)[0], {})
@@ -115,10 +184,13 @@ class Updates:
         self._weights = {name: each.full() for name, each in before.items()}
         gradients = {n: g.full() for n, g in self.once(step.gradients).items() if n not in unused}
         scale = self.clipping(self._take_norm(step, list(gradients.values()))) if self.clip else 1.0
+        self.replay = self.replay.of(step.step_recordings, _CLOSE, step.step or 0)
+        runs = (None, self.replay.matching_draws()), (torch.float64, self.replay.draws_only())
         if not self._followers:
-            self._followers = [self.follower(self._weights, d) for d in (torch.float64, None)]
+            self._followers = [self.follower(self._weights, *run) for run in runs]
         self._settings = settings_by_name(self._followers[0].optimizer, self._followers[0].weights)
-        for follower in self._followers:
+        for follower, (_, playback) in zip(self._followers, runs, strict=True):
+            follower.playback = playback
             follower.step(self._weights, gradients, scale)
 
     def _take_norm(self, step: Observation, gradients: list[Tensor]) -> float:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from parcheck.core.observation import AFTER_THE_PASS
 from parcheck.core.outcome import Outcome, failures
 from parcheck.core.sides import Reference, Step
 from parcheck.diagnose.explain import Diagnosis, explain
 from parcheck.diagnose.search import FailedStep
-from parcheck.results import Kind
 from parcheck.verify.compare import compare
 from parcheck.verify.overrides import Overrides
 
@@ -35,7 +35,9 @@ def verify(step: Step, reference: Reference, overrides: Overrides) -> Verificati
 
 def _excused(strict: list[Outcome], lenient: list[Outcome], doubt: str) -> list[Outcome]:
     """Take the lenient outcomes if they clear every failure of the pass, as weak if in doubt."""
-    failed = {each.record.name for each in failures(strict) if each.record.kind != Kind.UPDATE}
+    failed = {
+        each.record.name for each in failures(strict) if each.record.kind not in AFTER_THE_PASS
+    }
     if any(each.record.name in failed for each in failures(lenient)):
         return strict
     return [

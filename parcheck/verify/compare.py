@@ -10,10 +10,10 @@ from torch import Tensor
 
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
-from parcheck.core.observation import Observation, by_name
+from parcheck.core.observation import AFTER_THE_PASS, Observation, by_name
 from parcheck.core.outcome import Outcome, failures
 from parcheck.core.sides import Expectation
-from parcheck.judge import Baseline
+from parcheck.judge import Baseline, Fixed
 from parcheck.judge.case import Sharded, Subject, dtype_name, judge
 from parcheck.judge.updates import spacing
 from parcheck.layouts.shards import widened
@@ -26,6 +26,10 @@ WEIGHTS = Subject(Kind.UPDATE, "the weights")
 
 _BUFFERS = Subject(Kind.STATE, "the buffers")
 _UNMOVED = "the buffers change by less than their rounding, so ones that never move would pass."
+_UNSHOWN = (
+    "the oracle's optimizer keeps {0}, which no update shows, and the ranks' has none of that name "
+    'and shape. Show it in a Trainer\'s optimizer_state(), or leave it out with ignore="{0}".'
+)
 
 
 def compare(observation: Observation, expected: Expectation, overrides: Overrides) -> list[Outcome]:
@@ -41,7 +45,7 @@ def compare(observation: Observation, expected: Expectation, overrides: Override
         *expected.remarks,
     ]
     outcomes = with_ceiling(of_pass, expected.coarsest)
-    for stage in (_clipping, _updates):
+    for stage in (_clipping, _updates, _idle_state):
         if not failures(outcomes):
             outcomes += with_ceiling(list(stage(observation, expected, overrides)))
     return outcomes
@@ -58,6 +62,12 @@ def compare_tensor(sharded: Sharded, baseline: Baseline, overrides: Overrides) -
         finding = Finding(Cause.WRONG_SHAPE, [Claim.SHAPE_BY_CHOICES(shape=list(shape))])
         return Outcome.failure(sharded.subject, finding)
     baseline.tolerance = overrides.tolerance(sharded.subject)
+    if (
+        baseline.tolerance == Fixed()
+        and sharded.subject.kind in AFTER_THE_PASS
+        and baseline.samples
+    ):
+        baseline = Baseline(baseline.samples[0], None, tolerance=Fixed())  # the same bits
     return Outcome.of(judge(sharded, baseline))
 
 
@@ -162,6 +172,21 @@ def _updates(step: Observation, expected: Expectation, overrides: Overrides) -> 
             if not outcome.failed and _have_drifted(before, gradient, after):
                 replicas = Subject(Kind.REPLICAS, f"weight {name}")
                 yield Outcome.failure(replicas, Finding(Cause.REPLICAS_DIFFER, [Claim.DRIFT()]))
+
+
+def _idle_state(
+    step: Observation, expected: Expectation, overrides: Overrides
+) -> Iterator[Outcome]:
+    for subject, sharded in step.idle_state.items():
+        if (baseline := expected.baseline(subject)) is None:
+            continue
+        if sharded is not None:
+            outcome = compare_tensor(sharded, baseline, overrides)
+            yield outcome.because(Finding(Cause.WRONG_UPDATE, [Claim.IDLE_STATE()]))
+        elif overrides.ignores(subject):
+            yield Outcome.noted(subject, "ignored")
+        else:
+            yield Outcome.noted(subject, "weak", _UNSHOWN.format(subject.name))
 
 
 def _have_drifted(before: Sharded, gradient: Sharded, after: Sharded) -> bool:

@@ -1,7 +1,9 @@
 """The judge's rules as the public calls apply them, with a real oracle and second opinion."""
 
 import copy
+import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -137,3 +139,75 @@ def test_detects_is_the_edge_of_a_computation_that_amplifies_roundings(ctx):
     check(off_by(detects / 3), oracle, (x,))
     with pytest.raises(Mismatch):
         check(off_by(detects * 1.1), oracle, (x,))
+
+
+@dist_test(world=1, dtype=["float16", "bfloat16"])
+def test_rows_of_all_sizes_in_no_order_hide_nothing(ctx):
+    gains = 10 ** -(4 * ctx.randint(1000, (12, 1)) / 1000).to(ctx.dtype)
+    inputs = ctx.randn(12, 48).detach() * gains, ctx.randn(48, 40).detach()
+    quietest = gains == gains.min()
+    check(lambda x, w: x[:, :24] @ w[:24] + x[:, 24:] @ w[24:], torch.matmul, inputs)
+    assert verdicts() == {"pass"}
+    for fault in (torch.zeros_like, torch.neg, torch.fliplr):
+        with pytest.raises(Mismatch):
+            check(lambda x, w, f=fault: f(x @ w).where(quietest, x @ w), torch.matmul, inputs)
+
+
+def attention_by_matmuls(q, k, v, dtype):
+    weights = (q.to(dtype) @ k.to(dtype).mT / q.size(-1) ** 0.5).softmax(-1)
+    return (weights @ v.to(dtype)).to(q.dtype)
+
+
+@dist_test(world=1, dtype="bfloat16")
+def test_attention_with_large_logits_may_be_fused_on_either_side(ctx):
+    inputs = [(3 * ctx.randn(1, 4, 64, 32)).detach().requires_grad_() for _ in "qkv"]
+    fused = F.scaled_dot_product_attention
+    check(fused, partial(attention_by_matmuls, dtype=torch.float32), inputs)
+    check(partial(attention_by_matmuls, dtype=ctx.dtype), fused, inputs)
+    assert verdicts() == {"pass"}
+    with pytest.raises(Mismatch):
+        check(partial(fused, scale=1.2 / 32**0.5), fused, inputs)
+
+
+@dist_test(world=1, dtype="bfloat16")
+def test_a_second_opinion_does_not_pass_a_gross_error_in_silence(ctx):
+    def wave(phase, x):
+        return (500 * x.float() + phase).sin().to(x.dtype)
+
+    check(partial(wave, 0.8), partial(wave, 0), ctx.randn(12).detach())
+    record = scope.current().comparisons.pop()
+    assert record.verdict == "weak" and record.detects > 0.5
+
+
+@dist_test(world=1, dtype="bfloat16")
+def test_the_truth_has_the_oracles_own_eps(ctx):
+    def soft_sign(x):
+        return x / (x.abs() + torch.finfo(x.dtype).eps)
+
+    def both(x):
+        hidden = x.new_full(x.shape, torch.finfo(x.dtype).min).triu(1)
+        return soft_sign(x), soft_sign(x.float()).to(x.dtype), (x + hidden).softmax(-1)
+
+    x = ctx.randn(16, 16).detach() / 50
+    check(both, both, x)
+    assert all(record.detects < 0.03 for record in scope.current().comparisons)
+    assert isinstance(torch.finfo, type)
+
+
+@dist_test(world=1, dtype=["float32", "bfloat16"])
+def test_without_an_oracle_rows_may_cancel(ctx):
+    a, b = ctx.randn(2, 32, 64).detach().double() * math.pi
+
+    def compare(rows, factor=1):
+        other = torch.cat([b[:rows] / 4096 - a[:rows], b[rows:]])
+        found = (a.to(ctx.dtype) + (other + a / 3).to(ctx.dtype)) - (a / 3).to(ctx.dtype)
+        found[:rows] *= factor
+        assert_close(found, a + other)
+        return scope.current().comparisons.pop().verdict
+
+    assert compare(1) == compare(4) == "pass"
+    if ctx.dtype == torch.bfloat16:
+        assert compare(16) == "weak"
+    else:
+        with pytest.raises(Mismatch):
+            compare(4, factor=1.01)

@@ -1,5 +1,6 @@
 """Dropout and sampling through the real checks: right code passes, and no wrong code does."""
 
+from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
 
@@ -30,6 +31,7 @@ from parcheck.oracle.replay.draws import AttentionDropout
 pytestmark = pytest.mark.dist_test(world=2)
 
 ROWS = {"input_layouts": Shard(0), "output_layouts": Shard(0)}
+ZIGZAG = Zigzag(0)
 INNER = {"input_layouts": (Shard(1), Shard(0))}
 FUSED = ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"]  # on a CPU, without dropout
 BACKENDS = ["MATH", *(FUSED if torch.cuda.is_available() else ())]
@@ -64,6 +66,13 @@ SAME_ON_BOTH_SIDES = {
     "noise": lambda x: x * torch.randn_like(x) + torch.rand_like(x),
     "bernoulli": lambda x: x * torch.bernoulli(x.detach().sigmoid()),
     "sampling": lambda x: torch.distributions.Categorical(logits=x).sample(),
+    "a coin for each sample": lambda x: x * x.new_empty(len(x), 1, 1).bernoulli_(0.7).div_(0.7),
+    "coins by their chances": lambda x: x * torch.empty_like(x).bernoulli_(x.detach().sigmoid()),
+    "a mask by hand": lambda x: x * (torch.rand(x.shape, device=x.device) > 0.2),
+    "a time for each sample": lambda x: x * torch.randint(1, 9, [len(x)]).to(x)[:, None, None],
+    "a layer that is never dropped": lambda x: x.sin() if torch.rand([]) >= 0 else x,
+    "gumbel": lambda x: F.gumbel_softmax(x, tau=0.7, hard=True),
+    "reparametrised": lambda x: torch.distributions.Normal(x, x.exp()).rsample(),
 }
 
 
@@ -71,6 +80,55 @@ SAME_ON_BOTH_SIDES = {
 def test_draws_are_replayed(ctx, passes, name):
     apart(ctx)
     passes(*[SAME_ON_BOTH_SIDES[name]] * 2, ctx.randn(6, 8, 24), **ROWS)
+
+
+def test_samples_that_are_dealt_in_turn_keep_their_coins(ctx, passes):
+    def skip_some(x):
+        return x * torch.empty(len(x), 1, device=x.device).bernoulli_(0.5)
+
+    apart(ctx)
+    passes(skip_some, skip_some, ctx.randn(16, 24), input_layouts=ZIGZAG, output_layouts=ZIGZAG)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "right"),
+    [
+        (lambda t: t.bernoulli_(0.7), lambda t: t.bernoulli_(0.8)),
+        (lambda t: t.normal_(std=1.1), lambda t: t.normal_()),
+        (lambda t: t.uniform_(-1, 1), lambda t: t.uniform_()),
+        (lambda t: torch.randint_like(t, 1, 9), lambda t: torch.randint_like(t, high=9)),
+    ],
+    ids=["coin", "normal", "uniform", "integers"],
+)
+def test_a_draw_from_another_distribution_fails(ctx, wrong, right):
+    def times(fill, x):
+        return x * fill(torch.zeros_like(x) + 1)
+
+    apart(ctx)
+    with pytest.raises(Mismatch, match="has the parameters") as caught:
+        check(partial(times, wrong), partial(times, right), ctx.randn(8, 24), **ROWS)
+    assert caught.value.cause == "wrong-draw"
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_the_dropout_between_recurrent_layers(ctx, passes, kind, is_packed):
+    def last(rnn, x):
+        given = nn.utils.rnn.pack_sequence(list(x)) if is_packed else x
+        found = rnn(given)[0]
+        return nn.utils.rnn.pad_packed_sequence(found, True)[0] if is_packed else found
+
+    oracle = kind(8, 12, 3, dropout=0.3, bidirectional=True, batch_first=True).to(ctx.device)
+    model, x = deepcopy(oracle), ctx.randn(4, 5, 8)
+    torch.manual_seed(1)
+    found = check(model, oracle, x, call=last)
+    torch.manual_seed(1)
+    assert x.is_cuda or found.allclose(last(model, x), atol=1e-6)  # cuDNN draws in its own way
+    apart(ctx)
+    passes(DistributedDataParallel(model), oracle, x, call=last, grad_average=True, **ROWS)
+    model.dropout = 0.4
+    with pytest.raises(Mismatch, match=r"drops 0\.4"):
+        check(model, oracle, x, call=last, **ROWS)
 
 
 @pytest.mark.parametrize("layout", [Shard(1), Shard(2), Zigzag(1)], ids=repr)
@@ -268,6 +326,80 @@ def test_sampling_from_other_probabilities_fails(ctx, temperature):
     assert caught.value.cause == "wrong-draw"
 
 
+def nucleus(x, mass):
+    chances = x.float().softmax(-1)
+    ranked, order = chances.sort(descending=True)
+    beyond = (ranked.cumsum(-1) - ranked > mass).scatter(
+        1, order, ranked.cumsum(-1) - ranked > mass
+    )
+    return torch.multinomial(chances.masked_fill(beyond, 0), 1)
+
+
+def best_of(x, count):
+    chances = x.float().softmax(-1)
+    return torch.multinomial(chances * (chances >= chances.topk(count).values[:, -1:]), 1)
+
+
+def all_but(x, banned):
+    return torch.multinomial(x.softmax(-1).index_fill(1, x.new_tensor(banned).long(), 0), 1)
+
+
+@pytest.mark.parametrize(
+    ("sample", "right", "wrong", "width"),
+    [(nucleus, 0.8, 0.9, 64), (best_of, 10, 11, 64), (all_but, [3, 7], [3], 50_000)],
+)
+def test_sampling_among_tokens_that_the_oracle_rules_out_fails(
+    ctx, passes, sample, right, wrong, width
+):
+    apart(ctx)
+    logits = ctx.randn(8, width).detach().bfloat16()
+    passes(*[lambda x: sample(x, right)] * 2, logits, **ROWS)
+    with pytest.raises(Mismatch, match="probabilities") as caught:
+        check(lambda x: sample(x, wrong), lambda x: sample(x, right), logits, **ROWS)
+    assert caught.value.cause == "wrong-draw"
+
+
+class Blurred(nn.Linear):
+    """Its noise comes from a generator that it keeps, and may seed in each pass."""
+
+    def __init__(self, device, reseeds):
+        super().__init__(24, 24, device=device)
+        self.generator, self.reseeds = torch.Generator(device), reseeds
+
+    def forward(self, x):
+        if self.reseeds:
+            self.generator.manual_seed(dist.get_rank())
+        noise = [torch.randn(x.shape, generator=self.generator, device=x.device) for _ in "ab"]
+        return super().forward(x + noise[0]) * noise[1]
+
+
+@pytest.mark.parametrize(("ranks", "oracle"), [(False, False), (True, True), (True, False)])
+def test_a_generator_may_be_seeded_in_each_step_only_if_the_oracles_is(ctx, ranks, oracle):
+    single = Blurred(ctx.device, reseeds=oracle)
+    model = deepcopy(single)
+    model.reseeds = ranks
+    model.generator.manual_seed(ctx.rank)
+    with pytest.raises(Mismatch, match="same numbers") if ranks != oracle else nullcontext():
+        check_training(
+            DistributedDataParallel(model),
+            single,
+            [ctx.randn(8, 24).detach() for _ in range(3)],
+            loss=lambda model, x: model(x).sin().mean(),
+            optimizer=SGD,
+            input_layouts=Shard(0),
+        )
+
+
+def test_a_table_from_a_seed_must_be_the_oracles(ctx, passes):
+    def projected(seed, x):
+        seeded = torch.Generator().manual_seed(seed)
+        return x @ torch.randn(24, 4, generator=seeded, dtype=torch.float64).to(x)
+
+    passes(partial(projected, 1), partial(projected, 1), ctx.randn(8, 24), **ROWS)
+    with pytest.raises(Mismatch):
+        check(partial(projected, 2), partial(projected, 1), ctx.randn(8, 24), **ROWS)
+
+
 def test_sampling_with_one_seed_for_every_token_fails(ctx):
     def tokens(x, before=lambda: None):
         return [before() or torch.multinomial((x * n).softmax(-1), 1) for n in (1, 2)]
@@ -303,12 +435,17 @@ class ByHand(nn.Module):
         return x * (torch.rand(x.shape, device=x.device) > 0.2)
 
 
+class Shuffled(nn.Module):
+    def forward(self, x):
+        return x[torch.randperm(len(x))]
+
+
 def test_what_cannot_be_replayed_is_refused_with_its_place(ctx):
-    model = nn.Sequential(nn.Identity(), ByHand())
-    with pytest.raises(UsageError, match=r"with rand in 1 \(.*test_draws.py:\d+\).*F.dropout"):
+    model = nn.Sequential(nn.Identity(), Shuffled())
+    with pytest.raises(UsageError, match=r"with randperm in 1 \(.*test_draws.py:\d+\).*F.dropout"):
         check(model, model, ctx.randn(8, 24))
     with pytest.raises(UsageError, match=r"dropout at .*test_draws.py:\d+ matches no draw"):
-        check(model, drop, ctx.randn(8, 24))
+        check(ByHand(), drop, ctx.randn(8, 24))
 
 
 def test_recording_changes_no_draw(ctx):

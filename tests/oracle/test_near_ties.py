@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from parcheck import Mismatch, Replicate, Shard, UsageError, check
+from parcheck import HiddenBugWarning, Mismatch, Replicate, Shard, UsageError, check
 from parcheck.kernels import all_reduce
 
 pytestmark = pytest.mark.dist_test(world=2, dtype="bfloat16")
@@ -145,6 +145,48 @@ def test_exact_values_have_no_near_ties(ctx):
     positions = torch.arange(200, device=ctx.device).to(ctx.dtype)
     with pytest.raises(Mismatch):
         check(lambda at: at > 191, lambda at: at > 190, positions)
+
+
+EXACT_TIES = {
+    "a value and itself": lambda h, off: h * (h.float() - off >= h.amax(0).float()),
+    "a clamp and its bound": lambda h, off: h * (h.clamp(max=1).float() - off >= 1),
+    "the first of equals": lambda h, off: (
+        h.clamp(max=1).float() + off * torch.arange(32, device=h.device)
+    ).argmax(1),
+}
+
+
+@pytest.mark.parametrize("name", EXACT_TIES)
+def test_an_exact_tie_is_decided_by_the_oracles_rule(ctx, name):
+    def sides(off):
+        return partial(EXACT_TIES[name], off=off), partial(EXACT_TIES[name], off=0)
+
+    def on_rows(parallel, oracle):
+        inputs = ctx.randn(32, 64).detach(), ctx.randn(64, 32).detach() / 8
+        check(lambda x, w: parallel(x @ w), lambda x, w: oracle(x @ w), inputs)
+
+    on_rows(*sides(0))
+    with pytest.raises(Mismatch, match="tie exactly") as caught:
+        on_rows(*sides(1e-5))
+    assert caught.value.cause == "wrong-choice"
+
+
+def test_an_exact_tie_may_move_with_a_near_one(ctx, passes):
+    def at_least(cut, h):
+        return h * (h >= cut(h))
+
+    by_hand = partial(at_least, lambda h: h.kthvalue(25, keepdim=True).values)
+    after_a_sum(ctx, passes, by_hand)
+
+
+def test_sums_that_are_zero_by_chance_are_near_ties(ctx, passes):
+    terms = ctx.randn(3, 256, 64)
+    passes(lambda x: (x[0] + x[1] + x[2]).relu(), lambda x: x.sum(0).relu(), terms)
+
+
+def test_flips_that_count_as_noise_are_warned_of(ctx):
+    with pytest.warns(HiddenBugWarning, match="rounding flips it"):
+        after_a_sum(ctx, check, lambda h: h.sin().clamp(min=0), lambda h: h.sin().relu(), rows=2048)
 
 
 def test_fp8_is_no_compute_dtype(ctx):

@@ -22,6 +22,9 @@ from parcheck.oracle.replay.operations import (
     spellings,
 )
 
+# Sums of a few 16-bit values tie by chance, and other roundings untie them. This many are meant.
+_TIED_SHARE, _FEWEST_TIES = 1 / 16, 4
+
 
 class Choice(Operation):
     """A discrete choice, with outcomes in rows. It has flipped where it is not its `own`."""
@@ -45,6 +48,13 @@ class Choice(Operation):
         return (self.step(values - tolerance) <= outcome) & (
             outcome <= self.step(values + tolerance)
         )
+
+    def exact_ties(self, outcome: Tensor, rounded: Tensor, theirs: Tensor) -> Tensor:
+        """Where our values tie whatever the rounding, so that the operation's own rule decides.
+
+        `rounded` are the values of the noise run, and `theirs` the ranks'.
+        """
+        return outcome.new_zeros(len(outcome), 1, dtype=torch.bool)
 
     def apply(self, outcome: Tensor, flipped: Tensor) -> Any:
         raise NotImplementedError
@@ -81,6 +91,16 @@ class Threshold(Choice):
     def own(self) -> Tensor:
         return rows_of(self._function(local(self.tensor), local(self._right)) ^ self._negated)
 
+    def exact_ties(self, outcome: Tensor, rounded: Tensor, theirs: Tensor) -> Tensor:
+        ties = (rows_of(self.values) == 0) & (rounded == 0)
+        by_design = max(_TIED_SHARE * ties.numel(), _FEWEST_TIES)
+        if isinstance(self._right, Tensor):  # each threshold may be one of the values
+            by_design = min(by_design, self._right.numel())
+        # At a near-tie for the k-th place the ranks have the exact tie too, at another value.
+        own_ties = theirs == 0
+        have_moved = int(own_ties.sum()) >= by_design and bool(own_ties[~ties].any())
+        return ties & (int(ties.sum()) >= by_design and not have_moved)
+
     def apply(self, outcome: Tensor, flipped: Tensor) -> Tensor:
         return outcome.view(self.values.shape) ^ self._negated
 
@@ -116,10 +136,11 @@ class Selection(Choice):
         largest: bool,
         call: Callable[[Tensor, int], Any],
         ordered: bool = True,
+        is_stable: bool = False,  # of equal values it takes the first
     ):
         super().__init__(x)
         self._dim, self._largest, self._call, self.ordered = dim, largest, call, ordered
-        self._wanted = count
+        self._wanted, self._is_stable = count, is_stable
         self.kind = f"choice of the {'largest' if largest else 'smallest'}"
 
     @cached_property
@@ -170,6 +191,19 @@ class Selection(Choice):
             taken, order = taken.sort(descending=self._largest)
             allowed = allowed.gather(1, order)
         return ((taken == best) | ((taken - best).abs() <= allowed)).all(1, keepdim=True)
+
+    def exact_ties(self, outcome: Tensor, rounded: Tensor, theirs: Tensor) -> Tensor:
+        if not self._is_stable:
+            return super().exact_ties(outcome, rounded, theirs)
+        own = self.own()
+
+        def ties_in(values: Tensor) -> Tensor:
+            return values.gather(1, outcome) == values.gather(1, own)
+
+        ties = ties_in(rows_of(self.values)) & ties_in(rounded) & (outcome != own)
+        if self.count > 1 or ties.sum() < max(_TIED_SHARE * len(ties), _FEWEST_TIES):
+            ties &= ties_in(theirs) | (rounded == rows_of(self.values)).all()
+        return ties.any(1, keepdim=True)
 
     def apply(self, outcome: Tensor, flipped: Tensor) -> Any:
         own = self._call(self.tensor, self.count)
@@ -245,7 +279,9 @@ def _extreme(function: Any, input: Any, dim: Any = None, keepdim: bool = False) 
     has_index = type(dim) is int or (dim is None and name.startswith("arg"))
     if not (has_index and is_readable(input) and input.dim()):
         return None
-    return Selection(input, dim, 1, "max" in name, lambda x, _: function(x, dim, keepdim))
+    return Selection(
+        input, dim, 1, "max" in name, lambda x, _: function(x, dim, keepdim), is_stable=True
+    )
 
 
 def _sort(
@@ -255,7 +291,9 @@ def _sort(
         return function(x, dim=dim, descending=descending, stable=bool(stable))
 
     possible = is_readable(input) and input.dim()
-    return Selection(input, dim, input.size(dim), descending, call) if possible else None
+    if not possible:
+        return None
+    return Selection(input, dim, input.size(dim), descending, call, is_stable=bool(stable))
 
 
 def round_gradient(upcast: Tensor, dtype: torch.dtype) -> None:

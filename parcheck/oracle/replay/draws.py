@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Draw(Operation):
     is_dropout = False
     is_of_values = False  # whether the values are its probabilities, and so have to be right
     generator: torch.Generator | None = None  # if the call names one
+    parameters: Sequence[float] = ()  # of its distribution, such as a dropout's rate
 
     @property
     def size(self) -> int:
@@ -41,11 +42,15 @@ class Draw(Operation):
 
     def apply(self, outcome: Tensor) -> Tensor:
         """The result of the call, had it drawn this."""
-        return outcome.to(self.tensor.dtype, copy=True).view(self.tensor.shape)
+        raise NotImplementedError
 
     def omit(self) -> Tensor:
         """A result for which nothing is drawn."""
-        return torch.zeros_like(self.tensor)
+        raise NotImplementedError
+
+    def impossible(self, truth: Tensor, theirs: Tensor) -> Tensor:
+        """The rows in which the ranks' values allow an outcome that the truth's rule out."""
+        return truth.new_zeros(len(truth), 1, dtype=torch.bool)
 
     def all_kept(self) -> Tensor:
         """The outcome that stands for a dropout that is turned off."""
@@ -62,7 +67,7 @@ class Dropout(Draw):
     def __init__(self, again: Callable[[Tensor], Tensor], x: Tensor, p: float, in_place: bool):
         super().__init__(x)
         self._again, self.rate, self._in_place = again, p, in_place
-        self.kind, self.shared_dims = "dropout", 0
+        self.kind, self.shared_dims, self.parameters = "dropout", 0, [p]
 
     @cached_property
     def values(self) -> Tensor:
@@ -98,6 +103,7 @@ class AttentionDropout(Draw):
         super().__init__(arguments["query"])
         self._function = function
         self._arguments, self.rate = arguments, arguments["dropout_p"]
+        self.parameters = [self.rate]
         self._length = local(arguments["key"]).size(-2)
         self.kind = f"dropout in attention to {self._length} keys"
 
@@ -176,22 +182,19 @@ def _unsaved() -> saved_tensors_hooks:
     return saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
 
 
-class NoiseLike(Draw):
-    """rand_like and randn_like, which are recognised by the tensor that they are like."""
-
-    def __init__(self, kind: str, x: Tensor, dtype: torch.dtype | None):
-        super().__init__(x)
-        self.kind, self._dtype = kind, dtype or x.dtype
-
-    def apply(self, outcome: Tensor) -> Tensor:
-        return outcome.to(self._dtype, copy=True).view(self.tensor.shape)
-
-    def surprise(self, outcome: Tensor) -> float:
-        return 4.0 * outcome.numel()  # even bfloat16 has some hundred likely values
-
-
 class Bernoulli(Draw):
     kind, is_of_values = "bernoulli", True
+
+    def __init__(self, chances: Tensor, into: Tensor | None = None):
+        super().__init__(chances)
+        self._into = into
+
+    def apply(self, outcome: Tensor) -> Tensor:
+        result = torch.empty_like(self.tensor) if self._into is None else self._into
+        return result.copy_(outcome.view(result.shape))
+
+    def omit(self) -> Tensor:
+        return self.apply(self.values > 0.5)
 
 
 class Sampling(Draw):
@@ -214,6 +217,9 @@ class Sampling(Draw):
 
     def omit(self) -> Tensor:
         return self.tensor.topk(min(self._count, self.tensor.size(-1))).indices
+
+    def impossible(self, truth: Tensor, theirs: Tensor) -> Tensor:
+        return ((truth == 0) & (theirs > math.log(2))).any(1, keepdim=True)  # more than negligible
 
 
 def random_state() -> list[Tensor]:
@@ -248,15 +254,6 @@ def _attention(function: Any, *args: Any, **kwargs: Any) -> Draw | None:
     return AttentionDropout(function, given) if readable and is_readable(given["key"]) else None
 
 
-def _like(kind: str, _: Any, input: Any, *, dtype: Any = None, **options: Any) -> Draw | None:
-    plain = options.keys() <= {"generator", "memory_format"}
-    return NoiseLike(kind, input, dtype) if plain and is_readable(input) else None
-
-
-def _bernoulli(_: Any, input: Any, *p: Any, generator: Any = None, **other: Any) -> Draw | None:
-    return Bernoulli(input) if not p and not other and is_readable(input) else None
-
-
 def _multinomial(
     _: Any, input: Any, num_samples: int, replacement: bool = False, **options: Any
 ) -> Draw | None:
@@ -270,8 +267,5 @@ READERS: dict[Any, Reader] = {
     **dict.fromkeys([F.dropout, *_CHANNELS], _dropout),
     **dict.fromkeys([torch.dropout, torch.dropout_], _torch_dropout),
     fused.SDPA: _attention,
-    torch.rand_like: partial(_like, "rand_like"),
-    torch.randn_like: partial(_like, "randn_like"),
-    **dict.fromkeys(spellings("bernoulli"), _bernoulli),
     **dict.fromkeys(spellings("multinomial"), _multinomial),
 }

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from parcheck.hooks import torch_private
-from parcheck.hooks.interception import Handler
+from parcheck.hooks.interception import Handler, Interception, noting_tensors
 from parcheck.oracle.precision import is_fp8
-from parcheck.oracle.replay import choices, draws
+from parcheck.oracle.replay import choices, draws, fillings, recurrent
 
-_READERS = choices.READERS | draws.READERS
+_READERS = choices.READERS | draws.READERS | fillings.READERS
 _CASTS = set(choices.CASTS)
+_RECENT = 3  # calls, among whose tensors a filling looks for its anchor
 
 Call = Callable[[], Any]
 
@@ -28,18 +31,34 @@ class Listener:
     def on_choice(self, choice: choices.Choice, call: Call) -> Any:
         raise NotImplementedError
 
-    def handlers(self, fallback: Mapping[Any, Handler]) -> dict[Any, Handler]:
-        return {**fallback, **dict.fromkeys(_READERS, partial(self._handle, fallback))}
+    def interception(self, fallback: Mapping[Any, Handler]) -> Interception:
+        recent = deque[Tensor](maxlen=_RECENT)
+        handle = partial(self._handle, fallback, recent)
+        by_layer = partial(recurrent.by_layer, partial(handle, F.dropout))
+        handlers = dict.fromkeys(_READERS, handle) | dict.fromkeys(recurrent.STACKS, by_layer)
+        return Interception({**fallback, **handlers}, noting_tensors(recent))
 
     def _handle(
-        self, fallback: Mapping[Any, Handler], function: Any, /, *args: Any, **kwargs: Any
+        self,
+        fallback: Mapping[Any, Handler],
+        recent: Iterable[Tensor],
+        function: Any,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
         __tracebackhide__ = True
         inner = partial(fallback[function], function) if function in fallback else function
         try:
             with torch_private.no_torch_function():
                 operation = _READERS[function](inner, *args, **kwargs)
-        except (TypeError, IndexError, KeyError):  # a rare spelling, or an error for torch to word
+                if isinstance(operation, fillings.Filling):
+                    operation.find_anchor(recent)
+        except (
+            TypeError,
+            ValueError,
+            LookupError,
+        ):  # a rare spelling, or an error for torch to word
             operation = None
         call = partial(inner, *args, **kwargs)
         if isinstance(operation, draws.Draw):

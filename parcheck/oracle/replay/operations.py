@@ -18,7 +18,6 @@ class Operation:
 
     kind: str  # in words, for messages; only calls of one kind match each other
     by_row = False  # whether an outcome belongs to a whole row of values, or to each element
-    rate = 0.0
 
     def __init__(self, tensor: Tensor):
         self.tensor = tensor
@@ -32,9 +31,11 @@ Reader = Callable[..., Operation | None]
 """From a function and its arguments to the operation, if this call is one that is replayed."""
 
 
-def is_readable(value: Any) -> bool:
+def is_readable(value: Any, any_dtype: bool = False) -> bool:
     """Whether this is a tensor of floats, and this rank holds values of it and not a partial."""
-    if not isinstance(value, Tensor) or not value.is_floating_point() or value.element_size() < 2:
+    if not isinstance(value, Tensor):
+        return False
+    if not (any_dtype or (value.is_floating_point() and value.element_size() > 1)):
         return False
     if dtensor.is_dtensor(value):
         if any(placement.is_partial() for placement in value.placements):  # type: ignore[attr-defined]

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from parcheck.hooks.interception import aside
 from parcheck.layouts.matching import rows_of
 from parcheck.oracle.replay.choices import Choice, Rectifier, Rounding, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.draws import Draw
+from parcheck.oracle.replay.fillings import Filling
 from parcheck.oracle.replay.handlers import Call, Listener
 from parcheck.oracle.replay.operations import Operation
 from parcheck.oracle.replay.pool import Offer
@@ -25,6 +26,14 @@ if TYPE_CHECKING:
     from parcheck.oracle.replay.settling import Replay
 
 Key = tuple[str, int]  # the kind of a call, and how many of that kind came before it
+
+_NO_TIE = ", and is no near-tie. What it is computed from is wrong."
+_EXACT_TIE = ". The oracle's values tie exactly there, and the ranks break the tie the other way."
+_OWN_SIGN = (
+    "the oracle's ReLU or comparison {} matches none of the ranks', and rounding flips it. That "
+    "counts as noise, which hides small errors. Make it with the same function of torch on both "
+    "sides, outside compiled code, or test in float32."
+)
 
 
 @dataclass
@@ -46,27 +55,43 @@ class Playback(Listener):
     def __init__(self, replay: Replay, choices: bool = True):
         self._replay, self._choices = replay, choices
         self._calls = Counter[str]()
-        self.generators = Generators(replay.step)
+        self.generators = Generators(replay.step, replay.lasting)
         self.names: dict[int, str] = {}  # of the run's modules, by id
 
     @property
     def heard_any(self) -> bool:
         return bool(self._calls)
 
+    def look_into(self, module: nn.Module) -> None:
+        """Learn the names of the run's modules, and the generators that they hold."""
+        for name, each in module.named_modules():
+            self.names[id(each)] = name
+            held = (value for value in vars(each).values() if type(value) is torch.Generator)
+            self.generators.lasting.update(held)
+
     def on_draw(self, draw: Draw, call: Call) -> Any:
         with aside():
-            decision = self._draw(draw, self._next(draw))
+            key, ticket = self._next(draw), self.generators.ticket(draw.generator)
+            decision = None if self._is_constant(draw) else self._draw(draw, key, ticket)
+            if decision is not None:
+                self.generators.advance(draw.generator)
         if draw.is_dropout and not self._replay.dropout:
             return draw.omit()
         if decision is not None:
             return draw.apply(decision.outcome)
+        # The ranks may have a twin of its generator, and so the same numbers without replay.
+        return draw.omit() if draw.generator is None else call()
+
+    def _is_constant(self, draw: Draw) -> bool:
+        """Whether the oracle seeds a generator of its own to make a table, such as a projection."""
         if draw.generator is None:
-            return draw.omit()
-        # The ranks may have a twin of this generator, and so the same numbers without replay.
-        state = draw.generator.get_state()
-        result = call()
-        draw.generator.set_state(state)
-        return result
+            return False
+        if self._replay.step <= 1:
+            self._replay.lasting.add(draw.generator)
+        is_table = isinstance(draw, Filling) and not draw.is_like
+        return (
+            is_table and self._replay.has_tables and draw.generator not in self.generators.lasting
+        )
 
     def on_choice(self, choice: Choice, call: Call) -> Any:
         with aside():
@@ -80,8 +105,7 @@ class Playback(Listener):
             return call()
         return choice.apply(outcome, flipped)
 
-    def _draw(self, draw: Draw, key: Key) -> Decision | None:
-        self.generators.ticket()
+    def _draw(self, draw: Draw, key: Key, ticket: str) -> Decision | None:
         return self._decided(draw, key)
 
     def _choice(self, choice: Choice, key: Key) -> Decision | None:
@@ -100,13 +124,13 @@ Maker = Callable[[], Playback]
 
 
 class Matching(Playback):
-    def __init__(self, replay: Replay):
-        super().__init__(replay)
+    def __init__(self, replay: Replay, choices: bool = True):
+        super().__init__(replay, choices)
         replay.restart()
         self._by_ticket: dict[tuple[str, str, torch.Size], Decision | None] = {}
 
-    def _draw(self, draw: Draw, key: Key) -> Decision | None:
-        replay, ticket = self._replay, self.generators.ticket()
+    def _draw(self, draw: Draw, key: Key, ticket: str) -> Decision | None:
+        replay = self._replay
         same = ticket, draw.kind, draw.values.shape  # as when it is recomputed
         if same not in self._by_ticket:
             site = Site.here(self.names)
@@ -125,6 +149,8 @@ class Matching(Playback):
     def _choice(self, choice: Choice, key: Key) -> Decision | None:
         replay, offer = self._replay, self._replay.pool.for_choice(choice)
         if offer is None and choice.is_mild:
+            if replay.recordings:
+                replay.own_signs[key] = choice.own()
             return None
         site, rows, own = Site.here(self.names), rows_of(choice.values), choice.own()
         found = offer.found if offer else own.new_zeros(len(own), 1, dtype=torch.bool)
@@ -153,40 +179,37 @@ class Measuring(Playback):
                 return None
         return decision
 
-    def _draw(self, draw: Draw, key: Key) -> Decision | None:
-        self.generators.ticket()
+    def _draw(self, draw: Draw, key: Key, ticket: str) -> Decision | None:
         decision, replay = self._measured(draw, key), self._replay
-        if decision is None and not (
-            replay.unmatched_draws or draw.generator
-        ):  # the truth went another way
-            replay.unmatched_draws.append(
-                Unmatched(draw.kind, Site.here(self.names), draw.is_dropout)
-            )
-        if decision is not None and decision.offer and decision.noise:
-            wrong = ~decision.noise.admits(rows_of(draw.values), decision.offer.theirs)
-            if wrong.any():
-                words = (
-                    f"the ranks' probabilities differ from the oracle's by more than rounding in "
-                    f"{int(wrong.sum())} of {len(wrong)} rows of the {draw.kind} {decision.site}."
-                )
-                replay.doubted.append(Deviation("draw", words, decision.site, decisive=True))
+        if decision is None and not (replay.unmatched_draws or draw.generator):
+            site = Site.here(self.names)  # where the truth went another way
+            replay.unmatched_draws.append(Unmatched(draw.kind, site, draw.is_dropout))
+        replay.doubted += _from_other_chances(draw, decision)
         return decision
 
     def _choice(self, choice: Choice, key: Key) -> Decision | None:
-        decision = self._measured(choice, key)
+        decision, sign = self._measured(choice, key), self._replay.own_signs.pop(key, None)
+        if sign is not None and not self._replay.pool.warnings and not sign.equal(choice.own()):
+            self._replay.pool.warnings.append(_OWN_SIGN.format(Site.here(self.names)))
         if decision is not None and (far := _beyond_a_tie(choice, decision)).any():
             count = f"{int(far.sum())} of {far.numel()} {'rows' if choice.by_row else 'values'}"
-            words = (
-                f"for {count}, the ranks' {choice.kind} {decision.site} is not the oracle's, and "
-                "is no near-tie. What it is computed from is wrong."
-            )
+            is_tie = bool((far & _exact_ties(choice, decision)).any())
+            words = f"for {count}, the ranks' {choice.kind} {decision.site} is not the oracle's"
+            words += _EXACT_TIE if is_tie else _NO_TIE
+            is_mild = choice.is_mild and not is_tie
             self._replay.doubted.append(
-                Deviation("sign" if choice.is_mild else "choice", words, decision.site)
+                Deviation("sign" if is_mild else "choice", words, decision.site)
             )
         return decision
 
 
 class Correcting(Playback):
+    def _draw(self, draw: Draw, key: Key, ticket: str) -> Decision | None:
+        """Look again: the ranks' wrong choices, such as of a top-k, are no longer in its values."""
+        decision = self._decided(draw, key)
+        self._replay.doubted += _from_other_chances(draw, decision)
+        return decision
+
     def _choice(self, choice: Choice, key: Key) -> Decision | None:
         decision, own = self._decided(choice, key), choice.own()
         if decision is not None:
@@ -201,6 +224,24 @@ class Correcting(Playback):
         return decision
 
 
+def _from_other_chances(draw: Draw, decision: Decision | None) -> Iterator[Deviation]:
+    if decision is None or decision.offer is None or decision.noise is None:
+        return
+    truth, theirs = rows_of(draw.values), decision.offer.theirs
+    if (wrong := ~decision.noise.admits(truth, theirs) | draw.impossible(truth, theirs)).any():
+        words = (
+            f"the ranks' probabilities differ from the oracle's by more than rounding in "
+            f"{int(wrong.sum())} of {len(wrong)} rows of the {draw.kind} {decision.site}."
+        )
+        yield Deviation("draw", words, decision.site, decisive=True)
+
+
+def _exact_ties(choice: Choice, decision: Decision) -> Tensor:
+    if decision.offer is None or decision.rounded is None:
+        return torch.zeros_like(decision.bound)
+    return choice.exact_ties(decision.outcome, decision.rounded, decision.offer.theirs)
+
+
 def _beyond_a_tie(choice: Choice, decision: Decision) -> Tensor:
     """Where the decision is not what the truth would choose, and rounding cannot be why."""
     truth, own, noise = rows_of(choice.values), choice.own(), decision.noise
@@ -212,6 +253,7 @@ def _beyond_a_tie(choice: Choice, decision: Decision) -> Tensor:
     near = choice.is_near(
         decision.outcome, noise.tolerance(truth, theirs, isinstance(choice, Rectifier))
     )
+    near &= ~_exact_ties(choice, decision)
     # Taking a rounded value takes its error along, so the ranks' must be right as a whole too.
     if theirs is not None and isinstance(choice, Rounding):
         near &= noise.admits(truth, theirs)

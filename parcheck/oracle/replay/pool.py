@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, MutableMapping, Sequence
 from dataclasses import dataclass
@@ -17,9 +18,11 @@ from parcheck.layouts.matching import Match, Sought, covered, locate, paste, row
 from parcheck.oracle.replay.choices import Choice, Selection
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.draws import Draw
+from parcheck.oracle.replay.fillings import Filling
 from parcheck.oracle.replay.operations import Operation
 
 _NO_CHANCE = 25.0  # minus the log of a probability that is too small to come up in any test
+_SAME = 1e-5  # relative: two parameters of a distribution that are one number, but for float32
 
 
 @dataclass(eq=False)
@@ -114,6 +117,12 @@ class Candidates:
         width = rows_of(draw.values).size(1)
         left = [entry for entry in self._by_kind.get(draw.kind, []) if entry.is_left]
         left = [entry for entry in left if not draw.by_row or entry.shard.width == width]
+        if isinstance(draw, Filling) and draw.anchor is None:  # it is each rank's next, or none
+            nexts = {entry.rank: entry for entry in reversed(left)}.values()
+            left = [entry for entry in left if entry in nexts]
+            left = [
+                entry for entry in left if entry.event.values.shape == draw.values.shape
+            ] or left
         # A copy goes last, so that where blocks look alike it takes the place of no other draw.
         firsts = {entry.digest: entry for entry in reversed(left)}
         entries = sorted(left, key=lambda entry: firsts[entry.digest].rank != entry.rank)
@@ -127,7 +136,7 @@ class Candidates:
             return None
         for entry, match in placed:
             entry.spend(match.taken)
-            self._check_rate(draw, entry, site)
+            self._check_parameters(draw, entry, site)
             self._check_fresh(draw, entry, ticket, site)
         self._spend_replicas(placed, [(entries[m.shard], m) for m in matches if m.replica], site)
         loose = draw.is_dropout and any(match.distance > self._close for _, match in placed)
@@ -151,13 +160,21 @@ class Candidates:
                     else:
                         entry.differs_at = site
 
-    def _check_rate(self, draw: Draw, entry: Entry, site: Site) -> None:
-        if abs(entry.event.rate - draw.rate) > 1e-6:
+    def _check_parameters(self, draw: Draw, entry: Entry, site: Site) -> None:
+        theirs, ours = entry.event.parameters, list(draw.parameters)
+        if all(math.isclose(a, b, rel_tol=_SAME) for a, b in zip(theirs, ours, strict=True)):
+            return
+        if draw.is_dropout:
             words = (
-                f"rank {entry.rank} drops {entry.event.rate:g} of the values, where the oracle's "
-                f"dropout {site} drops {draw.rate:g}."
+                f"rank {entry.rank} drops {theirs[0]:g} of the values, where the oracle's "
+                f"dropout {site} drops {ours[0]:g}."
             )
-            self.deviations.append(_at(entry, site, words, decisive=True))
+        else:
+            words = (
+                f"rank {entry.rank}'s {draw.kind} has the parameters {theirs}, where the "
+                f"oracle's {site} has {ours}."
+            )
+        self.deviations.append(_at(entry, site, words, decisive=True))
 
     def _check_fresh(self, draw: Draw, entry: Entry, ticket: str, site: Site) -> None:
         """Note a draw that repeats another's numbers, since the oracle's are independent."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,10 +22,16 @@ class Generators:
 
     So code that restores the generators to draw the same again, as recomputation does, gets the
     same ticket. Any state that no ticket led to shows that something else has drawn.
+
+    `lasting` are the oracle's own `Generator`s that outlive a run. Each step finds them in another
+    state, as if they had gone on, and each run leaves them as they were.
     """
 
-    def __init__(self, seed: int):
-        self._seed = _FIRST_SEED + seed
+    def __init__(self, step: int, lasting: Iterable[torch.Generator] = ()):
+        self._step, self._seed = step, _FIRST_SEED + step
+        self.lasting = set(lasting)
+        self._left: dict[torch.Generator, Tensor] = {}  # as the forward pass left them
+        self._found: dict[torch.Generator, Tensor] = {}
         self._state = [torch.Generator().manual_seed(self._seed).get_state()]
         self._known: set[str] = set()
         self.moved = False  # by other means than tickets
@@ -37,19 +43,36 @@ class Generators:
         before = random_state()
         set_random_state(self._state)
         self._known.add(state_digest(random_state()))
+        self._found = {own: own.get_state() for own in self.lasting}
+        for own in self.lasting:
+            if own in self._left:
+                own.set_state(self._left[own])
+            elif self._step > 1:
+                own.manual_seed(own.initial_seed() ^ self._seed)
         try:
             yield
             self._inspect()
         finally:
+            for own, state in self._found.items():
+                self._left[own] = own.get_state()
+                own.set_state(state)
             self._state = random_state()[:1]
             set_random_state(before)
 
-    def ticket(self) -> str:
+    def ticket(self, own: torch.Generator | None) -> str:
+        """The caller must `advance` its `own` generator, unless it really draws from it."""
+        if own is not None:
+            self._found.setdefault(own, own.get_state())
+            return state_digest([own.get_state()])
         self._inspect()
         ticket = state_digest([torch.get_rng_state()])
         torch.rand((), device="cpu", dtype=torch.float32)
         self._known.add(state_digest(random_state()))
         return ticket
+
+    def advance(self, own: torch.Generator | None) -> None:
+        if own is not None:
+            torch.rand((), generator=own, device=own.device, dtype=torch.float32)
 
     def _inspect(self) -> None:
         if torch.initial_seed() != self._seed:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from parcheck.core.draws import Event, Recording
 from parcheck.hooks import torch_private
-from parcheck.hooks.interception import Interception, aside
+from parcheck.hooks.interception import aside
 from parcheck.oracle.replay.choices import Choice
 from parcheck.oracle.replay.deviations import Site
 from parcheck.oracle.replay.draws import Draw, random_state, set_random_state
@@ -27,17 +27,17 @@ MOST_DRAWN, MOST_CHOSEN = 1 << 29, 1 << 27
 class Recorder(Listener):
     """Notes the draws and choices made inside `listening()`, in `recording`."""
 
-    def __init__(self, rank: int = 0, dropout: bool = True):
+    def __init__(self, rank: int = 0, dropout: bool = True, choices: bool = True):
         """Without `dropout` it changes one thing: dropout keeps everything, and is only noted."""
         self.recording, self._dropout = Recording(rank), dropout
-        self.drawn = self._chosen = 0
+        self.drawn, self._room = 0, MOST_CHOSEN if choices else 0
         self._start: list[Tensor] = []
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         self._expected = random_state()
         self._start = self._start or self._expected
-        with Interception(self.handlers({})):
+        with self.interception({}):
             yield
         self._note_unseen(random_state())
 
@@ -49,8 +49,8 @@ class Recorder(Listener):
 
     def on_choice(self, choice: Choice, call: Call) -> Any:
         with aside():
-            if self._chosen + choice.values.numel() <= MOST_CHOSEN:
-                self._chosen += choice.values.numel()
+            if self._room and choice.values.numel() <= self._room:
+                self._room -= choice.values.numel()
                 self._keep(choice, choice.recorded())
         return call()
 
@@ -58,16 +58,18 @@ class Recorder(Listener):
         is_off = draw.is_dropout and not self._dropout
         with aside():
             before, size = random_state(), draw.size
-        state = ""
-        if draw.generator is None and not is_off:
-            with aside():
-                state = state_digest([before[-1 if draw.values.is_cuda else 0]])
+            own = draw.generator.get_state() if draw.generator else None
+
+        def state(drawn: Tensor) -> str:
+            used = before[-1 if drawn.is_cuda else 0] if own is None else own
+            return "" if is_off else state_digest([used])
+
         try:
             result = draw.omit() if is_off else call()
         except Exception as error:
-            if state and torch_private.ends_recomputation(error):  # its state has to tell
+            if not is_off and torch_private.ends_recomputation(error):  # its state has to tell
                 with aside():
-                    self._keep_draw(draw, draw.all_kept(), state)
+                    self._keep_draw(draw, draw.all_kept(), state(draw.values))
             raise
         if self.drawn + size > MOST_DRAWN:
             self.recording.is_whole = False
@@ -77,7 +79,8 @@ class Recorder(Listener):
             after = random_state()
             set_random_state(before)
             try:
-                self._keep_draw(draw, draw.all_kept() if is_off else draw.read(result), state)
+                outcome = draw.all_kept() if is_off else draw.read(result)
+                self._keep_draw(draw, outcome, state(result))
             finally:
                 set_random_state(after)
             if not torch_private.in_backward():  # recomputation rewinds the generators
@@ -87,7 +90,8 @@ class Recorder(Listener):
 
     def _keep_draw(self, draw: Draw, outcome: Tensor, state: str) -> None:
         event = self._keep(draw, outcome)
-        event.is_draw, event.rate, event.state = True, draw.rate, state
+        event.is_draw, event.is_dropout = True, draw.is_dropout
+        event.parameters, event.state = list(draw.parameters), state
         event.recomputed = torch_private.in_backward()
 
     def _keep(self, operation: Operation, outcome: Tensor) -> Event:

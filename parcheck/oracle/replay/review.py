@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
+from parcheck.core.observation import AFTER_THE_PASS
 from parcheck.core.outcome import Outcome, failures
 from parcheck.errors import UsageError
 from parcheck.judge.case import Subject
@@ -20,6 +21,10 @@ _UNMATCHED_DRAW = (
     "{} matches no draw of the ranks by its values, so the two sides cannot be compared. "
     "Draw with the same function of torch on both sides, outside compiled code and custom "
     "kernels; or set dropout to 0, call .eval(), or pass the random values in as inputs"
+)
+_UNMATCHED_IN_STEP = (
+    "{} matches no draw of the ranks' optimizer, so the updates cannot be compared. Draw with the "
+    "same function of torch on both sides, in the same order and outside compiled code"
 )
 _UNMATCHED_DROPOUT = (
     "{} matches no draw of the ranks by its values, so the check was made with dropout "
@@ -57,7 +62,7 @@ class ReplayReview:
             on_repeat()
             self._lost_dropout = obstacle
             raise RepeatWithoutDropout
-        if failed and self._lost_dropout and replay.drew_unseen:  # their dropout may still be on
+        if failed and self._lost_dropout and replay.may_still_drop:
             raise UsageError(_UNMATCHED_DRAW.format(self._lost_dropout))
 
     def unmatched_choice(self, replay: Replay) -> str:
@@ -70,7 +75,7 @@ class ReplayReview:
         """Blame the failures on a wrong draw, and call a pass without dropout weak."""
         self.warnings = self.warnings or replay.pool.warnings
         lost, deviations = self._lost_dropout, _deviations(replay)
-        is_pass_right = all(each.record.kind == Kind.UPDATE for each in failures(outcomes))
+        is_pass_right = all(each.record.kind in AFTER_THE_PASS for each in failures(outcomes))
         if lost and is_pass_right and not lost.is_guess:
             # The values were lost with dropout on and are found without: an extra one changed them.
             extra = [each for each in deviations if each.kind == "extra"]
@@ -80,6 +85,16 @@ class ReplayReview:
         if lost and not failures(outcomes):
             outcomes.append(Outcome.noted(_DRAWS, "weak", _UNMATCHED_DROPOUT.format(lost)))
         return outcomes
+
+
+def amend_step(replay: Replay, outcomes: list[Outcome]) -> list[Outcome]:
+    """Blame an optimizer's wrong draw. One that was not found is left out, if that passes."""
+    if failures(outcomes) and (obstacle := replay.obstacle(failed=True)):
+        raise UsageError(_UNMATCHED_IN_STEP.format(obstacle))
+    deviations = _deviations(replay)
+    if deviations and deviations[0].kind in _CAUSES:
+        return _blamed(outcomes, deviations[0])
+    return outcomes
 
 
 def _deviations(replay: Replay) -> list[Deviation]:

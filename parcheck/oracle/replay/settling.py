@@ -13,6 +13,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+import torch
+from torch import Tensor
+
 from parcheck.core.draws import Recording
 from parcheck.oracle.replay.deviations import Deviation, Site, Unmatched
 from parcheck.oracle.replay.playback import (
@@ -24,7 +27,7 @@ from parcheck.oracle.replay.playback import (
     Measuring,
     Playback,
 )
-from parcheck.oracle.replay.pool import Candidates, Drawn
+from parcheck.oracle.replay.pool import Candidates, Drawn, Entry
 
 T = TypeVar("T")
 
@@ -39,6 +42,8 @@ class Replay:
     dropout: bool = True  # or else it keeps everything, as it did on the ranks
     free: bool = False  # an unmatched choice is each run's own, so that its flips count as noise
     drawn: dict[int, Drawn] = field(default_factory=dict)  # in each step of a training run
+    lasting: set[torch.Generator] = field(default_factory=set)  # those of the oracle's first runs
+    has_tables: bool = True  # or else what it draws from a generator that it seeds is replayed too
 
     def __post_init__(self) -> None:
         self.drew_unseen = not self.recordings or any(r.drew_unseen for r in self.recordings)
@@ -47,6 +52,7 @@ class Replay:
         self.unmatched_draws: list[Unmatched] = []
         self.unmatched_choices: list[Unmatched] = []
         self.doubted: list[Deviation] = []
+        self.own_signs: dict[Key, Tensor] = {}  # the noise run's, where the ranks have none
 
     def of(self, recordings: Sequence[Recording], close: float, step: int) -> Replay:
         return replace(self, recordings=recordings, close=close, step=step)
@@ -70,6 +76,10 @@ class Replay:
     def draws_only(self) -> Playback:
         """Replay the draws alone, for a run on other values, which makes its own choices."""
         return Playback(self, choices=False)
+
+    def matching_draws(self) -> Playback:
+        """Look the draws up among the ranks', for a run that cannot be made twice."""
+        return Matching(self, choices=False)
 
     def restart(self) -> None:
         self.__post_init__()
@@ -95,7 +105,7 @@ class Replay:
                     f"for the {kind} {entry.differs_at}. Replicas need equally seeded generators."
                 )
                 found.append(Deviation("replicas", words, Site(site.line, entry.differs_at.module)))
-            elif not self.unmatched_draws and not entry.spent.any():
+            elif not self.unmatched_draws and not entry.spent.any() and self._counts(entry):
                 words = f"rank {entry.rank} has a {kind} {site}, and the oracle has none there."
                 found.append(Deviation("extra", words, site))
         for call in self.unmatched_draws[:1]:
@@ -110,6 +120,15 @@ class Replay:
         doubted = [] if is_lost else self.doubted
         firm = [each for each in doubted if each.decisive]
         return sorted(dict.fromkeys([*firm, *found, *doubted]), key=lambda d: not d.decisive)
+
+    def _counts(self, left: Entry) -> bool:
+        """With dropout off, another draw that is left may be a dropout written by hand."""
+        return self.dropout or left.event.is_dropout
+
+    @property
+    def may_still_drop(self) -> bool:
+        """Whether the ranks may have a dropout that could not be turned off."""
+        return self.drew_unseen or not all(map(self._counts, self.pool.draws_left()))
 
     def _others(self, call: Unmatched) -> str:
         """The line at which the ranks sample likewise, but from values that were not found."""
