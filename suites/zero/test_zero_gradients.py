@@ -68,14 +68,14 @@ def test_a_layer_that_one_rank_uses_in_one_step(ctx, stage):
 
 
 class Looped(MLP):
-    """Runs one layer twice. Under reentrant checkpoints its gradient then arrives in two parts."""
+    """Runs one layer twice. With one turn in a reentrant checkpoint, its gradient comes in two."""
 
     checkpointed = False
 
     def forward(self, x):
         hidden = self.first(x).tanh()
-        for _ in range(2):
-            if self.checkpointed:
+        for is_second in (False, True):
+            if self.checkpointed and is_second:
                 hidden = checkpoint(self.unused, hidden, use_reentrant=True)
             else:
                 hidden = self.unused(hidden)

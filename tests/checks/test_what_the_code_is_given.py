@@ -1,7 +1,6 @@
 """The parallel side meets the strides, the memory and the hash seeds of real use."""
 
 import copy
-import os
 from functools import partial
 
 import pytest
@@ -156,7 +155,6 @@ def test_poison_does_not_land_on_another_streams_write(ctx):
     check(parallel, twice, ctx.randn(4, 6), backward=False, **ROWS)
 
 
-@pytest.mark.skipif("TORCHELASTIC_RESTART_COUNT" in os.environ, reason="torchrun seeds the hashes")
 @dist_test(world=4)
 def test_hash_seeds_differ_along_every_axis(ctx):
     hashes = [None] * 4
