@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -235,7 +235,7 @@ class Rank:
 
     def run_program(self) -> None:
         """The program ends by calling `leave`."""
-        pkgutil.resolve_name(self.spec.program.entry)(self)
+        _with_room_for_frames(pkgutil.resolve_name(self.spec.program.entry), self)
 
     def leave(self, error: str = "") -> NoReturn:
         torch_private.keep_libraries_at_exit()
@@ -244,6 +244,19 @@ class Rank:
         self.link.send(Stopped(error))
         self.link.receive()  # until killed: a peer may yet need this end of its last collective
         os._exit(0)
+
+
+def _with_room_for_frames(program: Callable[[Rank], None], rank: Rank) -> None:
+    """Run the program in one large chunk of CPython's stack of frames.
+
+    CPython maps a chunk of 16 KiB at each call that passes the end of the last, and unmaps it on
+    return. A hot call at such a depth is several times slower. A frame of just over 512 KiB gets
+    a chunk of twice that, which leaves the other half to the calls below it.
+    """
+    program(rank)
+
+
+_with_room_for_frames.__code__ = _with_room_for_frames.__code__.replace(co_stacksize=1 << 16)
 
 
 def main(spec: RankSpec, descriptor: int) -> NoReturn:
