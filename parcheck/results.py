@@ -41,7 +41,8 @@ class Cause(StrEnum):
     WRONG_SHAPE = "wrong-shape"
     WRONG_UPDATE = "wrong-update"
 
-    # A script's start, data and rates.
+    # A script's start, data, rates and compiler.
+    COMPILED = "compiled"
     DIFFERENT_SAMPLES = "different-samples"
     MISSING_SAMPLES = "missing-samples"
     SAME_SAMPLES = "same-samples"

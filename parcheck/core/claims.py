@@ -161,7 +161,7 @@ class Claim(Enum):
         ranks' shards add nothing to it."""
     NO_CARRY = "So nothing of the other shards, or of its own place among them, reaches it."
     SPANS_SHARDS = "Look for what should span the shards, and is taken on one."
-    REDUCE_COUNTS = "Reduce sums and counts (of tokens, say) over the ranks, then divide."
+    REDUCE_COUNTS = "Reduce sums and counts (of tokens, say) over all shards, then divide."
     MEAN_OF_MEANS = """It is the mean of the oracle's results on each shard{each} alone, not its
         result on the whole."""
     UNEQUAL = """The shards count unequally ({counts:commas} {what}): add up sums and counts over
@@ -276,6 +276,8 @@ class Claim(Enum):
     OTHER_COPY = "No optimizer trains it, and it moves otherwise than the oracle's."
     UNMOVED_COPY = """No optimizer trains it. The oracle's moves, but on rank 0, which usually saves
         it, it stays as it is."""
+    RIGHT_UNCOMPILED = """With torch.compile switched off, all of this step matches. Look for code
+        that acts otherwise when it is traced, and then at the compiler."""
     OTHER_DROPOUT = "Dropout has the rates {rates:and_}, and in the oracle {own:and_}."
     OTHER_STEP_COUNTS = "The ranks took different numbers: {counts:commas}."
     STEP_AT_OTHER_TIMES = """The ranks step at different times, and drift apart. Skip a step on all

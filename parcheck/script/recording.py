@@ -235,6 +235,7 @@ class RunOptions(Struct, frozen=True):
     data_only: bool = False  # keep no gradients, and only the first weights
     another_seed: bool = False  # in place of the script's own
     tries_collator: bool = False  # whether it can be given stored samples
+    uncompiled: bool = False  # even where a change is tested
     ends_epoch: bool = False  # after the steps, and goes on for one more
     plan: Plan | None = None
     traced: tuple[int, int] | None = None  # the step to trace, and how many of its micro-batches

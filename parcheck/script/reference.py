@@ -35,7 +35,7 @@ from parcheck.script.rules.samples import split_with_other_data
 _FLOAT32_JITTER = 8
 _TIPPED = 0.05  # the largest relative error that a tipped choice is asked to explain
 _COUNTED = 0.01  # of the first rank's error: a sum that comes so near is what was meant
-_MOST_REPLICAS_RUN_ALONE = 8
+_MOST_PARTS_RUN_ALONE = 8
 _NO_UPDATE = "in a step where one rank makes none either, as at a learning rate of 0"
 
 
@@ -108,13 +108,13 @@ class ScriptReference:
         return self._results("with an earlier step's weights", plan)
 
     def rerun_on_shards(self) -> list[Tensors]:
-        replicas = self._data.replicas
-        if not 1 < len(replicas) <= _MOST_REPLICAS_RUN_ALONE:
+        parts = self._data.parts
+        if not 1 < parts <= _MOST_PARTS_RUN_ALONE:
             return []
         mean: dict[Subject, Tensor] = {}
-        for rank in replicas:
-            alone = self._results("on one replica's data", self._plan_so_far(only=rank))
-            mean = {s: mean.get(s, 0) + each.double() / len(replicas) for s, each in alone.items()}
+        for part in range(parts):
+            alone = self._results("on one part of the data", self._plan_so_far(only=part))
+            mean = {s: mean.get(s, 0) + each.double() / parts for s, each in alone.items()}
         return [mean]
 
     def activations(self) -> tuple[ActivationTrace, ActivationTrace] | None:

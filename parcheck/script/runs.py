@@ -119,7 +119,7 @@ class ScriptRunner:
             admission=admission,
             batches=request.batches,
             pretend_gpus=self.pretend_gpus,
-            compiles=request.is_change,
+            compiles=request.is_change and not (options.uncompiled or options.traced),
             replays_dropout=self.replays_dropout,
             options=options,
         )

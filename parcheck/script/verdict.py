@@ -6,17 +6,13 @@ import time
 import traceback
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NoReturn
 
 import torch
 
 from parcheck.containment import refusals
-from parcheck.core.claims import Claim
-from parcheck.core.findings import Finding
-from parcheck.core.outcome import Outcome, failures
+from parcheck.core.outcome import Outcome
 from parcheck.diagnose.explain import explain
-from parcheck.diagnose.from_reruns.requests import Reruns
 from parcheck.errors import CannotTell, Mismatch, Reason, UsageError
 from parcheck.judge.case import Subject
 from parcheck.launch import LaunchError
@@ -43,18 +39,13 @@ from parcheck.script.rules import (
 )
 from parcheck.script.rules.ending import compare_ending
 from parcheck.script.runs import EpochEnd, ScriptRun, ScriptRunner
-from parcheck.script.step import Recordings, ScriptStep
-from parcheck.verify import Verification, verify
+from parcheck.script.step import Recordings
+from parcheck.script.verifying import OtherMasks, StepVerifier, may_have_masks
+from parcheck.verify import Verification
 from parcheck.verify.overrides import Overrides
 from parcheck.verify.strength import shortfalls
 
-# The search for a cause begins nothing new after these seconds and as many as the verdict took.
-_SEARCH_SECONDS = 15
 _IGNORABLE = (Kind.WEIGHT, Kind.GRADIENT, Kind.UPDATE, Kind.BUFFER)
-
-
-class _OtherMasks(Exception):
-    """The two sides draw other masks for their dropout, so it has to be switched off."""
 
 
 class ScriptVerdict:
@@ -94,7 +85,7 @@ class ScriptVerdict:
     def _compare_or_start_over(self) -> None:
         try:
             return self._compare()
-        except _OtherMasks:
+        except OtherMasks:
             self._runner.replays_dropout = False
         except Unrepeatable as refusal:
             if not self._can_retry(refusal):
@@ -140,8 +131,8 @@ class ScriptVerdict:
             self._outcomes += change.same_bits(runs)
             self._require([*epoch.compare_epochs(runs), *change.compare_epochs(runs, one_rank)])
             return self._require([schedule.compare_rates(Rebatcher(runs), runs.own)])
-        if self._has_masks(runs) and not change.draw_alike(runs):
-            raise _OtherMasks
+        if may_have_masks(runs, self._runner) and not change.draw_alike(runs):
+            raise OtherMasks
         runs = self._paired(runs)
         self._require(structure.compare_ranks(runs))
         self._require(start.compare_start(runs, one_rank))
@@ -155,8 +146,9 @@ class ScriptVerdict:
         reference = ScriptReference(data, one_rank, device, request.local_batch_norm)
         self.cell.dtype = reference.plan.dtype
         self.account.data = data.describe(reference.plan, request.batches)
+        verifier = StepVerifier(self._runner, data, reference, self._overrides, self._began)
         for index in range(self.account.steps):
-            self._verify_step(data, index, reference)
+            self._record(verifier.verify(index))
             self._require(copies.compare_copies(data, reference.baselines, self._overrides))
         notes += dict.fromkeys(reference.notes)
         self._require(structure.compare_dropout(runs))
@@ -167,12 +159,6 @@ class ScriptVerdict:
         _require_evidence(self._outcomes)
         self._require(shortfalls(self._outcomes))
 
-    def _has_masks(self, runs: Recordings) -> bool:
-        """Whether dropout was on. What is compiled may have some that is not seen."""
-        sides = (runs.own, *runs.ranks)
-        may_have = any(each.dropout_rates or each.compiles for each in sides)
-        return self._runner.replays_dropout and may_have
-
     def _paired(self, runs: Recordings) -> Recordings:
         if len(runs.ranks) == 1:
             renaming = Renaming.between(runs.ranks[0], runs.own, runs.store)
@@ -181,44 +167,6 @@ class ScriptVerdict:
                 runs = replace(runs, renaming=renaming).with_ranks(runs.ranks)
         structure.require_pairing(runs)
         return runs
-
-    def _verify_step(self, data: Rebatcher, index: int, reference: ScriptReference) -> None:
-        runs = data.runs
-        step = ScriptStep(runs, index, reference.followed)
-        verification = verify(step, reference, self._overrides)
-        if verification.diagnosis and reference.batch_norms and not reference.plan.local_batch_norm:
-            # Local statistics change every result, so any other fault shows only without them.
-            together, reference = verification.outcomes, reference.with_local_batch_norm()
-            step = ScriptStep(runs, index, reference.followed)
-            verification = verify(step, reference, self._overrides)
-            if not verification.diagnosis:
-                module = reference.batch_norms[0]
-                facts = [Claim.LOCAL_BATCH_NORM(module=module)]
-                finding = Finding(Cause.LOCAL_STATISTIC, facts, module=module)
-                self._require(outcome.because(finding) for outcome in together)
-        wrong = {each.record.kind for each in failures(verification.outcomes)}
-        if len(runs.ranks) == 1 and Kind.LOSS in wrong:
-            self._explain_forward_change(data, verification.outcomes, index)
-        if verification.diagnosis:
-            reruns = Reruns(partial(step.rerun, self._runner), only_in_place=False)
-            verification.diagnosis.search(reruns, _SEARCH_SECONDS + time.monotonic() - self._began)
-        self._record(verification)
-
-    def _explain_forward_change(
-        self, data: Rebatcher, outcomes: Sequence[Outcome], index: int
-    ) -> None:
-        """Before a change of the loss is laid to the model: look at masks, data and pairing."""
-        runs = data.runs
-        if self._has_masks(runs):
-            raise _OtherMasks
-        if changed := change.changed_batches(data):
-            self._require(outcome.because(changed) for outcome in outcomes)
-        if runs.renaming and not index and not runs.renaming.is_proven(runs.ranks[0], runs.own):
-            raise CannotTell(
-                Reason.UNPAIRED,
-                "the losses differ, which may be due to how weights were paired. Have both sides "
-                "start from the same weights, as from one checkpoint.",
-            )
 
     def _judge_ending(self, runs: Recordings, ending: EpochEnd | None) -> None:
         if ending is None:

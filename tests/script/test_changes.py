@@ -42,7 +42,7 @@ def test_a_change_that_alters_nothing_passes(script, change, shown):
         ("recompute other-masks", None, None),
         ("accumulate undivided", Cause.ACCUMULATION, None),
         ("fused swapped", None, None),
-        ("compile miscompiled", None, None),
+        ("compile miscompiled", Cause.COMPILED, Claim.RIGHT_UNCOMPILED),
         ("longer-prompt", Cause.DIFFERENT_SAMPLES, Claim.SAME_BUT),
         ("other-texts", Cause.DIFFERENT_SAMPLES, Claim.OTHER_DATA),
     ],
@@ -52,6 +52,12 @@ def test_a_change_that_alters_training_fails(script, change, cause, claim):
     assert answer.code == 1 and "FAIL: training has changed" in answer.text, answer.text
     assert cause in (None, answer.cell["cause"]), answer.text
     assert claim is None or says(answer.text, claim), answer.text
+    assert "rank" not in answer.cell["message"].partition("rerun")[0], answer.text
+
+
+def test_micro_batches_that_count_unequally_are_named(script):
+    answer = script("--world 1 --steps 1 --one-rank-args unequal changes.py unequal accumulate")
+    assert (answer.code, answer.cell["cause"]) == (1, Cause.LOCAL_STATISTIC), answer.text
     assert "rank" not in answer.cell["message"].partition("rerun")[0], answer.text
 
 

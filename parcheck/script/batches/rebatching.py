@@ -80,7 +80,9 @@ class Rebatcher:
         self._count = len(ranks[0].steps)
         self.uses_loader = bool(own.steps[0].batches) and any(r.steps[0].batches for r in ranks)
         self.has_padded = False
-        first = self._pooled(self.replicas, 0)
+        first = self._pooled(0)
+        # Of a step's data: the replicas, or else the micro-batches.
+        self.parts = len(self.replicas) if len(self.replicas) > 1 else len(first)
         self.joined = Fraction(len(first), len(own.steps[0].microbatches))  # into each micro-batch
         self.rows = _rows(first)
         self.growth = Fraction(self.rows, _rows(own.steps[0].microbatches))
@@ -98,21 +100,19 @@ class Rebatcher:
         only: int | None = None,
         padded: ScriptRecording | None = None,
     ) -> Plan:
-        """Plan the steps in `order`. With `only`, every rank has that replica's data.
+        """Plan the steps in `order`. With `only`, that one of the `parts` stands for all.
 
         `padded` is a run that has followed the plan, whose batches are to be padded further.
         """
         extra_padding = int(padded is not None)
         order = range(self._count) if order is None else order
-        replicas, loaders = self.replicas, self._loaders
-        if only is not None:
-            replicas = [only] * len(replicas)
-            loaders = [only] * len(loaders) if only in loaders else loaders
         dtypes = {recording.dtype for recording in [self._own, *self._ranks]}
         dtype = next(d for d in ("bfloat16", "float16", "float32", "float64") if d in dtypes)
-        plan = Plan(self._steps(order, replicas, extra_padding), dtype)
+        plan = Plan(self._steps(order, only, extra_padding), dtype)
         if self.uses_loader:
-            self._plan_batches(plan, order, loaders, padded)
+            self._plan_batches(
+                plan, order, only if self._loaders == self.replicas else None, padded
+            )
         return plan
 
     def describe(self, plan: Plan, function: str) -> str:
@@ -126,12 +126,23 @@ class Rebatcher:
         given = "padded and given" if self.has_padded else "given"
         whose = f" from {name_ranks(self.replicas)}" if len(self._ranks) > 1 else ""
         return (
-            f"from {' and '.join(sources)}: {self.rows} samples a step{whose}, "
+            f"from {' and '.join(sources)}: {self._count_samples()} samples a step{whose}, "
             f"{given} to the oracle in {count} " + ("micro-batches" if count > 1 else "micro-batch")
         )
 
-    def _pooled(self, ranks: list[int], step: int) -> list[Microbatch]:
-        return _interleaved(self._ranks[rank].steps[step].microbatches for rank in ranks)
+    def _count_samples(self) -> int:
+        """A collator may make several rows of one sample."""
+        if not (self.uses_loader and self.uses_samples):
+            return self.rows
+        return sum(len(split(self._store.get_bytes(b.samples))) for b in self._pooled_batches(0, 0))
+
+    def _pooled(self, step: int) -> list[Microbatch]:
+        return _interleaved(self._ranks[rank].steps[step].microbatches for rank in self.replicas)
+
+    def _with_only(self, part: int | None, pool: list[Item]) -> list[Item]:
+        if part is None or len(pool) % self.parts:
+            return pool
+        return [pool[at - at % self.parts + part] for at in range(len(pool))]
 
     def _load(self, batch: Batch) -> Tensors:
         return {name: self._store.get(key) for name, key in batch.items()}
@@ -141,8 +152,8 @@ class Rebatcher:
 
     # At the model's and the loss's arguments
 
-    def _steps(self, order: Sequence[int], replicas: list[int], padding: int) -> list[PlannedStep]:
-        pools = [self._pooled(replicas, step) for step in range(self._count)]
+    def _steps(self, order: Sequence[int], only: int | None, padding: int) -> list[PlannedStep]:
+        pools = [self._with_only(only, self._pooled(step)) for step in range(self._count)]
         wanted = self._wanted()
         batches = [[self._arguments(each, wanted) for each in pool] for pool in pools]
         joiner = Joiner([batch for step in batches for batch in step], padding)
@@ -207,12 +218,13 @@ class Rebatcher:
     # At the loaders
 
     def _plan_batches(
-        self, plan: Plan, order: Sequence[int], ranks: list[int], padded: ScriptRecording | None
+        self, plan: Plan, order: Sequence[int], only: int | None, padded: ScriptRecording | None
     ) -> None:
         for load in _batches(self._own):
             plan.first_batches.setdefault(load.site, load.number)
         for index, source in enumerate(_sources(self._own)):
-            pools = [self._pooled_batches(ranks, index, step) for step in range(self._count)]
+            pools = [self._pooled_batches(index, step) for step in range(self._count)]
+            pools = [self._with_only(only, pool) for pool in pools]
             ours = [[d for d in step.batches if d.source == source] for step in self._own.steps]
             first = next(
                 (at for at, pair in enumerate(zip(pools, ours, strict=False)) if all(pair)), None
@@ -239,7 +251,8 @@ class Rebatcher:
                 for at, (tensors, key) in enumerate(made):
                     epoch = pools[step][at * len(pools[step]) // len(made)].epoch
                     planned.append(PlannedBatch(tensors, epoch, position, key))
-            self.has_padded |= joiner.has_padded or (self.uses_samples and joiner.is_ragged)
+            is_collated_anew = self.uses_samples and joined != 1
+            self.has_padded |= joiner.has_padded or (is_collated_anew and joiner.is_ragged)
             self._shorten_epochs(plan, source, pools[first][0], ours[first][0], joined)
 
     def _share_samples(self, pool: list[LoadedBatch], count: int) -> list[Key]:
@@ -249,10 +262,10 @@ class Rebatcher:
         shares = ([*itertools.chain(*units[at : at + size])] for at in range(0, len(units), size))
         return [self._store.put_bytes(encode(share)) for share in shares]
 
-    def _pooled_batches(self, ranks: list[int], index: int, step: int) -> list[LoadedBatch]:
+    def _pooled_batches(self, index: int, step: int) -> list[LoadedBatch]:
         """Pool one loader's batches. Loaders are paired by the order of their first use."""
         by_rank = []
-        for recording in (self._ranks[rank] for rank in ranks):
+        for recording in (self._ranks[rank] for rank in self._loaders):
             source = _sources(recording)[index : index + 1]
             by_rank.append([d for d in recording.steps[step].batches if [d.source] == source])
         return _interleaved(by_rank)

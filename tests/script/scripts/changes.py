@@ -49,6 +49,8 @@ def collate(rows):
     tokens = torch.stack(rows)
     labels = tokens[:, 1:].clone()
     labels[:, : 3 if "longer-prompt" in on else 2] = -100
+    if "unequal" in on:
+        labels[tokens[:, 1:] < 10] = -100
     return tokens[:, :-1], labels
 
 
@@ -62,7 +64,7 @@ if "compile" in on:
 parts = 4 if "accumulate" in on else 1
 for at, (tokens, labels) in enumerate(DataLoader(list(texts), 8 // parts, collate_fn=collate), 1):
     logits = model(tokens.to(device))
-    loss = F.cross_entropy(logits.transpose(1, 2), labels.to(device))
+    loss = F.cross_entropy(logits.flatten(0, 1), labels.to(device).flatten())
     (loss if "undivided" in on else loss / parts).backward()
     if at % parts == 0:
         optimizer.step()
