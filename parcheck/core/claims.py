@@ -276,8 +276,8 @@ class Claim(Enum):
     OTHER_COPY = "No optimizer trains it, and it moves otherwise than the oracle's."
     UNMOVED_COPY = """No optimizer trains it. The oracle's moves, but on rank 0, which usually saves
         it, it stays as it is."""
-    RIGHT_UNCOMPILED = """With torch.compile switched off, all of this step matches. Look for code
-        that acts otherwise when it is traced, and then at the compiler."""
+    RIGHT_UNCOMPILED = """With torch.compile switched off, the loss and the gradients match. Look
+        for code that acts otherwise when it is traced, and then at the compiler."""
     OTHER_DROPOUT = "Dropout has the rates {rates:and_}, and in the oracle {own:and_}."
     OTHER_STEP_COUNTS = "The ranks took different numbers: {counts:commas}."
     STEP_AT_OTHER_TIMES = """The ranks step at different times, and drift apart. Skip a step on all

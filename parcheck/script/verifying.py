@@ -62,8 +62,9 @@ class StepVerifier:
                 return _because(Finding(Cause.LOCAL_STATISTIC, facts, module=module), together)
         if verification.diagnosis:
             outcomes = verification.outcomes
-            if finding := self._of_a_changed_loss(outcomes, index) or self._of_compiling(index):
-                return _because(finding, outcomes)
+            for hypothesis in (self._of_a_changed_loss, self._of_compiling):
+                if finding := hypothesis(outcomes, index):
+                    return _because(finding, outcomes)
             reruns = Reruns(partial(step.rerun, self.runner), only_in_place=False)
             verification.diagnosis.search(reruns, _SEARCH_SECONDS + time.monotonic() - self.began)
         return verification
@@ -85,18 +86,22 @@ class StepVerifier:
             )
         return None
 
-    def _of_compiling(self, index: int) -> Finding | None:
-        """Lay a wrong first step to the compiler, if the script takes it rightly without."""
+    def _of_compiling(self, outcomes: Sequence[Outcome], index: int) -> Finding | None:
+        """Lay a wrong first pass to the compiler, if the script takes it rightly without."""
         runs, options = self.data.runs, RunOptions(steps=1, uncompiled=True)
-        if index or not runs.ranks[0].compiles:
+        if index or not (runs.ranks[0].compiles and _fails_in_pass(outcomes)):
             return None
         eager = self.runner.run("again, without torch.compile", options, on_ranks=True)
         if eager.failure or not all(each.steps for each in eager.recordings):
             return None
         seen = ScriptStep(runs.with_ranks(eager.recordings), 0, self.reference.followed).observe()
-        if failures(compare(seen, copy(self.reference).expect(seen), self.overrides)):
+        if _fails_in_pass(compare(seen, copy(self.reference).expect(seen), self.overrides)):
             return None
         return Finding(Cause.COMPILED, [Claim.RIGHT_UNCOMPILED()])
+
+
+def _fails_in_pass(outcomes: Sequence[Outcome]) -> bool:
+    return any(each.record.kind in (Kind.LOSS, Kind.GRADIENT) for each in failures(outcomes))
 
 
 def _because(finding: Finding, outcomes: Sequence[Outcome]) -> Verification:
