@@ -147,7 +147,7 @@ class Habit(StrEnum):
 
     ASKS_FOR_GPUS = auto()
     ASKS_FOR_LENGTH = auto()  # of a loader
-    DIVIDES_A_LENGTH = auto()  # as to count the steps of an epoch from its samples
+    NAMES_WRAPPER = auto()  # such as DDP, in its source
     MAKES_GROUP = auto()
     SENDS = auto()  # or receives, point to point
     CHOOSES = auto()  # in a ReLU, a top-k or the like
@@ -189,6 +189,11 @@ class ScriptRecording(Struct):
         """Name the parameters that were stepped with a gradient."""
         stepped = (each for step in self.steps for each in step.gradients.items())
         return list(dict.fromkeys(name for name, shard in stepped if shard))
+
+    def called(self) -> set[str]:
+        """Name the trained weights, and those of the modules that ran. An average is neither."""
+        modules = {module for step in self.steps for module in step.squares}
+        return {*self.trained(), *(n for n in self.used if n.rpartition(".")[0] in modules)}
 
     def note(self, words: str) -> None:
         if words not in self.notes:

@@ -219,6 +219,7 @@ class ScriptVerdict:
             blame.refuse_unrelated(run.failure, self.cell.device, self._one_rank)
             self._fail(run.failure)
         structure.refuse_pipeline(run.recordings)
+        structure.refuse_fallback(run.recordings)
         if not any(rank.steps for rank in run.recordings):
             raise CannotTell(Reason.NO_STEP, NO_STEP, run.last_words())
         return run

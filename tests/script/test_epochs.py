@@ -12,7 +12,7 @@ from parcheck.results import Cause
     [
         ("--strict epochs.py workers fork", "and the end of an epoch, with dropout off"),
         ("epochs.py own-data own-seed tally", "counts for itself in 3.positive"),
-        ("epochs.py replacement mirrored", "the DataLoader's samples"),
+        ("epochs.py replacement mirrored own-average", "the DataLoader's samples"),
         ("epochs.py stream same-noise", "draw the same noise"),
         ("epochs.py counts", "not reached: the script does not get through"),
         ("epochs.py exit", "for 3 optimizer steps, with"),

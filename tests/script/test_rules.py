@@ -13,7 +13,7 @@ from parcheck.layouts import Grid
 from parcheck.results import Cause
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.mesh import axes_of_group, axes_of_mesh, grid_of
-from parcheck.script.recording import Argument, Habit, Microbatch, RecordedStep, ScriptRecording
+from parcheck.script.recording import Argument, Microbatch, RecordedStep, ScriptRecording
 from parcheck.script.rules.samples import compare_samples
 from parcheck.script.rules.schedule import compare_rates
 from parcheck.script.rules.start import other_size
@@ -96,7 +96,8 @@ DECAY, FASTER = (0.4, 0.3, 0.2), (0.4, 0.2, 0.0)
 )
 def test_a_rate_may_be_scaled_but_must_keep_its_course(store, rates, scheduled, claim):
     alone = recording(store, 0, rates=DECAY)
-    outcome = compare_rates(rebatcher(store, alone, rates=rates, scheduled=scheduled), alone)
+    data = rebatcher(store, alone, rows=2, rates=rates, scheduled=scheduled)
+    outcome = compare_rates(data, alone)
     if claim is None:
         assert outcome.record.verdict == "pass"
     else:
@@ -106,7 +107,6 @@ def test_a_rate_may_be_scaled_but_must_keep_its_course(store, rates, scheduled, 
 def test_a_schedule_that_may_count_samples_gets_no_verdict(store):
     alone = recording(store, 0, rates=DECAY)
     data = rebatcher(store, alone, rates=FASTER)
-    data.runs.ranks[0].habits.add(Habit.DIVIDES_A_LENGTH)
     with pytest.raises(CannotTell) as caught:
         compare_rates(data, alone)
     assert caught.value.reason == Reason.SCHEDULE_UNCLEAR

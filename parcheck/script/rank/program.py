@@ -202,8 +202,8 @@ class _Run:
         module.__file__, sys.modules["__main__"] = file, module
         sys.argv = [file if job.is_module else job.target, *job.arguments]
         tree = ast.parse(Path(file).read_bytes(), file)
-        if any(map(_divides_a_length, ast.walk(tree))):
-            self._recording.habits.add(Habit.DIVIDES_A_LENGTH)
+        if any(map(_names_wrapper, ast.walk(tree))):
+            self._recording.habits.add(Habit.NAMES_WRAPPER)
         if job.batches:
             self._take_batches(tree, module, {"__main__", job.target, Path(file).stem})
         exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
@@ -248,8 +248,8 @@ class _Run:
             self._rank.finish(Recorded(errors=errors, recording=self._recording))
 
 
-def _divides_a_length(node: ast.AST) -> bool:
+def _names_wrapper(node: ast.AST) -> bool:
     match node:
-        case ast.BinOp(ast.Call(ast.Name("len")), ast.Div() | ast.FloorDiv()):
-            return True
+        case ast.Attribute(attr=name) | ast.alias(name=name):
+            return any(name in engine.wrappers for engine in every_engine())
     return False

@@ -28,8 +28,8 @@ def compare_replicas(runs: Recordings, one_rank: OneRank) -> Iterator[Outcome]:
         return
     if any(len(rank.steps) != steps for rank in runs.ranks):
         return
-    names = [name for name in own.states[0] if name in {*own.used, *own.trained()}]
-    names = [name for name in names if _has_one_ranks_shape(runs, name)]
+    used = own.called() | {*own.used}.intersection(own.buffers)
+    names = [name for name in own.states[0] if name in used and _has_one_ranks_shape(runs, name)]
     for name in (name for name in names if name not in own.buffers):
         if has_drifted(runs, name, 0):
             yield drifted(f"weight {name}", Claim.DRIFTED(steps=steps))

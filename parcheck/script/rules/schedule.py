@@ -76,11 +76,11 @@ def _fault(
         if ratio == 1 or not extra or by_design or is_flat:
             return []
     differ = Claim.OTHER_RATES(rates=_listed(rates), own=_listed(expected))
-    if has_grown and not extra and Habit.DIVIDES_A_LENGTH in habits:
+    if has_grown and not extra:
         raise CannotTell(
             Reason.SCHEDULE_UNCLEAR,
             f"the learning rates differ: {sentences([differ])} That is right if the schedule "
-            "counts samples. Give --one-rank-args with a batch as large as all the ranks' "
+            "counts samples. Give --one-rank-extra-args with a batch as large as all the ranks' "
             "together.",
         )
     if extra or len(data.runs.ranks) > 1:

@@ -37,7 +37,7 @@ def compare_start(runs: Recordings, one_rank: OneRank) -> list[Outcome]:
 
 def _compare_replicas(runs: Recordings) -> Iterator[Outcome]:
     """Require the same bits of all copies of a weight, unless training never calls it."""
-    used = {name for rank in runs.ranks for name in [*rank.used, *rank.trained()]}
+    used = {name for rank in runs.ranks for name in rank.called()}
     used -= set(runs.ranks[0].buffers)  # which may hold the rank's own positions or mask
     for name in runs.ranks[0].states[0]:
         shapes = {holding.shape for holding in runs.pairing.holdings(name) if holding}

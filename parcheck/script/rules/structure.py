@@ -28,6 +28,19 @@ def refuse_pipeline(ranks: Sequence[ScriptRecording]) -> None:
         raise CannotTell(Reason.PIPELINE, words)
 
 
+def refuse_fallback(ranks: Sequence[ScriptRecording]) -> None:
+    """Refuse a script that may wrap its model on GPUs alone, and here has reduced nothing."""
+    first, steps = ranks[0], [step for rank in ranks for step in rank.steps[:1]]
+    may_fall_back = {Habit.ASKS_FOR_GPUS, Habit.NAMES_WRAPPER, Habit.MAKES_GROUP} <= first.habits
+    if may_fall_back and len(steps) > 1 and not first.parallelism:
+        gradients = [[step.gradients.get(name) for step in steps] for name in first.trained()]
+        if all(len({each and each.key for each in own}) == len(steps) for own in gradients):
+            words = (
+                "having found no GPU, the script does not wrap its model: each rank trains alone."
+            )
+            raise CannotTell(Reason.NEEDS_GPUS, words)
+
+
 def require_pairing(runs: Recordings) -> None:
     """Require every rank to hold each trained weight, whole or as an engine's shard."""
     pairing, trained = runs.pairing, runs.own.trained()

@@ -50,6 +50,9 @@ rate = 0.25 if "dropout" in on and world > 1 else 0.2
 net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(rate), Tally(), nn.Linear(12, 5))
 average = copy.deepcopy(net).requires_grad_(False)
 model = nn.parallel.DistributedDataParallel(net, broadcast_buffers=False)
+if "own-average" in on:  # each rank's starts in its own way, beside the model in one module
+    nn.init.constant_(average[0].bias, rank)
+    task = nn.ModuleList([model, average])
 optimizer = torch.optim.SGD(net.parameters(), lr=0.1 * (7 if "rate" in on and world > 1 else 1))
 warm_up = 40 // world if "warm-up" in on else 40
 if "plateau" in on:

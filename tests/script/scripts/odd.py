@@ -23,6 +23,8 @@ width = 16 // world if "by-hand" in on else 16
 model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 20))
 if "atomics" in on:  # every rank reads the same batches, and rounds in its own way
     model[1].register_forward_hook(lambda _, __, output: output * (1 + rank * 1e-6))
+if "gpus-only" in on and not torch.cuda.is_available():
+    on.add("unreduced")
 if not on & {"no-group", "by-hand", "pipeline", "unreduced"}:
     model = nn.parallel.DistributedDataParallel(model)
 trained = model[1] if "by-hand" in on else model
