@@ -55,6 +55,12 @@ def test_a_change_that_alters_training_fails(script, change, cause, claim):
     assert "rank" not in answer.cell["message"].partition("rerun")[0], answer.text
 
 
+def test_a_forward_change_that_the_loss_hides_is_found_in_the_forward_pass(script):
+    answer = script(f"--steps 1 {AGAINST_PLAIN} tilted")
+    assert answer.code == 1 and "the loss matches" in answer.text, answer.text
+    assert answer.cell["cause"] != Cause.WRONG_BACKWARD and says(answer.text, Claim.BEFORE_CALL)
+
+
 def test_micro_batches_that_count_unequally_are_named(script):
     answer = script("--world 1 --steps 1 --one-rank-args unequal changes.py unequal accumulate")
     assert (answer.code, answer.cell["cause"]) == (1, Cause.LOCAL_STATISTIC), answer.text

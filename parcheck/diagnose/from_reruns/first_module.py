@@ -81,15 +81,25 @@ def cause(search: Search) -> Finding | None:
 
 def onset(search: Search) -> Onset | None:
     """Find the first wrong module, if both sides can be traced."""
-    traces = search.reference.activations()
-    return _Walk(search, *traces).run() if traces else None
+    traces, wrong = search.reference.activations(), search.wrong
+    if traces is None:
+        return None
+    backward = wrong.kind == Kind.GRADIENT
+    # A loss can match after a wrong forward pass. One rank's activations have no layout to misread.
+    if backward and wrong.clues.only_loss and len(wrong.grid) == 1:
+        forward = _Walk(search, *traces, backward=False).run()
+        if forward and forward.finding:
+            return replace(forward, finding=replace(forward.finding, proven=True))
+    return _Walk(search, *traces, backward).run()
 
 
 class _Walk:
     """Goes through the activations in the order in which they are made, up to a wrong one."""
 
-    def __init__(self, search: Search, exact: ActivationTrace, sample: ActivationTrace):
-        self.search, self.backward = search, search.wrong.kind == Kind.GRADIENT
+    def __init__(
+        self, search: Search, exact: ActivationTrace, sample: ActivationTrace, backward: bool
+    ):
+        self.search, self.backward = search, backward
         self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
         self.flow = exact.flow
         again = control(search, spots=list(exact.values), backward=self.backward)

@@ -23,6 +23,8 @@ class Gated(nn.Module):
 
     def forward(self, x):
         gate, up = self.both(x).chunk(2, -1) if "fused" in on else (self.gate(x), self.up(x))
+        if "tilted" in on:  # too little to move the loss
+            gate = gate + 3e-5 * up
         if "swapped" in on:
             gate, up = up, gate
         return self.down(self.dropout(gate * gate.sigmoid() * up))
