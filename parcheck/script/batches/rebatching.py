@@ -198,7 +198,8 @@ class Rebatcher:
                 continue
             if any(kind in name for kind in _BY_CLASS):
                 continue
-            varies = len({argument.key for argument in theirs[name]}) > 1
+            is_drawn = ours.name == "random"  # in the model. A mask may be all ones by chance
+            varies = is_drawn or len({argument.key for argument in theirs[name]}) > 1
             # A constant may be one for each sample, as a mask of ones is, or one for each position.
             is_batch = name == next(iter(own)) or not (self.uses_loader or shape[1:2] == shape[:1])
             if varies or (is_batch and ours.shape[0] * rows[name] == shape[0] * own_rows):

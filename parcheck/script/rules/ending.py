@@ -18,7 +18,7 @@ from parcheck.script.rules.replicas import drifted, has_drifted
 from parcheck.script.rules.structure import MODE, in_other_modes
 from parcheck.script.step import Recordings
 
-ENDING = Subject(Kind.STEPS, "end of an epoch")
+_ENDING = Subject(Kind.STEPS, "end of an epoch")
 
 _SAME_METRIC = 1e-4  # each rank may work it out in full, and round in its own way
 
@@ -28,7 +28,7 @@ def compare_ending(
 ) -> Iterator[Outcome]:
     """`later` are the ranks' recordings, continued past the end of an epoch."""
     if fact := _metrics_apart(later) or _rates_apart(later):
-        yield Outcome.failure(ENDING, Finding(Cause.REPLICAS_DIFFER, [fact]))
+        yield Outcome.failure(_ENDING, Finding(Cause.REPLICAS_DIFFER, [fact]))
     elif fact := in_other_modes(later) or _left_in_eval_mode(runs, later, one_rank):
         yield Outcome.failure(MODE, Finding(Cause.REPLICAS_DIFFER, [Claim.AFTER_EPOCH(), fact]))
     elif all(rank.has_stepped_on for rank in later):
@@ -37,7 +37,6 @@ def compare_ending(
             is_held = all(name in rank.states[-1] for rank in later)
             if is_held and has_drifted(replace(runs, ranks=later), name, since):
                 yield drifted(f"weight {name}", Claim.DRIFTED_AFTER_EPOCH())
-    yield Outcome.noted(ENDING, "pass")
 
 
 def _metrics_apart(ranks: list[ScriptRecording]) -> Fact | None:
