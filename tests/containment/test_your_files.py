@@ -135,7 +135,10 @@ def test_an_ended_command_leaves_nothing_behind(project, number):
     Path("lingering.py").write_text(LINGERING)
     Path("precious").write_text("real")
     words = ["script", "--device=cpu", "--allow-write=allowed", "lingering.py"]
-    with subprocess.Popen([sys.executable, "-m", "parcheck", *words]) as command:
+    with subprocess.Popen(
+        [sys.executable, "-m", "parcheck", *words],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
+    ) as command:
         while not Path("allowed/started").exists():
             assert command.poll() is None
             time.sleep(0.1)

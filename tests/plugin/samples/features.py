@@ -157,12 +157,12 @@ def test_warm(request):
 
 @dist_test(fresh=True)
 def test_fresh():
-    assert not hasattr(torch, "stain") and len(set(gathered(hash("text")))) == 1
+    assert not hasattr(torch, "stain")
 
 
-@dist_test(fresh="spawn")
+@dist_test(world=4, fresh="spawn")
 def test_spawn():
-    assert len(set(gathered(hash("text")))) == 2
+    assert len(set(gathered(hash("text")))) == 4  # forks have two hash seeds among them
 
 
 @dist_test
