@@ -73,7 +73,7 @@ def tiled_loss(ctx, monkeypatch, length, **options):
 @known_fault("DeepSpeed 0.20.4's TiledFusedLogitsLoss ignores grad_output for the weights")
 @dist_test(world=1)
 def test_tiled_loss_under_another_grad_output(ctx, monkeypatch):
-    with failing("scaled", "gradient of weight"):
+    with failing("wrong-backward", "gradient of weight"):
         tiled_loss(ctx, monkeypatch, 8)
 
 
