@@ -20,6 +20,16 @@ _BY_BATCH = "it moves otherwise than at one rank, which is right if its decay co
 
 def compare_copies(
     data: Rebatcher, baselines: StepBaselines, overrides: Overrides
+) -> list[Outcome]:
+    """One rule moves them all, so those that move by less than their rounding need not show it."""
+    outcomes = list(_each_copy(data, baselines, overrides))
+    if any(each.record.verdict == "pass" and each.record.detects for each in outcomes):
+        return [each for each in outcomes if each.record.verdict != "blind"]
+    return outcomes
+
+
+def _each_copy(
+    data: Rebatcher, baselines: StepBaselines, overrides: Overrides
 ) -> Iterator[Outcome]:
     """Compare the first rank's, since a script may keep them there alone."""
     runs, index, followed = data.runs, baselines.index, baselines.follow(None, 1)
