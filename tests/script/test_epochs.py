@@ -11,7 +11,7 @@ from parcheck.results import Cause
     ("words", "shown"),
     [
         ("--strict epochs.py workers fork", "and the end of an epoch, with dropout off"),
-        ("epochs.py own-data own-seed tally", "counts for itself in 3.positive"),
+        ("epochs.py own-data own-seed tally export", "counts for itself in 3.positive"),
         ("epochs.py replacement mirrored own-average", "the DataLoader's samples"),
         ("epochs.py stream same-noise", "draw the same noise"),
         ("epochs.py counts", "not reached: the script does not get through"),

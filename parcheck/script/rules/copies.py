@@ -36,10 +36,11 @@ def _each_copy(
     first, trained = runs.ranks[0], {name for run in runs.ranks for name in run.trained()}
     trained |= {*followed.trained(), *followed.buffers}
     for name, own in followed.states[index + 1].items():
-        shards = [first.states[at].get(name) for at in (index, index + 1)]
+        # A module that is made on the way, as for an export, is no copy that training keeps.
+        shards = [state.get(name) for state in (*first.states, *followed.states)]
         if name in trained or not all(s and s.full_shape == own.full_shape for s in shards):
             continue
-        has_moved = shards[0] != shards[1]
+        has_moved = shards[index] != shards[index + 1]
         if not has_moved and len({state[name].key for state in followed.states[1:]}) == 1:
             continue
         subject = Subject(Kind.UPDATE, name)

@@ -81,6 +81,7 @@ if "fork" in on:
         sys.exit(0)
     assert os.wait()[1] == 0
 
+exported = []
 for epoch in range(3):
     sampler.set_epoch(epoch)
     if not ("eval" in on and rank == 0 and world > 1 and epoch):
@@ -94,6 +95,8 @@ for epoch in range(3):
         if rank == (world - 1 if "stale-average" in on else 0):
             for mean, weight in zip(average.parameters(), net.parameters(), strict=True):
                 mean.lerp_(weight.detach(), 0.5)
+        if "export" in on and rank == 0:
+            exported.append(nn.Linear(2, 2))
         if "exit" in on and step == 2:
             dist.barrier()
             os._exit(0)
