@@ -110,9 +110,7 @@ class Controls:
     def _refuse_other_axis(self) -> None:
         """Batches that were joined along the sequence look like a module that mixes samples."""
         runs, data = self.data.runs, self.data
-        is_collated = (
-            data.uses_loader and data.uses_samples and not any(self.plan.steps[0].arguments)
-        )
+        is_collated = data.uses_samples and not any(self.plan.steps[0].arguments)
         if runs.peers > 1 or data.joined == 1 or data.has_padded or is_collated:
             return
         for batch in runs.ranks[0].steps[0].batches[:1]:

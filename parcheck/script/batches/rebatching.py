@@ -71,14 +71,16 @@ class Rebatcher:
         ranks, own = runs.ranks, runs.own
         self.runs, self._ranks, self._own, self._store = runs, ranks, own, runs.store
         self.replicas = [group[0] for group in readers(ranks, model_inputs)]
+        self.uses_loader = bool(own.steps[0].batches) and any(r.steps[0].batches for r in ranks)
         # Whether one rank's own collator can be given the samples, in place of joined batches.
-        self.uses_samples = all(batch.is_remade for batch in _batches(own)) and all(
-            batch.samples for rank in ranks for batch in _batches(rank)
+        self.uses_samples = (
+            self.uses_loader
+            and all(batch.is_remade for batch in _batches(own))
+            and all(batch.samples for rank in ranks for batch in _batches(rank))
         )
         read = _loaded_samples if self.uses_samples else loaded
         self._loaders = [group[0] for group in readers(ranks, read)]
         self._count = len(ranks[0].steps)
-        self.uses_loader = bool(own.steps[0].batches) and any(r.steps[0].batches for r in ranks)
         self.has_padded = False
         first = self._pooled(0)
         # Of a step's data: the replicas, or else the micro-batches.
@@ -132,7 +134,7 @@ class Rebatcher:
 
     def _count_samples(self) -> int:
         """A collator may make several rows of one sample."""
-        if not (self.uses_loader and self.uses_samples):
+        if not self.uses_samples:
             return self.rows
         return sum(len(split(self._store.get_bytes(b.samples))) for b in self._pooled_batches(0, 0))
 

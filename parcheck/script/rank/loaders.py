@@ -62,7 +62,7 @@ class Loaders:
             current = self._passes.get((batch.source, batch.epoch))
             if current and batch.source not in self._cut_sources:
                 self._cut_sources.add(batch.source)
-                self._recording.epochs[batch.source] = current.read_to_end(self._store, next)
+                self._recording.epochs[batch.source] = current.read_to_end(self._store)
         for current in self._passes.values():
             current.is_cut = current.source in self._cut_sources
         return bool(self._cut_sources)

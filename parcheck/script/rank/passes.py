@@ -73,16 +73,17 @@ class LoaderPass:
             self.read += samples.row_hashes(batch)
             self.batches += 1
 
-    def read_to_end(self, store: Store, advance: Callable[[Any], Any]) -> Epoch:
+    def read_to_end(self, store: Store) -> Epoch:
         """Read on, without the script. A sampler is asked for its indices alone."""
         iterator, deadline = self.iterator(), time.monotonic() + _MOST_SECONDS
         is_whole = self.has_ended
+        advance = next if self.is_stream else torch_private.next_indices
         with samples.generators_restored(), suppress(Exception):  # of the script's own dataset
             try:
                 while iterator is not None and time.monotonic() < deadline:
                     if len(self.read) > _MOST_SAMPLES:
                         break
-                    (advance if self.is_stream else torch_private.next_indices)(iterator)
+                    advance(iterator)
             except StopIteration:
                 is_whole = True
         rows = -(-len(self.read) // max(1, self.batches))

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from functools import cache
 
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
+from parcheck.core.observation import LOSS
 from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject
 from parcheck.results import Cause, Kind
@@ -47,7 +47,7 @@ def same_bits(runs: Recordings) -> Iterator[Outcome]:
     for number, step in enumerate(runs.own.steps, 1):
         names = [name for name, shard in step.gradients.items() if shard]
         subjects = [Subject(kind, name) for kind in (Kind.GRADIENT, Kind.UPDATE) for name in names]
-        for subject in (Subject(Kind.LOSS, "loss"), *subjects):
+        for subject in (LOSS, *subjects):
             outcome = Outcome.noted(subject, "pass")
             outcome.record.step = number
             yield outcome
@@ -79,22 +79,21 @@ def compare_data(data: Rebatcher, one_rank: OneRank) -> Iterator[Outcome]:
     tested, own = runs.ranks[0], runs.own
     yield from compare_epochs(runs, one_rank)
     is_unseen = not all(a.fields and a.agreeing(b) == list(a.fields) for a, b in _epochs(runs))
-    rows = cache(lambda side: _rows(data, (tested, own)[side]))
-    if not (differing := _differing(rows(0), rows(1))):
+    rows, own_rows = _rows(data, tested), _rows(data, own)
+    if not (differing := _differing(rows, own_rows)):
         return
-    is_collated = data.uses_loader and data.uses_samples
-    if not (handed := [name for name in differing if not (is_collated and _is_loaded(name))]):
+    handed = [name for name in differing if not (data.uses_samples and _is_loaded(name))]
+    if not handed:
         if is_unseen and _differing(_samples(data, tested), _samples(data, own)):
             yield Outcome.noted(_DATA, "weak", _BY_CHANCE)
         return
-    yield _judge_handed(data, handed, rows(0), rows(1), lambda: _rows(data, reseeded()))
+    yield _judge_handed(data, handed, rows, own_rows, lambda: _rows(data, reseeded()))
 
 
 def changed_batches(data: Rebatcher) -> Finding | None:
     """After a wrong loss: name the field that the two collators make otherwise."""
     tested, own = data.runs.ranks[0], data.runs.own
-    is_collated = data.uses_loader and data.uses_samples and data.joined == 1
-    if is_collated and _samples(data, tested) == _samples(data, own):
+    if data.uses_samples and data.joined == 1 and _samples(data, tested) == _samples(data, own):
         for name in filter(_is_loaded, _differing(_rows(data, tested), _rows(data, own))):
             return _changed(name, has_same_samples=True).finding
     return None
