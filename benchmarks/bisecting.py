@@ -1,4 +1,4 @@
-"""Runs the recipe of docs/changes.md on 16 commits, of which one changes more than the rounding."""
+"""Runs the recipe of docs/guides/changes.md on 16 commits, of which one changes training."""
 
 import os
 import re
@@ -26,7 +26,7 @@ for x, y in zip(torch.randn(8, 64, 16), torch.randint(4, (8, 64))):
 
 
 def main() -> None:
-    guide = (Path(__file__).parents[1] / "docs/changes.md").read_text()
+    guide = (Path(__file__).parents[1] / "docs/guides/changes.md").read_text()
     (recipe,) = re.findall(r"```sh\n(git bisect start.*?)```", guide, re.DOTALL)
     with tempfile.TemporaryDirectory() as folder:
 

@@ -36,7 +36,7 @@ class HiddenBugWarning(UserWarning):
 
 
 class Reason(StrEnum):
-    """Why there is no verdict on a script. docs/scripts.md has the way out of each."""
+    """Why there is no verdict on a script. docs/guides/scripts.md has the way out of each."""
 
     BAD_OPTION = "bad-option"
     CLOSURE = "closure"

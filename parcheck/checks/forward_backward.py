@@ -67,7 +67,7 @@ def check(
     compared, each within a small multiple of the oracle's own rounding error.
 
     Every rank calls this. It returns what `parallel` returned, or raises Mismatch or UsageError on
-    every rank. docs/checks.md describes the options.
+    every rank. docs/reference/checks.md describes the options.
     """
     __tracebackhide__ = True
     this = Check(

@@ -77,7 +77,7 @@ def check_training(
     grow from step to step.
 
     Every rank calls this. It returns each step's StepInfo, or raises Mismatch or UsageError on
-    every rank. docs/checks.md describes the options.
+    every rank. docs/reference/checks.md describes the options.
     """
     __tracebackhide__ = True
     listed = [] if isinstance(batches, Mapping) else list(batches)

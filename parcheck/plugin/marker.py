@@ -23,7 +23,7 @@ _PARAMETER = "_parcheck_case"
 _VARIANT = pytest.StashKey["Variant | None"]()
 
 dist_test: pytest.MarkDecorator
-"""Run a test, or those of a class or module, on several ranks. See docs/running.md."""
+"""Run a test, or those of a class or module, on several ranks. See docs/reference/running.md."""
 
 
 def __getattr__(name: str) -> Any:

@@ -57,5 +57,5 @@ def test_promises(dtype, odd, broken):
 
 
 def test_every_cause_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "causes.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/causes.md").read_text()
     assert not {cause for cause in Cause if not re.search(rf"^\|[^|]*`{cause}`", page, re.M)}

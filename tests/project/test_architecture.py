@@ -82,7 +82,7 @@ def test_importing_parcheck_and_its_plugin_loads_no_torch():
 
 
 def test_every_public_name_loads_and_is_listed():
-    listed = (ROOT / "docs/api.md").read_text()
+    listed = (ROOT / "docs/reference/api.md").read_text()
     for module in (parcheck, parcheck.kernels):
         for name in module.__all__:
             assert getattr(module, name) is not None

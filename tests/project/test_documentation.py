@@ -3,7 +3,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_the_examples_pass(pytester):
@@ -27,4 +27,4 @@ def test_links_lead_somewhere_and_the_readme_lists_every_page():
         for target in re.findall(r"\]\(([^):#]+)[#)]", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
     readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    assert [page for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in readme] == []

@@ -38,7 +38,7 @@ def test_matrix_csv_has_its_fixed_columns_and_a_row_a_test(stored):
 
 
 def test_every_column_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "reports.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/guides/reports.md").read_text()
     documented = set(re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|[^|]*", page, re.M))))
     for table in (tables.MATRIX, tables.COMPARISONS, tables.AUDIT):
         assert set(table.columns) <= documented
