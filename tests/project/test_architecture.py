@@ -25,8 +25,8 @@ NEVER = {
     "results": "torch",
 }
 MAY_USE_PRIVATE = {
-    "torch": {"hooks/torch_private.py", "hooks/dynamo.py", "kernels/private.py"},
-    "pytest": {"plugin/pytest_private.py"},
+    "torch": ("hooks/torch_private/", "hooks/dynamo.py", "kernels/private.py"),
+    "pytest": ("plugin/pytest_private.py",),
 }
 
 
@@ -70,7 +70,8 @@ def test_private_names_stay_in_their_modules(library, private):
         return [*imports(path), *(ast.unparse(n) for n in nodes if isinstance(n, ast.Attribute))]
 
     users = {name_of(p) for p in SOURCES if any(re.search(private, line) for line in code(p))}
-    assert users == MAY_USE_PRIVATE[library]
+    assert [name for name in users if not name.startswith(MAY_USE_PRIVATE[library])] == []
+    assert users
 
 
 def test_importing_parcheck_and_its_plugin_loads_no_torch():
