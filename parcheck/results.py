@@ -208,6 +208,57 @@ class Audit:
 
 
 @dataclass
+class Axis:
+    """One axis of a script's mesh."""
+
+    name: str
+    groups: list[list[int]]  # the ranks that differ along this axis only, each in its order
+
+
+@dataclass
+class Curve:
+    """One quantity of a script on both sides, by step. None stands where a side has no value."""
+
+    name: str  # "loss", "gradient norm", "learning rate"
+    tested: list[float | None] = field(default_factory=list)
+    oracle: list[float | None] = field(default_factory=list)
+
+
+@dataclass
+class Holders:
+    """The ranks that hold one weight, and how. The reports fold numbered layers that are alike."""
+
+    name: str  # at one rank, or a pattern such as "layers.*.bias"
+    ranks: list[int]  # in a pipeline, those of its stage
+    layout: str = "whole"  # in words: "Shard(0) over tp", "3 fused parts, each Shard(0)"
+    is_assumed: bool = False  # nothing declares the layout: parcheck inferred it
+    # Which shard each of `ranks` has, from 0: copies share a number. Empty if that is not known.
+    shards: list[int] = field(default_factory=list)
+    stages: list[int] = field(default_factory=list)  # likewise, the pipeline stage that it is in
+
+
+@dataclass
+class Account:
+    """What a script's verdict rests on. What matched is in its cell's comparisons."""
+
+    verdict: str = ""  # PASS, WEAK, FAIL or CANNOT TELL
+    summary: str = ""  # "it trains the same on 2 ranks as on one for 3 optimizer steps"
+    parallelism: str = ""  # "DDP on 2 ranks"; empty if the ranks did not get through their steps
+    mesh: list[Axis] = field(default_factory=list)  # the outermost axis first
+    device: str = ""  # "gloo on CPU"
+    containment: str = ""  # what the script could not touch
+    stand_ins: list[str] = field(default_factory=list)  # what was switched off or stood in for
+    oracle: str = ""
+    data: str = ""  # where it was taken from; empty unless the oracle was given it
+    steps: int = 0
+    is_dropout_off: bool = False
+    has_ended_epoch: bool = False
+    has_same_bits: bool = False
+    curves: list[Curve] = field(default_factory=list)
+    weights: list[Holders] = field(default_factory=list)  # in the model's order
+
+
+@dataclass
 class Cell:
     """One test at one world and dtype: a row of matrix.csv."""
 
@@ -232,6 +283,7 @@ class Cell:
     audit: Audit | None = None
     # After `parcheck explore`: what its variations came to, and what the code does not support.
     explored: list[str] = field(default_factory=list)
+    account: Account | None = None  # of `parcheck script`
 
 
 @dataclass

@@ -20,9 +20,10 @@ from parcheck.plugin.options import OPTIONS, SCRIPT_OPTIONS, Settings, read_sett
 from parcheck.plugin.recording import describe_run
 from parcheck.plugin.weak import strict_failure
 from parcheck.report import terminal
+from parcheck.report.account import print_account
 from parcheck.report.writer import RunWriter
-from parcheck.results import Cell
-from parcheck.script.account import Account, print_verdict
+from parcheck.results import Account, Cell
+from parcheck.script.account import conclude
 from parcheck.script.request import Request, open_sandboxes
 from parcheck.script.sides.commit import checked_out
 from parcheck.script.sides.python import lent_parcheck
@@ -135,7 +136,8 @@ def _judge_all(requests: list[Request], settings: Settings, notes: list[str]) ->
             has_passed = cell.status in ("pass", "weak")
             if settings.strict and has_passed and (failure := strict_failure(cell)):
                 cell.status, cell.cause, cell.message = "fail", failure.cause, failure.text
-            print_verdict(console, request, cell, account)
+            cell.account = conclude(account, request, cell)
+            print_account(console, cell, cell.account)
             cells.append(cell)
             writer.add(cell)
     finally:
@@ -199,7 +201,8 @@ def _judge(
     cell.device, cell.rerun = devices.device, command
     cell.backend = "nccl" if devices.device == "cuda" else "gloo"
     with open_sandboxes(request) as sandboxes, console.status("starting") as status:
-        terminal.print_labelled(console, "contained", sandboxes.tested.describe())
+        containment = sandboxes.tested.describe()
+        terminal.print_labelled(console, "contained", containment)
         # These load torch, which the fork server does meanwhile too.
         from parcheck.script.runs import ScriptRunner
         from parcheck.script.verdict import ScriptVerdict
@@ -213,4 +216,6 @@ def _judge(
             verdict = ScriptVerdict(runner, cell)
             verdict.reach()
     cell.seconds = time.monotonic() - began
-    return cell, verdict.account
+    account = verdict.account
+    account.device, account.containment = devices.describe([request.world]), containment
+    return cell, account

@@ -1,87 +1,85 @@
-"""What ran and what was compared, which a verdict is only as good as."""
+"""Fills in a script's `Account`: what ran and what was compared, which a verdict rests on."""
 
 from __future__ import annotations
 
+import re
 import shlex
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-
-from parcheck.report import overview, terminal
-from parcheck.report.text import duration, plural, share
-from parcheck.results import Cause, Cell, Kind
+from parcheck.report import overview
+from parcheck.report.text import plural, share
+from parcheck.results import Account, Axis, Cause, Cell, Holders
 from parcheck.script.request import Request
 
-if TYPE_CHECKING:  # which loads torch
+if TYPE_CHECKING:  # these load torch
+    from parcheck.script.recording import StoredShard
     from parcheck.script.step import Recordings
 
-_KINDS = {
-    Kind.WEIGHT: "initial weights ({})",
-    Kind.LOSS: "losses ({})",
-    Kind.GRADIENT: "gradients ({})",
-    Kind.NORM: "norms ({})",
-    Kind.CLIPPED_GRADIENT: "clipped gradients ({})",
-    Kind.UPDATE: "updates ({})",
-    Kind.BUFFER: "buffers ({})",
-    Kind.SAMPLES: "samples",
-    Kind.SCHEDULE: "learning rates",
-}
+_VERDICTS = {"pass": "PASS", "weak": "WEAK", "fail": "FAIL", "error": "CANNOT TELL"}
 
 
-@dataclass
-class Account:
-    parallelism: str = ""
-    data: str = ""  # where it was taken from, in words
-    steps: int = 0
-    is_dropout_off: bool = False
-    has_ended_epoch: bool = False
-    has_same_bits: bool = False
-
-    @classmethod
-    def of(cls, runs: Recordings, replays_dropout: bool) -> Account:
-        first, world, grid = runs.ranks[0], len(runs.ranks), runs.grid
-        ways = list(first.parallelism)
-        if runs.peers > 1:
-            ways.append(f"tensor parallelism over {runs.peers}")
-        words = " with ".join(ways) or ("its own collectives" if world > 1 else "one process")
-        if world > 1:
-            axes = [f"{name}={size}" for name, size in zip(grid.names, grid.sizes, strict=True)]
-            words += f" on {world} ranks" + (f" ({', '.join(axes)})" if axes[1:] else "")
-        if first.compiles:
-            words += ", compiled"
-        has_dropout = any(each.dropout_rates for each in (runs.own, *runs.ranks))
-        return cls(words, "", len(first.steps), has_dropout and not replays_dropout)
-
-
-def print_verdict(console: Console, request: Request, cell: Cell, account: Account) -> None:
-    console.print()
-    passed = Counter(c.kind for c in cell.comparisons if c.verdict == "pass")
-    matching = [words.format(passed[kind]) for kind, words in _KINDS.items() if passed[kind]]
-    left_out = (
-        f"{c.kind}: {c.note or '--ignore'}" for c in cell.comparisons if c.verdict == "ignored"
+def account_of(runs: Recordings, replays_dropout: bool) -> Account:
+    """Begin the account with what the recordings show, before anything is compared."""
+    has_dropout = any(each.dropout_rates for each in (runs.own, *runs.ranks))
+    return Account(
+        parallelism=_parallelism(runs),
+        mesh=[Axis(name, runs.grid.groups([name])) for name in runs.grid.wide_axes],
+        stand_ins=list(dict.fromkeys(note for rank in runs.ranks for note in rank.notes)),
+        steps=len(runs.ranks[0].steps),
+        is_dropout_off=has_dropout and not replays_dropout,
+        weights=_weights(runs),
     )
-    lines = [
-        ("ran", account.parallelism),
-        ("oracle", account.parallelism and _oracle(request, account)),
-        ("data", account.data),
-        ("matching", ", ".join(matching)),
-        *(("left out", words) for words in dict.fromkeys(left_out)),
-        *(("note", words) for words in cell.warnings),
-    ]
-    for label, words in lines:
-        if words:
-            terminal.print_labelled(console, label, words)
-    if cell.message:
-        console.print()
-        terminal.print_verbatim(console, cell.message)
-    style = {"fail": "red", "pass": "green"}.get(cell.status, "yellow")
-    title = f"{_headline(request, cell, account)}  [{duration(cell.seconds)}]"
-    terminal.print_heading(console, title, f"bold {style}")
 
 
-def _oracle(request: Request, account: Account) -> str:
+def conclude(account: Account, request: Request, cell: Cell) -> Account:
+    """Complete the account, once the cell has its final status."""
+    return replace(
+        account,
+        verdict=_VERDICTS[cell.status],
+        summary=_summary(account, request, cell),
+        oracle=_oracle(account, request) if account.parallelism else "",
+    )
+
+
+def _parallelism(runs: Recordings) -> str:
+    first, world, grid = runs.ranks[0], len(runs.ranks), runs.grid
+    ways = list(first.parallelism)
+    if runs.peers > 1:
+        ways.append(f"tensor parallelism over {runs.peers}")
+    words = " with ".join(ways) or ("its own collectives" if world > 1 else "one process")
+    if world > 1:
+        axes = [f"{name}={size}" for name, size in zip(grid.names, grid.sizes, strict=True)]
+        words += f" on {world} ranks" + (f" ({', '.join(axes)})" if axes[1:] else "")
+    return f"{words}, compiled" if first.compiles else words
+
+
+def _weights(runs: Recordings) -> list[Holders]:
+    held: dict[str, dict[int, StoredShard]] = {}
+    for rank, recording in enumerate(runs.ranks):
+        for name, shard in (recording.states or [{}])[0].items():
+            has_elements = shard.placement.held and all(shard.placement.shape)
+            if has_elements and name not in recording.buffers:
+                held.setdefault(name, {})[rank] = shard
+    return [holders_of(name, shards) for name, shards in held.items()]
+
+
+def holders_of(name: str, shards: dict[int, StoredShard]) -> Holders:
+    """Describe one weight, from the shard of each rank that has one."""
+    placements = [shard.placement for shard in shards.values()]
+    distinct = list(dict.fromkeys(placements))
+    is_whole = len(distinct) == 1 and distinct[0].shape == distinct[0].full_shape
+    layout = "whole" if is_whole else _in_words(next(iter(shards.values())).layout)
+    return Holders(name, list(shards), layout, shards=[*map(distinct.index, placements)])
+
+
+def _in_words(layout: str) -> str:
+    """Turn "DTensor Shard(0, axis='tp')" into "Shard(0) over tp"."""
+    words = re.sub(r"(?:, )?axis='([^']*)'\)", r") over \1", layout.removeprefix("DTensor "))
+    return words.replace(" & ", ", then ")
+
+
+def _oracle(account: Account, request: Request) -> str:
     parts = ["the script" if request.world == 1 else "the script at one rank"]
     if request.checkout:
         parts.append(f"from commit {request.checkout.commit}")
@@ -95,7 +93,7 @@ def _oracle(request: Request, account: Account) -> str:
     return ", ".join(parts)
 
 
-def _headline(request: Request, cell: Cell, account: Account) -> str:
+def _summary(account: Account, request: Request, cell: Cell) -> str:
     taken = plural(account.steps, "optimizer step")
     if account.has_ended_epoch:
         taken += " and the end of an epoch"
@@ -107,14 +105,14 @@ def _headline(request: Request, cell: Cell, account: Account) -> str:
         same = f"trains the same on {cell.world} ranks as on one"
         other = f"it does not train the same on {cell.world} ranks"
     if cell.status == "error":
-        return "CANNOT TELL"
+        return ""
     if cell.cause == Cause.WEAK:
-        return "FAIL: no difference was found, but --strict does not accept this pass"
+        return "no difference was found, but --strict does not accept this pass"
     if cell.status == "fail":
-        return f"FAIL: {other} ({cell.cause})"
+        return f"{other} ({cell.cause})"
     if cell.status == "weak":
-        return f"WEAK: it {same}, as far as can be seen"
+        return f"it {same}, as far as can be seen"
     if account.has_same_bits:
-        return f"PASS: it has the same bits for {taken}"
+        return f"it has the same bits for {taken}"
     used = share(overview.most_used([cell]))
-    return f"PASS: it {same} for {taken}, using {used} of the error allowed"
+    return f"it {same} for {taken}, using {used} of the error allowed"

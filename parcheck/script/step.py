@@ -79,7 +79,7 @@ class ScriptStep:
         gradients = [self._gradient(Kind.GRADIENT, weight) for weight in before.values()]
         return Observation(
             grid=self.runs.grid,
-            results={each.subject: each for each in [self._loss(), *gradients]},
+            results={each.subject: each for each in [self.loss(), *gradients]},
             pairing=self.runs.pairing,
             before=before,
             after={subject: self.runs.state(subject, self.index + 1) for subject in weights},
@@ -121,7 +121,7 @@ class ScriptStep:
     def _steps(self) -> list[RecordedStep]:
         return [rank.steps[self.index] for rank in self.runs.ranks]
 
-    def _loss(self) -> Sharded:
+    def loss(self) -> Sharded:
         """Nothing says whether the losses are meant to be averaged or added: the nearest counts."""
         losses, world = [step.loss for step in self._steps], len(self._steps)
         truth = self.followed.steps[self.index].loss

@@ -18,11 +18,12 @@ from parcheck.judge.case import Subject
 from parcheck.launch import LaunchError
 from parcheck.launch.failure import Failure
 from parcheck.report import overview
-from parcheck.results import Cause, Cell, Kind
+from parcheck.results import Account, Cause, Cell, Kind
 from parcheck.script import blame
-from parcheck.script.account import Account
+from parcheck.script.account import account_of
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.controls import Unrepeatable
+from parcheck.script.curves import curves_of
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import NO_STEP, Habit, RunOptions
 from parcheck.script.reference import ScriptReference
@@ -103,7 +104,7 @@ class ScriptVerdict:
         run = self._run_on_ranks()
         own = self._one_rank.on_own_data("on its own data")
         runs = Recordings(run.recordings, own, self._runner.store)
-        self.account = Account.of(runs, self._runner.replays_dropout)
+        self.account = account_of(runs, self._runner.replays_dropout)
         self._overrides.require_matches(
             Subject(kind, name) for name in own.states[0] for kind in _IGNORABLE
         )
@@ -128,6 +129,7 @@ class ScriptVerdict:
         request, one_rank, notes = self._request, self._one_rank, self.cell.warnings
         if change.has_same_bits(runs):
             self.account.has_same_bits = True
+            self.account.curves = curves_of(runs, runs.own)
             self._outcomes += change.same_bits(runs)
             self._require([*epoch.compare_epochs(runs), *change.compare_epochs(runs, one_rank)])
             return self._require([schedule.compare_rates(Rebatcher(runs), runs.own)])
@@ -146,6 +148,7 @@ class ScriptVerdict:
         reference = ScriptReference(data, one_rank, device, request.local_batch_norm)
         self.cell.dtype = reference.plan.dtype
         self.account.data = data.describe(reference.plan, request.batches)
+        self.account.curves = curves_of(runs, reference.followed)
         verifier = StepVerifier(self._runner, data, reference, self._overrides, self._began)
         for index in range(self.account.steps):
             self._record(verifier.verify(index))
