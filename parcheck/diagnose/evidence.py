@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from parcheck.judge.baseline import Fixed
 from parcheck.judge.case import Case
 from parcheck.results import Evidence, HeatMap
 
@@ -30,8 +30,11 @@ def locate(case: Case, with_map: bool = True, excess: Tensor | None = None) -> E
         return Evidence()
     excess = excess_of(case) if excess is None else excess
     by_rank = _by_rank(case, excess)
+    shares = cache(partial(case.baseline.element_shares, case.actual, case.measure))
     if case.baseline.exact:  # every difference fails, but the largest is the one to show
         excess = excess * (1 + _distance(case.actual, case.baseline.truth))
+    elif case.measure.statistic == "element":
+        excess = shares()
     index = [int(i) for i in torch.unravel_index(excess.argmax(), excess.shape or (1,))]
     index = index[: excess.dim()]
     owners = owners_of(case)
@@ -44,21 +47,12 @@ def locate(case: Case, with_map: bool = True, excess: Tensor | None = None) -> E
         value=_number(case.actual[tuple(index)]),
         expected=_number(case.baseline.truth[tuple(index)]),
         by_rank=by_rank,
-        heat_map=_heat_map(_by_element(case, excess), owners, ranks) if with_map else None,
+        heat_map=_heat_map(shares(), owners, ranks) if with_map else None,
     )
 
 
 def rms(values: Tensor) -> float:
     return float(torch.linalg.vector_norm(values, dtype=torch.float64)) / math.sqrt(values.numel())
-
-
-def _by_element(case: Case, excess: Tensor) -> Tensor:
-    """Over the limit for a single element, so that no cell of a right part is above 1."""
-    baseline = case.baseline
-    if baseline.exact or isinstance(baseline.tolerance, Fixed):
-        return excess
-    share = baseline.limit / float(baseline.limits.local.peaks.max())
-    return torch.where(excess < _CEILING, excess * share, excess)
 
 
 def _distance(actual: Tensor, truth: Tensor) -> Tensor:
@@ -95,16 +89,18 @@ def _by_rank(case: Case, worst: Tensor) -> list[float | None]:
         sharded.grid.ranks, sharded.placements, sharded.shards, strict=True
     ):
         if shard is not None and shard.numel() and placement.partials == 1:
-            found[rank] = rms(placement.take(excess[id(shard)]))
+            own = placement.take(excess[id(shard)])
+            is_infinite = own.any() if case.baseline.exact else own.max() >= _CEILING
+            found[rank] = math.inf if is_infinite else rms(own)
     return found
 
 
 def _heat_map(excess: Tensor, owners: Tensor, ranks: Sequence[int]) -> HeatMap:
-    """Keeps two dimensions, the sharded ones first, and shows the worst over the others."""
+    """Keeps two dimensions, the sharded ones or else the longest, and the worst of the others."""
     vector = excess.dim() < 2
     excess, owners = torch.atleast_2d(excess), torch.atleast_2d(owners)
     edges = [edges_of(owners, dim, everywhere=True) for dim in range(owners.dim())]
-    ranked = sorted(range(excess.dim()), key=lambda d: (bool(edges[d]), excess.shape[d] > 1, d))
+    ranked = sorted(range(excess.dim()), key=lambda d: (bool(edges[d]), excess.shape[d], d))
     down, across = sorted(ranked[-2:])
     plane = excess.amax(ranked[:-2]) if excess.dim() > 2 else excess
     size = (min(plane.size(0), _MAP_SIZE[0]), min(plane.size(1), _MAP_SIZE[1]))
@@ -122,7 +118,7 @@ def _heat_map(excess: Tensor, owners: Tensor, ranks: Sequence[int]) -> HeatMap:
         return [ranks[member] for member in members if ranks and member >= 0]
 
     return HeatMap(
-        cells=[[math.inf if c >= _CEILING else float(f"{c:.3g}") for c in row] for row in cells],
+        cells=[[float(f"{cell:.3g}") for cell in row] for row in cells],
         row_label=label(down),
         column_label=label(across),
         row_edges=[edge / plane.size(0) for edge in drawn(down)],

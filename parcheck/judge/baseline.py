@@ -146,6 +146,24 @@ class Baseline:
             allowed = self._by_part([part.limits(self._rule).rms for part in self._parts])
         return torch.where(error == 0, 0, error / allowed).nan_to_num(math.inf, math.inf)
 
+    def element_shares(self, actual: Tensor, measure: Measure) -> Tensor:
+        """Each element's error over its own limit, in the parts that `measure` speaks of."""
+        if self.exact:
+            return torch.where(self.excess(actual) > 0, math.inf, 0.0)
+        if isinstance(self.tolerance, Fixed):
+            return self.excess(actual)
+        matrix, rule = self._matrix(actual), self._rule
+        if len(self._parts) == 1:
+            return self._by_element(self._whole.element_shares(matrix, rule))
+        places = self._places()
+        shares = torch.zeros(places.numel() + 1, dtype=torch.float64, device=places.device)
+        for part in self._parts:
+            is_named = (part.name, part.limits(rule).rms) == (measure.part, measure.limit)
+            if is_named or not part.is_quiet:
+                own = part.region.of(places)
+                shares[own] = shares[own].maximum(part.element_shares(matrix, rule))
+        return self._by_element(shares[1:])
+
     @cached_property
     def fills(self) -> Tensor | None:
         """Where the truth holds a mask's fill, of any size."""
@@ -315,13 +333,23 @@ class Baseline:
 
     def _by_part(self, values: list[float]) -> Tensor:
         """For each element, the value of the last part that it lies in."""
-        matrix = self._unsplit.truth
-        places = torch.arange(1, matrix.numel() + 1, device=matrix.device).view(matrix.shape)
-        spread = torch.empty(matrix.numel() + 1, dtype=torch.float64, device=matrix.device)
+        places = self._places()
+        spread = torch.empty(places.numel() + 1, dtype=torch.float64, device=places.device)
         spread.fill_(values[0])
         for part, value in zip(self._parts, values, strict=True):
             spread[part.region.of(places)] = float(value)
         return from_rows(spread[1:], self.truth)
+
+    def _places(self) -> Tensor:
+        """The matrix's elements numbered from 1, as a region has zeros for what it leaves out."""
+        matrix = self._unsplit.truth
+        return torch.arange(1, matrix.numel() + 1, device=matrix.device).view(matrix.shape)
+
+    def _by_element(self, shares: Tensor) -> Tensor:
+        """From the matrix to the tensor. A complex element is as wrong as its worse half."""
+        if self.truth.is_complex():
+            shares = shares.reshape(-1, 2).amax(1).repeat_interleave(2)
+        return from_rows(shares, self.truth)
 
     @cached_property
     def _unsplit(self) -> Region:

@@ -110,6 +110,14 @@ class Part:
             error.rms, shares[statistic], statistic, self.name, noise, allowed.rms, in_doubt
         )
 
+    def element_shares(self, actual: Tensor, rule: Rule) -> Tensor:
+        """Each element's error over its limit. The largest is the share that `measure` finds."""
+        error = self._without_strays(self.region.of(actual), self.region.truth)
+        if self.slack is not None:
+            error.sub_(self.slack).clamp_(min=0)
+        allowed = torch.as_tensor(self.limits(rule).local.peaks, device=error.device)
+        return error.div_(allowed[:, None]).nan_to_num_(math.inf, math.inf)
+
     def noise(self, rule: Rule) -> float:
         return self._level(self.samples, rule)
 
@@ -146,13 +154,16 @@ class Part:
         return self.region.truth.numel() / float(np.mean(np.square(rows * peaks)))
 
     def _error(self, actual: Tensor, truth: Tensor) -> Profile:
-        """The worst few elements of a quiet part may be strays, which the whole tensor judges."""
-        strays = min(self.region.strays, self.region.count // 2)
-        if not strays:
+        if not self.region.strays:
             return profile(actual, truth, self.slack)
-        error = (actual.double() - truth).abs().contiguous()
-        error.view(-1)[error.view(-1).topk(strays).indices] = 0
-        return profile(error, slack=self.slack)
+        return profile(self._without_strays(actual, truth), slack=self.slack)
+
+    def _without_strays(self, actual: Tensor, truth: Tensor) -> Tensor:
+        """The worst few elements of a quiet part may be strays, which the whole tensor judges."""
+        error = (actual.double() - truth.double()).abs_().contiguous()
+        if strays := min(self.region.strays, self.region.count // 2):
+            error.view(-1)[error.view(-1).topk(strays).indices] = 0
+        return error
 
     def _along_the_truth(self, actual: Tensor) -> float:
         """The RMS of the error that a factor explains, less what rounding would show by chance."""
