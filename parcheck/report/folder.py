@@ -1,31 +1,35 @@
-"""The folder of reports, in which parcheck moves and replaces no file but its own."""
+"""The folder of reports, in which parcheck replaces only its own files, as it wrote them."""
 
 import fcntl
+import hashlib
 import itertools
 import os
 import re
 import stat
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from parcheck.errors import UsageError
+from parcheck.report.store import replace_file
 from parcheck.report.text import unencodable
 
 PREVIOUS = "previous"  # the folder, inside it, of the run before
+KEPT = "kept"  # and that of the reports which may have been edited
+CHECKSUMS = ".parcheck-checksums"  # of a folder's reports as they were written
 
-# What each report has looked like in every release. A file's content is the only proof that lasts:
-# a list of the files written would be missing from older folders, and wrong after a killed run.
+# How each report has begun in every release. Older folders have no checksums to tell it by.
 _TABLE = "\ufeff?nodeid,test,world,mesh,dtype,device,backend,seed,"
 _SIGNATURES = {
     "index.html": r'\s*<!doctype html>.{,200}<meta name="generator" content="parcheck ',
-    "summary.md": r"## \S+ parcheck: .*</sub>\s*\Z",  # to the end, where people add their notes
+    "summary.md": r"## \S+ parcheck: ",
     "matrix.csv": _TABLE + "status,cause,",
     "comparisons.csv": _TABLE + "check,step,",
     "audit.csv": _TABLE + "fault,collective,",
     "results.json": r'\{"format":"parcheck-results"',
 }
-_MOST_READ = 2**20  # bytes; more than any summary.md
+_MOST_READ = 1024  # bytes; more than any of those
 REPORTS = tuple(_SIGNATURES)
 
 
@@ -74,10 +78,47 @@ def retire(out: Path) -> None:
             return
         (out / PREVIOUS).mkdir(exist_ok=True)
         for name in REPORTS:
+            _keep_if_edited(out / PREVIOUS / name, out)
+        for name in (*REPORTS, CHECKSUMS):
             try:
                 (out / name).replace(out / PREVIOUS / name)
             except FileNotFoundError:
                 (out / PREVIOUS / name).unlink(missing_ok=True)
+
+
+def write(path: Path, pieces: Iterable[str]) -> None:
+    """Write a report in the place of the last one."""
+    _keep_if_edited(path, path.parent)
+    replace_file(path, pieces)
+    note_checksum(path, _checksum(path))
+
+
+def note_checksum(path: Path, checksum: str) -> None:
+    sums = _checksums(path.parent) | {path.name: checksum}
+    replace_file(path.parent / CHECKSUMS, (f"{own}  {name}\n" for name, own in sums.items()))
+
+
+def _keep_if_edited(path: Path, out: Path) -> None:
+    """Move a report out of harm's way, unless it is known to be as parcheck wrote it."""
+    if not path.exists() or _checksums(path.parent).get(path.name) == _checksum(path):
+        return
+    (out / KEPT).mkdir(exist_ok=True)
+    places = (out / KEPT / f"{path.stem}-{count}{path.suffix}" for count in itertools.count(1))
+    kept = path.rename(next(place for place in places if not os.path.lexists(place)))
+    print(f"parcheck: {path} may have been edited, and is kept as {kept}", file=sys.stderr)
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _checksums(place: Path) -> dict[str, str]:
+    try:
+        listed = (place / CHECKSUMS).read_text(errors="replace")
+    except FileNotFoundError:
+        return {}
+    return {name: checksum for checksum, name in re.findall(r"(\w+)  (\S+)", listed)}
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import codecs
 import gc
+import hashlib
 import json
 import os
 import secrets
@@ -49,7 +50,7 @@ class Journal:
         # It keeps writing to its own file if another run in the same folder takes the name.
         draft = _draft_of(path)
         self._file = draft.open("wb")
-        self._empty = True
+        self._empty, self._hash = True, hashlib.sha256()
         self._write(_start([info]))
         draft.replace(path)
 
@@ -58,10 +59,14 @@ class Journal:
         self._write(_entry(cell, first=self._empty))
         self._empty = False
 
-    def close(self) -> None:
+    def close(self) -> str:
+        """Returns the checksum of what was written."""
         self._file.close()
+        self._hash.update(_END.encode())
+        return self._hash.hexdigest()
 
     def _write(self, text: str) -> None:
+        self._hash.update(text.encode())
         self._file.write((text + _END).encode())
         self._file.flush()
 

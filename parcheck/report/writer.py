@@ -31,7 +31,7 @@ class RunWriter:
         folder.retire(out)
         with folder.writing_to(out):
             self._journal = store.Journal(out / store.FILE_NAME, self._info)
-            store.replace_file(out / "index.html", html.as_html(Results([self._info])))
+            folder.write(out / "index.html", html.as_html(Results([self._info])))
 
     def add(self, cell: Cell) -> None:
         self._cells.append(cell)
@@ -43,7 +43,8 @@ class RunWriter:
         results = Results(
             [dataclasses.replace(self._info, state=state, seconds=seconds)], self._cells
         )
-        self._journal.close()
+        with folder.writing_to(self.out):
+            folder.note_checksum(self.out / store.FILE_NAME, self._journal.close())
         write_results(self.out, results)
         write_reports(self.out, results)
         self._release()
@@ -73,4 +74,4 @@ def _replace(out: Path, files: Mapping[str, Iterable[str]]) -> None:
     with folder.writing_to(out):
         folder.refuse_foreign([out / name for name in files])  # a test may have written one since
         for name, pieces in files.items():
-            store.replace_file(out / name, pieces)
+            folder.write(out / name, pieces)

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from sample_results import cell, everything, hostile, run_info
+from sample_results import audited, cell, everything, hostile, run_info
 
 from parcheck import UsageError
 from parcheck.report import store
@@ -44,16 +44,40 @@ def test_a_users_file_stops_the_run_before_anything_is_touched(stored, name, tex
     assert contents(out) == before
 
 
-def test_so_do_links_folders_and_a_summary_with_notes_added(stored):
+def test_so_do_links_and_folders(stored):
     out = stored(everything())
     (out / "index.html").rename(out / "kept.html")
     (out / "index.html").symlink_to("kept.html")
     (out / "matrix.csv").unlink()
     (out / "matrix.csv").mkdir()
-    with (out / "summary.md").open("a") as summary:
-        summary.write("\nAsk about the deadlock.\n")
-    with pytest.raises(UsageError, match=r"index\.html, .*summary\.md, .*matrix\.csv, and"):
+    with pytest.raises(UsageError, match=r"index\.html, .*matrix\.csv, and"):
         RunWriter(out, run_info())
+
+
+@pytest.mark.parametrize("name", REPORTS)
+@pytest.mark.parametrize("is_rendered_again", [False, True])
+def test_an_edited_report_outlasts_any_number_of_runs(stored, command, name, is_rendered_again):
+    out, edited = stored(everything()), []
+    for note in (b"0123abX", b"0123abY"):
+        text = (out / name).read_bytes()
+        edited.append(text.replace(b"0123abc", note) if b"0123abc" in text else text + note)
+        (out / name).write_bytes(edited[-1])
+        if is_rendered_again:
+            assert command("report", out)[0] == 0
+        for _ in range(2):
+            writer = RunWriter(out, run_info())
+            writer.add(audited())
+            writer.finish()
+    assert [path.read_bytes() for path in sorted((out / "kept").iterdir())] == edited
+
+
+def test_results_that_are_edited_during_the_run_are_kept(tmp_path, capsys):
+    writer = RunWriter(tmp_path, run_info())
+    edited = (tmp_path / "results.json").read_text().replace("0123abc", "my note")
+    (tmp_path / "results.json").write_text(edited)
+    writer.finish()
+    assert (tmp_path / "kept/results-1.json").read_text() == edited
+    assert "is kept as" in capsys.readouterr().err
 
 
 def test_other_files_may_share_the_folder_with_any_number_of_runs(stored):
@@ -64,7 +88,7 @@ def test_other_files_may_share_the_folder_with_any_number_of_runs(stored):
         for one in cells:
             writer.add(one)
         writer.finish()
-    assert (out / "junit.xml").read_text() == "mine"
+    assert (out / "junit.xml").read_text() == "mine" and not (out / "kept").exists()
     assert len(store.load(out / "previous").cells) == len(everything().cells)
 
 

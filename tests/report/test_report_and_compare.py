@@ -11,12 +11,12 @@ def run_of(*cells, **info):
 
 def test_report_renders_again_in_place_from_results_alone(stored, command):
     out = stored(everything())
-    before = {path.name: path.read_bytes() for path in out.iterdir()}
+    before = {path.name: path.read_bytes() for path in out.glob("[!.]*")}
     for name in before.keys() - {"results.json"}:
         (out / name).unlink()
     code, text = command("report", out / "results.json")
     assert (code, "Failed: 2 failed" in text) == (0, True)
-    assert {path.name: path.read_bytes() for path in out.iterdir()} == before
+    assert {path.name: path.read_bytes() for path in out.glob("[!.]*")} == before
 
 
 def test_report_merges_machines_and_counts_a_run_given_twice_once(stored, command, tmp_path):

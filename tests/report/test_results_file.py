@@ -88,10 +88,10 @@ writer.add(cell("test_before_the_kill"))
 os.kill(os.getpid(), signal.SIGKILL)
 """
     assert subprocess.run([sys.executable, "-c", script], cwd=HERE).returncode == -signal.SIGKILL
-    assert {path.name for path in out.iterdir()} == {"index.html", "previous", "results.json"}
+    assert {path.name for path in out.glob("[!.]*")} == {"index.html", "previous", "results.json"}
     page = (out / "index.html").read_text()
     assert "<title>Incomplete" in page and "test_mlp" not in page
-    assert {path.name for path in (out / "previous").iterdir()} == set(REPORTS)
+    assert {path.name for path in (out / "previous").glob("[!.]*")} == set(REPORTS)
     with pytest.warns(UserWarning, match="killed"):
         assert list(load_results(out).matrix.test) == ["test_tp.py::test_before_the_kill"]
     assert "Incomplete: 1 passed" in command("report", out)[1]
