@@ -208,6 +208,23 @@ class Audit:
 
 
 @dataclass
+class TriedVariation:
+    spelling: str  # as --only takes it: "48=3"
+    words: str  # "lengths of 48 cut to 3"
+    outcome: str  # in words
+    is_wrong: bool = False
+
+
+@dataclass
+class Exploration:
+    """What `parcheck explore` tried on one test, and what it found."""
+
+    finding: str = ""  # "It passes as written, but fails with large values."
+    smallest: str = ""  # the spelling of the smallest variation that fails
+    tried: list[TriedVariation] = field(default_factory=list)
+
+
+@dataclass
 class Axis:
     """One axis of a script's mesh."""
 
@@ -283,6 +300,7 @@ class Cell:
     audit: Audit | None = None
     # After `parcheck explore`: what its variations came to, and what the code does not support.
     explored: list[str] = field(default_factory=list)
+    exploration: Exploration | None = None
     account: Account | None = None  # of `parcheck script`
 
 

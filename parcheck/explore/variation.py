@@ -45,6 +45,15 @@ class Variation(Struct, frozen=True):
             words.append(f"draw={self.draw}")
         return ",".join(words)
 
+    def describe(self) -> str:
+        words = [f"world {'x'.join(map(str, self.mesh))}"] if self.mesh else []
+        words += [f"lengths of {old} cut to {new}" for old, new in self.lengths]
+        if self.values:
+            words.append(VALUES[self.values])
+        if self.draw:
+            words.append("other random values")
+        return ", ".join(words) or "the test as written"
+
     @classmethod
     def parse(cls, text: str) -> Variation:
         mesh, lengths, values, draw = (), [], "", 0

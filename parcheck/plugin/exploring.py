@@ -19,7 +19,7 @@ from parcheck.launch.failure import Failure, failure_of
 from parcheck.launch.supervisor import Attempt
 from parcheck.plugin.marker import Variant
 from parcheck.plugin.reporting import run_results
-from parcheck.results import Cause, Cell, Comparison, Kind
+from parcheck.results import Cause, Cell, Comparison, Exploration, Kind, TriedVariation
 
 _LOUD = (Cause.EXCEPTION, Cause.ASSERTION, Cause.CRASH, Cause.TIMEOUT)
 # A result this near its limit may only have lost precision. So may one that is this little off,
@@ -33,6 +33,14 @@ _OF_FIXED_VALUES = (
     Kind.DISTINCT,
 )  # assertions that were written for the test's own inputs
 _MOST_LISTED = 6
+_OUTCOMES = {
+    "passed": "passed",
+    "silent": "went wrong without raising",
+    "slight": "came out slightly wrong",
+    "imprecise": "lost precision",
+    "loud": "raised an error",
+    "dropped": "did not fit the test",
+}
 _SLIGHT_ERROR = "the {} is slightly wrong, and no run in float64 showed that to be rounding. See {}"
 _FIXED_SIZES = (
     "If the test itself fixes a size or the world, take that from its inputs or narrow --vary.\n"
@@ -94,6 +102,7 @@ def explore(
     else:
         return first
     cell.explored = _summary(explorer)
+    cell.exploration = Exploration(tried=[_tried(*each) for each in explorer.tried.items()])
     if smallest is None or smallest == Variation():
         slight = [each for each, trial in explorer.tried.items() if trial.result == "slight"]
         if slight and first.failure is None:
@@ -108,7 +117,9 @@ def explore(
     assert ended is not None and ended.failure is not None
     failure = ended.failure
     advice = _FIXED_SIZES if first.failure is None and (smallest.lengths or smallest.mesh) else ""
-    failure.text = f"{opening} Smallest failing case ({smallest})\n{advice}\n{failure.text}"
+    cell.exploration.finding, cell.exploration.smallest = opening, str(smallest)
+    case = f"Smallest failing case: {smallest.describe()} ({smallest})"
+    failure.text = f"{opening}\n{case}\n{advice}\n{failure.text}"
     failure.headline = f"{opening} {failure.headline}"
     return ended
 
@@ -170,18 +181,21 @@ def _was_rounding(trial: Trial[Ending], control: Trial[Ending]) -> bool:
     return bool(left) and all(each.error < allowed for each in left)
 
 
+def _tried(variation: Variation, trial: Trial[Ending]) -> TriedVariation:
+    detail = {"silent": trial.cause, "loud": trial.words}.get(trial.result)
+    outcome = ": ".join(filter(None, [_OUTCOMES[trial.result], detail]))
+    return TriedVariation(str(variation), variation.describe(), outcome, trial.result == "silent")
+
+
 def _summary(explorer: Explorer[Ending]) -> list[str]:
     """The counts, and then what the code does not support."""
     counts = Counter(trial.result for trial in explorer.tried.values())
-    names = {"loud": "raised", "imprecise": "lost precision", "silent": "failed in silence"}
-    names["slight"] = "slightly wrong"
-    symptoms = {"imprecise": "loses precision", "slight": "is slightly wrong"}
-    lines = [", ".join(f"{count} {names.get(result, result)}" for result, count in counts.items())]
+    lines = [", ".join(f"{count} {_OUTCOMES[result]}" for result, count in counts.items())]
     apart: dict[str, list[str]] = {}
     for variation, trial in explorer.tried.items():
-        if trial.result in ("loud", *symptoms):
-            words = symptoms.get(trial.result, trial.words)
-            apart.setdefault(words, []).append(str(variation))
+        if trial.result in ("loud", "imprecise", "slight"):
+            words = trial.words if trial.result == "loud" else _OUTCOMES[trial.result]
+            apart.setdefault(words, []).append(variation.describe())
     return lines + [
-        f"{'; '.join(cases)}: {words}" for words, cases in list(apart.items())[:_MOST_LISTED]
+        f"With {'; '.join(cases)}: {words}" for words, cases in list(apart.items())[:_MOST_LISTED]
     ]

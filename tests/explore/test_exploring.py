@@ -28,14 +28,18 @@ def test_hidden_faults_are_found_shrunk_and_reproduced(pytester):
     assert "--only values=large" in failed["test_slightly_wrong"]
     assert "fixes a size or the world" in failed["test_shift[hidden]"]
     assert "does not divide by the world" in failed["test_mean[hidden]"]
-    assert "24=3" in failed["test_mean[hidden]"]
+    assert "lengths of 24 cut to 3" in failed["test_mean[hidden]"]
+    exploration = cells["test_mean[hidden]"]["exploration"]
+    assert failed["test_mean[hidden]"].startswith(exploration["finding"] + "\n")
+    wrong = [each["spelling"] for each in exploration["tried"] if each["is_wrong"]]
+    assert "24=3" in exploration["smallest"] and exploration["smallest"] in wrong
     assert "all negative" in failed["test_maximum[hidden]"]
     assert "all negative" in failed["test_zero_is_due"]
     assert "with large values" in failed["test_saturated[hidden]"]
-    assert "loses precision" in cells["test_saturated[right]"]["explored"][-1]
+    assert "lost precision" in cells["test_saturated[right]"]["explored"][-1]
     assert "values=masked" in failed["test_masked_shard[hidden]"]
     assert "at world 3" in failed["test_shift[hidden]"]
-    assert "as written. Smallest failing case (world=2," in failed["test_always_wrong"]
+    assert "as written.\nSmallest failing case: world 2," in failed["test_always_wrong"]
     for report in (run.stdout.str(), (pytester.path / "reports/summary.md").read_text()):
         assert "12 rows a rank" in report
     command = shlex.split(cells["test_shift[hidden]"]["rerun"])
