@@ -7,7 +7,7 @@ PYTEST_DONT_REWRITE: the command line imports this before pytest starts.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from parcheck.checks.assertions import assert_close, assert_distinct, assert_replicated
