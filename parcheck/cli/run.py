@@ -4,8 +4,9 @@ import argparse
 import shlex
 import sys
 from importlib.metadata import entry_points
+from pathlib import Path
 
-from parcheck.errors import UsageError
+from parcheck.plugin import pyproject
 from parcheck.plugin.options import OPTIONS
 
 
@@ -45,7 +46,11 @@ def main(args: argparse.Namespace) -> int:
     for flag in ("-n", "-k"):
         if (value := getattr(args, flag[1:])) is not None:
             words += [flag, value]
+    pyproject.allow_bom()
     try:
         return int(pytest.main([*words, *args.paths, *args.pytest_args]))
-    except RecursionError:  # pytest reads its configuration before it handles errors
-        raise UsageError("cannot read pyproject.toml: its values are nested too deeply") from None
+    except (UnicodeDecodeError, RecursionError):  # pytest does not say which file it was reading
+        for path in args.paths or ["."]:
+            for file in pyproject.at_or_above(Path(path).absolute()):
+                pyproject.read(file)
+        raise

@@ -6,6 +6,7 @@ import gc
 import os
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -185,14 +186,19 @@ class ProcessState:
         torch_private.forget_compiled_code()
         torch_private.symmetric_workspaces().clear()  # with whatever signals a test has left there
 
-    def destroy(self, groups: list[Any]) -> None:
-        """Only once every rank has finished with them: gloo drops what it has yet to deliver."""
+    def destroy(self, groups: list[Any]) -> bool:
+        """Destroy groups, and say whether they are gone: a library's globals may still hold one.
+
+        Wait until every rank has finished with them, as gloo drops what it has yet to deliver.
+        """
+        remaining = weakref.WeakSet(groups)
         while groups:
             dist.destroy_process_group(groups.pop())
         if self._device.type == "cuda":  # the caches are per thread
             self._in_backward_thread(torch_private.clear_dtensor_caches)
         torch_private.release_destroyed_groups()
         gc.collect()  # a group keeps its sockets and threads while a dead mesh refers to it
+        return not remaining
 
     def _in_backward_thread(self, function: Callable[[], None]) -> None:
         result = torch.zeros((), device=self._device, requires_grad=True) * 1

@@ -72,7 +72,8 @@ class Launcher:
             capture.stop_global_capturing()
         os.chdir(config.invocation_params.dir)
         python = [sys.executable] if os.getcwd() in sys.path else [sys.executable, "-P"]
-        torchrun.hand_over([*python, "-m", "pytest", *map(str, config.invocation_params.args)])
+        arguments = map(str, config.invocation_params.args)
+        torchrun.hand_over([*python, "-m", "parcheck.plugin", *arguments])
 
     def kind(self, variant: Variant) -> PoolKind:
         eager = variant.eager if self.devices.gpus else None  # gloo always connects at once
@@ -223,6 +224,12 @@ class Launcher:
     def _warn(self, error: str) -> None:
         message = f"a fixture failed as its ranks were stopped: {error}"
         warnings.warn(pytest.PytestWarning(message), stacklevel=1)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_newgateway(self, gateway: Any) -> None:
+        gateway.remote_exec(
+            "from parcheck.plugin import pyproject; pyproject.allow_bom()"
+        ).waitclose()
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:

@@ -60,7 +60,7 @@ class RankWarning(Struct, frozen=True):
 
 
 class RunResult(Result):
-    """The answer to `RunTest`."""
+    """The answer to `RunTest`, and to `DestroyGroups`."""
 
     reports: list[dict[str, Any]] = field(default_factory=list)  # as pytest serialises them
     seconds: dict[str, float] = field(default_factory=dict)  # by phase

@@ -6,13 +6,13 @@ import difflib
 import math
 import re
 import shlex
-import tomllib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from parcheck.errors import UsageError
+from parcheck.plugin import pyproject
 
 _DTYPES = {
     "float32": ("fp32", "f32", "float"),
@@ -211,7 +211,7 @@ def read_settings(flags: Any, root: Path, cwd: Path) -> Settings:
         value = option.read(value, source)
         setattr(settings, option.field, base / value if isinstance(value, Path) else value)
 
-    file, table = _find_table(root)
+    file, table = pyproject.own_table(root)
     by_name = {option.name: option for option in OPTIONS + SCRIPT_OPTIONS}
     for key, value in table.items():
         name = key.strip().lower().replace("_", "-")
@@ -237,20 +237,3 @@ def hint(word: str, choices: Iterable[str]) -> str:
     close = difflib.get_close_matches(word, list(choices), n=1)
     guess = f" (did you mean {close[0]!r}?)" if close else ""
     return f"{guess}: choose from {', '.join(choices)}"
-
-
-def _find_table(root: Path) -> tuple[Path, dict[str, Any]]:
-    for folder in (root, *root.parents):
-        if (file := folder / "pyproject.toml").is_file():
-            try:
-                text = file.read_text("utf-8-sig", errors="replace")
-                tools = tomllib.loads(text).get("tool", {}) if "parcheck" in text.lower() else {}
-            except (OSError, tomllib.TOMLDecodeError) as error:
-                raise UsageError(f"cannot read {file}: {error}") from None
-            except RecursionError:
-                raise UsageError(f"cannot read {file}: its values are nested too deeply") from None
-            table: Any = next((tools[name] for name in tools if name.lower() == "parcheck"), {})
-            if not isinstance(table, dict):
-                raise UsageError(f"tool.parcheck in {file} must be a table: [tool.parcheck]")
-            return file, table
-    return root, {}

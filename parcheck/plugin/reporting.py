@@ -174,7 +174,7 @@ def _properties(item: pytest.Item, cell: Cell, every: list[pytest.TestReport]) -
         if report.when == "teardown":
             properties += [p for p in map(tuple, report.user_properties) if p not in properties]
     if cell.cause:
-        properties.append(("cause", cell.cause))
+        properties.append(("cause", str(cell.cause)))  # xdist cannot send an enum
     if cell.status == "weak":
         properties.append(("status", "weak"))
     return properties

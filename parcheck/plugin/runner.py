@@ -52,15 +52,24 @@ class Runner:
         pool = self._pools.take(self._kind_of(variant), variant.fresh)
         try:
             attempt = self._prepare(pool, item, variant)
-            fit = False
+            fit, reusable = False, not variant.fresh
             if attempt is None:
                 job = self._job(pool, item, cell, None if variant.fresh else following, audit)
                 job.variation = variation
                 attempt, fit = self._attempt(pool, job, variant)
+            if (
+                fit
+                and reusable
+                and any(r.has_leftover_groups for r in run_results(attempt).values())
+            ):
+                destroyed = Supervisor(pool).run(DestroyGroups(), DESTROY_SECONDS)
+                fit = destroyed.complete
+                # A library that remembers a destroyed group would fail the next test with it.
+                reusable = all(each.reusable for each in run_results(destroyed).values())
         except BaseException:
             self._pools.kill(pool)
             raise
-        if fit and not variant.fresh:
+        if fit and reusable:
             self._pools.keep(self._kind_of(variant), pool)
         elif fit:
             self._pools.stop(pool)
@@ -127,8 +136,6 @@ class Runner:
                     attempt.recent[rank] = monitor.recent(rank)
                     attempt.pairings[rank] = monitor.pairings(rank)
         fit = fit and len({result.skipped is None for result in results}) == 1
-        if fit and not variant.fresh and any(result.has_leftover_groups for result in results):
-            fit = Supervisor(pool).run(DestroyGroups(), DESTROY_SECONDS).complete
         return attempt, fit
 
     def _temp(self, pool: Pool, item: pytest.Item) -> Path:

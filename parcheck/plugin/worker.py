@@ -218,10 +218,9 @@ class Worker:
     def _leftover_groups(self) -> list[Any]:
         return self._state.leftover_groups([*self._modules.values(), *self._fixtures.values()])
 
-    def _destroy_groups(self) -> Result:
+    def _destroy_groups(self) -> RunResult:
         self._state.set_flags([])
-        self._state.destroy(self._leftover_groups())
-        return Result()
+        return RunResult(reusable=self._state.destroy(self._leftover_groups()))
 
     def _result_so_far(self) -> RunResult:
         recorded = self._scope.comparisons

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from parcheck.launch.rank import Rank
-from parcheck.plugin import stash
+from parcheck.plugin import pyproject, stash
 from parcheck.plugin.messages import PytestArguments
 
 # A rank is given the whole command line, because a conftest may have options of its own. These
@@ -49,6 +49,7 @@ class WorkerSession:
         quiet = ["-W", "ignore::pytest.PytestAssertRewriteWarning"]
         cut = given.args.index("--") if "--" in given.args else len(given.args)
         args = [*given.args[:cut], *quiet, *given.root, *given.args[cut:]]
+        pyproject.allow_bom()
         code = pytest.main(args, plugins=[*given.plugins, self, self._worker])
         raise RuntimeError(f"pytest ended on the rank with exit code {int(code)}")
 
@@ -93,6 +94,12 @@ class WorkerSession:
             if isinstance(node, pytest.Collector) and type(node).__name__ != "DoctestModule":
                 self._collectors.setdefault(str(node.path), node)
         return True
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> None:
+        """Save the coverage so far, since a failure may get this rank killed."""
+        if self._coverage is not None and (call.excinfo or call.when == "teardown"):
+            self._coverage.save()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> None:

@@ -7,6 +7,14 @@ from xml.etree import ElementTree
 
 import pytest
 
+RANKS_ARE_KILLED = """
+
+@dist_test(timeout=3)
+def test_one_rank_hangs(ctx):
+    import time
+    assert ctx.rank or time.sleep(600)
+"""
+
 
 @pytest.fixture(scope="module")
 def run(new_project):
@@ -25,7 +33,7 @@ def test_each_sample_ends_as_its_name_says(run):
 
     statuses = {name: cell["status"] for name, cell in run.cells.items()}
     assert statuses == {name: promised(name) for name in statuses}
-    assert (len(statuses), run.code) == (64, 1)
+    assert (len(statuses), run.code) == (66, 1)
 
 
 def test_cells_name_the_test_apart_from_its_case(run):
@@ -99,8 +107,14 @@ def test_x_then_lf_with_s_and_importlib(project):
 
 def test_xdist_with_coverage_of_the_ranks(project):
     project.add("small")
+    (project.folder / "pyproject.toml").write_bytes(
+        "[tool.parcheck]\r\nworld = 3\r\n[tool.pytest.ini_options]\r\n".encode("utf-8-sig")
+    )
+    with (project.folder / "test_small.py").open("a") as file:
+        file.write(RANKS_ARE_KILLED)
     run = project.run("parcheck", "run", "-n", "2", "--", "--cov=.", "--cov-report=json")
-    assert Counter(cell["status"] for cell in run.cells.values()) == {"pass": 4, "fail": 2}
+    assert Counter(cell["status"] for cell in run.cells.values()) == {"pass": 4, "fail": 3}
+    assert {cell["world"] for cell in run.cells.values()} == {3}
     report = json.loads((project.folder / "coverage.json").read_text())
     source = (project.folder / "test_small.py").read_text().splitlines()
     missed = [source[line - 1] for line in report["files"]["test_small.py"]["missing_lines"]]

@@ -114,6 +114,22 @@ def test_bad_config(tmp_path, capsys, line, words):
     assert words in refusal(capsys, "run")
 
 
+@pytest.mark.parametrize("command", ["run", "script train.py", "golden list"])
+@pytest.mark.parametrize(
+    "content, words",
+    [
+        ("[tool.parcheck]\nworld = 4".encode("utf-16"), "not UTF-8"),
+        ("[tool.parcheck]\nworld = 4".encode("utf-16-le"), "line 1"),
+        (b"[project]\nname = two words", "line 2"),
+    ],
+)
+def test_an_unreadable_pyproject_is_an_error(tmp_path, capsys, command, content, words):
+    (tmp_path / "train.py").touch()
+    (tmp_path / "pyproject.toml").write_bytes(content)
+    line = refusal(capsys, *command.split())
+    assert words in line and str(tmp_path / "pyproject.toml") in line
+
+
 def test_one_of_several_slurm_tasks_refuses_before_it_writes(tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
     assert "srun torchrun" in refusal(capsys, "run") and not (tmp_path / "reports").exists()

@@ -14,7 +14,7 @@ from torch.overrides import BaseTorchFunctionMode, has_torch_function
 from parcheck import dist_test
 
 pytestmark = dist_test(world=2)
-SEEN, OPEN = [], []
+SEEN, OPEN, LIBRARY = [], [], {}
 
 
 def flags():
@@ -86,8 +86,15 @@ def test_groups_and_meshes(ctx, time):
     dist.barrier(dist.new_group())
     if ctx.rank == 0:
         dist.new_group([0])  # puts the ranks' counters out of step
-    if time == 5:
+    if time == 5:  # and the ranks were reused, or SEEN would be shorter
         assert all(late <= early for early, late in zip(SEEN[2], SEEN[5], strict=True)), SEEN
+
+
+@pytest.mark.parametrize("time", range(2))
+def test_a_group_that_a_library_keeps_in_its_globals(time):
+    if not LIBRARY:
+        LIBRARY["group"] = dist.new_group()
+    assert dist.get_process_group_ranks(LIBRARY["group"]) == [0, 1]
 
 
 @pytest.mark.parametrize("time", range(2))
