@@ -110,7 +110,7 @@ def explore(
                 _wrong(explorer.tried[slight[0]])[0].name, command(slight[0])
             )
             first.attempt.doubts.append(
-                Comparison(str(slight[0]), Kind.VARIATION, "weak", note=note)
+                Comparison(slight[0].describe(), Kind.VARIATION, "weak", note=note)
             )
         return first
     ended, cell.rerun = explorer.tried[smallest].details, command(smallest)

@@ -1,5 +1,6 @@
 """A script's account in words, which are the same in the terminal and on the page."""
 
+import re
 from collections import Counter
 
 from rich.console import Console
@@ -20,6 +21,7 @@ _KINDS: dict[str, str] = {
     Kind.SAMPLES: "samples",
     Kind.SCHEDULE: "learning rates",
 }
+_MATCHING_IN_STEP = re.compile(r"\n  matching  .*(\n {12}.*)*")
 
 
 def headline(account: Account) -> str:
@@ -45,13 +47,18 @@ def lines(cell: Cell, account: Account) -> list[tuple[str, str]]:
     return [(label, words) for label, words in labelled if words]
 
 
+def message(cell: Cell) -> str:
+    """The cell's message, less its list of what matched in one step: `lines` has all steps'."""
+    return _MATCHING_IN_STEP.sub("", cell.message)
+
+
 def print_account(console: Console, cell: Cell, account: Account) -> None:
     console.print()
     for label, words in lines(cell, account):
         terminal.print_labelled(console, label, words)
     if cell.message:
         console.print()
-        terminal.print_verbatim(console, cell.message)
+        terminal.print_verbatim(console, message(cell))
     style = {"fail": "red", "pass": "green"}.get(cell.status, "yellow")
     title = f"{headline(account)}  [{duration(cell.seconds)}]"
     terminal.print_heading(console, title, f"bold {style}")

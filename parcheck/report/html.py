@@ -17,11 +17,11 @@ from markupsafe import Markup
 
 from parcheck import __version__
 from parcheck.codec import encode
-from parcheck.report import overview, text, trends
+from parcheck.report import account, holders, overview, text, trends
 from parcheck.report.matrix import lay_out
 from parcheck.results import Cell, Comparison, Evidence, Results
 
-_SCRIPTS = ("draw", "charts", "heat-map", "ranks", "details", "filters", "matrix")
+_SCRIPTS = ("draw", "charts", "curves", "heat-map", "ranks", "details", "filters", "matrix")
 _ROWS_AT_FIRST = 400  # laying out rows is what takes a browser time; the others start hidden
 _description = attrgetter(
     "kind", "dtype", "layout", "verdict", "tolerance", "golden", "cause", "truth", "expected"
@@ -34,24 +34,27 @@ def as_html(results: Results) -> Iterator[str]:
     cells = results.cells
     matrix = lay_out(cells)
     environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_source),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
         finalize=lambda value: text.printable(value) if type(value) is str else value,
     )
-    page = environment.from_string(_source("page.html")).render(
+    page = environment.get_template("page.html").render(
         results=results,
         verdict=overview.verdict(results),
-        counts=Counter(cell.status for cell in cells),
+        counts=Counter(map(overview.outcome, cells)),
         matrix=matrix,
         marks=_Marks(cells),
         trends={"world": trends.by_world(matrix), "step": trends.by_step(cells)},
         rows_at_first=_ROWS_AT_FIRST,
+        account=account,
+        holders=holders,
         overview=overview,
         text=text,
         version=__version__,
-        style=Markup(_source("page.css")),
+        style=Markup(_source("page.css") + _source("script.css")),
         script=Markup("\n".join(_source(f"{name}.js") for name in _SCRIPTS)),
         records=Markup("<!--records-->"),
     )
@@ -86,12 +89,16 @@ class _Marks:
 
     def figure(self, cell: Cell) -> tuple[str, int]:
         """The words in a cell, and the length of its bar in percent."""
-        used = overview.most_used([cell])
+        measured = filter(overview.is_measured, overview.counted(cell))
+        used = max((each.used for each in measured), key=overview.severity, default=None)
         if used is not None and cell.status == "pass":
             return text.share(used), round(100 * min(1, overview.severity(used)))
         if used is not None and cell.status == "fail" and overview.severity(used) > 1:
             return text.share(used).replace("x", "\N{MULTIPLICATION SIGN}"), 0
-        return cell.status, 0
+        return self.word(overview.outcome(cell)), 0
+
+    def word(self, outcome: str) -> str:
+        return "cannot tell" if outcome == "untold" else outcome
 
 
 def _records(cells: list[Cell]) -> Iterator[Any]:
@@ -100,7 +107,7 @@ def _records(cells: list[Cell]) -> Iterator[Any]:
 
     def compact(c: Comparison) -> list[Any]:
         words = overview.tensor_name(c), overview.statistic_name(c), overview.doubt(c)
-        tensor = (str(c.shape), *words, *_description(c))
+        tensor = (str(c.shape), overview.is_measured(c), *words, *_description(c))
         measures = _MEASURES % (c.error, c.noise, c.limit, c.used, c.detects, c.rtol, c.atol)
         record = [tensors.setdefault(tensor, len(tensors)), c.check, c.step, measures]
         return [*record, _evidence(c.evidence)] if c.evidence else record
@@ -108,17 +115,19 @@ def _records(cells: list[Cell]) -> Iterator[Any]:
     for cell in cells:
         yield {
             "nodeid": text.printable(cell.nodeid),
-            "status": cell.status,
+            "status": overview.outcome(cell),
             "cause": cell.cause,
             "line": text.printable(cell.line),
             "world": cell.world,
             "dtype": text.short_dtype(cell.dtype),
             "run": cell.run,
             "facts": _facts(cell),
-            "message": text.printable(cell.message or _weakness(cell)),
+            "message": text.printable(_message(cell)),
             "rerun": text.printable(cell.rerun),
             "warnings": cell.warnings,
             "explored": list(map(text.printable, cell.explored)),
+            "exploration": cell.exploration and encode(cell.exploration),
+            "curves": [encode(curve) for curve in cell.account.curves] if cell.account else [],
             "ranks": [encode(rank) for rank in cell.ranks],
             "audit": cell.audit and encode(cell.audit),
             "comparisons": [compact(comparison) for comparison in cell.comparisons],
@@ -126,8 +135,10 @@ def _records(cells: list[Cell]) -> Iterator[Any]:
     yield list(tensors)
 
 
-def _weakness(cell: Cell) -> str:
-    return overview.why_weak(cell) if cell.status == "weak" else ""
+def _message(cell: Cell) -> str:
+    if cell.account:
+        return account.message(cell)
+    return cell.message or (overview.why_weak(cell) if cell.status == "weak" else "")
 
 
 def _facts(cell: Cell) -> list[str]:
@@ -143,7 +154,7 @@ def _evidence(evidence: Evidence) -> dict[str, Any]:
     record = encode(evidence)
     if evidence.heat_map:
         rows = evidence.heat_map.cells
-        record["heat_map"]["cells"] = [" ".join(f"{value:.2g}" for value in row) for row in rows]
+        record["heat_map"]["cells"] = [" ".join(f"{value:.3g}" for value in row) for row in rows]
     if evidence.dump:
         record["dump"] = text.lines_that_load(evidence.dump)
     return record

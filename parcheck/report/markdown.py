@@ -5,12 +5,12 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from parcheck.report import overview
+from parcheck.report import account, overview
 from parcheck.report.matrix import Column, Row, fold, lay_out
 from parcheck.report.text import one_line, share, short_dtype
 from parcheck.results import Cell, Results
 
-_MOST_ROWS = 60
+_MOST_ROWS, _MOST_SCRIPTS = 60, 8
 _MOST_CHARACTERS = 300  # of any one text. With the rows, this keeps far below GitHub's 1 MiB.
 _SIGNS = {"good": "✅", "doubtful": "⚠️", "bad": "❌"}
 _MARKUP = re.compile(r"[\\`*\[\]|~$#!]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -25,6 +25,7 @@ def as_markdown(results: Results) -> str:
         verdict.counts,
         verdict.caveat and f"> {verdict.caveat}",
         *_runs(results),
+        *_scripts(cells),
         *_failures(results),
         *_audit(cells),
         *_explored(cells),
@@ -89,16 +90,26 @@ def _runs(results: Results) -> Iterator[str]:
         yield from _table(["run", "verdict", "what ran"], rows)
 
 
+def _scripts(cells: list[Cell]) -> Iterator[str]:
+    accounts = [(cell, cell.account) for cell in overview.scripts(cells) if cell.account]
+    for cell, own in accounts[:_MOST_SCRIPTS]:
+        yield f"### {_code(cell.nodeid)}\n\n{_prose(account.headline(own))}"
+        yield _prose(overview.headline(cell))
+        lines = account.lines(cell, own)[:_MOST_ROWS]
+        yield "\n".join(f"- **{label}**: {_prose(words)}" for label, words in lines)
+
+
 def _failures(results: Results) -> Iterator[str]:
     def row(cause: str, failed: list[Cell]) -> list[str]:
         tests = filter(None, [_examples(failed), overview.name_runs(failed, results)])
         line = failed[0].line and f" (at {_code(failed[0].line)})"
         return [_code(cause), ", in ".join(tests), _prose(overview.what_and_why(failed[0])) + line]
 
+    judged = (cell for cell in results.cells if not cell.account or cell.status == "fail")
     # Every cause's first test comes before any cause's second, so that no cause is cut off.
     ranked = [
         (place, order, row(cause, failed))
-        for order, (cause, group) in enumerate(overview.by_cause(results.cells).items())
+        for order, (cause, group) in enumerate(overview.by_cause(judged).items())
         for place, failed in enumerate(overview.by_test(group).values())
     ]
     ranked.sort()

@@ -52,7 +52,7 @@ def column_of(cell: Cell) -> Column:
 def lay_out(cells: Sequence[Cell]) -> Matrix:
     by_file: dict[str, dict[str, list[Cell]]] = defaultdict(lambda: defaultdict(list))
     for cell in cells:
-        file, _, name = cell.test.partition("::")
+        file, _, name = ("scripts", "", cell.test) if cell.account else cell.test.partition("::")
         by_file[file][name or "(whole file)"].append(cell)
     name_device = len({cell.device for cell in cells} - {""}) > 1
     rows: list[Row] = []

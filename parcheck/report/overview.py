@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from parcheck.report.text import duration, moment, one_line, plural, printable, short_dtype
-from parcheck.results import Cause, Cell, Comparison, Fault, Results, RunInfo
+from parcheck.results import Cause, Cell, Comparison, Fault, Kind, Results, RunInfo
 
 # Worst first, each with the word that follows its count.
 STATUSES = {
     "fail": "failed",
     "error": "errored",
+    "untold": "without a verdict",  # an error that says "cannot tell", as `outcome` names it
     "weak": "weak",
     "pass": "passed",
     "xfail": "xfailed",
@@ -52,7 +53,7 @@ class Survivor:
 
 
 def verdict(results: Results) -> Verdict:
-    counts = Counter[str](cell.status for cell in results.cells)
+    counts = Counter(map(outcome, results.cells))
     caveat = _caveat(results.runs)
     words = tally(counts)
     audited = (fault for cell in results.cells if cell.audit for fault in cell.audit.faults)
@@ -62,6 +63,8 @@ def verdict(results: Results) -> Verdict:
         return Verdict("bad", "Failed", words, caveat)
     if survived:
         return Verdict("bad", "Audit failed", words, caveat)
+    if counts["untold"]:
+        return Verdict("doubtful", "Cannot tell", words, caveat)
     if caveat:
         return Verdict("doubtful", "Incomplete", words, caveat)
     if counts["skip"] == len(results.cells):
@@ -69,6 +72,11 @@ def verdict(results: Results) -> Verdict:
     if counts["weak"]:
         return Verdict("doubtful", "Passed, with weak checks", words)
     return Verdict("good", "Passed", words)
+
+
+def outcome(cell: Cell) -> str:
+    """A cell's status, but for a script of which parcheck cannot tell: that is no failure."""
+    return "untold" if cell.cause == Cause.CANNOT_TELL else cell.status
 
 
 def _caveat(runs: list[RunInfo]) -> str:
@@ -107,6 +115,12 @@ def tally(counts: Counter[str]) -> str:
 def worst_status(cells: Iterable[Cell]) -> str:
     present = {cell.status for cell in cells}
     return next(status for status in STATUSES if status in present)
+
+
+def scripts(cells: Iterable[Cell]) -> list[Cell]:
+    """The cells of `parcheck script`, the worst first."""
+    order = list(STATUSES)
+    return sorted((c for c in cells if c.account), key=lambda cell: order.index(outcome(cell)))
 
 
 def by_cause(cells: Iterable[Cell]) -> dict[str, list[Cell]]:
@@ -165,11 +179,18 @@ def counted(cell: Cell) -> list[Comparison]:
     return [one for one in cell.comparisons if one.verdict not in unwanted and not one.expected]
 
 
+def is_measured(comparison: Comparison) -> bool:
+    """Whether it is a distance between two tensors. The others have a verdict and no figures."""
+    return bool(comparison.statistic or comparison.error or comparison.limit)
+
+
 def tensor_name(comparison: Comparison) -> str:
-    """A tensor's name as people say it: "parameter weight", and not "weight weight"."""
-    if comparison.kind in ("weight", "replicas") and comparison.name.startswith("weight "):
-        return f"parameter {comparison.name.removeprefix('weight ')}"
-    return comparison.name
+    """A tensor's name as people say it: "initial value of bias", and not "weight bias"."""
+    name = comparison.name.removeprefix("weight ")
+    if name == comparison.name or comparison.kind not in (Kind.WEIGHT, Kind.REPLICAS):
+        return comparison.name
+    is_compared = comparison.kind == Kind.WEIGHT and comparison.verdict in ("pass", "fail")
+    return f"initial value of {name}" if is_compared else f"parameter {name}"
 
 
 def statistic_name(comparison: Comparison) -> str:
@@ -208,7 +229,7 @@ def what_and_why(cell: Cell) -> str:
     for comparison in counted(cell):
         if comparison.evidence and comparison.cause == cell.cause != Cause.UNEXPLAINED:
             why = comparison.evidence.explanation.partition(". ")[0].removesuffix(".")
-            return ": ".join(filter(None, [headline(cell), one_line(why)]))
+            return ": ".join(filter(None, [headline(cell).removesuffix("."), one_line(why)]))
     return headline(cell)
 
 

@@ -42,6 +42,11 @@ def one_line(text: str) -> str:
     return printable(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
+def unwrapped(message: str) -> str:
+    """Join the lines that a diagnosis broke for a terminal, since a page breaks its own."""
+    return re.sub(r"(?<=.{80})\n {12}(?=\S)", " ", message)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 

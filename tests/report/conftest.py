@@ -1,5 +1,10 @@
+import os
+import shutil
+
 import pytest
+from playwright.sync_api import expect, sync_playwright
 from real_run import RealRun
+from sample_results import everything
 
 from parcheck.cli import main
 from parcheck.report import writer
@@ -40,3 +45,37 @@ def command(capsys, monkeypatch, tmp_path):
 @pytest.fixture(scope="session")
 def real_run(tmp_path_factory):
     return RealRun(tmp_path_factory.mktemp("real_run"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on the PATH")
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(browser, stored):
+    """Opens a page. The test fails on a console error or a request."""
+    context = browser.new_context(offline=True, viewport={"width": 1280, "height": 900})
+    trouble = []
+
+    def open_page(results=None, address=None):
+        address = address or (stored(results or everything()) / "index.html").as_uri()
+        file = address.partition("#")[0]
+        page = context.new_page()
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", trouble.append)
+        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
+        page.on("request", lambda sent: sent.url.startswith(file) or trouble.append(sent.url))
+        page.goto(address)
+        return page
+
+    yield open_page
+    context.close()
+    assert trouble == []

@@ -3,13 +3,17 @@
 import math
 
 from parcheck.results import (
+    Account,
     Audit,
+    Axis,
     CallPairing,
     Cell,
     Comparison,
+    Curve,
     Evidence,
     Fault,
     HeatMap,
+    Holders,
     RankState,
     Results,
     RunInfo,
@@ -167,6 +171,79 @@ def merged():
     race = mismatch("test_mlp", device="cuda", run=2, cause="stream-race", line="model.py:12")
     race.comparisons[1].cause = "stream-race"
     return Results(runs, [cell(), cell(world=4, run=1), cell("test_once", run=1), race])
+
+
+def script(status="pass", world=2, name="train.py --lr 3e-4", **changes):
+    """A script that has got through three steps under DDP."""
+    own = Account(
+        verdict={"error": "CANNOT TELL"}.get(status, status.upper()),
+        summary=f"it trains the same on {world} ranks as on one" if status == "pass" else "",
+        parallelism=f"DDP on {world} ranks",
+        mesh=[Axis("world", [list(range(world))])],
+        device="gloo on CPU",
+        stand_ins=["torch.compile was switched off."],
+        oracle="the script at one rank, on the ranks' weights and data",
+        data="from the DataLoader's samples: 16 samples a step",
+        steps=3,
+        curves=[
+            Curve("loss", [2.5, 2.25, 2.0], [2.5, 2.2500004, 2.0]),
+            Curve("gradient norm", [0.8, 0.6, 0.4], [0.4, 0.3, 0.2]),
+            Curve("learning rate", [3e-4] * 3, [3e-4] * 3),
+        ],
+        weights=[Holders(f"0.{name}", list(range(world))) for name in ("weight", "bias")],
+    )
+    noted = [("weight 0.weight", "weight"), ("samples", "samples")]
+    fields = {
+        "account": own,
+        "dtype": "float32",
+        "device": "cpu",
+        "warnings": list(own.stand_ins),
+        "comparisons": [Comparison(*each, "pass") for each in noted] + training(2).comparisons,
+    }
+    return Cell(f"{name}[world{world}]", name, status, world, **fields | changes)
+
+
+def pipelined(pp, tp, layers=40, turns=1):
+    """A transformer in `pp * turns` stages, whose ranks take turns, each split over `tp` ranks."""
+    cell, stages = script(world=pp * tp), pp * turns
+    groups = [list(range(start, start + tp)) for start in range(0, pp * tp, tp)]
+
+    def held(name, in_stages, layout="whole"):
+        ranks = [rank for stage in in_stages for rank in groups[stage % pp]]
+        layout = layout if tp > 1 else "whole"
+        shards = [0 if layout == "whole" else rank % tp for rank in ranks]
+        numbers = [stage for stage in in_stages for _ in range(tp)] if pp > 1 else []
+        return Holders(name, ranks, layout, "fused" in layout, shards, numbers)
+
+    parts = {
+        "attention.norm.weight": "whole",
+        "attention.qkv.weight": "3 fused parts, each Shard(0)",
+        "attention.out.weight": "Shard(1) over tp",
+        "mlp.norm.weight": "whole",
+        "mlp.gate.weight": "Shard(0) over tp",
+        "mlp.up.weight": "Shard(0) over tp",
+        "mlp.down.weight": "Shard(1) over tp",
+    }
+    cell.account.parallelism = f"a pipeline with tensor parallelism on {pp * tp} ranks"
+    across = [list(each) for each in zip(*groups, strict=True)]
+    cell.account.mesh = [a for a in (Axis("pp", across), Axis("tp", groups)) if a.groups[0][1:]]
+    cell.account.weights = [
+        held("embedding.weight", sorted({0, stages - 1}), "Shard(0) over tp"),
+        *(
+            held(f"layers.{layer}.{name}", [layer * stages // layers], layout)
+            for layer in range(layers)
+            for name, layout in parts.items()
+        ),
+        held("norm.weight", [stages - 1]),
+    ]
+    return cell
+
+
+def hostile_script():
+    own = Account(*[HOSTILE] * 3, [Axis(HOSTILE, [[0, 1]])] * 2, HOSTILE, HOSTILE, [HOSTILE])
+    own.oracle = own.data = HOSTILE
+    own.curves, own.weights = [Curve(HOSTILE, [1.0], [2.0])], [Holders(HOSTILE, [0], HOSTILE)]
+    return script("fail", name=HOSTILE, message=HOSTILE, account=own)
 
 
 def hostile():

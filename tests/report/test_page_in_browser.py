@@ -1,18 +1,16 @@
-"""index.html in real headless Chromium. Every test fails on a console error or a request."""
+"""index.html in real headless Chromium."""
 
-import os
-import shutil
 from dataclasses import replace
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from browsing import SHOWN, TIMES, open_cell, resize
+from playwright.sync_api import expect
 from sample_results import (
     DTYPES,
     HOSTILE,
     cell,
     comparison,
     doubtful,
-    everything,
     hang,
     hostile,
     merged,
@@ -21,54 +19,6 @@ from sample_results import (
 )
 
 from parcheck.results import CallPairing, RankState, Results
-
-TIMES = "\N{MULTIPLICATION SIGN}"
-SHOWN = "#matrix .cell:visible"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("no chromium on the PATH")
-    expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def visit(browser, stored):
-    context = browser.new_context(offline=True, viewport={"width": 1400, "height": 900})
-    trouble = []
-
-    def open_page(results=None, address=None):
-        address = address or (stored(results or everything()) / "index.html").as_uri()
-        file = address.partition("#")[0]
-        page = context.new_page()
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", trouble.append)
-        page.on("dialog", lambda dialog: (trouble.append(dialog.message), dialog.dismiss()))
-        page.on("request", lambda sent: sent.url.startswith(file) or trouble.append(sent.url))
-        page.goto(address)
-        return page
-
-    yield open_page
-    context.close()
-    assert trouble == []
-
-
-def resize(page, width, height):
-    """The page learns of a new size with its next frame, before that is drawn."""
-    page.set_viewport_size({"width": width, "height": height})
-    page.evaluate("new Promise(requestAnimationFrame)")
-
-
-def open_cell(page, name):
-    page.locator("#matrix tr", has_text=name).locator(".cell").first.click()
-    expect(page.locator("#details h2")).to_contain_text(name)
-    return page.locator("#details")
 
 
 def test_the_top_has_the_verdict_the_causes_and_the_machine(visit):
@@ -236,7 +186,7 @@ def test_a_share_names_its_statistic_and_a_weak_pass_its_reasons(visit):
     expect(details.locator("tr", has_text="running_mean")).to_contain_text("75%worst row")
     expect(details.locator("tr.unjudged")).to_contain_text("the step was skippednot judged")
     expect(details.locator("tr.weak")).to_contain_text("truth: float32")
-    expect(details).to_contain_text("parameter weight")
+    expect(details).to_contain_text("initial value of weight")
     expect(details).not_to_contain_text("weight weight")
     expect(open_cell(page, "test_norm")).to_contain_text(
         f"53{TIMES} the limit for the worst column"

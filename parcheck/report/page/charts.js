@@ -1,4 +1,4 @@
-// Every chart shows error as a share of its limit. Shapes and labels repeat what colours say.
+// Charts of error as a share of its limit. Shapes and labels repeat what colours say.
 
 const CHART_WIDTH = 330;
 const MARKERS = [
@@ -27,24 +27,32 @@ function figure(caption, height, ...parts) {
   return html("figure", {}, html("figcaption", {}, caption), svg("svg", box, parts));
 }
 
+const remarked = (chart, words) => fill(chart, {}, [words && html("p", {}, words)]);
+
 const label = (x, y, words, anchor = "start") => svg("text", { x, y, "text-anchor": anchor }, words);
 const line = (x1, y1, x2, y2, kind) => svg("line", { x1, y1, x2, y2, class: kind });
 
-// Linear up to the limit; logarithmic once anything is beyond it. What is not finite goes on top.
-function shareScale(shares) {
+// Linear up to the limit, and logarithmic once anything is beyond it.
+function finiteScale(shares) {
   if (shares.every((used) => used <= 1)) return { ticks: [0, 0.5, 1], place: (used) => used };
-  const top = Math.ceil(Math.log10(largest(shares.filter(Number.isFinite), 10)));
+  const top = Math.ceil(Math.log10(largest(shares, 10)));
   const bottom = -Math.ceil(top / 4);
-  const place = (used) =>
-    (Math.max(bottom, Math.min(top, Math.log10(severity(used)))) - bottom) / (top - bottom);
+  const place = (used) => (Math.max(bottom, Math.log10(used)) - bottom) / (top - bottom);
   return { ticks: [1, 10 ** Math.ceil(top / 2), 10 ** top], place };
 }
 
+// What is not finite has no place on a scale, so it gets a line of its own above it.
+function withRoomForInfinity(values, scaleOf) {
+  const { ticks, place } = scaleOf(values.filter(Number.isFinite));
+  if (values.every(Number.isFinite)) return { ticks, place };
+  return { ticks: [...ticks, Infinity], place: (value) => (Number.isFinite(value) ? 0.72 * place(value) : 1) };
+}
+
 function shareAxis(shares, left, top, bottom) {
-  const { ticks, place } = shareScale(shares);
+  const { ticks, place } = withRoomForInfinity(shares, finiteScale);
   const y = (used) => bottom - place(used) * (bottom - top);
   const parts = [...new Set(ticks)].map((tick) => [
-    line(left, y(tick), CHART_WIDTH, y(tick), tick === 1 ? "limit" : "grid"),
+    line(left, y(tick), CHART_WIDTH, y(tick), { 1: "limit", Infinity: "beyond" }[tick] ?? "grid"),
     label(left - 6, y(tick) + 4, tick === 1 ? "limit" : share(tick), "end"),
   ]);
   return { y, parts: [parts, line(left, bottom, CHART_WIDTH, bottom, "grid")] };
@@ -86,10 +94,10 @@ function lineChart(caption, xName, series) {
   return figure(caption, legendY + 9, parts, xAxis, xLabel, lines);
 }
 
-function rankChart(byRank) {
+function rankChart({ evidence: { by_rank: byRank }, used: overall, isExact }) {
   const shares = byRank.map((used) => (used === null ? null : toNumber(used)));
   const held = shares.filter((used) => used !== null);
-  if (!held.length) return null;
+  if (!held.length || isExact) return null;
   const [left, bottom] = [48, 150];
   const { y, parts } = shareAxis(held, left, 16, bottom);
   const pitch = (CHART_WIDTH - left) / shares.length;
@@ -101,8 +109,12 @@ function rankChart(byRank) {
     if (used === null) return [tick, label(middle, bottom - 4, "–", "middle")];
     const box = { x: middle - width / 2, y: y(used), width, height: bottom - y(used) };
     const tip = svg("title", {}, `rank ${rank}: ${share(used)}`);
-    const bar = svg("rect", { ...box, class: used <= 1 ? "under" : "over" }, tip);
+    const look = used <= 1 ? "under" : "over";
+    const bar = svg("rect", { ...box, class: Number.isFinite(used) ? look : "infinite" }, tip);
     return [tick, bar, shares.length <= 8 && label(middle, y(used) - 4, share(used), "middle")];
   });
-  return figure("RMS error per rank, as a share of the limit", 170, parts, bars, label(left - 6, bottom + 17, "rank", "end"));
+  const xLabel = label(left - 6, bottom + 17, "rank", "end");
+  const chart = figure("RMS error per rank, as a share of the limit", 170, parts, bars, xLabel);
+  const excuse = `A bar is of one rank's elements alone, so it can exceed the ${share(overall)} of the tensor.`;
+  return remarked(chart, Number(largest(held).toPrecision(3)) > overall && excuse);
 }

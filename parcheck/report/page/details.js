@@ -1,7 +1,7 @@
 // What opens when a cell is chosen.
 
 const SIGNS = {
-  pass: "✓", weak: "!", blind: "!", unjudged: "!", fail: "✕", error: "✕", xfail: "~", expected: "~", skip: "–", ignored: "–",
+  pass: "✓", weak: "!", blind: "!", unjudged: "!", fail: "✕", error: "✕", untold: "?", xfail: "~", expected: "~", skip: "–", ignored: "–",
 };
 const MEASURES = {
   error: "The whole tensor's RMS distance from the truth",
@@ -24,12 +24,13 @@ function readCell(lineNumber) {
   }
   const cell = JSON.parse(recordLines[lineNumber]);
   cell.comparisons = cell.comparisons.map(([tensor, check, step, measures, evidence]) => {
-    const [shape, name, statistic, note, kind, dtype, layout, judged, tolerance, golden, cause, truth, caught] =
+    const [shape, isMeasured, name, statistic, note, kind, dtype, layout, judged, tolerance, golden, cause, truth, caught] =
       tensors[tensor];
     const [error, noise, limit, used, detects, rtol, atol] = measures.split(" ").map(toNumber);
     const verdict = caught ? "expected" : judged;
     const about = { name, kind, shape, dtype, layout, verdict, tolerance, golden, cause, statistic, note, truth };
-    return { ...about, check, step, error, noise, limit, used, detects, rtol, atol, evidence };
+    const isExact = isMeasured && limit === 0 && noise === 0; // as of integers
+    return { ...about, isMeasured, isExact, check, step, error, noise, limit, used, detects, rtol, atol, evidence };
   });
   return cell;
 }
@@ -43,6 +44,7 @@ function describeCell(cell, siblings, close) {
   const explained = cell.status !== "xfail" && failed.some(isTheCause); // else the message says more
   const plots = [errorByWorld(siblings), errorByStep(cell)].filter(Boolean);
   const stopped = cell.ranks.some(({ stack, ending }) => stack && !ending.startsWith("raised"));
+  const isUntold = cell.status === "untold";
   const run = byId("runs") ? [`run ${cell.run + 1}`] : [];
   return [
     html(
@@ -51,14 +53,15 @@ function describeCell(cell, siblings, close) {
       html(
         "div",
         {},
-        html("span", { class: `badge ${cell.status}` }, `${SIGNS[cell.status]} ${cell.status}`),
-        cell.cause && html("span", { class: "cause" }, cell.cause),
+        html("span", { class: `badge ${cell.status}` }, `${SIGNS[cell.status]} ${isUntold ? "cannot tell" : cell.status}`),
+        cell.cause && !isUntold && html("span", { class: "cause" }, cell.cause),
         copyButton("Copy link", () => location.href),
         html("button", { type: "button", click: close, title: "Escape" }, "Close"),
       ),
       html("h2", { id: "details-title" }, cell.nodeid),
       html("p", { class: "quiet" }, [...cell.facts, ...run].join(" · ")),
     ),
+    cell.exploration?.finding && finding(cell.exploration),
     cell.status === "weak"
       ? section("Why this pass is weak", html("p", { class: "explanation" }, cell.message))
       : !explained && section("Message", message(cell.message, stopped)),
@@ -70,7 +73,7 @@ function describeCell(cell, siblings, close) {
     expected.length &&
       html("details", {}, html("summary", {}, "Mismatches that the test expected"), mismatches(expected)),
     section("Warnings", cell.warnings.length && cell.warnings.map((words) => html("p", {}, words))),
-    section("Variations", cell.explored.length && cell.explored.map((words) => html("p", {}, words))),
+    section("Variations", cell.explored.length && variations(cell)),
     section("Audit", cell.audit && auditTable(cell.audit)),
     section("Trends", plots.length && html("div", { class: "charts" }, plots)),
     section("Comparisons", cell.comparisons.length && comparisonTable(cell.comparisons)),
@@ -127,13 +130,25 @@ function copyButton(words, read) {
 const copyable = (code) =>
   html("div", { class: "copyable" }, html("pre", {}, code), copyButton("Copy", () => code));
 
+// A table that is wider than its place says so, as a phone shows no scroll bar.
+const overflowing = new ResizeObserver((entries) =>
+  requestAnimationFrame(() => {
+    for (const { target } of entries) target.classList.toggle("wide", target.scrollWidth > target.clientWidth);
+  }),
+);
+
 function sheet(headings, body, kind = "") {
   const table = html("table", {}, html("thead", {}, html("tr", {}, headings)), body);
-  return html("div", { class: `sheet ${kind}`, tabindex: 0 }, table);
+  const place = html("div", { class: `sheet ${kind}`, tabindex: 0 }, table);
+  overflowing.observe(place);
+  return place;
 }
 
 const heading = (words, attributes = {}) => html("th", { scope: "col", ...attributes }, words);
 const titleOf = ({ name, step }) => (step === null ? name : `${name}, step ${step}`);
+
+// What is no tensor, as the samples are, has neither a dtype nor a shape.
+const describeTensor = ({ shape, dtype, layout }) => [(dtype || shape !== "[]") && shape, dtype, layout].filter(Boolean);
 
 function mismatches(comparisons) {
   const wrap = (button) => html("p", {}, button);
@@ -141,23 +156,22 @@ function mismatches(comparisons) {
 }
 
 function mismatch(comparison) {
-  const { explanation, index, rank, value, expected, first_module, line, heat_map, by_rank, dump } =
-    comparison.evidence;
+  const { explanation, index, rank, value, expected, first_module, line, dump } = comparison.evidence;
   const spell = (element) => number(toNumber(element), 6);
   const worst = [
     index.length && `[${index.join(", ")}]`,
     rank !== null && `on rank ${rank}`,
     value !== null && `is ${spell(value)}${expected === null ? "" : `, expected ${spell(expected)}`}`,
   ];
-  const { used, error, noise, limit, statistic } = comparison;
-  const measured = error !== 0 || Number.isFinite(used); // a missing tensor, say, has no error
+  const { used, error, noise, limit, statistic, isExact } = comparison;
+  const allowed = isExact ? "where every element must be equal" : `limit ${number(limit)}, noise ${number(noise)}`;
   const facts = [
     ["Cause", comparison.cause],
     ["Look at", line && html("code", {}, line)],
-    ["Tensor", [comparison.shape, comparison.dtype, comparison.layout].filter(Boolean).join(" · ")],
+    ["Tensor", describeTensor(comparison).join(" · ")],
     ["First wrong module", first_module && html("code", {}, first_module)],
     ["Error", Number.isFinite(used) && `${share(used)} the limit${statistic && ` for the ${statistic}`}`],
-    ["Whole tensor", measured && `RMS error ${number(error)}, limit ${number(limit)}, noise ${number(noise)}`],
+    ["Whole tensor", comparison.isMeasured && `RMS error ${number(error)}, ${allowed}`],
     ["Truth", comparison.truth],
     ["Worst element", worst.filter(Boolean).join(" ")],
   ].filter(([, fact]) => fact);
@@ -166,9 +180,30 @@ function mismatch(comparison) {
     html("h3", {}, `Mismatch: ${titleOf(comparison)}`),
     explanation && html("p", { class: "explanation" }, explanation),
     html("dl", { class: "facts" }, facts.map(term)),
-    html("div", { class: "charts" }, heat_map && heatMap(heat_map), rankChart(by_rank)),
+    html("div", { class: "charts" }, heatMap(comparison), rankChart(comparison)),
     dump && [html("p", { class: "quiet" }, "Load the tensors"), copyable(dump)],
   ];
+}
+
+function finding({ finding, smallest, tried }) {
+  const { words } = tried.find(({ spelling }) => spelling === smallest);
+  return section("Finding", [
+    html("p", { class: "finding" }, finding),
+    html("p", {}, `Smallest failing case: ${words}. What follows is of that case.`),
+  ]);
+}
+
+function variations({ explored, exploration }) {
+  if (!exploration) return explored.map((words) => html("p", {}, words));
+  const row = ({ spelling, words, outcome, is_wrong }) =>
+    html(
+      "tr",
+      { class: is_wrong && "fail" },
+      html("td", { class: "wraps" }, words, html("small", {}, `--only ${spelling}`)),
+      html("td", { class: "wraps" }, is_wrong ? html("b", {}, outcome) : outcome),
+    );
+  const rows = html("tbody", {}, exploration.tried.map(row));
+  return [html("p", {}, `${explored[0]}.`), sheet([heading("variation"), heading("outcome")], rows, "variations")];
 }
 
 function auditTable({ faults, possible }) {
@@ -193,14 +228,14 @@ function comparisonTable(comparisons) {
   const truths = new Set(comparisons.map(({ truth }) => truth).filter(Boolean));
   const urgency = ({ verdict }) => ({ fail: 0, blind: 1, weak: 1, unjudged: 1 })[verdict] ?? 2;
   const row = (comparison) => {
-    const { verdict, shape, dtype, layout, tolerance, golden, check, note, truth, statistic } = comparison;
-    const bare = Object.keys(MEASURES).every((name) => comparison[name] === 0);
-    const about = [manyChecks && `check ${check}`, (dtype || !bare) && shape, dtype, layout];
+    const { verdict, tolerance, golden, check, note, truth, statistic, isMeasured, isExact } = comparison;
+    const about = [manyChecks && `check ${check}`, ...describeTensor(comparison)];
     const spell = (name) =>
       name === "used" ? [share(comparison.used), html("small", {}, statistic)] : number(comparison[name]);
+    const unmeasured = ["pass", "fail"].includes(verdict) ? "judged without figures" : "not measured";
     const remark =
       { ignored: "left out by the test", unjudged: "not judged" }[verdict] ??
-      (bare && (verdict === "pass" ? "holds exactly" : "not measured"));
+      (isMeasured ? isExact && comparison.error === 0 && "equal in every element" : unmeasured);
     return html(
       "tr",
       { class: verdict },
@@ -238,7 +273,9 @@ function comparisonTable(comparisons) {
 
 // One series a name, each point the largest share at its x.
 function worstSeries(entries) {
-  const judged = entries.filter(({ comparison }) => !["ignored", "unjudged", "expected"].includes(comparison.verdict));
+  const judged = entries.filter(
+    ({ comparison }) => comparison.isMeasured && !["ignored", "unjudged", "expected"].includes(comparison.verdict),
+  );
   return [...groupBy(judged, ({ name }) => name)].map(([name, own]) => {
     const points = [...groupBy(own, ({ x }) => x)].map(([x, here]) => [
       x,

@@ -44,13 +44,14 @@ function factsOf(cell) {
   if (!cellFacts.has(cell)) {
     const column = table.tHead.rows[1].cells[cell.parentNode.cellIndex - 1];
     const { dtype, world } = column.dataset;
-    const { cause = "", run = "1" } = cell.dataset;
+    const { cause = "", run = "1", where } = cell.dataset;
     const row = cell.closest("tr");
     const name = `${row.parentNode.rows[0].textContent}::${row.cells[0].textContent}`;
     const words = [
       decoded(cell.getAttribute("href")),
       name.replace(/ runs? \d[\d, .]*$/, ""), // the row's runs are not all this cell's
       cell.title,
+      where,
       `${dtype} ${column.textContent} world${world} w${world} run${run}`,
     ];
     cellFacts.set(cell, { dtype, world, cause, run, text: normalized(words.join(" ")) });

@@ -6,7 +6,11 @@ const digits = (size = 0) => String(size).length;
 
 let hatchCount = 0;
 
-function heatMap(map) {
+function heatMap({ evidence: { heat_map: map }, shape, isExact }) {
+  if (!map) return null;
+  const sizes = JSON.parse(shape);
+  const dims = [map.row_label, map.column_label].map((words) => Number(words.match(/^dim (\d+)/)?.[1]));
+  const spell = (used) => (isExact ? (used ? "differs" : "equal") : share(used));
   const rows = map.cells.filter(Boolean).map((row) => row.split(" ").map(toNumber));
   if (!rows.length) return null;
   const [byRow, byColumn] = [map.row_edges.length > 0, map.column_edges.length > 0];
@@ -31,8 +35,9 @@ function heatMap(map) {
       const size = { width: box.width / row.length, height: box.height / rows.length };
       const place = { x: x(c / row.length), y: y(r / rows.length) };
       const where = [indices(map.shape[0], r, rows.length), indices(map.shape[1], c, row.length)];
-      const tip = map.shape.length ? `[${where.slice(map.row_label ? 0 : 1).join(", ")}]: ` : "";
-      return svg("rect", { ...place, ...size, ...paint(used) }, svg("title", {}, tip + share(used)));
+      const slice = sizes.map((_, dim) => where[dims.indexOf(dim)] ?? ":").join(", ");
+      const tip = map.shape.length && slice ? `[${slice}]: ` : "";
+      return svg("rect", { ...place, ...size, ...paint(used) }, svg("title", {}, tip + spell(used)));
     }),
   );
   const edges = [
@@ -49,9 +54,9 @@ function heatMap(map) {
   ];
   const swatch = (used) => (x, y) => svg("rect", { x, y, width: 10, height: 10, ...paint(used) });
   const keys = [
-    [swatch(0), "in limit"],
-    worst > 1 && [swatch(worst), `up to ${share(worst)}`],
-    !rows.flat().every(Number.isFinite) && [swatch(NaN), "not finite"],
+    [swatch(0), isExact ? "equal" : "in limit"],
+    worst > 1 && !isExact && [swatch(worst), `up to ${share(worst)}`],
+    !rows.flat().every(Number.isFinite) && [swatch(NaN), isExact ? "differs" : "not finite"],
     edges.length && [(x, y) => line(x, y + 5, x + 10, y + 5, "edge"), "shards"],
   ].filter(Boolean);
   let keyX = 6;
@@ -62,8 +67,8 @@ function heatMap(map) {
   });
   const stripes = { id: hatch, width: 5, height: 5, patternUnits: "userSpaceOnUse" };
   const sideways = { transform: `translate(10 ${y(0.5)}) rotate(-90)` };
-  return figure(
-    "Each element's error, as a share of its limit",
+  const chart = figure(
+    isExact ? "The elements that differ" : "Each element's error, as a share of its limit",
     y(1) + 50,
     svg("pattern", { ...stripes, patternTransform: "rotate(45)" }, line(2, 0, 2, 5, "hatch")),
     svg("g", { "shape-rendering": "crispEdges", class: "heat-map" }, tiles),
@@ -74,6 +79,16 @@ function heatMap(map) {
     label(x(0.5), y(1) + 28, map.column_label, "middle"),
     legend,
   );
+  return remarked(chart, tileMeaning(sizes, dims, rows.flat().length));
+}
+
+function tileMeaning(sizes, dims, tiles) {
+  const each = sizes.reduce((a, b) => a * b, 1) / tiles;
+  if (each <= 1) return "A tile is one element.";
+  const count = `${Number.isInteger(each) ? "" : "about "}${Math.ceil(each).toLocaleString("en")}`;
+  const folded = [...sizes.keys()].filter((dim) => !dims.includes(dim) && sizes[dim] > 1);
+  const over = folded.length ? `, over all of ${folded.map((dim) => `dim ${dim}`).join(" and ")}` : "";
+  return `A tile is the worst of ${count} elements${over}.`;
 }
 
 // The indices that one of `count` tiles stands for, as a slice.

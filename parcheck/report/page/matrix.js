@@ -52,7 +52,7 @@ function followAddress() {
   } else if (name) {
     sayMissing(name);
   } else if (closed) {
-    [opener, closed, search].find((one) => one?.offsetParent && !one.hidden).focus();
+    [opener, closed, search].find((one) => one?.offsetParent && !one.hidden)?.focus();
   }
 }
 
@@ -145,10 +145,17 @@ byId("theme").addEventListener("click", () => {
 if (byId("trends")) {
   const { world, step } = JSON.parse(byId("trends").dataset.trends);
   fill(byId("trends"), {}, [
-    lineChart("The same tests' error against world size", "world", world),
-    lineChart("The same tests' error against training step", "step", step),
+    lineChart("Largest error against world size", "world", world),
+    lineChart("Largest error against training step", "step", step),
   ]);
 }
+
+for (const place of document.querySelectorAll("[data-curves]")) {
+  const cell = readCell(place.dataset.curves);
+  fill(place, {}, [cell.curves.map((curve) => curveChart(curve, cell.world)), errorByStep(cell)]);
+}
+
+for (const sheet of document.querySelectorAll(".sheet")) overflowing.observe(sheet);
 
 // Links within the page keep the filters.
 addEventListener("click", (event) => {

@@ -14,9 +14,10 @@ function rankStates(ranks) {
     heading([nameOf(group), html("small", {}, group[0].ending)], { class: "wraps" }),
   );
   const numbered = ranks.some(({ pairings }) => pairings.some(Boolean));
+  const named = (cells) => cells.map((cell, at) => fill(cell, { "data-ranks": nameOf(groups[at]) }, []));
   const table = numbered
-    ? sheet([heading("call"), headings], html("tbody", {}, alignedRows(columns)), "calls")
-    : sheet(headings, html("tbody", {}, html("tr", {}, columns.map(callList))), "calls");
+    ? sheet([heading("call", { class: "call-number" }), headings], html("tbody", {}, alignedRows(columns, named)), "calls")
+    : sheet(headings, html("tbody", {}, html("tr", {}, named(columns.map(callList)))), "calls");
   const key =
     "A row holds the calls that go with each other: those with the same number on one group, " +
     "or a send and its receive.";
@@ -34,7 +35,7 @@ function rankStates(ranks) {
 const callList = ({ collectives }) =>
   html("td", { class: "wraps" }, collectives.map((call) => html("p", {}, call)));
 
-function alignedRows(columns) {
+function alignedRows(columns, named) {
   const histories = columns.map(({ rank, collectives, pairings }) =>
     collectives.map((text, index) => {
       const pairing = pairings[index];
@@ -48,7 +49,7 @@ function alignedRows(columns) {
     const cells = calls.map((call, column) =>
       call ? madeCall(call, columns[column]) : missingCall(pairing, columns[column]),
     );
-    return html("tr", {}, html("td", { class: "quiet" }, pairing && `#${pairing.number}`), cells);
+    return html("tr", {}, html("td", { class: "quiet" }, pairing && `#${pairing.number}`), named(cells));
   });
 }
 
