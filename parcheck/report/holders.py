@@ -12,7 +12,7 @@ Pattern = tuple[str, ...]  # a name, cut at its dots
 
 
 @dataclass
-class Row:
+class HeldAlike:
     names: list[str]  # folded
     layout: str
     is_assumed: bool
@@ -24,7 +24,7 @@ class Band:
     """The rows of one stage, or of the weights that the same ranks hold."""
 
     title: str
-    rows: list[Row]
+    rows: list[HeldAlike]
 
 
 def lay_out(weights: Iterable[Holders], world: int) -> list[Band]:
@@ -92,13 +92,13 @@ def _title(weight: Holders, world: int) -> str:
     return f"{noun}{'s' if len(set(numbers)) > 1 else ''} {', '.join(_ranges(numbers))}"
 
 
-def _row(weights: list[Holders]) -> Row:
+def _row(weights: list[Holders]) -> HeldAlike:
     first = weights[0]
     marks = dict.fromkeys(first.ranks, "all" if first.layout == "whole" else "")
     if len(set(first.shards)) > 1:
         marks |= zip(first.ranks, map(_letter, first.shards), strict=False)
     names = fold(each.name for each in weights)
-    return Row(names, first.layout, first.is_assumed, marks)
+    return HeldAlike(names, first.layout, first.is_assumed, marks)
 
 
 def _letter(shard: int) -> str:

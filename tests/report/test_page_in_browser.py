@@ -320,6 +320,7 @@ def test_a_phone_does_not_scroll_sideways(visit):
     page = visit()
     resize(page, 360, 700)
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+    expect(page.locator(".scroll-hint")).to_be_visible()
     details = open_cell(page, "test_norm")
     assert details.evaluate("panel => panel.scrollWidth <= panel.clientWidth")
 
