@@ -123,8 +123,7 @@ class Case:
         if self.actual is not None:
             detects = max(detects, baseline.let_through(self.actual, self.measure))
         verdict: Verdict = "fail" if not self.measure.passes else "pass" if detects < 1 else "blind"
-        # In a gradient such rows are common, as those of attention with large logits.
-        if verdict == "pass" and self.measure.unresolved and subject.kind != Kind.GRADIENT:
+        if verdict == "pass" and self.measure.unresolved:
             verdict, note = "weak", _UNRESOLVED.format(self.measure.unresolved, subject.name)
         return Comparison(
             name=subject.name,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from parcheck.hooks.interception import without_autocast
+from parcheck.hooks.interception import aside, without_autocast
 
 # How many scores exist at once. A GPU needs large blocks to be busy, and a CPU likes its cache.
 SCORES_AT_ONCE = {"cuda": 1 << 27, "cpu": 1 << 22}
@@ -117,6 +117,34 @@ def _with_fused_backward(out: Tensor, scores: Tensor, weights: Tensor, value: Te
     error = out.detach() - weights.detach() @ value.detach().to(weights.dtype)
     total = scores.logsumexp(-1, keepdim=True)
     return out - (error * (total - total.detach())).to(out.dtype)
+
+
+def with_rounded_row_sums(
+    scores: Tensor, softmax: Callable[[Tensor], Tensor], dtype: torch.dtype
+) -> Tensor:
+    """Apply `softmax`, with the error of `_with_fused_backward` at its usual size.
+
+    The output is not at hand, so the weights' gradient stands for its product with grad_output.
+    In a saturated row this error is as large as the whole gradient of the scores.
+    """
+    scores = scores.view_as(scores)
+    weights = softmax(scores)
+    values, errors = weights.detach(), []
+
+    @aside()
+    def estimate(gradient: Tensor) -> None:
+        shares, is_seen = values.float(), values > 0
+        squares = gradient.float().square().where(is_seen, 0).sum(-1, keepdim=True)
+        size = (squares / is_seen.sum(-1, keepdim=True)).sqrt()
+        rounding = torch.finfo(dtype).eps / 4 * shares.norm(dim=-1, keepdim=True)
+        # An output that is nearly one of the values rounds to it, and loses only the others' share.
+        others = shares.scatter(-1, shares.argmax(-1, keepdim=True), 0).sum(-1, keepdim=True)
+        errors.append(size * (rounding.minimum(others) + torch.finfo(torch.float32).eps) * shares)
+
+    if weights.requires_grad:
+        weights.register_hook(estimate)
+        scores.register_hook(lambda gradient: gradient - errors.pop().to(gradient.dtype))
+    return weights
 
 
 def scores_at_once(tensor: Tensor) -> int:

@@ -18,7 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from parcheck.hooks import torch_private
 from parcheck.hooks.interception import Handler, aside
-from parcheck.oracle.attention import Attention, Block, scores_at_once
+from parcheck.oracle.attention import Attention, Block, scores_at_once, with_rounded_row_sums
 from parcheck.oracle.precision import is_fp8
 
 SDPA: Callable[..., Tensor] = torch_private.SDPA
@@ -30,16 +30,21 @@ def substitutes(
     wide: torch.dtype | None,
     tf32: bool = False,
     own: torch.dtype | None = None,
-    is_fused: bool = True,
+    swapped: bool = False,
 ) -> dict[Any, Handler]:
-    """The handlers for a run that is widened to `wide`, or is in the oracle's `own` dtype."""
+    """The handlers for a run that is widened to `wide`, or is in the oracle's `own` dtype.
+
+    If `swapped`, fused 16-bit attention rounds as one written with matmuls does, and the reverse.
+    """
     found: dict[Any, Handler] = {SDPA: _any_backend if wide else _within_memory}
-    if not is_fused:
+    if swapped:
         found[SDPA] = _unfused
+    if swapped and own is not None and own.itemsize == 2:
+        found |= dict.fromkeys([F.softmax, torch.softmax, Tensor.softmax], partial(_softmax, own))
     if tf32 and not wide:  # as matmuls, which can be given TF32
         found[SDPA] = lambda _, *args, **kwargs: attention(*args, **kwargs)
     if flex := torch_private.flex_attention_op():
-        found[flex] = partial(_flex_attention, is_fused=is_fused)
+        found[flex] = partial(_flex_attention, is_fused=not swapped)
     if wide:
         found |= dict.fromkeys(torch_private.spellings("_scaled_mm"), _scaled_mm)
         found |= dict.fromkeys(torch_private.spellings("_grouped_mm"), _grouped_mm)
@@ -138,6 +143,16 @@ def _unfused(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tens
     if not is_half or query.is_nested or query.dim() < 3 or given.get("dropout_p"):
         return _within_memory(function, *args, **kwargs)
     return attention(**given, is_fused=False)
+
+
+def _softmax(
+    dtype: torch.dtype, function: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: Any
+) -> Tensor:
+    """A softmax that may be attention's, with the error of a fused kernel's backward."""
+    is_over_keys = kwargs.get("dim", args[0] if args else None) in (-1, input.dim() - 1)
+    if input.dim() < 3 or not is_over_keys or not input.requires_grad or not input.numel():
+        return function(input, *args, **kwargs)
+    return with_rounded_row_sums(input, lambda scores: function(scores, *args, **kwargs), dtype)
 
 
 def _flex_attention(

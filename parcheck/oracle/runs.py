@@ -196,8 +196,8 @@ class Run:
     ):
         self._oracle, self._dtype, self._wide = oracle, dtype, wide
         self._jitter = None if jitter_seed is None else torch.Generator().manual_seed(jitter_seed)
-        # Half of a second opinion's samples show what attention without a fused kernel rounds.
-        self._is_fused = wide or jitter_seed is None or jitter_seed % 2 == 0
+        # Half of a second opinion's samples show how the other kind of attention rounds.
+        self._swaps_attention = not wide and jitter_seed is not None and jitter_seed % 2 == 1
         self.playback = (oracle.follow or oracle.replay.draws_only)()
         self.outputs: Any = None
         self.input_gradients: dict[Path, Tensor] = {}
@@ -276,7 +276,7 @@ class Run:
                     stack.enter_context(TensorFloat32())
                 stack.enter_context(oracle.truth_precision.same_constants(wide))
                 own = oracle.truth_precision.own
-                substitutes = fused.substitutes(wide, oracle.tf32, own, self._is_fused)
+                substitutes = fused.substitutes(wide, oracle.tf32, own, self._swaps_attention)
                 stack.enter_context(self.playback.interception(substitutes))
                 yield
         except UsageError:

@@ -169,6 +169,40 @@ def test_attention_with_large_logits_may_be_fused_on_either_side(ctx):
         check(partial(fused, scale=1.2 / 32**0.5), fused, inputs)
 
 
+@dist_test(world=1, dtype=["float16", "bfloat16"])
+@pytest.mark.parametrize("tokens", [3, 4])
+def test_fused_attention_on_a_few_saturated_rows_passes_against_matmuls(ctx, tokens):
+    oracle, fused = (
+        partial(attention_by_matmuls, dtype=torch.float32),
+        F.scaled_dot_product_attention,
+    )
+    for _ in range(6):
+        inputs = [(3 * ctx.randn(1, 2, tokens, 32)).detach().requires_grad_() for _ in "qkv"]
+        check(fused, oracle, inputs)
+    with pytest.raises(Mismatch):  # the output is right, and the queries' gradient doubled
+        check(lambda q, k, v: fused(2 * q - q.detach(), k, v), oracle, inputs)
+
+
+@dist_test(world=1, dtype="bfloat16")
+def test_wrong_quiet_rows_of_a_gradient_are_no_plain_pass(ctx):
+    gains = 10 ** -(4 * ctx.randint(1000, (24, 1)) / 1000).to(ctx.dtype)
+    quietest = gains == gains.min()
+
+    def oracle(x):
+        return (4 * x).sin() * gains  # jitter moves its gradient by several roundings
+
+    def flipping(x):
+        x = x.clone()
+        x.register_hook(lambda gradient: gradient.fliplr().where(quietest, gradient))
+        return oracle(x)
+
+    x = ctx.randn(24, 48)
+    check(oracle, oracle, (x,))
+    assert verdicts() == {"pass"}
+    check(flipping, oracle, (x,))
+    assert scope.current().comparisons.pop().verdict == "weak"
+
+
 @dist_test(world=1, dtype="bfloat16")
 def test_a_second_opinion_does_not_pass_a_gross_error_in_silence(ctx):
     def wave(phase, x):
