@@ -79,8 +79,8 @@ class CannotTell(Exception):
     def own_processes(cls) -> CannotTell:
         return cls(
             Reason.OWN_PROCESSES,
-            "the script starts its own processes. parcheck starts them as torchrun does: give it a "
-            "script that reads RANK and WORLD_SIZE from the environment.",
+            "the script starts its processes in a way that parcheck cannot follow. Start them "
+            "with one call of torch.multiprocessing.spawn, or read RANK and WORLD_SIZE.",
         )
 
     @classmethod

@@ -268,6 +268,7 @@ class Account:
     oracle: str = ""
     data: str = ""  # where it was taken from; empty unless the oracle was given it
     steps: int = 0
+    is_inference: bool = False  # a step is a call of the model
     is_dropout_off: bool = False
     has_ended_epoch: bool = False
     has_same_bits: bool = False

@@ -175,6 +175,7 @@ def _request(args: argparse.Namespace, settings: Settings, world: int) -> Reques
         settings.preload,
         Permissions(tuple(map(_writable, args.allow_write)), args.network, args.uncontained),
         settings.ignore,
+        settings.layouts,
     )
 
 

@@ -305,6 +305,16 @@ class Claim(Enum):
     SAME_BUT = "The two sides read the same samples, but their {field} differs."
     PEERS_READ_APART = """Ranks {ranks:numbers} share one model's layers, but read different
         batches. Give them the same."""
+    CUT_APART = """The ranks' parts of {first} make the oracle's samples, but their parts of {field}
+        do not make what belongs to those. Cut both alike, and shift labels before the cut."""
+    OTHER_TOKEN = """After call {call}, whose output is right, the ranks go on with the token
+        {token} in row {row}. The likeliest is {own}, and it is no near-tie."""
+    HELD_BY_NONE = """No rank holds it. Check how the layers or the experts are divided where their
+        number is no multiple of the ranks'."""
+    SAME_SHARDS = """Ranks {ranks:numbers} start their shards of it with the same values, so they
+        stay copies of each other. Cut them from one weight, or seed each rank in its own way."""
+    HIDDEN_BY_CLIP = """Where they are too small to be clipped, the optimizer gets {factor:times}
+        the oracle's gradients. The clip hides that in the steps compared."""
     RATES_APART = "It differs between ranks: {rates:and_}. Step the scheduler on every rank."
     OTHER_RATES = "It is {rates}, and the oracle's is {own}."
     UNRELATED_RATE = """It is {ratio} times the oracle's, which neither the world, the batch nor

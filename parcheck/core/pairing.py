@@ -20,6 +20,7 @@ class Holding(Struct, array_like=True):
     same_as: str  # the first of its names, if it is tied; else its own
     is_placed: bool = False  # its engine knows which shard it is
     is_frozen: bool = False
+    label: str = ""  # its engine's name for it, which is the same at any world
 
 
 Holdings = Mapping[str, Holding]
@@ -29,7 +30,9 @@ def holdings_of(weights: Mapping[str, Weight]) -> dict[str, Holding]:
     """Describe one side's parameters, which are listed under each of their names."""
     first: dict[object, str] = {}
     return {
-        name: Holding(each.shape, first.setdefault(each.key, name), each.is_placed, each.is_frozen)
+        name: Holding(
+            each.shape, first.setdefault(each.key, name), each.is_placed, each.is_frozen, each.label
+        )
         for name, each in weights.items()
     }
 

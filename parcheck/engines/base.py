@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import ClassVar, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
@@ -39,6 +40,7 @@ class Weight:
 
     is_placed: ClassVar[bool] = False  # its engine knows which shard each rank holds
     has_master: ClassVar[bool] = False  # the optimizer steps a copy of it
+    label = ""  # its engine's name for it, if the model's own depends on the world
 
     def __init__(self, tensor: Tensor):
         self.tensor = tensor  # as a script hands it to an optimizer, or to a clip
@@ -58,9 +60,15 @@ class Weight:
 
     def own_gradient(self) -> Tensor | None:
         """Show what this rank has of the gradient now, without asking any other."""
-        if not self.tensor.is_leaf or self.tensor.grad is None:
+        if not self.tensor.is_leaf:
             return None
-        return dtensor.local(self.tensor.grad.detach())
+        gradient = self._main_grad if self.tensor.grad is None else self.tensor.grad
+        return None if gradient is None else dtensor.local(gradient.detach())
+
+    @property
+    def _main_grad(self) -> Tensor | None:
+        """The buffer in which many loops add gradients up, leaving `.grad` empty."""
+        return getattr(self.tensor, "main_grad", None)
 
     def write(self, full: Tensor) -> None:
         self.tensor.data.copy_(full)
@@ -69,6 +77,8 @@ class Weight:
         tensor = self.tensor
         if full is None:
             tensor.grad = None
+        elif tensor.grad is None and self._main_grad is not None:
+            self._main_grad.copy_(full)
         elif tensor.grad is None:
             tensor.grad = full.to(tensor, copy=True)
         elif tensor.grad.is_sparse:
@@ -107,6 +117,15 @@ class ScriptHooks(Protocol):
     def step(self, optimizer: Optimizer, tensors: Sequence[Tensor], step: Callable[[], T]) -> T:
         """Record a step that the engine takes in place of `optimizer.step`."""
 
+    def backward(self, outputs: Sequence[Tensor], backward: Callable[[], T]) -> T:
+        """Record a backward pass that the engine takes in its own way."""
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        """Leave out passes that are no part of training, such as those that find shapes."""
+
+    def follow(self, holder: nn.Module) -> None:
+        """Keep a module that shows tensors of the engine's own, so that they are compared."""
+
     def schedules_by_batch(self) -> None:
         """Record that the scheduler is stepped once for each rank's batch, by design."""
 
@@ -118,6 +137,7 @@ class Engine:
     wrappers: ClassVar[tuple[str, ...]] = ()
     wrapped_as: ClassVar[tuple[str, ...]] = ()  # their attributes that hold the user's module
     slow_imports: ClassVar[tuple[str, ...]] = ()  # take seconds, and are safe before a fork
+    calls_cuda: ClassVar[tuple[str, ...]] = ()  # packages that take it for granted, as scripts do
 
     def settle(self, module: nn.Module) -> None:
         """Put one module's parameters back as they are between passes."""

@@ -45,6 +45,7 @@ class Settings:
     debug_rank: int | None = None
     steps: int = 3
     batches: str = ""
+    layouts: str = ""
     one_rank_args: tuple[str, ...] | None = None
     one_rank_extra_args: tuple[str, ...] = ()
     local_batch_norm: bool = False
@@ -107,6 +108,13 @@ def _function(value: Any) -> str:
     if not re.fullmatch(r"[\w.-]+:[\w.]+", name := re.sub(r"\s", "", str(value))):
         raise ValueError("give module:function, as in train:get_batch or data:Loader.next_batch")
     return name
+
+
+def _dict_name(value: Any) -> str:
+    try:
+        return _function(value)
+    except ValueError:
+        raise ValueError("give module:name, as in layouts:LAYOUTS") from None
 
 
 def _arguments(value: Any) -> tuple[str, ...]:
@@ -193,6 +201,7 @@ OPTIONS = (
 SCRIPT_OPTIONS = (
     Option("steps", _steps, "N", "how many optimizer steps to compare (default 3)"),
     Option("batches", _function, "MODULE:FUNCTION", "the function that returns each batch"),
+    Option("layouts", _dict_name, "MODULE:NAME", "a dict of the layouts that are not worked out"),
     Option(
         "one-rank-args", _arguments, "'ARGS'", "the script's arguments at one rank, all of them"
     ),

@@ -22,12 +22,14 @@ _VERDICTS = {"pass": "PASS", "weak": "WEAK", "fail": "FAIL", "error": "CANNOT TE
 def account_of(runs: Recordings, replays_dropout: bool) -> Account:
     """Begin the account with what the recordings show, before anything is compared."""
     has_dropout = any(each.dropout_rates for each in (runs.own, *runs.ranks))
+    replays_dropout &= not any("drops_unseen" in each.habits for each in (runs.own, *runs.ranks))
     return Account(
         parallelism=_parallelism(runs),
         mesh=[Axis(name, runs.grid.groups([name])) for name in runs.grid.wide_axes],
         stand_ins=list(dict.fromkeys(note for rank in runs.ranks for note in rank.notes)),
         steps=len(runs.ranks[0].steps),
         is_dropout_off=has_dropout and not replays_dropout,
+        is_inference=runs.own.infers,
         weights=_weights(runs),
     )
 
@@ -43,11 +45,13 @@ def conclude(account: Account, request: Request, cell: Cell) -> Account:
 
 
 def _parallelism(runs: Recordings) -> str:
+    from parcheck.script.batches.rebatching import model_inputs, readers
+
     first, world, grid = runs.ranks[0], len(runs.ranks), runs.grid
-    ways = list(first.parallelism)
-    if runs.peers > 1:
-        ways.append(f"tensor parallelism over {runs.peers}")
-    words = " with ".join(ways) or ("its own collectives" if world > 1 else "one process")
+    ways = [*first.parallelism, *runs.ways]
+    if runs.ways and (copies := len(readers(runs.ranks, model_inputs))) > 1:
+        ways.append(f"{copies} shares of the data")
+    words = ", ".join(ways) or ("its own collectives" if world > 1 else "one process")
     if world > 1:
         axes = [f"{name}={size}" for name, size in zip(grid.names, grid.sizes, strict=True)]
         words += f" on {world} ranks" + (f" ({', '.join(axes)})" if axes[1:] else "")
@@ -61,7 +65,12 @@ def _weights(runs: Recordings) -> list[Holders]:
             has_elements = shard.placement.held and all(shard.placement.shape)
             if has_elements and name not in recording.buffers:
                 held.setdefault(name, {})[rank] = shard
-    return [holders_of(name, shards) for name, shards in held.items()]
+    order = {name: at for at, name in enumerate(runs.own.holdings)}
+    found = [holders_of(name, held[name]) for name in sorted(held, key=lambda n: order.get(n, -1))]
+    for each in found:
+        each.is_assumed = each.name in runs.assumed
+        each.stages = [runs.stages[rank].get(each.name, 0) for rank in each.ranks if runs.stages]
+    return found
 
 
 def holders_of(name: str, shards: dict[int, StoredShard]) -> Holders:
@@ -94,16 +103,17 @@ def _oracle(account: Account, request: Request) -> str:
 
 
 def _summary(account: Account, request: Request, cell: Cell) -> str:
-    taken = plural(account.steps, "optimizer step")
+    taken = plural(account.steps, "call" if account.is_inference else "optimizer step")
+    verb, doing = ("compute", "inference") if account.is_inference else ("train", "training")
     if account.has_ended_epoch:
         taken += " and the end of an epoch"
     if account.is_dropout_off:
         taken += ", with dropout off"
     if request.is_change:
-        same, other = "trains the same within rounding", "training has changed"
+        same, other = f"{verb}s the same within rounding", f"{doing} has changed"
     else:
-        same = f"trains the same on {cell.world} ranks as on one"
-        other = f"it does not train the same on {cell.world} ranks"
+        same = f"{verb}s the same on {cell.world} ranks as on one"
+        other = f"it does not {verb} the same on {cell.world} ranks"
     if cell.status == "error":
         return ""
     if cell.cause == Cause.WEAK:

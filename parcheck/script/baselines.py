@@ -45,6 +45,7 @@ class StepBaselines:
     parts: int  # of a sum over the step's data, on the ranks
     length: int  # the most terms that such a sum can have
     allows_ties: bool = False
+    has_partials: bool = False
 
     def of(self, subject: Subject) -> Baseline:
         """Make the baseline of the loss, a gradient or a buffer."""
@@ -67,7 +68,11 @@ class StepBaselines:
     def of_update(self, subject: Subject, before: Tensor) -> Baseline:
         truth, sample = (self.value(self.follow(seed, 1), subject) for seed in (None, 0))
         # Both sides have rounded the sum of the weight and its update.
-        return update_baseline(before.to(self.device), truth, sample, truth.dtype, roundings=2)
+        baseline = update_baseline(before.to(self.device), truth, sample, truth.dtype, roundings=2)
+        if self.has_partials and baseline.slack is not None:
+            # The ranks have added their gradients up in their own order, which the sample shows.
+            baseline.slack += 2 * (widened(sample) - widened(truth)).abs()
+        return baseline
 
     def value(self, run: ScriptRecording, subject: Subject, index: int | None = None) -> Tensor:
         """Load a tensor of a run at one rank. For an update it is the weight afterwards."""
@@ -76,6 +81,8 @@ class StepBaselines:
         match subject.kind:
             case Kind.LOSS:
                 return torch.tensor(step.loss, dtype=torch.float64, device=self.device)
+            case Kind.OUTPUT:
+                shard = step.outputs.get(name)
             case Kind.GRADIENT:
                 shard = step.gradients.get(name)
             case Kind.CLIPPED_GRADIENT:

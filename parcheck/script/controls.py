@@ -20,7 +20,7 @@ from parcheck.script.rules.samples import has_own_data
 from parcheck.script.step import SUMMED
 
 _SLACK = 2.0  # of the error allowed, as a control gets no second opinion
-# A mean square is one number, so one jittered run may happen to leave it almost as it was.
+# A mean magnitude is one number, so one jittered run may happen to leave it almost as it was.
 _NOISES, _ROUNDINGS = 8, 16
 
 
@@ -127,12 +127,12 @@ class Controls:
             )
 
     def _first_changed_module(self) -> str | None:
-        """Compare mean squares, which do not depend on the dimension that the samples lie along."""
+        """Compare mean magnitudes, which are the same along whatever dimension the samples lie."""
         index, dtype = self.baselines.index, self.baselines.dtype
-        plain, jittered = (self.baselines.follow(s, 1).steps[index].squares for s in (None, 0))
+        plain, jittered = (self.baselines.follow(s, 1).steps[index].magnitudes for s in (None, 0))
         rounding = torch.finfo(dtype).eps * (_ROUNDINGS if dtype.itemsize > 2 else 1)
         for name, own in plain.items():
-            held = [rank.steps[index].squares.get(name) for rank in self.data.runs.ranks]
+            held = [rank.steps[index].magnitudes.get(name) for rank in self.data.runs.ranks]
             if all(held) and name in jittered and own[1]:
                 expected = _mean([own])
                 allowed = _NOISES * abs(_mean([jittered[name]]) - expected) + rounding * expected

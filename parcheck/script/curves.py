@@ -13,19 +13,21 @@ from parcheck.script.store import Store
 
 
 def curves_of(runs: Recordings, oracle: ScriptRecording) -> list[Curve]:
+    if oracle.infers:
+        return []
     loss, norm, rate = Curve("loss"), Curve("gradient norm"), Curve("learning rate")
     sides = zip(oracle.steps, *(rank.steps for rank in runs.ranks), strict=False)
     for index, (own, *steps) in enumerate(sides):
         loss.tested.append(float(ScriptStep(runs, index, oracle).loss().full()))
         loss.oracle.append(own.loss)
-        norm.tested.append(_gradient_norm(steps, runs.store))
-        norm.oracle.append(_gradient_norm([own], runs.store))
+        norm.tested.append(gradient_norm(steps, runs.store))
+        norm.oracle.append(gradient_norm([own], runs.store))
         rate.tested.append(_highest_rate(steps))
         rate.oracle.append(_highest_rate([own]))
     return [each for each in (loss, norm, rate) if {*each.tested, *each.oracle} - {None}]
 
 
-def _gradient_norm(steps: Sequence[RecordedStep], store: Store) -> float | None:
+def gradient_norm(steps: Sequence[RecordedStep], store: Store) -> float | None:
     """Take the norm of the full gradients, as recorded. Of unequal copies, the first counts."""
     norms = []
     for name in {name for step in steps for name, shard in step.gradients.items() if shard}:

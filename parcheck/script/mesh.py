@@ -24,11 +24,11 @@ def axes_of_mesh(shape: Sequence[int], names: Sequence[str] | None) -> list[Mesh
     ]
 
 
-def axes_of_group(ranks: Sequence[int]) -> list[MeshAxis]:
+def axes_of_group(ranks: Sequence[int], name: str = "") -> list[MeshAxis]:
     """Make an axis of a group, if it is the first rank's and is evenly spaced."""
     ranks = sorted(ranks)
     if len(ranks) > 1 and ranks[1] and ranks == [ranks[1] * at for at in range(len(ranks))]:
-        return [MeshAxis(ranks[1], len(ranks))]
+        return [MeshAxis(ranks[1], len(ranks), name)]
     return []
 
 

@@ -43,14 +43,22 @@ class OneRank:
         return self._run("with another seed", advice, options)
 
     def following(
-        self, how: str, plan: Plan, steps: int = 0, traced: tuple[int, int] | None = None
+        self,
+        how: str,
+        plan: Plan,
+        steps: int = 0,
+        traced: tuple[int, int] | None = None,
+        damping: float = 1.0,
     ) -> ScriptRecording:
         """Have the script follow a plan: through all its steps, or `steps` of each optimizer."""
         advice = (
             "If it needs batches of a fixed size, give --one-rank-args with which one rank's batch "
             "is as large as all the ranks' together."
         )
-        recording = self._run(how, advice, RunOptions(steps, plan=plan, traced=traced))
+        options = RunOptions(
+            len(plan.steps) if plan.cut_after else steps, plan=plan, traced=traced, damping=damping
+        )
+        recording = self._run(how, advice, options)
         taken = [len(step.microbatches) for step in recording.steps]
         planned = [len(step.arguments) for step in plan.steps]
         if taken[: len(planned)] != planned[: len(taken) if steps else None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from enum import StrEnum, auto
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -19,10 +20,11 @@ from parcheck.script.sides.commit import Checkout
 Key = str
 Batch = dict[str, Key]
 
-NO_STEP = (
-    "no optimizer took a step. parcheck follows the steps of a torch.optim.Optimizer or of a "
-    "library that it knows: give the script arguments with which it trains."
-)
+NO_STEP = "no weight was updated. Give the script arguments with which it trains."
+MASK = "mask"  # the name of a dropout's, among the arguments
+DRAWN = ("random", MASK)  # the arguments that are drawn within the model
+INPUT = " input"
+BARE = "outside any module"  # ends the name of a tensor that only an optimizer holds
 
 
 class StoredShard(Struct):
@@ -92,6 +94,8 @@ class Argument(Struct):
     is_loaded: bool  # it is computed from a loaded batch
     is_random: bool  # or from torch's random numbers
     maker: str = ""  # the function that returned it, as module:name
+    early: int = 0  # how many other backward passes came between its entry and its own
+    replaced: Key = ""  # in inference, what one rank had in the place of a given one
 
     @property
     def from_loader(self) -> bool:
@@ -100,9 +104,9 @@ class Argument(Struct):
 
 
 class Microbatch(Struct):
-    """What came before one backward pass, and led to it or to a later one."""
+    """The data that one backward pass is the first to need, or that of one call in inference."""
 
-    loss: float = 0.0
+    model: str = ""  # the name of the top module that it went through
     batches: list[LoadedBatch] = []  # those that no earlier micro-batch used
     arguments: list[Argument] = []
     generator: str = ""  # a hash of the state of torch's, at the backward pass
@@ -112,6 +116,8 @@ class RecordedStep(Struct):
     """One step on one rank: from a forward pass with gradients to the optimizer steps after it."""
 
     microbatches: list[Microbatch] = []
+    loss: float = 0.0  # of all its backward passes together
+    outputs: dict[str, StoredShard] = {}  # in inference, where a step is one call of a model
     gradients: dict[str, StoredShard | None] = {}  # before clipping, of all that was stepped
     clipped: dict[str, StoredShard | None] = {}
     norms: list[StoredShard] = []  # what each clip returned
@@ -119,8 +125,9 @@ class RecordedStep(Struct):
     settings: dict[str, GroupSettings] = {}  # by parameter
     in_eval_mode: list[str] = []  # of the dropouts and BatchNorms
     scheduled: int = 0  # how often a scheduler had been stepped
-    # The sum of squares and the size of each module's outputs, in the order in which they ended.
-    squares: dict[str, tuple[float, int]] = {}
+    # The sum of the magnitudes of each module's outputs, and their number, in the order in which
+    # they ended. The inputs of a module with weights are listed too, under its name and INPUT.
+    magnitudes: dict[str, tuple[float, int]] = {}
     # The norm of this rank's gradients at the end of backward, and when the optimizer got them.
     norm_after_backward: float = 0.0
     norm_at_step: float | None = None
@@ -128,10 +135,6 @@ class RecordedStep(Struct):
     @property
     def batches(self) -> list[LoadedBatch]:
         return [batch for microbatch in self.microbatches for batch in microbatch.batches]
-
-    @property
-    def loss(self) -> float:
-        return sum(microbatch.loss for microbatch in self.microbatches)
 
 
 class StoredTrace(Struct):
@@ -149,9 +152,21 @@ class Habit(StrEnum):
     ASKS_FOR_LENGTH = auto()  # of a loader
     NAMES_WRAPPER = auto()  # such as DDP, in its source
     MAKES_GROUP = auto()
-    SENDS = auto()  # or receives, point to point
+    SPAWNS = auto()  # its own ranks
+    TRAINS = auto()  # it has made an optimizer, or taken a backward pass
+    RELAYS = auto()  # calls backward on activations, as a pipeline's stage does
+    REDUCES_LATE = auto()  # within its optimizer's step or, in inference, after a call
+    STEPS_UNSEEN = auto()  # by hand or on slices: the gradients are recorded as backward made them
+    DROPS_UNSEEN = auto()  # has dropout whose masks cannot be handed over
     CHOOSES = auto()  # in a ReLU, a top-k or the like
     SCHEDULES_BY_BATCH = auto()  # steps its scheduler for each rank's batch, by design
+
+
+class DeclaredStep(Struct):
+    """One step of a layout from --layouts: the name of its class, and its fields."""
+
+    kind: str
+    fields: dict[str, Any]
 
 
 class ScriptRecording(Struct):
@@ -164,7 +179,10 @@ class ScriptRecording(Struct):
     used: list[str] = []  # the weights and buffers of the modules that training calls
     dtype: str = "float64"  # the coarsest that a module computed in
     axes: list[MeshAxis] = []  # of the meshes and groups that it made
-    model_peers: list[int] = []  # the ranks over which this one's layers are split
+    model_peers: list[int] = []  # the ranks with which this one makes up one copy of the model
+    neighbours: set[int] = field(default_factory=set)  # that it sends to or hears between calls
+    models: dict[str, float] = {}  # the top modules that ran, and when each could first begin
+    layouts: dict[str, list[DeclaredStep]] = {}  # by glob
     ended_epochs: list[tuple[str, int]] = []
     batch_norms: list[str] = []  # those that used this rank's own statistics
     divisors: list[float] = []  # the plain numbers that a loss was divided by
@@ -185,6 +203,10 @@ class ScriptRecording(Struct):
     def microbatches(self) -> list[Microbatch]:
         return [microbatch for step in self.steps for microbatch in step.microbatches]
 
+    @property
+    def infers(self) -> bool:
+        return any(step.outputs for step in self.steps)
+
     def trained(self) -> list[str]:
         """Name the parameters that were stepped with a gradient."""
         stepped = (each for step in self.steps for each in step.gradients.items())
@@ -192,7 +214,7 @@ class ScriptRecording(Struct):
 
     def called(self) -> set[str]:
         """Name the trained weights, and those of the modules that ran. An average is neither."""
-        modules = {module for step in self.steps for module in step.squares}
+        modules = {module for step in self.steps for module in step.magnitudes}
         return {*self.trained(), *(n for n in self.used if n.rpartition(".")[0] in modules)}
 
     def note(self, words: str) -> None:
@@ -231,6 +253,8 @@ class Plan(Struct):
     local_batch_norm: bool = False
     reseed: bool = False
     gradients_only: bool = False  # its clipping and updates are of no interest
+    cut_after: int = 0  # so many steps, the ranks' epoch was cut, and the last step alone counts
+    steps_unseen: bool = False  # as the ranks do, so it is given their gradients within backward
 
 
 class RunOptions(Struct, frozen=True):
@@ -243,6 +267,8 @@ class RunOptions(Struct, frozen=True):
     uncompiled: bool = False  # even where a change is tested
     ends_epoch: bool = False  # after the steps, and goes on for one more
     plan: Plan | None = None
+    weights: list[dict[str, Key]] = []  # by rank: shards to start from, in place of its own
+    damping: float = 1.0  # a factor for every loss
     traced: tuple[int, int] | None = None  # the step to trace, and how many of its micro-batches
 
 
@@ -260,7 +286,11 @@ class RunScript(Job, kw_only=True):
     batches: str = ""
     pretend_gpus: bool = False
     compiles: bool = False  # torch.compile stays on
-    replays_dropout: bool = False  # it stays on, and each step starts from a seed of its own
+    # Dropout stays on. One rank is given the masks of several, and else both sides get one seed.
+    replays_dropout: bool = False
+    infers: bool = False  # a step is a call of a model
+    spawns: bool = False  # the script starts a rank for each GPU that it counts
+    layouts: str = ""
     checkout: Checkout | None = None  # of the commit to run, if that is not the working tree
 
 

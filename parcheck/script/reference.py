@@ -26,9 +26,10 @@ from parcheck.script.baselines import StepBaselines
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.controls import Controls
 from parcheck.script.one_rank import OneRank
-from parcheck.script.recording import Habit, Key, Plan, ScriptRecording
+from parcheck.script.recording import MASK, Habit, Key, Plan, ScriptRecording
 from parcheck.script.rules.copies import of_first_rank
 from parcheck.script.rules.samples import split_with_other_data
+from parcheck.script.step import Recordings
 
 # Jitter of one rounding leaves many float32 sums as they were, where another order would not.
 # 16-bit sums are kept in float32, and have no precision to spare.
@@ -37,6 +38,15 @@ _TIPPED = 0.05  # the largest relative error that a tipped choice is asked to ex
 _COUNTED = 0.01  # of the first rank's error: a sum that comes so near is what was meant
 _MOST_PARTS_RUN_ALONE = 8
 _NO_UPDATE = "in a step where one rank makes none either, as at a learning rate of 0"
+
+
+class OtherMasks(Exception):
+    """The two sides cannot be given the same masks for their dropout, so it has to be off."""
+
+
+def hands_masks_over(runs: Recordings) -> bool:
+    given = (each for rank in runs.ranks for each in rank.microbatches)
+    return any(argument.name == MASK for each in given for argument in each.arguments)
 
 
 class ScriptReference:
@@ -53,7 +63,8 @@ class ScriptReference:
         self._follow = cache(self._run_following)
         self._allows_ties = False
         # Those that take their statistics from other samples at one rank than on several.
-        self.batch_norms = self._runs.ranks[0].batch_norms if len(data.replicas) > 1 else []
+        batch_norms = dict.fromkeys(name for rank in self._runs.ranks for name in rank.batch_norms)
+        self.batch_norms = list(batch_norms) if len(data.replicas) > 1 else []
 
     @property
     def followed(self) -> ScriptRecording:
@@ -75,6 +86,7 @@ class ScriptReference:
             parts=len(observation.grid) * observation.microbatches,
             length=self._data.most_values,
             allows_ties=self._allows_ties,
+            has_partials=self._runs.has_partials or self.plan.steps_unseen,
         )
         return self._expectation()
 
@@ -90,6 +102,8 @@ class ScriptReference:
 
     def review(self, outcomes: Sequence[Outcome]) -> list[Outcome]:
         awaits_batch_norm = self.batch_norms and not self.plan.local_batch_norm
+        if self._may_have_other_masks(outcomes):
+            raise OtherMasks
         if failures(outcomes) and not awaits_batch_norm:
             Controls(self._data, self._one_rank, self.baselines, self.plan).require_fair(outcomes)
         has_wrong_gradient = any(o.record.kind == Kind.GRADIENT for o in failures(outcomes))
@@ -123,10 +137,17 @@ class ScriptReference:
             return None
         return self._trace(None), self._trace(0)
 
+    def _may_have_other_masks(self, outcomes: Sequence[Outcome]) -> bool:
+        """Only a sharp match of the loss shows that masks were put together rightly."""
+        kinds = {each.record.kind for each in failures(outcomes)}
+        is_unshown = {Kind.LOSS, Kind.OUTPUT, Kind.BUFFER} & kinds or self._dtype.itemsize <= 2
+        return hands_masks_over(self._runs) and bool(kinds - {Kind.UPDATE} and is_unshown)
+
     def _run_following(self, seed: int | None, size: int) -> ScriptRecording:
         how = "on the tested weights and data"
         plan = self._jittered(self.plan, seed, size)
-        plan.gradients_only = bool(seed or size != 1)
+        plan.gradients_only = bool(seed or size != 1 or plan.cut_after)
+        how = "through the end of the epoch" if plan.cut_after else how
         return self._one_rank.following(how if seed is None else f"{how}, jittered", plan)
 
     def _jittered(self, plan: Plan, seed: int | None, size: int = 1) -> Plan:
@@ -201,6 +222,8 @@ class ScriptReference:
             return first
         if before.placements[0].full_shape != after.placements[0].full_shape:
             return first
+        if any(shard is None for shard in after.shards):
+            return first
         own, *others = self._data.replicas
         total = after.full([own]) + sum(after.full([r]) - before.full([r]) for r in others)
         truth = self.baselines.value(self.followed, subject).cpu()
@@ -226,15 +249,16 @@ class ScriptReference:
                 yield Outcome.failure(Subject(Kind.UPDATE, name), finding)
 
     def _changed_buffers(self) -> Iterator[Subject]:
-        first, own = self._runs.ranks[0], self.followed.states[self._index + 1]
-        before, after = first.states[self._index : self._index + 2]
-        for name in self.followed.buffers:
+        own = self.followed.states[self._index + 1]
+        for name in self.followed.buffers if not self.followed.infers else ():
+            first = self._runs.holder(name)
+            before, after = first.states[self._index : self._index + 2]
             is_shared = name in first.used and name in before and name in after and name in own
             if is_shared and own[name].key != before[name].key:
                 yield Subject(Kind.BUFFER, name)
 
     def _why_uncompared(self, buffer: str) -> str:
-        first, index = self._runs.ranks[0], self._index
+        first, index = self._runs.holder(buffer), self._index
         if len(self.plan.steps[index].arguments) != len(first.steps[index].microbatches):
             return "one rank updates it in more micro-batches than each of the ranks"
         if self.plan.local_batch_norm and buffer.rpartition(".")[0] in self.batch_norms:

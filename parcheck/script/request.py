@@ -38,6 +38,7 @@ class Request:
     preload: tuple[str, ...] = ()
     permissions: Permissions = field(default_factory=Permissions)
     ignore: tuple[str, ...] = ()
+    layouts: str = ""
     checkout: Checkout | None = None  # of the oracle's commit
     python: Interpreter | None = None  # the oracle's
 

@@ -34,6 +34,7 @@ from parcheck.script.store import Store
 _MOST_BYTES = 64 << 30  # of recordings, and at most half of the free space
 # The end of an epoch gets these seconds, and as many as the run has taken until then.
 _ENDING_SECONDS = 20
+_CALLS = 16  # that are compared in inference, as the faults of a cache show late
 
 
 @dataclass
@@ -83,7 +84,8 @@ class ScriptRunner:
         progress: Callable[[str, int], None],
     ):
         self.request, self._sandboxes, self._progress = request, sandboxes, progress
-        self.pretend_gpus, self.replays_dropout = False, request.world == 1
+        self.pretend_gpus = self.infers = self.spawns = False
+        self.replays_dropout = True
         self.refusals: list[Refusal] = []  # what containment has kept the script from, so far
         folder = sandboxes.recordings
         self.store = Store(folder, min(_MOST_BYTES, shutil.disk_usage(folder).free // 2))
@@ -111,7 +113,7 @@ class ScriptRunner:
             target=request.target,
             is_module=request.is_module,
             arguments=request.arguments if on_ranks else request.one_rank_arguments,
-            steps=options.steps or request.steps,
+            steps=options.steps or (max(request.steps, _CALLS) if self.infers else request.steps),
             world=request.world,
             seed=request.seed,
             store=str(self.store.folder),
@@ -121,6 +123,9 @@ class ScriptRunner:
             pretend_gpus=self.pretend_gpus,
             compiles=request.is_change and not (options.uncompiled or options.traced),
             replays_dropout=self.replays_dropout,
+            infers=self.infers,
+            spawns=self.spawns,
+            layouts=request.layouts if on_ranks else "",
             options=options,
         )
         if (checkout := request.checkout) and not on_ranks:

@@ -25,13 +25,18 @@ from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.controls import Unrepeatable
 from parcheck.script.curves import curves_of
 from parcheck.script.one_rank import OneRank
+from parcheck.script.pairing.partials import with_partials
+from parcheck.script.pairing.renaming import Renaming
+from parcheck.script.pairing.search import LayoutSearch
+from parcheck.script.pairing.weights import WeightPairs
 from parcheck.script.recording import NO_STEP, Habit, RunOptions
-from parcheck.script.reference import ScriptReference
-from parcheck.script.renaming import Renaming
+from parcheck.script.reference import OtherMasks, ScriptReference, hands_masks_over
 from parcheck.script.rules import (
     change,
+    clipping,
     copies,
     epoch,
+    inputs,
     replicas,
     samples,
     schedule,
@@ -41,12 +46,17 @@ from parcheck.script.rules import (
 from parcheck.script.rules.ending import compare_ending
 from parcheck.script.runs import EpochEnd, ScriptRun, ScriptRunner
 from parcheck.script.step import Recordings
-from parcheck.script.verifying import OtherMasks, StepVerifier, may_have_masks
+from parcheck.script.verifying import StepVerifier, may_have_masks
 from parcheck.verify import Verification
 from parcheck.verify.overrides import Overrides
 from parcheck.verify.strength import shortfalls
 
 _IGNORABLE = (Kind.WEIGHT, Kind.GRADIENT, Kind.UPDATE, Kind.BUFFER)
+_MOST_NOTES = 3  # on the first weights
+_BEFORE_REDUCING = (
+    "The gradients were compared before the script reduced them. What it does to them from there "
+    "on shows only in the updates."
+)
 
 
 class ScriptVerdict:
@@ -95,7 +105,7 @@ class ScriptVerdict:
         self._start_over()
         self._compare_or_start_over()
 
-    def _can_retry(self, refusal: CannotTell) -> bool:
+    def _can_retry(self, refusal: Exception) -> bool:
         has_maker = isinstance(refusal, Unrepeatable) and bool(refusal.maker)
         return has_maker and not self._request.batches
 
@@ -103,30 +113,32 @@ class ScriptVerdict:
         """Return if the script trains the same. Otherwise raise Mismatch or CannotTell."""
         run = self._run_on_ranks()
         own = self._one_rank.on_own_data("on its own data")
-        runs = Recordings(run.recordings, own, self._runner.store)
-        self.account = account_of(runs, self._runner.replays_dropout)
+        self._runs = Recordings(run.recordings, own, self._runner.store)
+        self.account = account_of(self._runs, self._runner.replays_dropout)
         self._overrides.require_matches(
             Subject(kind, name) for name in own.states[0] for kind in _IGNORABLE
         )
         try:
-            self._compare_steps(runs)
-        except CannotTell as refusal:
+            self._compare_steps()
+        except (CannotTell, OtherMasks) as refusal:
             if not self._can_retry(refusal):
-                self._require_without_oracle(runs, run.ending, refusal)
+                self._require_without_oracle(run.ending, refusal)
+            if hands_masks_over(self._runs):
+                raise OtherMasks from None
             raise
-        self._judge_ending(runs, run.ending)
+        self._judge_ending(run.ending)
 
-    def _require_without_oracle(
-        self, runs: Recordings, ending: EpochEnd | None, refusal: CannotTell
-    ) -> None:
+    def _require_without_oracle(self, ending: EpochEnd | None, refusal: Exception) -> None:
         """Fail the script for what the ranks show by themselves, where the rest cannot be told."""
-        if len(runs.ranks) > 1 and refusal.reason != Reason.NO_PROCESS_GROUP:
-            self._require(replicas.compare_replicas(runs, self._one_rank))
-            if ending and ending.failure:
-                self._judge_ending(runs, ending)
+        runs = self._runs
+        if len(runs.ranks) > 1 and any(Habit.MAKES_GROUP in rank.habits for rank in runs.ranks):
+            if isinstance(refusal, CannotTell) or runs.peers > 1:
+                self._require(replicas.compare_replicas(runs, self._one_rank))
+            if ending and ending.failure and isinstance(refusal, CannotTell):
+                self._judge_ending(ending)
 
-    def _compare_steps(self, runs: Recordings) -> None:
-        request, one_rank, notes = self._request, self._one_rank, self.cell.warnings
+    def _compare_steps(self) -> None:
+        runs, request, one_rank = self._runs, self._request, self._one_rank
         if change.has_same_bits(runs):
             self.account.has_same_bits = True
             self.account.curves = curves_of(runs, runs.own)
@@ -135,43 +147,84 @@ class ScriptVerdict:
             return self._require([schedule.compare_rates(Rebatcher(runs), runs.own)])
         if may_have_masks(runs, self._runner) and not change.draw_alike(runs):
             raise OtherMasks
-        runs = self._paired(runs)
-        self._require(structure.compare_ranks(runs))
-        self._require(start.compare_start(runs, one_rank))
-        notes += start.identical_shards(runs, self.cell.device)
-        data = Rebatcher(runs)
-        self._require([samples.compare_samples(data, one_rank)])
-        self._require(epoch.compare_epochs(runs))
-        if request.world == 1:
-            self._require(change.compare_data(data, one_rank))
+        structure.require_training(runs)
+        search = self._pair()
+        data = Rebatcher(self._runs)
+        self._compare_start_and_data(data)
         device = torch.device(self.cell.device)
         reference = ScriptReference(data, one_rank, device, request.local_batch_norm)
         self.cell.dtype = reference.plan.dtype
         self.account.data = data.describe(reference.plan, request.batches)
-        self.account.curves = curves_of(runs, reference.followed)
+        self.account.curves = curves_of(self._runs, reference.followed)
+        try:
+            self._verify(data, reference)
+        except Mismatch:
+            self.cell.warnings += search.require_fair() if search else []
+            raise
+        self.cell.warnings += dict.fromkeys(reference.notes)
+        if not runs.own.infers:
+            self._compare_settings(data, reference)
+        self._require(shortfalls(self._outcomes))
+
+    def _pair(self) -> LayoutSearch | None:
+        """Give the ranks' recordings the names and the shapes that one rank has."""
+        runs, search = self._runs, None
+        if len(runs.ranks) > 1:
+            search = LayoutSearch(WeightPairs(runs), self._runner, self._one_rank)
+            self._take(search.runs)
+        elif (renaming := Renaming.between(runs.ranks[0], runs.own, runs.store)).matches:
+            self.cell.warnings.append(renaming.describe())
+            runs = replace(runs, renaming=renaming, translate=renaming.apply_to_all)
+            self._take(runs.with_ranks(runs.ranks))
+        structure.require_pairing(self._runs)
+        self._require(structure.compare_ranks(self._runs))
+        self._require(start.compare_copies_at_start(self._runs))
+        if search:
+            self._take(with_partials(search.search(), self._one_rank))
+            self.cell.warnings += search.describe()
+        return search
+
+    def _take(self, runs: Recordings) -> None:
+        self._runs, self.account = runs, account_of(runs, self._runner.replays_dropout)
+
+    def _compare_start_and_data(self, data: Rebatcher) -> None:
+        runs, one_rank, notes = self._runs, self._one_rank, list[str]()
+        self._require(start.identical_shards(runs, self.cell.device, notes))
+        self._require(start.compare_start(runs, one_rank, notes))
+        self.cell.warnings += list(dict.fromkeys(notes))[:_MOST_NOTES]
+        self._require(inputs.compare_joined(data))
+        if runs.own.infers:
+            return self._require(samples.compare_peers(runs))
+        self._require([samples.compare_samples(data, one_rank)])
+        self._require(epoch.compare_epochs(runs))
+        if self._request.world == 1:
+            self._require(change.compare_data(data, one_rank))
+
+    def _verify(self, data: Rebatcher, reference: ScriptReference) -> None:
         verifier = StepVerifier(self._runner, data, reference, self._overrides, self._began)
         for index in range(self.account.steps):
             self._record(verifier.verify(index))
-            self._require(copies.compare_copies(data, reference.baselines, self._overrides))
-        notes += dict.fromkeys(reference.notes)
+            if self._runs.own.infers:
+                self._require(inputs.compare_tokens(data, reference.baselines))
+            else:
+                self._require(copies.compare_copies(data, reference.baselines, self._overrides))
+
+    def _compare_settings(self, data: Rebatcher, reference: ScriptReference) -> None:
+        """Compare what the steps were given, and so could not show."""
+        runs, notes = self._runs, self.cell.warnings
         self._require(structure.compare_dropout(runs))
         rates = schedule.compare_rates(data, reference.followed)
         notes += filter(None, [rates.record.note])
         self._require([rates])
+        self._require(
+            clipping.compare_unclipped(data, reference.followed, self._runner, self._one_rank)
+        )
         notes += [*samples.shared_noise(data), *epoch.uneven_epochs(runs)]
+        if runs.has_partials or reference.plan.steps_unseen:
+            notes.append(_BEFORE_REDUCING)
         _require_evidence(self._outcomes)
-        self._require(shortfalls(self._outcomes))
 
-    def _paired(self, runs: Recordings) -> Recordings:
-        if len(runs.ranks) == 1:
-            renaming = Renaming.between(runs.ranks[0], runs.own, runs.store)
-            if renaming.matches:
-                self.cell.warnings.append(renaming.describe())
-                runs = replace(runs, renaming=renaming).with_ranks(runs.ranks)
-        structure.require_pairing(runs)
-        return runs
-
-    def _judge_ending(self, runs: Recordings, ending: EpochEnd | None) -> None:
+    def _judge_ending(self, ending: EpochEnd | None) -> None:
         if ending is None:
             return
         if excuse := blame.excuse(ending, self.cell.device, self._one_rank):
@@ -179,8 +232,32 @@ class ScriptVerdict:
         elif failure := ending.failure:
             self._fail(failure)
         else:
-            self._require(compare_ending(runs, ending.recordings, self._one_rank))
+            later = self._runs.with_ranks(ending.recordings)
+            self._require(compare_ending(self._runs, later.ranks, self._one_rank))
             self.account.has_ended_epoch = True
+            if all(rank.has_stepped_on for rank in later.ranks):
+                self._verify_last_step(later)
+
+    def _verify_last_step(self, later: Recordings) -> None:
+        """Have one rank follow through the end of the epoch, and compare the pass that follows."""
+        device, steps = torch.device(self.cell.device), {len(rank.steps) for rank in later.ranks}
+        try:
+            if len(steps) > 1:
+                raise CannotTell(
+                    Reason.UNJOINABLE_BATCHES, "the ranks took other numbers of steps."
+                )
+            data = Rebatcher(later)
+            reference = ScriptReference(
+                data, self._one_rank, device, self._request.local_batch_norm
+            )
+            reference.plan.cut_after = self.account.steps
+            verifier = StepVerifier(self._runner, data, reference, self._overrides, self._began)
+            self._record(verifier.verify(steps.pop() - 1, pass_only=True))
+        except (CannotTell, OtherMasks) as refusal:
+            why = str(refusal).partition(". ")[0].rstrip(".") or "its dropout draws other masks"
+            self.cell.warnings.append(
+                f"The step after the epoch was not compared with one rank: {why}."
+            )
 
     def _require(self, outcomes: Iterable[Outcome]) -> None:
         outcomes = [
@@ -208,10 +285,15 @@ class ScriptVerdict:
         runner, world, options = self._runner, self._request.world, RunOptions(ends_epoch=True)
         what = f"on {world} ranks" if world > 1 else "as it is"
         run = runner.run(what, options, on_ranks=True)
-        has_trained = any(rank.steps for rank in run.recordings)
-        if not has_trained and any(Habit.ASKS_FOR_GPUS in rank.habits for rank in run.recordings):
-            runner.pretend_gpus = True
+        if not _has_stepped(run) and _shows(run, Habit.SPAWNS) and not runner.spawns:
+            runner.spawns = True
+            run = runner.run(f"{what}, told that it has a GPU for each", options, on_ranks=True)
+        runner.spawns |= _shows(run, Habit.SPAWNS)
+        run = self._infer_if_untrained(run, what)
+        if not _has_stepped(run) and _shows(run, Habit.ASKS_FOR_GPUS):
+            runner.pretend_gpus, runner.infers = True, False
             run = runner.run(f"{what}, told that it has GPUs", options, on_ranks=True)
+            run = self._infer_if_untrained(run, what)
         if run.is_ending_partial:  # as where one rank loads for all, and the others count steps
             run = runner.run(f"{what}, for the steps alone", RunOptions(), on_ranks=True)
         notes = dict.fromkeys(note for rank in run.recordings for note in rank.notes)
@@ -221,11 +303,18 @@ class ScriptVerdict:
         if run.failure:
             blame.refuse_unrelated(run.failure, self.cell.device, self._one_rank)
             self._fail(run.failure)
-        structure.refuse_pipeline(run.recordings)
         structure.refuse_fallback(run.recordings)
-        if not any(rank.steps for rank in run.recordings):
+        if not _has_stepped(run):
             raise CannotTell(Reason.NO_STEP, NO_STEP, run.last_words())
         return run
+
+    def _infer_if_untrained(self, run: ScriptRun, what: str) -> ScriptRun:
+        """A script that ends with no optimizer and no backward pass has its outputs compared."""
+        has_refused = any(each.refusal for each in run.recordings)
+        if run.failure or has_refused or _has_stepped(run) or _shows(run, Habit.TRAINS):
+            return run
+        self._runner.infers = True
+        return self._runner.run(f"{what}, for its model's outputs", RunOptions(), on_ranks=True)
 
     def _allow_for_containment(self) -> None:
         """A script that was refused something may fail for that reason, however far downstream."""
@@ -240,6 +329,14 @@ class ScriptVerdict:
     def _cannot_tell(self, refusal: CannotTell) -> None:
         self.cell.status, self.cell.cause = "error", Cause.CANNOT_TELL
         self.cell.message = f"Cannot tell ({refusal.reason}): {refusal}"
+
+
+def _has_stepped(run: ScriptRun) -> bool:
+    return any(rank.steps for rank in run.recordings)
+
+
+def _shows(run: ScriptRun, habit: Habit) -> bool:
+    return any(habit in rank.habits for rank in run.recordings)
 
 
 def _require_evidence(outcomes: Sequence[Outcome]) -> None:

@@ -17,7 +17,7 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.results import Cause, Kind
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.recording import RunOptions
-from parcheck.script.reference import ScriptReference
+from parcheck.script.reference import OtherMasks, ScriptReference
 from parcheck.script.rules import change
 from parcheck.script.runs import ScriptRunner
 from parcheck.script.step import Recordings, ScriptStep
@@ -29,14 +29,10 @@ from parcheck.verify.overrides import Overrides
 _SEARCH_SECONDS = 15
 
 
-class OtherMasks(Exception):
-    """The two sides draw other masks for their dropout, so it has to be switched off."""
-
-
 def may_have_masks(runs: Recordings, runner: ScriptRunner) -> bool:
-    """Whether dropout was on. What is compiled may have some that is not seen."""
+    """Whether dropout was on at world 1. What is compiled may have some that is not seen."""
     may_have = any(each.dropout_rates or each.compiles for each in (runs.own, *runs.ranks))
-    return runner.replays_dropout and may_have
+    return runner.replays_dropout and may_have and len(runs.ranks) == 1
 
 
 @dataclass
@@ -47,14 +43,14 @@ class StepVerifier:
     overrides: Overrides
     began: float  # when the command did
 
-    def verify(self, index: int) -> Verification:
+    def verify(self, index: int, pass_only: bool = False) -> Verification:
         runs, reference = self.data.runs, self.reference
-        step = ScriptStep(runs, index, reference.followed)
+        step = ScriptStep(runs, index, reference.followed, pass_only)
         verification = verify(step, reference, self.overrides)
         if verification.diagnosis and reference.batch_norms and not reference.plan.local_batch_norm:
             # Local statistics change every result, so any other fault shows only without them.
             together, reference = verification.outcomes, reference.with_local_batch_norm()
-            step = ScriptStep(runs, index, reference.followed)
+            step = ScriptStep(runs, index, reference.followed, pass_only)
             verification = verify(step, reference, self.overrides)
             if not verification.diagnosis:
                 module = reference.batch_norms[0]
@@ -65,6 +61,8 @@ class StepVerifier:
             for hypothesis in (self._of_a_changed_loss, self._of_compiling):
                 if finding := hypothesis(outcomes, index):
                     return _because(finding, outcomes)
+            if pass_only:  # a rerun would not end its epoch early
+                return verification
             reruns = Reruns(partial(step.rerun, self.runner), only_in_place=False)
             verification.diagnosis.search(reruns, _SEARCH_SECONDS + time.monotonic() - self.began)
         return verification
@@ -72,7 +70,9 @@ class StepVerifier:
     def _of_a_changed_loss(self, outcomes: Sequence[Outcome], index: int) -> Finding | None:
         """Before a change is laid to the model, look at the masks, the data and the pairing."""
         runs = self.data.runs
-        if len(runs.ranks) > 1 or all(o.record.kind != Kind.LOSS for o in failures(outcomes)):
+        if len(runs.ranks) > 1 or all(
+            o.record.kind not in (Kind.LOSS, Kind.OUTPUT) for o in failures(outcomes)
+        ):
             return None
         if may_have_masks(runs, self.runner):
             raise OtherMasks

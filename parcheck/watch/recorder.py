@@ -45,6 +45,7 @@ __all__ = [
     "has_sent",
     "has_several_streams",
     "install",
+    "listen",
     "paused",
     "register_kernels",
 ]
@@ -120,6 +121,12 @@ def end(failed: bool = False) -> None:
                 test.close(failed)
         finally:
             _process.test = None
+
+
+def listen(listener: Callable[[log.Call], None]) -> None:
+    """Show every further call of this test to `listener`, before it is made."""
+    if _process.test:
+        _process.test.listener = listener
 
 
 def has_sent() -> bool | None:

@@ -15,7 +15,7 @@ from mismatches import says
 from parcheck.core.claims import Claim
 from parcheck.errors import CannotTell, Reason
 from parcheck.results import Cause
-from parcheck.script.renaming import match
+from parcheck.script.pairing.renaming import match
 
 AGAINST_PLAIN = "--world 1 --one-rank-args '' changes.py"
 

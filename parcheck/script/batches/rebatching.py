@@ -16,8 +16,11 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.launch.failure import group_by, name_ranks
 from parcheck.script.batches.joining import Joiner, Tensors, equal_share, refuse_split, unjoinable
 from parcheck.script.recording import (
+    DRAWN,
+    MASK,
     Argument,
     Batch,
+    Habit,
     Key,
     LoadedBatch,
     Microbatch,
@@ -42,10 +45,12 @@ def samples(microbatch: Microbatch) -> Argument | None:
 
 
 def readers(
-    ranks: Sequence[ScriptRecording], read: Callable[[Microbatch], Hashable]
+    ranks: Sequence[ScriptRecording],
+    read: Callable[[Microbatch], Hashable],
+    count: int | None = None,
 ) -> list[list[int]]:
-    """Group the ranks by what they read."""
-    return group_by(range(len(ranks)), lambda rank: tuple(map(read, ranks[rank].microbatches)))
+    """Group the ranks by what they read, in all micro-batches or the first `count`."""
+    return group_by(range(len(ranks)), lambda at: tuple(map(read, ranks[at].microbatches[:count])))
 
 
 def model_inputs(microbatch: Microbatch) -> Hashable:
@@ -56,7 +61,7 @@ def loaded(microbatch: Microbatch) -> Hashable:
     return tuple(key for load in microbatch.batches for key in load.tensors.values())
 
 
-def _loaded_samples(microbatch: Microbatch) -> Hashable:
+def loaded_samples(microbatch: Microbatch) -> Hashable:
     return tuple(load.samples for load in microbatch.batches)
 
 
@@ -78,7 +83,7 @@ class Rebatcher:
             and all(batch.is_remade for batch in _batches(own))
             and all(batch.samples for rank in ranks for batch in _batches(rank))
         )
-        read = _loaded_samples if self.uses_samples else loaded
+        read = loaded_samples if self.uses_samples else loaded
         self._loaders = [group[0] for group in readers(ranks, read)]
         self._count = len(ranks[0].steps)
         self.has_padded = False
@@ -111,6 +116,7 @@ class Rebatcher:
         dtypes = {recording.dtype for recording in [self._own, *self._ranks]}
         dtype = next(d for d in ("bfloat16", "float16", "float32", "float64") if d in dtypes)
         plan = Plan(self._steps(order, only, extra_padding), dtype)
+        plan.steps_unseen = any(Habit.STEPS_UNSEEN in rank.habits for rank in self._ranks)
         if self.uses_loader:
             self._plan_batches(
                 plan, order, only if self._loaders == self.replicas else None, padded
@@ -123,8 +129,10 @@ class Rebatcher:
         if self.uses_loader:
             taken = "samples" if self.uses_samples else "batches"
             sources.append(function or f"the DataLoader's {taken}")
-        if any(plan.steps[0].arguments):
-            sources.append("the arguments of the model and the loss")
+        if any(MASK not in site.split() for each in plan.steps[0].arguments for site in each):
+            sources.append(
+                "the arguments of the model" + ("" if self._own.infers else " and the loss")
+            )
         given = "padded and given" if self.has_padded else "given"
         whose = f" from {name_ranks(self.replicas)}" if len(self._ranks) > 1 else ""
         return (
@@ -163,13 +171,14 @@ class Rebatcher:
         for position, step in enumerate(order):
             count = math.ceil(len(pools[step]) / self.joined)
             own = self._own.steps[min(position, len(self._own.steps) - 1)].microbatches
-            arguments = []
-            for at, batch in enumerate(joiner.rebatch(batches[step], count)):
+            arguments: list[Batch] = [{} for _ in range(count)]
+            for at, batch in enumerate(joiner.rebatch(batches[step], count) if wanted else ()):
                 sites = numbered(own[min(at, len(own) - 1)])
                 kept = self._keep(
                     {n: tensor for n, tensor in batch.items() if self._is_replaced(sites.get(n))}
                 )
-                arguments.append({sites[name].site: key for name, key in kept.items()})
+                for name, key in kept.items():
+                    arguments[max(0, at - sites[name].early)][sites[name].site] = key
             rows, size = [_rows([each]) for each in pools[step]], len(pools[step]) // count
             shares = [rows[at * size : (at + 1) * size] for at in range(count)]
             recorded = [rank.steps[step] for rank in self._ranks]
@@ -200,7 +209,9 @@ class Rebatcher:
                 continue
             if any(kind in name for kind in _BY_CLASS):
                 continue
-            is_drawn = ours.name == "random"  # in the model. A mask may be all ones by chance
+            if self._own.infers and name != next(iter(own)) and self._is_state(ours, shape):
+                continue
+            is_drawn = ours.name in DRAWN  # a mask may be all ones by chance
             varies = is_drawn or len({argument.key for argument in theirs[name]}) > 1
             # A constant may be one for each sample, as a mask of ones is, or one for each position.
             is_batch = name == next(iter(own)) or not (self.uses_loader or shape[1:2] == shape[:1])
@@ -214,6 +225,11 @@ class Rebatcher:
                 "a loss. Name the function that makes the batches with --batches module:function.",
             )
         return wanted
+
+    def _is_state(self, own: Argument, shape: list[int]) -> bool:
+        """In inference, whether an argument may be a cache or a position, and so no data."""
+        is_float = self._store.get(own.key).is_floating_point()
+        return len(shape) < 2 or shape[1:] != own.shape[1:] or (is_float and not self.replicas[1:])
 
     def _arguments(self, microbatch: Microbatch, wanted: dict[str, Argument]) -> Tensors:
         return self._load({n: a.key for n, a in numbered(microbatch).items() if n in wanted})
@@ -297,7 +313,7 @@ def _rows(pool: Sequence[Microbatch]) -> int:
 
 
 def _most_values(microbatch: Microbatch) -> int:
-    return max((math.prod(each.shape) for each in microbatch.arguments), default=1)
+    return max((math.prod(a.shape) for a in microbatch.arguments if a.name != MASK), default=1)
 
 
 def numbered(microbatch: Microbatch) -> dict[str, Argument]:

@@ -23,6 +23,7 @@ from parcheck.hooks import frames, operations
 from parcheck.hooks.autograd import nodes_behind
 from parcheck.layouts import dtensor, trees
 from parcheck.script.recording import (
+    MASK,
     Argument,
     Batch,
     Habit,
@@ -34,7 +35,6 @@ from parcheck.script.recording import (
 from parcheck.script.store import Store
 
 _CHOICES = operations.KINKS | operations.TOP_K | {"argmax"}
-_POINT_TO_POINT = {"send", "recv", "isend", "irecv"}
 _MARK = "parcheck"
 
 
@@ -76,7 +76,9 @@ class _Entry:
     """A tensor's entry into the model or the loss. It is recorded once a backward pass needs it."""
 
     origin: Lineage
-    unrecorded: tuple[Argument, Tensor, Microbatch] | None = None
+    # With its values, and the number of backward passes before it.
+    unrecorded: tuple[Argument, Tensor, int] | None = None
+    model: str | None = None  # the top module that it enters
     order: int = field(default_factory=itertools.count().__next__)
 
 
@@ -98,9 +100,9 @@ def note_peers(recording: ScriptRecording, tensor: Any, splits: Callable[[Any], 
 class Data(TorchFunctionMode):
     """Follows the data. `given` has, by site, what replaces this micro-batch's own arguments."""
 
-    def __init__(self, store: Store, recording: ScriptRecording):
+    def __init__(self, store: Store, recording: ScriptRecording, infers: bool):
         super().__init__()
-        self._store, self._recording = store, recording
+        self._store, self._recording, self._infers = store, recording, infers
         self.origins: Any = WeakTensorKeyDictionary()
         self.given: Batch = {}
         self.jittered: Callable[[Tensor], Tensor] = lambda tensor: tensor
@@ -108,7 +110,7 @@ class Data(TorchFunctionMode):
         self.paused = False
         self.on_backward: Any = None
         self._occurrences: Counter[str] = Counter()
-        self._microbatch = Microbatch()
+        self._passes = 0
         self._drew_inside = False
         self._inside: list[_Entry] = []  # of the call to the model that is under way
 
@@ -148,9 +150,7 @@ class Data(TorchFunctionMode):
             self.paused = before
 
     def _note(self, name: str, args: Any) -> None:
-        if name in _POINT_TO_POINT:
-            self._recording.habits.add(Habit.SENDS)
-        elif self.depth and name.strip("_").removesuffix("_with_indices") in _CHOICES:
+        if self.depth and name.strip("_").removesuffix("_with_indices") in _CHOICES:
             self._recording.habits.add(Habit.CHOOSES)
         elif name == "scaled_dot_product_attention" and args:
             note_peers(self._recording, args[0], lambda placement: placement.is_shard(1))  # heads
@@ -172,21 +172,35 @@ class Data(TorchFunctionMode):
 
     # The model
 
-    def enter_model(self, args: Any, kwargs: Any, is_loss: bool) -> tuple[Any, Any]:
+    @property
+    def is_recording(self) -> bool:
+        """Whether a pass that is taken now may count."""
+        return not self.paused and (self._infers or torch.is_grad_enabled())
+
+    def enter_model(self, args: Any, kwargs: Any, name: str, model: str | None) -> tuple[Any, Any]:
         """Note, and perhaps replace, the data among the arguments of an outermost module."""
-        self._inside, self._drew_inside = [], False
-        if not torch.is_grad_enabled():
+        self._inside, self._drew_inside = [_Entry(Lineage(), model=model)], False
+        if not (self._infers or torch.is_grad_enabled()):
             return args, kwargs
-        return self._entering("loss" if is_loss else "model", args, kwargs, self._inside)
+        return self._entering(name, args, kwargs, self._inside)
 
     def leave_model(self, inputs: Any, outputs: Any) -> None:
         made = tensors_in(outputs)
         self._inherit(made, tensors_in(inputs), self._drew_inside)
         self._mark(made, self._inside)
+        if self._infers:
+            self.origins.update(dict.fromkeys(filter(_has_origin, made), Lineage(computed=True)))
+
+    def mask(self, drawn: Tensor) -> Tensor:
+        """Record a dropout's mask, or swap it for the ranks'."""
+        if not (self.depth and self.is_recording):
+            return drawn
+        given = self._enter(MASK, drawn, Lineage(random=True), self._inside)
+        return given if given.shape == drawn.shape else drawn
 
     def _random_inside(self, result: Any) -> Any:
         self._drew_inside = True
-        if isinstance(result, Tensor) and torch.is_grad_enabled() and not result.requires_grad:
+        if isinstance(result, Tensor) and self.is_recording and not result.requires_grad:
             given = self._enter("random", result, Lineage(random=True), self._inside)
             if given.shape == result.shape and given is not result:
                 result.copy_(given)
@@ -206,13 +220,15 @@ class Data(TorchFunctionMode):
         return trees.rebuild(call, lambda at, _: new[at])
 
     def _enter(self, name: str, value: Tensor, origin: Lineage, entries: list[_Entry]) -> Tensor:
-        is_data = value.dim() > 0 and _node(value) is None and not origin.computed
+        is_token = self._infers and not value.is_floating_point()
+        is_data = value.dim() > 0 and _node(value) is None and (is_token or not origin.computed)
         if not is_data or dtensor.is_dtensor(value) or value.is_sparse:
             entries.append(_Entry(origin))
             return value
         site = f"{frames.innermost_line(frames.Owner.USER)} {name}"
         self._occurrences[site] += 1
         site += f" {self._occurrences[site]}"
+        replaced = self._store.put(value) if is_token and site in self.given else ""
         if site in self.given:
             given = self.load(self.given[site]).to(value.device, value.dtype)
             value = given.requires_grad_(value.requires_grad)
@@ -221,7 +237,8 @@ class Data(TorchFunctionMode):
         argument = Argument(
             name, site, "", [*value.shape], bool(origin.batches), origin.random, maker
         )
-        entries.append(_Entry(origin, (argument, value.detach().clone(), self._microbatch)))
+        argument.replaced = replaced
+        entries.append(_Entry(origin, (argument, value.detach().clone(), self._passes)))
         return value
 
     def _mark(self, made: Iterable[Tensor], entries: list[_Entry]) -> None:
@@ -233,7 +250,15 @@ class Data(TorchFunctionMode):
 
     def end_microbatch(self, losses: list[Tensor]) -> tuple[Microbatch, list[PendingBatch]]:
         """Record the data that these losses come from. Returns its new batches too."""
-        entries = sorted(_entries_of(losses), key=lambda entry: entry.order)
+        return self._record(sorted(_entries_of(losses), key=lambda entry: entry.order))
+
+    def end_call(self) -> Microbatch:
+        """In inference, record the data of the last call. No loader is followed."""
+        for entry in self._inside:
+            entry.origin = Lineage()
+        return self._record(self._inside)[0]
+
+    def _record(self, entries: list[_Entry]) -> tuple[Microbatch, list[PendingBatch]]:
         new = {pending for entry in entries for pending in entry.origin.batches if not pending.used}
         batches = sorted(new, key=lambda pending: pending.order)
         for pending in batches:
@@ -241,15 +266,15 @@ class Data(TorchFunctionMode):
             if pending.samples:
                 pending.batch.samples = self._store.put_bytes(pending.samples)
             pending.used, pending.tensors, pending.samples = True, {}, b""
+        ended = Microbatch(next((each.model for each in entries if each.model is not None), ""))
+        ended.batches = [pending.batch for pending in batches]
         for entry in entries:
             if entry.unrecorded:
-                (argument, tensor, microbatch), entry.unrecorded = entry.unrecorded, None
-                argument.key = self._store.put(tensor)
-                microbatch.arguments.append(argument)
-        ended, self._microbatch = self._microbatch, Microbatch()
+                (argument, tensor, passes), entry.unrecorded = entry.unrecorded, None
+                argument.key, argument.early = self._store.put(tensor), self._passes - passes
+                ended.arguments.append(argument)
+        self._passes += 1
         self._occurrences.clear()
-        ended.loss = sum(float(dtensor.local(loss.detach()).double().sum()) for loss in losses)
-        ended.batches = [pending.batch for pending in batches]
         return ended, batches
 
 
@@ -283,7 +308,7 @@ def _callers() -> tuple[tuple[int, str], ...]:
         (id(frame), f"{module}:{name}")
         for frame in frames.stack(frames.Owner.USER)
         for module, name in [(frame.f_globals.get("__name__"), frame.f_code.co_qualname)]
-        if module == "__main__" or "<" not in name
+        if module in ("__main__", "__mp_main__") or "<" not in name
     )
 
 

@@ -6,6 +6,7 @@ So each stage of a step starts from what the ranks had, and no difference carrie
 from __future__ import annotations
 
 import random
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,13 +15,15 @@ import torch
 from torch import Tensor
 
 from parcheck.errors import CannotTell, Reason
-from parcheck.judge.case import coarsest
+from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.oracle.precision import jitter
+from parcheck.results import Kind
 from parcheck.script.rank.data import Data, PendingBatch
 from parcheck.script.rank.models import Models
 from parcheck.script.recording import Plan, PlannedStep
 from parcheck.script.store import Store
 
+_SUM_ROUNDINGS = 4
 _OUT_OF_STEP = (
     "at one rank the script does not take its batches in the same way from run to run, so the "
     "ranks' data cannot be given to it. Name the function that makes them with --batches."
@@ -45,11 +48,11 @@ class RankFollower:
     def number_on_ranks(self) -> int:
         return self._step.number
 
-    def begin(self, number: int) -> None:
+    def begin(self, number: int, with_weights: bool) -> None:
         self._number, self._microbatch = number, 0
         self.restore_rates()
         buffers = set(self._models.buffers)
-        for name in self._models.weights:
+        for name in self._models.weights if with_weights else ():
             self._give_weight(name, jittered=name not in buffers)
         torch.clear_autocast_cache()
         self._give_arguments()
@@ -79,20 +82,39 @@ class RankFollower:
         self._microbatch += 1
         self._give_arguments()
 
+    @property
+    def gives_gradients(self) -> bool:
+        """Whether the step's last backward pass has begun, and its update is of interest."""
+        return self._microbatch >= len(self._step.arguments) and not self._plan.gradients_only
+
     def give_gradient(self, name: str, clipped: bool) -> None:
-        is_early = self._microbatch < len(self._step.arguments)  # a clip between micro-batches
-        if is_early or self._plan.gradients_only:
-            return
-        weight = self._models.weights[name]
+        if self.gives_gradients:
+            self._models.weights[name].write_gradient(self.gradient(name, clipped))
+            self.unjitter(name)
+
+    def unjitter(self, name: str) -> None:
+        """Have an update start from the ranks' own weight."""
+        if self._plan.jitter_seed is not None:
+            self._give_weight(name, jittered=False)
+
+    def gradient(
+        self, name: str, clipped: bool = False, terms: Tensor | None = None
+    ) -> Tensor | None:
+        """Load the ranks' gradient. `terms` is what else one rank's sum of it will pass through."""
         shards = [
             step.clipped[name] if clipped and name in step.clipped else step.gradients.get(name)
             for step in self._step.recorded
         ]
-        value = self._store.full(shards).to(weight.tensor.device) if any(shards) else None
-        if value is not None and self._plan.jitter_seed is not None:
-            value = jitter(value, self._generator(value.device))
-            self._give_weight(name, jittered=False)  # an update starts from the ranks' own
-        weight.write_gradient(value)
+        if not any(shards):
+            return None
+        held = self._store.sharded(Subject(Kind.GRADIENT, name), shards)
+        held = held.to(self._models.weights[name].tensor.device)
+        value = held.full().to(held.dtype)
+        if self._plan.jitter_seed is None:
+            return value
+        if self._plan.steps_unseen or held.placements[0].partials > 1:
+            value = _nearer_zero(value, held, terms)
+        return jitter(value, self._generator(value.device))
 
     def give_rate(self, group: dict[str, Any], names: list[str]) -> None:
         rates = (step.rates[n] for n in names for step in self._step.recorded if n in step.rates)
@@ -116,3 +138,11 @@ class RankFollower:
             (jitter(rounded, self._generator(value.device)) - rounded).nan_to_num(0).to(value.dtype)
         )
         return value + moved * self._plan.jitter_size
+
+
+def _nearer_zero(total: Tensor, held: Sharded, terms: Tensor | None) -> Tensor:
+    """Move a sum as far as its rounding may have, in the way to which Adam is most sensitive."""
+    sizes = replace(held, shards=[None if s is None else s.abs() for s in held.shards]).full()
+    sizes = sizes if terms is None else sizes + terms.abs()
+    roundings = _SUM_ROUNDINGS if total.element_size() > 2 else 1
+    return (total - total.sign() * sizes * roundings * torch.finfo(total.dtype).eps).to(total.dtype)

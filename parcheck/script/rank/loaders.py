@@ -125,8 +125,11 @@ class Loaders:
         """Cut evaluation short. At one rank, end an epoch where it ended on the ranks."""
         if self._cut_sources:
             return current.source not in self._cut_sources and current.given >= _EVALUATED_BATCHES
-        if self._plan is None or current.planned_epoch is None:
+        if self._plan is None:
             return False
+        if current.planned_epoch is None:
+            is_later = 0 < self._plan.cut_after <= len(self._recording.steps)
+            return is_later and current.given >= _EVALUATED_BATCHES
         if waiting := self._planned[current.source]:
             return waiting[0].epoch != current.planned_epoch
         return (current.source, current.planned_epoch) in self._plan.ended_epochs

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -15,6 +16,7 @@ from parcheck import engines
 from parcheck.engines.base import Slot, Weight
 from parcheck.engines.names import named_modules
 from parcheck.hooks import patches
+from parcheck.script.recording import BARE
 
 
 class Models:
@@ -24,6 +26,7 @@ class Models:
         self._modules: list[weakref.ref[nn.Module]] = []
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self.generation = 0  # changes when training may have been set up anew
+        self.are_stepped_unseen = False  # by hand, or by an optimizer that holds slices or copies
         self._forget()
 
     def _forget(self) -> None:
@@ -33,6 +36,7 @@ class Models:
         self.submodules: dict[str, nn.Module] = {}  # of a wrapper and what it wraps, the inner
         self._keys: set[object] = set()
         self._module_names: dict[int, str] = {}
+        self._top_names: dict[int, str] = {}
         self._tensor_names: dict[int, list[str]] = defaultdict(list)  # a flat one has several
         self._held: dict[int, list[str]] = {}  # for a module: all the weights of its top module
 
@@ -59,6 +63,17 @@ class Models:
     def name(self, module: nn.Module) -> str | None:
         return self._module_names.get(id(module))
 
+    def top(self, module: nn.Module) -> str | None:
+        return self._top_names.get(id(module))
+
+    @property
+    def has_had_optimizer(self) -> bool:
+        return bool(self._optimizers)
+
+    @property
+    def has_optimizer(self) -> bool:
+        return any(ref() is not None for ref in self._optimizers)
+
     def names(self, tensor: Tensor) -> list[str]:
         """Name the weights that a script steps or clips by way of this tensor."""
         return self._tensor_names.get(id(tensor), [])
@@ -83,10 +98,22 @@ class Models:
             self._add_model(prefix, top)
         if not any(weight.has_master for weight in self.weights.values()):
             bare = [tensor for tensor in trained if not self.names(tensor)]
+            self.are_stepped_unseen = not optimizers or self._stand_for_weights(bare, trained)
             for number, tensor in enumerate(bare):
-                name = f"parameter {number} outside any module"
+                name = f"parameter {number} {BARE}"
                 self.parameters[name] = engines.weight_of(tensor)
                 self._add(name, self.parameters[name])
+
+    def _stand_for_weights(self, bare: list[Tensor], trained: list[Tensor]) -> bool:
+        """Whether these are large enough to be a rank's share of the weights that none steps."""
+        stepped = set(map(id, trained))
+        left = {
+            id(weight.tensor): weight.tensor.numel()
+            for weight in self.weights.values()
+            if weight.tensor.requires_grad and id(weight.tensor) not in stepped
+        }
+        world = dist.get_world_size() if dist.is_initialized() else 1
+        return 0 < sum(left.values()) <= 2 * world * sum(tensor.numel() for tensor in bare)
 
     def _add_model(self, prefix: str, top: nn.Module) -> None:
         slots: dict[int, list[Slot]] = defaultdict(list)
@@ -97,6 +124,7 @@ class Models:
             if self._module_names.setdefault(id(module), name) == name and name:
                 self.submodules[name] = module
             self._held.setdefault(id(module), held)
+            self._top_names.setdefault(id(module), prefix)
             for _, attribute, weight in slots[id(module)]:
                 full = f"{name}.{attribute}".lstrip(".")
                 self.parameters[full] = weight

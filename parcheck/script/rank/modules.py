@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import time
+
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
@@ -11,11 +13,11 @@ from parcheck.judge.case import coarsest, dtype_name
 from parcheck.layouts import dtensor
 from parcheck.script.rank.data import note_peers, tensors_in
 from parcheck.script.rank.models import Models
-from parcheck.script.recording import ScriptRecording
+from parcheck.script.recording import INPUT, ScriptRecording
 
 
 class ModuleNotes:
-    """Sums the squares of each module's outputs, which no layout changes, and notes the rest."""
+    """Sums the magnitudes of each module's outputs, which no layout changes, and notes more."""
 
     def __init__(self, models: Models, recording: ScriptRecording):
         self._models, self._recording = models, recording
@@ -29,7 +31,7 @@ class ModuleNotes:
     def clear(self) -> None:
         self._sums = {}
 
-    def squares(self) -> dict[str, tuple[float, int]]:
+    def magnitudes(self) -> dict[str, tuple[float, int]]:
         self._recording.used = sorted(self._used)
         totals = numbers([total for total, _ in self._sums.values()])
         pairs = zip(self._sums.items(), totals, strict=True)
@@ -38,6 +40,13 @@ class ModuleNotes:
     def in_eval_mode(self) -> list[str]:
         return [name for name, module in self._modal.items() if not module.training]
 
+    def note_start(self, module: nn.Module, device: torch.device) -> None:
+        """Time a model's first call: the stages of a pipeline can only begin in their order."""
+        if (top := self._models.top(module)) is not None and top not in self._recording.models:
+            if device.type == "cuda" and self._recording.neighbours:  # its input may be under way
+                torch.cuda.current_stream().synchronize()
+            self._recording.models[top] = time.monotonic()
+
     def note_autocast(self, device: torch.device) -> None:
         if torch.is_autocast_enabled(device.type):
             self._note_dtype(torch.get_autocast_dtype(device.type))
@@ -45,7 +54,8 @@ class ModuleNotes:
     def _note_dtype(self, dtype: torch.dtype) -> None:
         self._recording.dtype = dtype_name(coarsest(dtype, getattr(torch, self._recording.dtype)))
 
-    def note(self, module: nn.Module, result: object) -> None:
+    def note(self, module: nn.Module, args: object, result: object, counts: bool) -> None:
+        """Note a call that has ended. It `counts` unless it is one without gradients."""
         name, recording = self._models.name(module), self._recording
         if name is None:
             return
@@ -56,23 +66,36 @@ class ModuleNotes:
                 self._modal[name] = module
             if is_a(module, "_BatchNorm") and module.training and not is_a(module, "SyncBatchNorm"):
                 recording.batch_norms.append(name)
-        output = next((t for t in tensors_in(result) if t.is_floating_point() and t.dim()), None)
-        if output is None or not torch.is_grad_enabled():
+        output = _first_float(result)
+        if output is None or not counts:
             return
         if output.element_size() > 1:
             self._note_dtype(output.dtype)
-        if not any(each.is_partial() for each in getattr(output, "placements", ())):
+        has_weights = next(module.parameters(recurse=False), None) is not None
+        if has_weights and (given := _first_float(args)) is not None:
+            self._add(name + INPUT, given)
+        self._add(name, output)
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        if not any(each.is_partial() for each in getattr(tensor, "placements", ())):
             with torch.no_grad():
-                local = dtensor.local(output.detach())
-                rows = torch.linalg.vector_norm(local, dim=-1, dtype=_wide(local))
+                local = dtensor.local(tensor.detach())
+                local = local if local.element_size() > 1 else local.float()
+                rows = local.abs().sum(-1, dtype=_wide(local))
                 total, size = self._sums.get(name, (0, 0))
-                self._sums[name] = (total + rows.double().square().sum(), size + local.numel())
+                self._sums[name] = (total + rows.double().sum(), size + local.numel())
 
     def _note_peers(self, module: nn.Module) -> None:
         if torch.compiler.is_compiling() or id(module) in self._called:
             return
         for weight in module.parameters(recurse=False):
             note_peers(self._recording, weight, lambda placement: not placement.is_replicate())
+
+
+def _first_float(value: object) -> Tensor | None:
+    return next(
+        (each for each in tensors_in(value) if each.is_floating_point() and each.dim()), None
+    )
 
 
 def numbers(scalars: list[Tensor]) -> list[float]:

@@ -30,14 +30,16 @@ T = TypeVar("T")
 
 
 class Optimizers:
-    """`progress` hears how many steps have been taken."""
-
-    def __init__(self, steps: Steps, plan: Plan | None, progress: Callable[[int], None]):
-        self._steps, self._models, self._progress = steps, steps.models, progress
+    def __init__(self, steps: Steps, plan: Plan | None):
+        self._steps, self._models = steps, steps.models
         self._is_for_noise = bool(plan and (plan.jitter_seed is not None or plan.gradients_only))
         self._schedulers: Counter[Any] = Counter()  # how often each has been stepped
         self._stepping = 0  # how many optimizers are within `step`: one may wrap another
         self._closure_calls = 0  # in this optimizer step
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._stepping) and self._steps.phase is Phase.STEPPED
 
     def install(self) -> None:
         patches.wrap(nn.utils, "clip_grad_norm_", self._torchs_clip, nn.utils.clip_grad)
@@ -52,7 +54,7 @@ class Optimizers:
     def clip(self, tensors: Sequence[Tensor], clip: Callable[[], T]) -> T:
         """Record the gradients before a clip, and the norm that it returns."""
         steps = self._steps
-        if not steps.is_in_step or steps.data.paused:
+        if not steps.is_in_step or steps.data.paused or steps.raw:
             return clip()
         with steps.unwatched():
             names = [name for tensor in tensors for name in self._models.names(tensor)]
@@ -86,7 +88,7 @@ class Optimizers:
     ) -> dict[str, StoredShard | None]:
         """Record these gradients. At one rank, the ranks' own then take their place."""
         steps = self._steps
-        keep = not (steps.is_past_compared or (clipped and self._is_for_noise))
+        keep = not (clipped and self._is_for_noise)
         if steps.step.norm_at_step is None and steps.step.norm_after_backward:
             steps.step.norm_at_step = steps.own_norm()
         shards = {}
@@ -123,7 +125,7 @@ class Optimizers:
         if not (steps.is_in_step and step.microbatches):
             return
         with steps.unwatched():
-            names = self._names(tensors)
+            names = [] if steps.raw else self._names(tensors)
             clipped = self._gradients((n for n in names if n in steps.unclipped), clipped=True)
             step.gradients |= {name: steps.unclipped[name] for name in clipped}
             step.gradients |= self._gradients(n for n in names if n not in clipped)
@@ -132,9 +134,8 @@ class Optimizers:
             stepped = {name: self._models.weights[name].tensor for name in names}
             step.settings |= settings_by_name(optimizer, stepped)
             self._record_rates(optimizer)
-        steps.phase, steps.data.paused = Phase.STEPPED, True  # until the optimizer is done
-        steps.counts[id(optimizer)] += 1
-        self._progress(max(steps.counts.values()))
+        steps.stepped(id(optimizer))
+        steps.data.paused = True  # until the optimizer is done
 
     def _names(self, tensors: Sequence[Tensor]) -> list[str]:
         for tensor in tensors:
@@ -150,7 +151,7 @@ class Optimizers:
         for number, group in enumerate(optimizer.param_groups):
             if group.get("lr") is not None:
                 names = [name for tensor in group["params"] for name in self._models.names(tensor)]
-                names = names or [f"group {number}"]
+                names = names if names and not self._steps.raw else [f"group {number}"]
                 self._steps.step.rates |= dict.fromkeys(names, float(group["lr"]))
                 if self._steps.follower:
                     self._steps.follower.give_rate(group, names)

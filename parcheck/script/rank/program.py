@@ -9,6 +9,7 @@ import random
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -16,15 +17,17 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from parcheck.engines import every_engine
 from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import frames, patches
 from parcheck.launch import exceptions
+from parcheck.launch.devices import has_gpu_files
 from parcheck.launch.messages import Error
 from parcheck.launch.rank import Rank
+from parcheck.script.pairing import declared
 from parcheck.script.rank import contained
 from parcheck.script.rank.loaders import Loaders
 from parcheck.script.rank.optimizers import Optimizers
@@ -32,6 +35,7 @@ from parcheck.script.rank.stand_ins import compiling, switches
 from parcheck.script.rank.stand_ins.devices import DeviceStandIn
 from parcheck.script.rank.stand_ins.dropout import DropoutSwitch
 from parcheck.script.rank.stand_ins.groups import Groups
+from parcheck.script.rank.stand_ins.spawning import Spawner
 from parcheck.script.rank.steps import Steps
 from parcheck.script.recording import (
     Compared,
@@ -44,6 +48,7 @@ from parcheck.script.recording import (
 )
 from parcheck.script.store import Store
 from parcheck.watch import recorder
+from parcheck.watch.log import Call
 
 T = TypeVar("T")
 
@@ -72,7 +77,8 @@ class _Run:
         store, plan = Store(job.store, job.most_bytes), job.options.plan
         self._steps = steps = Steps(job, self._recording, store, self)
         self._loaders = Loaders(steps.data, self._recording, job.options, store, steps.unwatched)
-        self._optimizers = Optimizers(steps, plan, lambda count: rank.link.send(Stepped(count)))
+        self._optimizers = Optimizers(steps, plan)
+        self._followed: list[nn.Module] = []
 
     def run(self) -> NoReturn:
         try:
@@ -107,11 +113,18 @@ class _Run:
     def _look_ahead(self) -> bool:
         """Record the rest of the schedule and of the epoch. Says whether there is an epoch."""
         with self._steps.unwatched():
+            if self._steps.models.has_had_optimizer:
+                self._recording.habits.add(Habit.TRAINS)
+            if self._job.layouts:
+                self._recording.layouts = declared.load(self._job.layouts, self._own_names)
             self._optimizers.foresee_rates()
             return self._job.options.plan is None and self._loaders.cut_epochs()
 
     def has_restarted(self) -> bool:
         return self._loaders.has_restarted
+
+    def progress(self, steps: int) -> None:
+        self._rank.link.send(Stepped(steps))
 
     def report(self) -> None:
         self._report([])
@@ -132,6 +145,25 @@ class _Run:
     def step(self, optimizer: Optimizer, tensors: Sequence[Tensor], step: Callable[[], T]) -> T:
         return self._optimizers.step(optimizer, tensors, step)
 
+    def backward(self, outputs: Sequence[Tensor], backward: Callable[[], T]) -> T:
+        return self._steps.backward(outputs, backward)
+
+    def unrecorded(self) -> AbstractContextManager[None]:
+        return self._steps.data.pause()
+
+    def follow(self, holder: nn.Module) -> None:
+        self._followed.append(holder)
+
+    def _hear(self, call: Call) -> None:
+        """Note what a collective shows of how the script is parallel."""
+        steps, recording = self._steps, self._recording
+        if call.is_p2p and call.peer is not None and steps.is_between_calls:
+            recording.neighbours.add(call.peer)
+        elif call.reduce and len(call.ranks) > 1:
+            is_after_call = self._job.infers and steps.is_in_step and steps.is_between_calls
+            if is_after_call or self._optimizers.is_stepping:
+                recording.habits.add(Habit.REDUCES_LATE)
+
     def schedules_by_batch(self) -> None:
         self._recording.habits.add(Habit.SCHEDULES_BY_BATCH)
 
@@ -141,15 +173,15 @@ class _Run:
         os.environ.update(LOCAL_RANK=str(rank.rank))
         if self._on_cpu:
             os.environ.update(CUDA_VISIBLE_DEVICES="")
-        # New processes would each have a seed of their own, where forks all have the server's.
-        for seed in (random.seed, np.random.seed, torch.manual_seed):
-            seed((job.seed * job.world + rank.rank + 2**20) % 2**32)
+        self._seed()
         if job.options.another_seed:
             switches.reseed((job.seed + 2**21) % 2**32)
-        self._devices.install()
-        Groups(rank, self._recording, self.refuse, self._steps.end_training).install()
+        self._devices.install(rank.world if job.spawns else None)
+        Groups(rank, self._recording, self.refuse, self._hear, self._steps.end_training).install()
+        Spawner(rank, self._recording, self.refuse, self._import_anew).install()
         switches.install(self.note, self._on_cpu)
-        DropoutSwitch(job.replays_dropout, self._recording).install()
+        hand_over = self._steps.data.mask if job.world > 1 else None
+        DropoutSwitch(job.replays_dropout, hand_over, self._recording).install()
         if job.compiles:
             compiling.follow(self._steps.call_compiled, self._recording)
         else:
@@ -163,8 +195,19 @@ class _Run:
             engine.patch(self)
         if job.checkout:
             job.checkout.redirect_imports()
-        if rank.rank == 0:
+        # What the server imports would see the GPUs that these ranks are kept from.
+        if rank.rank == 0 and not (self._on_cpu and has_gpu_files()):
             self._report_slow_imports()
+
+    def _seed(self) -> None:
+        """New processes would each have a seed of their own, where forks all have the server's."""
+        for seed in (random.seed, np.random.seed, torch.manual_seed):
+            seed((self._job.seed * self._job.world + self.rank + 2**20) % 2**32)
+
+    def _import_anew(self) -> None:
+        """Do what a spawned process does before it calls its function."""
+        self._seed()
+        self._execute("__mp_main__")
 
     def _report_slow_imports(self) -> None:
         """Offer the slow libraries for preloading, unless the script has configured them first."""
@@ -185,8 +228,8 @@ class _Run:
             if name not in sys.modules:
                 patches.when_imported(name, imported)
 
-    def _execute(self) -> None:
-        job, module = self._job, ModuleType("__main__")
+    def _execute(self, name: str = "__main__") -> None:
+        job, module = self._job, ModuleType(name)
         folder = job.admission.working_folder
         if job.is_module:
             sys.path.insert(0, folder)
@@ -199,19 +242,20 @@ class _Run:
         else:
             file = os.path.normpath(os.path.join(folder, job.target))
             sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
-        module.__file__, sys.modules["__main__"] = file, module
+        module.__file__, sys.modules["__main__"], sys.modules[name] = file, module, module
+        self._own_names = {"__main__", "__mp_main__", job.target, Path(file).stem}
         sys.argv = [file if job.is_module else job.target, *job.arguments]
         tree = ast.parse(Path(file).read_bytes(), file)
         if any(map(_names_wrapper, ast.walk(tree))):
             self._recording.habits.add(Habit.NAMES_WRAPPER)
         if job.batches:
-            self._take_batches(tree, module, {"__main__", job.target, Path(file).stem})
+            self._take_batches(tree, module)
         exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
 
-    def _take_batches(self, tree: ast.Module, script: ModuleType, own_names: set[str]) -> None:
+    def _take_batches(self, tree: ast.Module, script: ModuleType) -> None:
         module, _, function = self._job.batches.partition(":")
         path = [name for name in function.split(".") if name != "<locals>"]
-        if module.removesuffix(".py") not in own_names:
+        if module.removesuffix(".py") not in self._own_names:
             return patches.when_imported(module, functools.partial(self._decorate, path))
         found: list[Any] = [tree]
         for name in path:

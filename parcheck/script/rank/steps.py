@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum, auto
 from functools import partial
@@ -18,16 +18,19 @@ from parcheck.core.pairing import holdings_of
 from parcheck.engines import is_wrapper
 from parcheck.engines.base import Placed, is_a
 from parcheck.errors import CannotTell, Reason
-from parcheck.hashing import digest
 from parcheck.hooks import patches, torch_private
+from parcheck.layouts import dtensor, trees
 from parcheck.script.rank.data import Data
 from parcheck.script.rank.follower import RankFollower
 from parcheck.script.rank.models import Models
 from parcheck.script.rank.modules import ModuleNotes, numbers
+from parcheck.script.rank.raw_gradients import RawGradients
 from parcheck.script.rank.stand_ins import batch_norm, switches
+from parcheck.script.rank.stand_ins.dropout import generator_state
 from parcheck.script.rank.tracing import Tracer
 from parcheck.script.recording import (
     NO_STEP,
+    Habit,
     RecordedStep,
     RunScript,
     ScriptRecording,
@@ -44,6 +47,7 @@ _MOST_MICROBATCHES = 1024
 _MOST_STEPS_APART = 8
 # Batches that were read ahead make a few more steps before an epoch that was cut really ends.
 _MOST_LATER_STEPS = 5
+_MOST_OUTPUTS = 8  # of one call: the rest are the caches of further layers
 _FIRST_SEED = 2**22  # of those that steps start from, which no script is likely to have used
 
 
@@ -59,6 +63,7 @@ class Phase(Enum):
 class RunControl(Protocol):
     """What the steps ask of the run that they belong to."""
 
+    rank: int
     device: torch.device
 
     def refuse(self, refusal: CannotTell) -> NoReturn:
@@ -69,6 +74,9 @@ class RunControl(Protocol):
 
     def has_restarted(self) -> bool:
         """Whether an epoch has begun since then."""
+
+    def progress(self, steps: int) -> None:
+        """Say how many steps have been taken."""
 
     def report(self) -> None:
         """Send the recording."""
@@ -83,16 +91,18 @@ class Steps:
         self._compared = 0  # how many steps are, once they have all been taken
         self._is_in_new_epoch = False
         self.models = Models()
-        self.data = Data(self._store, recording)
+        self.data = Data(self._store, recording, job.infers)
         self._notes = ModuleNotes(self.models, recording)
         self._tracer = Tracer(job.options.traced, self.models, self._store, recording)
         plan = job.options.plan
         self.follower = plan and RankFollower(plan, self._store, self.models, self.data)
         self.phase, self.step = Phase.BETWEEN, RecordedStep()
         self.unclipped: dict[str, StoredShard | None] = {}
+        self.raw: RawGradients | None = None  # if the weights are stepped unseen
         self.counts: Counter[int] = Counter()  # of steps, by optimizer
         self._generation = 0
         self._calls = 0  # how many modules are within a call
+        self._sums: list[float] = []  # of the weights, after the last backward pass
 
     @property
     def is_in_step(self) -> bool:
@@ -102,10 +112,14 @@ class Steps:
     def is_past_compared(self) -> bool:
         return bool(self._compared)
 
+    @property
+    def is_between_calls(self) -> bool:
+        return not (self._calls or self.data.paused)
+
     def install(self) -> None:
         self.models.install()
         torch_private.wrap_module_calls(self._call)
-        self.data.on_backward = self._backward
+        self.data.on_backward = self.backward
         self.data.__enter__()
         if self.follower and self._options.plan and self._options.plan.local_batch_norm:
             batch_norm.normalise_by_rank(self.follower.shares)
@@ -129,15 +143,41 @@ class Steps:
     def end_training(self) -> None:
         """Record the last step. After an epoch, a rank may rightly have changed its weights."""
         if not self.is_past_compared:
+            self._notice_step()
             self._end_step()
+
+    def stepped(self, optimizer: int) -> None:
+        if self.raw:
+            with self.unwatched(), torch.no_grad():
+                made = self.raw.gradients().items()
+                self.step.gradients = {name: self.stored(placed) for name, placed in made}
+        self.phase = Phase.STEPPED
+        self.counts[optimizer] += 1
+        self._run.progress(max(self.counts.values()))
+
+    def _notice_step(self) -> None:
+        """Without an optimizer, a step is where the weights change."""
+        if self.phase is Phase.PASSES and self._sums and not self.models.has_optimizer:
+            with self.unwatched():
+                has_changed = self._sum_weights() != self._sums
+            if has_changed:
+                self.stepped(0)
+
+    def _sum_weights(self) -> list[float]:
+        with torch.no_grad():
+            trained = (each for each in self.models.parameters.values() if not each.is_frozen)
+            return numbers([each.read().values.sum(dtype=torch.float64) for each in trained])
 
     def _end_step(self) -> None:
         """Record the step that has been taken, with the weights as they are now."""
         if self.phase is Phase.STEPPED:
             with self.unwatched():
-                self.step.squares = self._notes.squares()
+                self.step.magnitudes = self._notes.magnitudes()
                 self.recording.steps.append(self.step)
-                self._record_state(keep=True)
+                if self._job.infers:
+                    self.recording.states.append(self.recording.states[0])
+                else:
+                    self._record_state(keep=True)
             self.phase = Phase.BETWEEN
 
     def own_norm(self) -> float:
@@ -160,7 +200,7 @@ class Steps:
         return self._follow_call(call, compiled, args, kw)
 
     def _may_begin_step(self) -> bool:
-        return not (self.data.paused or self._calls) and torch.is_grad_enabled()
+        return self.data.is_recording and not self._calls
 
     def _follow_call(self, call: Callable[..., T], called: Any, args: Any, kw: Any) -> T:
         data = self.data
@@ -168,23 +208,44 @@ class Steps:
             return call(*args, **kw)
         counts = not is_wrapper(called)
         outermost = counts and not data.depth
+        if counts and self.phase is Phase.PASSES and not self.recording.steps:
+            with self.unwatched():
+                self._notes.note_start(called, self._run.device)
         if outermost:
             with self.unwatched():
-                args, kw = data.enter_model(args, kw, is_a(called, "_Loss"))
+                name = "loss" if is_a(called, "_Loss") else "model"
+                args, kw = data.enter_model(args, kw, name, self.models.top(called))
         self._calls, data.depth = self._calls + 1, data.depth + counts
         try:
             result = call(*args, **kw)
         finally:
             self._calls, data.depth = self._calls - 1, data.depth - counts
         if counts:
+            is_recording = data.is_recording
             with self.unwatched():
                 if self.phase is Phase.PASSES:
-                    self._notes.note(called, result)
+                    self._notes.note(called, args, result, is_recording)
                 if outermost:
                     data.leave_model((args, kw), result)
+            if outermost and self._job.infers and self.phase is Phase.PASSES:
+                self._end_call(result)
         return result
 
+    def _end_call(self, result: object) -> None:
+        """In inference, a step is one call of a model."""
+        with self.unwatched():
+            self.step.microbatches.append(self.data.end_call())
+            for path, leaf in trees.leaves(result).items():
+                is_output = isinstance(leaf, Tensor) and leaf.is_floating_point()
+                if is_output and len(self.step.outputs) < _MOST_OUTPUTS:
+                    shard = self._store.shard(Placed.whole(dtensor.local(leaf.detach())))
+                    self.step.outputs[" ".join(["output", ".".join(path)]).strip()] = shard
+            self._tracer.end_forward()
+            self._tracer.end_backward()
+        self.stepped(0)
+
     def _forward(self) -> None:
+        self._notice_step()
         if self.phase is Phase.PASSES:
             is_first = not (self.step.microbatches or self.counts)
             if is_first and self._generation != self.models.generation:
@@ -210,21 +271,42 @@ class Steps:
         return self._run.end_compared_steps()
 
     def _begin_step(self) -> None:
-        self.phase, self.step = Phase.PASSES, RecordedStep()
+        self.phase, self.step, self._sums = Phase.PASSES, RecordedStep(), []
         self._generation, index = self.models.generation, len(self.recording.steps)
         self._notes.clear()
         switches.full_precision(self.recording.note, self._run.device.type == "cpu")
         with self.unwatched():
             if not self.recording.states:
-                self._record_state(keep=not self.follower)
-                self.recording.holdings = holdings_of(self.models.parameters)
-                self.recording.parallelism = self.models.parallelism()
+                self._begin_training()
             if self.follower:
-                self.follower.begin(index)
-            if self._job.replays_dropout:
+                self.follower.begin(index, with_weights=not (self._job.infers and index))
+            if self.raw:
+                self.raw.begin()
+            if self._job.replays_dropout and self._job.world == 1:
                 number = self.follower.number_on_ranks if self.follower else index
                 torch.manual_seed(self._job.seed + _FIRST_SEED + number)
             self._tracer.begin(index)
+
+    def _begin_training(self) -> None:
+        models, recording, plan = self.models, self.recording, self._options.plan
+        self._record_state(keep=not self.follower)
+        recording.holdings = holdings_of(models.parameters)
+        recording.parallelism = models.parallelism()
+        recording.models.clear()
+        for name, key in (self._options.weights or [{}] * self._job.world)[self._run.rank].items():
+            with torch.no_grad():
+                models.weights[name].write(self._store.get(key))
+        if self._options.weights:
+            recording.states.clear()
+            self._record_state(keep=True)
+        if self.raw:
+            self.raw.close()
+        recording.habits.discard(Habit.STEPS_UNSEEN)
+        self.raw = None
+        is_unseen = models.are_stepped_unseen or (plan and plan.steps_unseen)
+        if is_unseen and not self._job.infers:
+            self.raw = RawGradients(models, self.follower or None)
+            recording.habits.add(Habit.STEPS_UNSEEN)
 
     def _record_state(self, keep: bool) -> None:
         models, plan = self.models, self._options.plan
@@ -238,7 +320,10 @@ class Steps:
         self.recording.states.append(state)
         self.recording.buffers = models.buffers
 
-    def _backward(self, losses: list[Tensor], run: Callable[[], T]) -> T:
+    def backward(self, losses: Sequence[Tensor], run: Callable[[], T]) -> T:
+        if self.data.paused:
+            return run()
+        self.recording.habits.add(Habit.TRAINS)
         with self.unwatched():
             if not self.is_in_step:
                 raise CannotTell(
@@ -246,8 +331,10 @@ class Steps:
                     "a backward pass came before any call to a module with parameters. Put the "
                     "weights in a torch.nn.Module, and call it as model(...).",
                 )
-            microbatch, batches = self.data.end_microbatch(losses)
-            microbatch.generator = _generator_state(self._run.device)
+            microbatch, batches = self.data.end_microbatch(list(losses))
+            for loss in losses:
+                self._add_loss(loss)
+            microbatch.generator = generator_state(self._run.device)
             if self.follower:
                 self.follower.end_microbatch(batches)
             self.step.microbatches.append(microbatch)
@@ -259,12 +346,19 @@ class Steps:
             self._tracer.end_forward()
         with self.data.pause():
             result = run()
-        if not (self._options.data_only or self.is_past_compared):
-            with self.unwatched():
-                self.step.norm_after_backward, self.step.norm_at_step = self.own_norm(), None
-                self._tracer.end_backward()
+        with self.unwatched():
+            if self.raw:
+                self.raw.end_backward()
+            if not self.models.has_optimizer:
+                self._sums = self._sum_weights()
+            self.step.norm_after_backward, self.step.norm_at_step = self.own_norm(), None
+            self._tracer.end_backward()
         return result
 
-
-def _generator_state(device: torch.device) -> str:
-    return digest(torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state())
+    def _add_loss(self, loss: Tensor) -> None:
+        if loss.numel() > 1:
+            self.recording.habits.add(Habit.RELAYS)
+            return
+        self.step.loss += float(dtensor.local(loss.detach()).double().sum())
+        if self._options.damping != 1:
+            loss.register_hook(lambda gradient: gradient * self._options.damping)

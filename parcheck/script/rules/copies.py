@@ -33,11 +33,11 @@ def _each_copy(
 ) -> Iterator[Outcome]:
     """Compare the first rank's, since a script may keep them there alone."""
     runs, index, followed = data.runs, baselines.index, baselines.follow(None, 1)
-    first, trained = runs.ranks[0], {name for run in runs.ranks for name in run.trained()}
+    trained = {name for run in runs.ranks for name in run.trained()}
     trained |= {*followed.trained(), *followed.buffers}
     for name, own in followed.states[index + 1].items():
         # A module that is made on the way, as for an export, is no copy that training keeps.
-        shards = [state.get(name) for state in (*first.states, *followed.states)]
+        shards = [state.get(name) for state in (*runs.holder(name).states, *followed.states)]
         if name in trained or not all(s and s.full_shape == own.full_shape for s in shards):
             continue
         has_moved = shards[index] != shards[index + 1]
@@ -63,6 +63,6 @@ def of_first_rank(tensor: Sharded) -> Sharded:
     if any(placement.cuts for placement in tensor.placements):
         return tensor
     count = len(tensor.shards)
-    return replace(
-        tensor, placements=tensor.placements[:1] * count, shards=tensor.shards[:1] * count
-    )
+    first = next(at for at, shard in enumerate(tensor.shards) if shard is not None)
+    placements, shards = [tensor.placements[first]] * count, [tensor.shards[first]] * count
+    return replace(tensor, placements=placements, shards=shards)

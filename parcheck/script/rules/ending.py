@@ -33,8 +33,8 @@ def compare_ending(
         yield Outcome.failure(MODE, Finding(Cause.REPLICAS_DIFFER, [Claim.AFTER_EPOCH(), fact]))
     elif all(rank.has_stepped_on for rank in later):
         since = len(runs.ranks[0].states) - 1
-        for name in runs.ranks[0].trained():
-            is_held = all(name in rank.states[-1] for rank in later)
+        for name in runs.own.trained():
+            is_held = all((name in r.states[0]) == (name in r.states[-1]) for r in later)
             if is_held and has_drifted(replace(runs, ranks=later), name, since):
                 yield drifted(f"weight {name}", Claim.DRIFTED_AFTER_EPOCH())
 
@@ -48,7 +48,7 @@ def _metrics_apart(ranks: list[ScriptRecording]) -> Fact | None:
 
 def _rates_apart(ranks: list[ScriptRecording]) -> Fact | None:
     for steps in zip(*(rank.steps for rank in ranks), strict=False):
-        for name in steps[0].rates:
+        for name in dict.fromkeys(name for step in steps for name in step.rates):
             rates = sorted({step.rates[name] for step in steps if name in step.rates})
             if len(rates) > 1:
                 return Claim.RATES_APART_AFTER_EPOCH(rates=[f"{rate:.8g}" for rate in rates])

@@ -23,8 +23,8 @@ _SAME_LOSS = 1e-5
 def compare_replicas(runs: Recordings, one_rank: OneRank) -> Iterator[Outcome]:
     """Find weights, frozen ones too, and buffers that the model reads, that have drifted apart."""
     own, steps = runs.own, len(runs.ranks[0].steps)
-    # Stages and local experts hold other weights under one name, and lack some of one rank's.
-    if any(name not in rank.holdings for rank in runs.ranks for name in own.trained()):
+    # Stages and local experts that could not be paired hold other weights under one name.
+    if not set(runs.pairing.missing).isdisjoint(own.trained()):
         return
     if any(len(rank.steps) != steps for rank in runs.ranks):
         return
@@ -34,7 +34,8 @@ def compare_replicas(runs: Recordings, one_rank: OneRank) -> Iterator[Outcome]:
         if has_drifted(runs, name, 0):
             yield drifted(f"weight {name}", Claim.DRIFTED(steps=steps))
     for name in (name for name in names if name in own.buffers):
-        if _changes_apart(runs.ranks, name) and _is_read(runs, name, one_rank):
+        holders = [rank for rank in runs.ranks if name in rank.states[0]]
+        if _changes_apart(holders, name) and _is_read(runs, holders[-1], name, one_rank):
             yield drifted(f"buffer {name}", Claim.BUFFER_APART())
 
 
@@ -44,7 +45,8 @@ def drifted(name: str, fact: Fact) -> Outcome:
 
 def has_drifted(runs: Recordings, name: str, since: int) -> bool:
     """Whether copies that were equal before step `since` are apart after the last."""
-    if all(len({rank.states[at][name].key for rank in runs.ranks}) == 1 for at in (since, -1)):
+    holders = [rank for rank in runs.ranks if name in rank.states[since]]
+    if all(len({rank.states[at][name].key for rank in holders}) == 1 for at in (since, -1)):
         return False
     before, after = (runs.state(Subject(Kind.WEIGHT, name), at) for at in (since, -1))
     if len(before.versions()) > 1 or len(after.versions()) == 1:
@@ -58,8 +60,9 @@ def has_drifted(runs: Recordings, name: str, since: int) -> bool:
 
 
 def _has_one_ranks_shape(runs: Recordings, name: str) -> bool:
-    shards = [rank.states[at].get(name) for rank in runs.ranks for at in (0, -1)]
-    return all(each and each.full_shape == runs.own.states[0][name].full_shape for each in shards)
+    shards = [r.states[at].get(name) for r in runs.ranks if name in r.states[0] for at in (0, -1)]
+    shape = runs.own.states[0][name].full_shape
+    return bool(shards) and all(each and each.full_shape == shape for each in shards)
 
 
 def _changes_apart(ranks: Sequence[ScriptRecording], name: str) -> bool:
@@ -69,8 +72,8 @@ def _changes_apart(ranks: Sequence[ScriptRecording], name: str) -> bool:
     return is_whole and len({each.key for each in last}) > 1 and last[0] != ranks[0].states[0][name]
 
 
-def _is_read(runs: Recordings, name: str, one_rank: OneRank) -> bool:
+def _is_read(runs: Recordings, holder: ScriptRecording, name: str, one_rank: OneRank) -> bool:
     """Whether the loss depends on a buffer. A counter that is only added to may be local."""
-    loss = one_rank.with_state({name: runs.ranks[-1].states[-1][name]}).steps[0].loss
+    loss = one_rank.with_state({name: holder.states[-1][name]}).steps[0].loss
     own = runs.own.steps[0].loss
     return abs(loss - own) > _SAME_LOSS * abs(own)

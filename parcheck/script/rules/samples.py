@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 import xxhash
@@ -24,7 +24,7 @@ from parcheck.script.batches.rebatching import (
     samples,
 )
 from parcheck.script.one_rank import OneRank
-from parcheck.script.recording import Microbatch, ScriptRecording
+from parcheck.script.recording import MASK, Microbatch, ScriptRecording
 from parcheck.script.step import Recordings
 from parcheck.script.store import Store
 
@@ -35,7 +35,7 @@ _SAMPLES = Subject(Kind.SAMPLES, "choice of samples")
 _SUSPICIOUS, _SEVERAL = 0.15, 3
 _LEAST_REPEATS = 4
 _LEAST_NOISE = 32  # values: fewer may be equal by chance
-# Over other values, a sum of n squares differs by about 1/√n. This share of that is rounding.
+# Over other values, a sum of n magnitudes differs by about 1/√n. This share of that is rounding.
 _ALIKE = 0.03
 
 Rows = list[int]
@@ -60,12 +60,23 @@ def compare_samples(data: Rebatcher, one_rank: OneRank) -> Outcome:
     return Outcome.noted(_SAMPLES, "pass")
 
 
+def compare_peers(runs: Recordings) -> Iterator[Outcome]:
+    """In generation, the ranks of one model must go on with the same tokens."""
+    if peers := split_with_other_data(runs.ranks):
+        finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.PEERS_READ_APART(ranks=peers)])
+        yield Outcome.failure(_SAMPLES, finding)
+
+
 def shared_noise(data: Rebatcher) -> list[str]:
     """Warn of data-parallel ranks that draw the same numbers, which wastes the larger batch."""
 
     def noise(rank: ScriptRecording) -> frozenset[str]:
         given = (argument for each in rank.microbatches for argument in each.arguments)
-        drawn = [a.key for a in given if a.is_random and math.prod(a.shape) >= _LEAST_NOISE]
+        drawn = [
+            a.key
+            for a in given
+            if a.is_random and a.name != MASK and math.prod(a.shape) >= _LEAST_NOISE
+        ]
         masks = [each.generator for each in rank.microbatches if rank.dropout_rates]
         return frozenset(drawn + masks)
 
@@ -125,13 +136,13 @@ def _twins(ranks: Sequence[ScriptRecording], store: Store) -> list[int]:
 
 def _compute_alike(a: ScriptRecording, b: ScriptRecording) -> bool:
     """Whether their modules' outputs differ by no more than atomics explain, in every step."""
-    if a.steps[0].squares == b.steps[0].squares:
+    if a.steps[0].magnitudes == b.steps[0].magnitudes:
         return True
     return all(
-        one.squares.keys() == other.squares.keys()
+        one.magnitudes.keys() == other.magnitudes.keys()
         and all(
-            math.isclose(total, other.squares[name][0], rel_tol=_ALIKE / math.sqrt(size or 1))
-            for name, (total, size) in one.squares.items()
+            math.isclose(total, other.magnitudes[name][0], rel_tol=_ALIKE / math.sqrt(size or 1))
+            for name, (total, size) in one.magnitudes.items()
         )
         for one, other in zip(a.steps, b.steps, strict=True)
     )

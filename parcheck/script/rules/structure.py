@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
+from parcheck.core.pairing import Holdings
 from parcheck.errors import CannotTell, Reason
 from parcheck.judge.case import Subject
 from parcheck.launch.failure import group_by, name_ranks
@@ -15,17 +16,8 @@ from parcheck.script.recording import Habit, ScriptRecording
 from parcheck.script.step import Recordings
 from parcheck.verify.compare import are_untied
 
-_BY_TEST = "parcheck script does not follow that: declare the layouts in a check_training test."
 _STEPS, MODE = Subject(Kind.STEPS, "number of steps"), Subject(Kind.MODE, "training mode")
 _DROPOUT = Subject(Kind.DRAW, "dropout")
-
-
-def refuse_pipeline(ranks: Sequence[ScriptRecording]) -> None:
-    called = {frozenset(step.squares) for rank in ranks for step in rank.steps[:1]}
-    is_staged = len(called) > 1 or not all(rank.steps for rank in ranks)
-    if is_staged and any(Habit.SENDS in rank.habits for rank in ranks):
-        words = f"the ranks run different stages of a pipeline. {_BY_TEST}"
-        raise CannotTell(Reason.PIPELINE, words)
 
 
 def refuse_fallback(ranks: Sequence[ScriptRecording]) -> None:
@@ -41,45 +33,47 @@ def refuse_fallback(ranks: Sequence[ScriptRecording]) -> None:
             raise CannotTell(Reason.NEEDS_GPUS, words)
 
 
-def require_pairing(runs: Recordings) -> None:
-    """Require every rank to hold each trained weight, whole or as an engine's shard."""
-    pairing, trained = runs.pairing, runs.own.trained()
+def require_training(runs: Recordings) -> None:
     if len(runs.ranks) > 1 and not any(Habit.MAKES_GROUP in rank.habits for rank in runs.ranks):
         raise CannotTell(
             Reason.NO_PROCESS_GROUP,
-            "the script never made a process group, so each rank trained on its own. Give it the "
+            "the script never made a process group, so each rank ran on its own. Give it the "
             "arguments that turn on its distributed training.",
         )
-    if not trained:
+    if not (runs.own.trained() or runs.own.infers):
         raise CannotTell(
             Reason.NO_GRADIENT,
             "no gradient was seen: when the optimizer stepped, none of its parameters had one. "
             "Make the optimizer from the parameters that the model has once it is wrapped.",
         )
-    for name in trained:
-        shape = pairing.oracle[name].shape
-        for rank, holding in enumerate(pairing.holdings(name)):
-            if holding is None:
-                raise _by_hand(
-                    f"rank {rank} has no {name}, so the model is split between the ranks by hand, "
-                    "or its weights are flattened."
-                )
-            if holding.shape != shape:
-                raise _by_hand(
-                    f"{name} is {list(holding.shape)} on rank {rank} and {list(shape)} at one "
-                    "rank, so it is sharded by hand."
-                )
+
+
+def require_pairing(runs: Recordings) -> None:
+    """Refuse ranks that use weights which one rank has not."""
+    pairing = runs.pairing
     for rank, recording in enumerate(runs.ranks):
-        if extra := set(recording.trained()).intersection(pairing.extra):
-            raise _by_hand(f"rank {rank} trains {min(extra)}, which one rank has not.")
+        used = recording.called() if runs.own.infers else set(recording.trained())
+        if extra := [name for name in pairing.extra if name in used]:
+            missing = [name for name in pairing.missing if name in runs.own.called()]
+            lacks = f", and no rank has {_listed(missing, pairing.oracle)}" if missing else ""
+            raise CannotTell(
+                Reason.UNPAIRED,
+                f"rank {rank} has {_listed(extra, recording.holdings)}, which one rank has not"
+                f"{lacks}. Give --one-rank-args with which it builds the same model.",
+            )
 
 
-def _by_hand(words: str) -> CannotTell:
-    return CannotTell(Reason.SHARDED_BY_HAND, f"{words} {_BY_TEST}")
+def _listed(names: Sequence[str], holdings: Holdings) -> str:
+    shown = ", ".join(f"{name} {list(holdings[name].shape)}" for name in names[:3])
+    return f"{shown} and {len(names) - 3} more" if names[3:] else shown
 
 
 def compare_ranks(runs: Recordings) -> Iterator[Outcome]:
-    """Find ranks that step at other times or in another mode, or that tie other weights."""
+    """Find ranks that step at other times or in another mode, or that lack or tie other weights."""
+    needed = runs.own.called() if runs.own.infers else set(runs.own.trained())
+    for name in (name for name in runs.pairing.missing if name in needed):
+        finding = Finding(Cause.MISSING_TENSOR, [Claim.HELD_BY_NONE()])
+        yield Outcome.failure(Subject(Kind.WEIGHT, name), finding)
     if fact := _out_of_step(runs):
         yield Outcome.failure(_STEPS, Finding(Cause.REPLICAS_DIFFER, [fact]))
     elif fact := in_other_modes(runs.ranks):
@@ -116,7 +110,8 @@ def _out_of_step(runs: Recordings) -> Fact | None:
 def in_other_modes(ranks: Sequence[ScriptRecording]) -> Fact | None:
     for number, steps in enumerate(zip(*(rank.steps for rank in ranks), strict=True), 1):
         modes = [set(step.in_eval_mode) for step in steps]
-        if apart := set.union(*modes) - set.intersection(*modes):
+        training = (step.magnitudes.keys() - mode for step, mode in zip(steps, modes, strict=True))
+        if apart := set.union(*modes) & set().union(*training):
             where = name_ranks(rank for rank, mode in enumerate(modes) if min(apart) in mode)
             return Claim.EVAL_MODE(step=number, module=min(apart), ranks=where)
     return None

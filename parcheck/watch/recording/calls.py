@@ -29,6 +29,7 @@ class CallLogger:
         self.streams = streams
         self.handles = Handles(writer)
         self.ops: set[str] = set()  # of the calls so far
+        self.listener: Callable[[Call], None] = lambda call: None
         self._guards_async = guards_async
         # By thread, between the start and the end of coalescing: the calls so far, if any.
         self._batches: dict[int, Handle | None] = {}
@@ -48,6 +49,7 @@ class CallLogger:
 
         with self.streams.collective(collective) if self.streams else nullcontext():
             self.ops.add(call.op)
+            self.listener(call)
             number = self._log(call)
             handle = None
             if coalesced or call.waiting == "async":

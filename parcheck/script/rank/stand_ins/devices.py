@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
+from parcheck.engines import every_engine
 from parcheck.hooks import patches, torch_private
 from parcheck.hooks.frames import Owner, is_torchs, owner_of, patched_from
 from parcheck.hooks.patches import named_arguments, wrap
@@ -82,8 +84,9 @@ class DeviceStandIn(TorchFunctionMode):
                 return _attention_by_shard(func, args, kwargs)
         return func(*args, **kwargs)
 
-    def install(self) -> None:
-        if self._gpus >= self._world:
+    def install(self, spawned: int | None) -> None:
+        """`spawned` is how many ranks a script is to start, which it may take from the GPUs."""
+        if self._gpus >= self._world and spawned is None:
             return
         self.__enter__()
         torch_private.enter_in_backward(self)
@@ -91,7 +94,7 @@ class DeviceStandIn(TorchFunctionMode):
         wrap(torch, "load", self._load)
         patches.replace(torch, "Generator", self._generator_class())
         for module in (torch.cuda, torch.accelerator):
-            self._answer(module, "device_count", self._world, is_question=True)
+            self._answer(module, "device_count", spawned or self._world, is_question=not spawned)
         if self._gpus:
             torch_private.wrap_gpu_index(lambda index: index % self._gpus)
         else:
@@ -130,7 +133,7 @@ class DeviceStandIn(TorchFunctionMode):
         def around(original: patches.Original, *args: Any, **kwargs: Any) -> Any:
             # Libraries may count on a GPU for each rank, as those that there are stand in.
             caller = patched_from()
-            if not (owner_of(caller) is Owner.USER or (self._gpus and not is_torchs(caller))):
+            if not (_is_scripts(caller) or (self._gpus and not is_torchs(caller))):
                 return original(*args, **kwargs)
             if is_question and not (self._gpus or self._pretend):
                 self._recording.habits.add(Habit.ASKS_FOR_GPUS)
@@ -176,6 +179,12 @@ class DeviceStandIn(TorchFunctionMode):
 
     def _type(self, original: patches.Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         return original(tensor, *(getattr(kind, "dtype", kind) for kind in args), **kwargs)
+
+
+@cache
+def _is_scripts(file: str) -> bool:
+    packages = (package for engine in every_engine() for package in engine.calls_cuda)
+    return owner_of(file) is Owner.USER or any(f"/{each}/" in file for each in packages)
 
 
 def _set_generator_state(_: object, new_state: Tensor, device: object = None) -> None:

@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 import torch.distributed as dist
-import torch.multiprocessing
 from torch.distributed import device_mesh, distributed_c10d
 
 from parcheck.errors import CannotTell, Reason
@@ -17,26 +17,28 @@ from parcheck.script.mesh import axes_of_group, axes_of_mesh
 from parcheck.script.rank.stand_ins.devices import STOOD_IN
 from parcheck.script.recording import Habit, ScriptRecording
 from parcheck.watch import recorder
+from parcheck.watch.log import Call
 
 
 class Groups:
-    """`on_destroy` is called while the default group can still be used."""
+    """`on_call` sees every collective. `on_destroy` is called while they can still be made."""
 
     def __init__(
         self,
         rank: Rank,
         recording: ScriptRecording,
         refuse: Callable[[CannotTell], NoReturn],
+        on_call: Callable[[Call], None],
         on_destroy: Callable[[], None],
     ):
         self._rank, self._recording = rank, recording
-        self._refuse, self._on_destroy = refuse, on_destroy
+        self._refuse, self._on_call, self._on_destroy = refuse, on_call, on_destroy
         self._on_cpu = rank.device.type == "cpu"
         self._count = 0
 
     def install(self) -> None:
         wrap(distributed_c10d, "init_process_group", self._init, dist, device_mesh)
-        wrap(distributed_c10d, "new_group", self._new_group, dist)
+        wrap(distributed_c10d, "new_group", self._new_group, dist, device_mesh)
         wrap(distributed_c10d, "destroy_process_group", self._destroy, dist)
         wrap(distributed_c10d, "barrier", self._barrier, dist)
         tensors = filter(None, [sys.modules.get("torch.distributed.tensor")])
@@ -44,8 +46,6 @@ class Groups:
         if self._on_cpu:
             for name in ("reduce_scatter", "reduce_scatter_tensor"):
                 wrap(dist, name, _reduce_scatter)
-        for name in ("spawn", "start_processes"):
-            wrap(torch.multiprocessing, name, self._spawn)
 
     def _init(self, original: Original, *args: Any, **kwargs: Any) -> None:
         given, rank = named_arguments(original, args, kwargs), self._rank
@@ -72,6 +72,7 @@ class Groups:
             recorder.install(rank.folder)
             backend, has_gpu = str(given.get("backend") or ""), rank.device.type == "cuda"
             recorder.begin(backend=backend, eager=eager, races=has_gpu)
+            recorder.listen(self._on_call)
 
     def _backend(self, backend: object) -> object:
         """Put None, which is the default group's, in place of a backend that needs a GPU."""
@@ -84,7 +85,8 @@ class Groups:
         given = named_arguments(original, args, kwargs)
         given.pop("device_id", None)
         if given.get("ranks") is not None:
-            self._recording.axes += axes_of_group([int(rank) for rank in given["ranks"]])
+            ranks, name = map(int, given["ranks"]), _axis_name(given.get("group_desc") or "")
+            self._recording.axes += axes_of_group(list(ranks), name)
         return original(**given | {"backend": self._backend(given.get("backend"))})
 
     def _new_mesh(self, original: Original, *args: Any, **kwargs: Any) -> object:
@@ -102,8 +104,11 @@ class Groups:
             self._on_destroy()
         original(group)
 
-    def _spawn(self, *args: object, **kwargs: object) -> NoReturn:
-        self._refuse(CannotTell.own_processes())
+
+def _axis_name(description: str) -> str:
+    """Turn "mesh_tp" into "tp", and "DATA_PARALLEL_GROUP" into "data_parallel"."""
+    name = description.lower().removeprefix("mesh_").removesuffix("_group")
+    return "" if name.startswith(("dim_", "default")) else name
 
 
 class _WorkWithFuture:

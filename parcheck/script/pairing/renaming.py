@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -85,7 +85,10 @@ class Renaming:
         more = f", and {len(pairs) - 3} more" if pairs[3:] else ""
         return f"Weights were paired by their order and shapes: {', '.join(pairs[:3])}{more}."
 
-    def apply(self, recording: ScriptRecording) -> ScriptRecording:
+    def apply_to_all(self, recordings: Sequence[ScriptRecording]) -> list[ScriptRecording]:
+        return list(map(self._apply, recordings))
+
+    def _apply(self, recording: ScriptRecording) -> ScriptRecording:
         holdings = self._alike(recording.holdings)
         for name in (name for each in self.matches for name in each.oracle):
             holdings |= {n: h for n, h in self.oracle.items() if h.same_as == name}

@@ -1,0 +1,111 @@
+"""The ranks that make up one copy of the model, and the data that they take together.
+
+Afterwards each of them shows all of that data, so that they count as one reader.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+
+from msgspec import structs
+
+from parcheck.launch.failure import group_by
+from parcheck.script.batches.rebatching import model_inputs, numbered, readers
+from parcheck.script.batches.sequences import SequenceSplit
+from parcheck.script.pairing.stages import Pipeline, connected
+from parcheck.script.recording import DRAWN, Microbatch, RecordedStep, ScriptRecording
+from parcheck.script.step import Recordings
+
+
+class Teams:
+    """`parts` tells the ranks apart by what they hold of the model, where no engine has cut it."""
+
+    def __init__(self, runs: Recordings, pipelines: Sequence[Pipeline], parts: Sequence[Hashable]):
+        self._pipelines = pipelines
+        ranks = self._join_stages(runs.ranks)
+        # In generation, peers that go on with other tokens are at fault, and no other readers.
+        same_data = readers(ranks, model_inputs, 1 if runs.own.infers else None)
+        by_engine = [[at, *rank.model_peers] for at, rank in enumerate(ranks)]
+        by_hand = [team for group in same_data for team in _one_of_each(group, parts)]
+        self._layers = connected([*by_engine, *by_hand])
+        self._sequences = SequenceSplit(runs, ranks)
+        self._teams = connected([*self._layers, *self._sequences.groups])
+        alike = readers(ranks, model_inputs)
+        shared = (set(team).intersection(group) for team in self._layers for group in alike)
+        self._merged = connected([*shared, *self._sequences.groups])
+
+    def ways(self, has_experts: bool) -> list[str]:
+        """Name the kinds of model parallelism."""
+        stages = len({stage.rank for stage in self._pipelines[0]}) if self._pipelines else 1
+        layers, team = len(self._layers[0]) // stages, len(self._teams[0]) // stages
+        sizes = {"pipeline": stages, "tensor": layers, "context": team // max(1, layers)}
+        ways = [f"{way} parallelism over {size}" for way, size in sizes.items() if size > 1]
+        return [*ways, "expert parallelism"] if has_experts else ways
+
+    def apply(self, ranks: Sequence[ScriptRecording]) -> list[ScriptRecording]:
+        ranks = self._join_stages(ranks)
+        for group in (group for group in self._merged if group[1:]):
+            data = self._sequences.joined([ranks[rank] for rank in group])
+            for rank in group:
+                ranks[rank] = _with_data(ranks[rank], data)
+        for team in (team for team in self._teams if team[1:]):
+            for rank in team:
+                ranks[rank] = structs.replace(ranks[rank], model_peers=team)
+        return ranks
+
+    def _join_stages(self, given: Sequence[ScriptRecording]) -> list[ScriptRecording]:
+        ranks = list(given)
+        for pipeline in self._pipelines:
+            members = list(dict.fromkeys(stage.rank for stage in pipeline))
+            data = []
+            for index in range(min(len(given[rank].steps) for rank in members)):
+                passes = [_passes(given[rank].steps[index], model) for rank, model in pipeline]
+                data.append(_through_stages([each for each in passes if each]))
+            for rank in members:
+                ranks[rank] = _with_data(ranks[rank], data, rank == pipeline[-1].rank)
+        return ranks
+
+
+def _one_of_each(group: list[int], parts: Sequence[Hashable]) -> list[list[int]]:
+    """Divide ranks into teams in which no two hold the same."""
+    seen, turns = Counter[Hashable](), {}
+    for rank in group:
+        turns[rank] = seen[parts[rank]]
+        seen[parts[rank]] += 1
+    return group_by(group, turns.__getitem__)
+
+
+def _passes(step: RecordedStep, model: str) -> list[Microbatch]:
+    """Pick one stage's backward passes, without those that only add to an earlier one."""
+    return [each for each in step.microbatches if each.model == model]
+
+
+def _through_stages(stages: list[list[Microbatch]]) -> list[Microbatch]:
+    """Add to the first stage's data what only later ones are given, as the labels are."""
+    first, *later = stages or [[]]
+    joined = [structs.replace(each, arguments=list(each.arguments)) for each in first]
+    sources = {batch.source for each in first for batch in each.batches}
+    for stage in later:
+        given = [each for each in stage if each.arguments]
+        for microbatch, own in (
+            zip(joined, given, strict=False) if len(given) == len(joined) else ()
+        ):
+            known = numbered(microbatch)
+            new = (a for name, a in numbered(own).items() if a.name in DRAWN or name not in known)
+            microbatch.arguments += new
+            microbatch.batches = microbatch.batches + [
+                b for b in own.batches if b.source not in sources
+            ]
+        sources |= {batch.source for each in stage for batch in each.batches}
+    return joined
+
+
+def _with_data(
+    rank: ScriptRecording, data: Sequence[list[Microbatch]], has_outputs: bool = True
+) -> ScriptRecording:
+    steps = [
+        structs.replace(step, microbatches=own, outputs=step.outputs if has_outputs else {})
+        for step, own in zip(rank.steps, data, strict=False)
+    ]
+    return structs.replace(rank, steps=steps + rank.steps[len(steps) :])
