@@ -54,7 +54,9 @@ def _parallelism(runs: Recordings) -> str:
     words = ", ".join(ways) or ("its own collectives" if world > 1 else "one process")
     if world > 1:
         axes = [f"{name}={size}" for name, size in zip(grid.names, grid.sizes, strict=True)]
-        words += f" on {world} ranks" + (f" ({', '.join(axes)})" if axes[1:] else "")
+        words += f"{',' if runs.ways else ''} on {world} ranks" + (
+            f" ({', '.join(axes)})" if axes[1:] else ""
+        )
     return f"{words}, compiled" if first.compiles else words
 
 

@@ -23,6 +23,7 @@ Batch = dict[str, Key]
 NO_STEP = "no weight was updated. Give the script arguments with which it trains."
 MASK = "mask"  # the name of a dropout's, among the arguments
 DRAWN = ("random", MASK)  # the arguments that are drawn within the model
+LABEL = "label"  # begins the name of data that is older than a call of the model, and used after it
 INPUT = " input"
 BARE = "outside any module"  # ends the name of a tensor that only an optimizer holds
 

@@ -88,24 +88,34 @@ class SequenceSplit:
             for name in list(given[0][0])[1:]
             if all(len({each[name].key for each in own if name in each}) == 1 for own in given)
         }
+        apart = {
+            name
+            for shares in zip(*given, strict=False)
+            for name in shares[0]
+            if len({each[name].key for each in shares if name in each}) > 1
+        }
         steps = zip(*(rank.steps for rank in members), strict=False)
         return [
             [
-                self._join(microbatches, constant, is_cut=bool(holders[1:]))
+                self._join(microbatches, apart, constant, is_cut=bool(holders[1:]))
                 for microbatches in zip(*(step.microbatches for step in together), strict=False)
             ]
             for together in steps
         ]
 
-    def _join(self, shares: Sequence[Microbatch], constant: set[str], is_cut: bool) -> Microbatch:
+    def _join(
+        self, shares: Sequence[Microbatch], apart: set[str], constant: set[str], is_cut: bool
+    ) -> Microbatch:
         given, own, first = [numbered(s) for s in shares], numbered(self._own), samples(shares[0])
         arguments = []
         for name, argument in given[0].items():
             parts = [each[name] for each in given if name in each]
-            if len({each.key for each in parts}) == 1 or not first:
+            if name not in apart or not first:
                 arguments.append(argument)
-            elif not is_cut:
-                arguments.append(self._of_peers(parts, own.get(name)))
+            elif not is_cut:  # anything but a draw is then about the rank's own shard
+                arguments += (
+                    [self._of_peers(parts, own.get(name))] if argument.name in DRAWN else []
+                )
             elif name not in constant or argument.name in DRAWN:
                 arguments.append(self._of_sequence(parts, first.shape[0]))
         return structs.replace(shares[0], arguments=arguments)

@@ -14,7 +14,7 @@ from parcheck.launch.failure import group_by
 from parcheck.script.batches.rebatching import model_inputs, numbered, readers
 from parcheck.script.batches.sequences import SequenceSplit
 from parcheck.script.pairing.stages import Pipeline, connected
-from parcheck.script.recording import DRAWN, Microbatch, RecordedStep, ScriptRecording
+from parcheck.script.recording import DRAWN, LABEL, Microbatch, RecordedStep, ScriptRecording
 from parcheck.script.step import Recordings
 
 
@@ -28,6 +28,8 @@ class Teams:
         same_data = readers(ranks, model_inputs, 1 if runs.own.infers else None)
         by_engine = [[at, *rank.model_peers] for at, rank in enumerate(ranks)]
         by_hand = [team for group in same_data for team in _one_of_each(group, parts)]
+        stages = len({stage.rank for stage in pipelines[0]}) if pipelines else 1
+        self._stages, self._takes_labels = stages, any(team[stages:] for team in by_hand)
         self._layers = connected([*by_engine, *by_hand])
         self._sequences = SequenceSplit(runs, ranks)
         self._teams = connected([*self._layers, *self._sequences.groups])
@@ -37,14 +39,14 @@ class Teams:
 
     def ways(self, has_experts: bool) -> list[str]:
         """Name the kinds of model parallelism."""
-        stages = len({stage.rank for stage in self._pipelines[0]}) if self._pipelines else 1
+        stages = self._stages
         layers, team = len(self._layers[0]) // stages, len(self._teams[0]) // stages
         sizes = {"pipeline": stages, "tensor": layers, "context": team // max(1, layers)}
         ways = [f"{way} parallelism over {size}" for way, size in sizes.items() if size > 1]
         return [*ways, "expert parallelism"] if has_experts else ways
 
     def apply(self, ranks: Sequence[ScriptRecording]) -> list[ScriptRecording]:
-        ranks = self._join_stages(ranks)
+        ranks = self._join_stages(ranks if self._takes_labels else [*map(_without_labels, ranks)])
         for group in (group for group in self._merged if group[1:]):
             data = self._sequences.joined([ranks[rank] for rank in group])
             for rank in group:
@@ -65,6 +67,16 @@ class Teams:
             for rank in members:
                 ranks[rank] = _with_data(ranks[rank], data, rank == pipeline[-1].rank)
         return ranks
+
+
+def _without_labels(rank: ScriptRecording) -> ScriptRecording:
+    """Where no layer is cut by hand, they reach the loss as they are, and are taken there."""
+
+    def without(microbatch: Microbatch) -> Microbatch:
+        arguments = [each for each in microbatch.arguments if not each.name.startswith(LABEL)]
+        return structs.replace(microbatch, arguments=arguments)
+
+    return _with_data(rank, [[*map(without, step.microbatches)] for step in rank.steps])
 
 
 def _one_of_each(group: list[int], parts: Sequence[Hashable]) -> list[list[int]]:

@@ -10,7 +10,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import torch
@@ -23,6 +23,7 @@ from parcheck.hooks import frames, operations
 from parcheck.hooks.autograd import nodes_behind
 from parcheck.layouts import dtensor, trees
 from parcheck.script.recording import (
+    LABEL,
     MASK,
     Argument,
     Batch,
@@ -30,6 +31,7 @@ from parcheck.script.recording import (
     Key,
     LoadedBatch,
     Microbatch,
+    RunScript,
     ScriptRecording,
 )
 from parcheck.script.store import Store
@@ -59,6 +61,7 @@ class Lineage:
     random: bool = False
     computed: bool = False  # from the model's outputs or weights
     callers: tuple[tuple[int, str], ...] = ()  # the script's frames when it was first made
+    calls: int = 0  # how many calls of a model came before it
 
     @classmethod
     def joined(cls, origins: list[Lineage]) -> Lineage:
@@ -68,6 +71,7 @@ class Lineage:
             any(origin.random for origin in origins),
             any(origin.computed for origin in origins),
             max((origin.callers for origin in origins), key=len, default=()),
+            max((origin.calls for origin in origins), default=0),
         )
 
 
@@ -100,9 +104,10 @@ def note_peers(recording: ScriptRecording, tensor: Any, splits: Callable[[Any], 
 class Data(TorchFunctionMode):
     """Follows the data. `given` has, by site, what replaces this micro-batch's own arguments."""
 
-    def __init__(self, store: Store, recording: ScriptRecording, infers: bool):
+    def __init__(self, store: Store, recording: ScriptRecording, job: RunScript):
         super().__init__()
-        self._store, self._recording, self._infers = store, recording, infers
+        self._store, self._recording, self._infers = store, recording, job.infers
+        self._follows_labels = job.world > 1 and not job.infers
         self.origins: Any = WeakTensorKeyDictionary()
         self.given: Batch = {}
         self.jittered: Callable[[Tensor], Tensor] = lambda tensor: tensor
@@ -110,8 +115,11 @@ class Data(TorchFunctionMode):
         self.paused = False
         self.on_backward: Any = None
         self._occurrences: Counter[str] = Counter()
-        self._passes = 0
+        self._passes = self._calls = 0
+        self._rows = 0  # of the model's input, from the end of its call until backward
+        self._labels: Any = WeakTensorKeyDictionary()  # each with what stands in its place
         self._drew_inside = False
+        self._after: list[_Entry] = []  # the labels since the last backward pass
         self._inside: list[_Entry] = []  # of the call to the model that is under way
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,6 +133,8 @@ class Data(TorchFunctionMode):
         if self.depth:
             result = func(*args, **kwargs)
             return self._random_inside(result) if is_random else result
+        if self._rows:
+            args = tuple(map(self._label, args))
         if name == "__get__" and not isinstance(result := func(*args), Tensor):
             return result  # a shape or a dtype, which are asked for all the time
         operands = [t for v in (*args, *kwargs.values()) for t in _shallow(v)]
@@ -166,7 +176,7 @@ class Data(TorchFunctionMode):
         computed = not all(map(_has_origin, operands))
         nodes = frozenset(filter(None, map(_node, operands)))
         own = Lineage(frozenset(), nodes, is_random, computed, () if computed else _callers())
-        origin = Lineage.joined([own, *origins])
+        origin = Lineage.joined([replace(own, calls=self._calls), *origins])
         for tensor in made:
             self.origins[tensor] = origin
 
@@ -188,6 +198,9 @@ class Data(TorchFunctionMode):
         made = tensors_in(outputs)
         self._inherit(made, tensors_in(inputs), self._drew_inside)
         self._mark(made, self._inside)
+        given = next((each.unrecorded[0] for each in self._inside if each.unrecorded), None)
+        if self._follows_labels and given and not given.is_loaded and any(map(_node, made)):
+            self._rows, self._calls = given.shape[0], self._calls + 1
         if self._infers:
             self.origins.update(dict.fromkeys(filter(_has_origin, made), Lineage(computed=True)))
 
@@ -197,6 +210,18 @@ class Data(TorchFunctionMode):
             return drawn
         given = self._enter(MASK, drawn, Lineage(random=True), self._inside)
         return given if given.shape == drawn.shape else drawn
+
+    def _label(self, value: Any) -> Any:
+        """Take labels before the loss does: each rank may shift them into its own vocabulary."""
+        if type(value) is not Tensor or value.shape[:1] != (self._rows,) or value.requires_grad:
+            return value
+        origin = self.origins.get(value, Lineage())
+        if origin.calls < self._calls and not origin.computed and value not in self._labels:
+            name = f"{LABEL} {value.dtype} {list(value.shape[1:])}"
+            self._labels[value] = given = self._enter(name, value, origin, self._after)
+            self.origins[given] = origin
+            self._labels[given] = given
+        return self._labels.get(value, value)
 
     def _random_inside(self, result: Any) -> Any:
         self._drew_inside = True
@@ -250,7 +275,9 @@ class Data(TorchFunctionMode):
 
     def end_microbatch(self, losses: list[Tensor]) -> tuple[Microbatch, list[PendingBatch]]:
         """Record the data that these losses come from. Returns its new batches too."""
-        return self._record(sorted(_entries_of(losses), key=lambda entry: entry.order))
+        entries = [*sorted(_entries_of(losses), key=lambda entry: entry.order), *self._after]
+        self._rows, self._labels, self._after = 0, WeakTensorKeyDictionary(), []
+        return self._record(entries)
 
     def end_call(self) -> Microbatch:
         """In inference, record the data of the last call. No loader is followed."""

@@ -91,7 +91,7 @@ class Steps:
         self._compared = 0  # how many steps are, once they have all been taken
         self._is_in_new_epoch = False
         self.models = Models()
-        self.data = Data(self._store, recording, job.infers)
+        self.data = Data(self._store, recording, job)
         self._notes = ModuleNotes(self.models, recording)
         self._tracer = Tracer(job.options.traced, self.models, self._store, recording)
         plan = job.options.plan
