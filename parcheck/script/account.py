@@ -80,11 +80,11 @@ def holders_of(name: str, shards: dict[int, StoredShard]) -> Holders:
     placements = [shard.placement for shard in shards.values()]
     distinct = list(dict.fromkeys(placements))
     is_whole = len(distinct) == 1 and distinct[0].shape == distinct[0].full_shape
-    layout = "whole" if is_whole else _in_words(next(iter(shards.values())).layout)
+    layout = "whole" if is_whole else in_words(next(iter(shards.values())).layout)
     return Holders(name, list(shards), layout, shards=[*map(distinct.index, placements)])
 
 
-def _in_words(layout: str) -> str:
+def in_words(layout: str) -> str:
     """Turn "DTensor Shard(0, axis='tp')" into "Shard(0) over tp"."""
     words = re.sub(r"(?:, )?axis='([^']*)'\)", r") over \1", layout.removeprefix("DTensor "))
     return words.replace(" & ", ", then ")

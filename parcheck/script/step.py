@@ -20,7 +20,7 @@ from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Placement
 from parcheck.layouts.fit import candidates, fit, shapes_of
 from parcheck.results import Kind
-from parcheck.script.mesh import grid_of
+from parcheck.script.mesh import MeshAxis, grid_of
 from parcheck.script.pairing.renaming import Renaming
 from parcheck.script.recording import Habit, RecordedStep, RunOptions, ScriptRecording, StoredShard
 from parcheck.script.runs import ScriptRunner
@@ -39,6 +39,7 @@ class Recordings:
     # What has been done to the ranks' recordings, to give them one rank's names and shapes.
     translate: Callable[[Sequence[ScriptRecording]], list[ScriptRecording]] = list
     renaming: Renaming | None = None  # at world 1
+    axes: Sequence[MeshAxis] = ()  # of the mesh, named by their roles
     ways: Sequence[str] = ()  # in which one copy of the model is spread over ranks
     stages: Sequence[Mapping[str, int]] = ()  # in a pipeline, of each rank's weights
     cut_by_hand: Set[str] = frozenset()
@@ -58,7 +59,7 @@ class Recordings:
 
     @cached_property
     def grid(self) -> Grid:
-        return grid_of(self.ranks[0].axes, len(self.ranks))
+        return grid_of(self.axes or self.ranks[0].axes, len(self.ranks))
 
     @cached_property
     def pairing(self) -> Pairing:

@@ -110,7 +110,8 @@ class SequenceSplit:
         arguments = []
         for name, argument in given[0].items():
             parts = [each[name] for each in given if name in each]
-            if name not in apart or not first:
+            is_shorter = is_cut and name in own and own[name].shape[1:] != argument.shape[1:]
+            if not (name in apart or is_shorter) or not first:
                 arguments.append(argument)
             elif not is_cut:  # anything but a draw is then about the rank's own shard
                 arguments += (

@@ -13,6 +13,7 @@ from msgspec import structs
 from parcheck.launch.failure import group_by
 from parcheck.script.batches.rebatching import model_inputs, numbered, readers
 from parcheck.script.batches.sequences import SequenceSplit
+from parcheck.script.mesh import MeshAxis
 from parcheck.script.pairing.stages import Pipeline, connected
 from parcheck.script.recording import DRAWN, LABEL, Microbatch, RecordedStep, ScriptRecording
 from parcheck.script.step import Recordings
@@ -67,6 +68,24 @@ class Teams:
             for rank in members:
                 ranks[rank] = _with_data(ranks[rank], data, rank == pipeline[-1].rank)
         return ranks
+
+
+def named_axes(runs: Recordings, pipelines: Sequence[Pipeline]) -> list[MeshAxis]:
+    """Name the axes that the script has not, by what the ranks along them share."""
+    first, own, grid, found = runs.ranks[0], runs.own.holdings, runs.grid, []
+    shapes = {each.shape for each in own.values()}
+    is_cut = any(each.shape not in shapes for each in first.holdings.values())
+    roles = {
+        "pp": [[stage.rank for stage in pipeline] for pipeline in pipelines],
+        "cp": SequenceSplit(runs, runs.ranks).groups,
+        "tp": readers(runs.ranks, model_inputs, 1) if is_cut or first.model_peers else [],
+        "dp": [list(grid.ranks)],
+    }
+    for name in grid.wide_axes[::-1] if grid.wide_axes[1:] else ():
+        line = grid.peers(0, [name])
+        role = next(r for r, groups in roles.items() if any(set(line) <= set(g) for g in groups))
+        found.append(MeshAxis(line[1], len(line), role if name.startswith("group ") else name))
+    return found
 
 
 def _without_labels(rank: ScriptRecording) -> ScriptRecording:

@@ -11,6 +11,7 @@ import torch
 from msgspec import structs
 
 from parcheck.errors import CannotTell, Reason
+from parcheck.script.account import in_words
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.one_rank import OneRank
 from parcheck.script.pairing.names import pattern_of
@@ -59,7 +60,7 @@ class LayoutSearch:
         splits, by_layout = self._pairs.splits(self.guess), dict[str, dict[str, None]]()
         for kind in self._pairs.open_kinds.values():
             for name in kind.names:
-                by_layout.setdefault(splits[name].layout, {})[pattern_of(name)] = None
+                by_layout.setdefault(in_words(splits[name].layout), {})[pattern_of(name)] = None
         words = [f"{layout} for {', '.join(names)}" for layout, names in by_layout.items()]
         if EXPERTS in self._pairs.open_kinds:
             words.append(EXPERTS)
@@ -82,10 +83,9 @@ class LayoutSearch:
 
     def _neighbours(self) -> list[Guess]:
         kinds, fused = self._pairs.open_kinds, set(self._may_be_fused())
-        names = sorted(
-            kinds, key=lambda name: name in self.guess or fused.isdisjoint(kinds[name].names)
-        )
-        others = ({**self.guess, n: option} for n in names for option in range(kinds[n].options))
+        changes = [(name, option) for name, kind in kinds.items() for option in range(kind.options)]
+        changes.sort(key=lambda c: (c[0] in self.guess, fused.isdisjoint(kinds[c[0]].names), c[1]))
+        others = ({**self.guess, name: option} for name, option in changes)
         return [self.guess, *({n: o for n, o in each.items() if o} for each in others)]
 
     def _may_be_fused(self) -> list[str]:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from parcheck.errors import CannotTell, Reason, UsageError
-from parcheck.script.batches.teams import Teams
+from parcheck.script.batches.teams import Teams, named_axes
 from parcheck.script.pairing.names import NameMap, Namer, pattern_of
 from parcheck.script.pairing.placements import Placer, Shards, Split, Splits, described, like
 from parcheck.script.pairing.stages import pipelines_of
@@ -35,8 +35,9 @@ class WeightKind(NamedTuple):
 
 class WeightPairs:
     def __init__(self, runs: Recordings):
-        self._runs, self._own = runs, runs.own
         self.pipelines = pipelines_of(runs.ranks, runs.own)
+        self._runs = runs = replace(runs, axes=named_axes(runs, self.pipelines))
+        self._own = runs.own
         self._namer = Namer(runs.ranks, runs.own, runs.grid, self.pipelines)
         self._namings = self._namer.options()
         declared = runs.ranks[0].layouts

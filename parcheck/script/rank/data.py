@@ -83,6 +83,7 @@ class _Entry:
     # With its values, and the number of backward passes before it.
     unrecorded: tuple[Argument, Tensor, int] | None = None
     model: str | None = None  # the top module that it enters
+    rows: int = 0  # of the script's own tensor
     order: int = field(default_factory=itertools.count().__next__)
 
 
@@ -117,9 +118,9 @@ class Data(TorchFunctionMode):
         self._occurrences: Counter[str] = Counter()
         self._passes = self._calls = 0
         self._rows = 0  # of the model's input, from the end of its call until backward
-        self._labels: Any = WeakTensorKeyDictionary()  # each with what stands in its place
+        self._labels: dict[int, tuple[Tensor, Tensor]] = {}  # each with what stands in its place
         self._drew_inside = False
-        self._after: list[_Entry] = []  # the labels since the last backward pass
+        self._outputs: list[Tensor] = []  # of that call
         self._inside: list[_Entry] = []  # of the call to the model that is under way
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -198,9 +199,9 @@ class Data(TorchFunctionMode):
         made = tensors_in(outputs)
         self._inherit(made, tensors_in(inputs), self._drew_inside)
         self._mark(made, self._inside)
-        given = next((each.unrecorded[0] for each in self._inside if each.unrecorded), None)
-        if self._follows_labels and given and not given.is_loaded and any(map(_node, made)):
-            self._rows, self._calls = given.shape[0], self._calls + 1
+        entry = next((each for each in self._inside if each.unrecorded), None)
+        if self._follows_labels and entry and not entry.origin.batches and any(map(_node, made)):
+            self._rows, self._outputs, self._calls = entry.rows, made, self._calls + 1
         if self._infers:
             self.origins.update(dict.fromkeys(filter(_has_origin, made), Lineage(computed=True)))
 
@@ -216,12 +217,15 @@ class Data(TorchFunctionMode):
         if type(value) is not Tensor or value.shape[:1] != (self._rows,) or value.requires_grad:
             return value
         origin = self.origins.get(value, Lineage())
-        if origin.calls < self._calls and not origin.computed and value not in self._labels:
+        if origin.calls < self._calls and not origin.computed and id(value) not in self._labels:
             name = f"{LABEL} {value.dtype} {list(value.shape[1:])}"
-            self._labels[value] = given = self._enter(name, value, origin, self._after)
-            self.origins[given] = origin
-            self._labels[given] = given
-        return self._labels.get(value, value)
+            entries: list[_Entry] = []
+            given = self._enter(name, value, origin, entries)
+            self._labels[id(value)] = value, given
+            self._mark(self._outputs, entries)
+            if given is not value:
+                self.origins[given] = replace(origin, calls=self._calls)
+        return self._labels.get(id(value), (value, value))[1]
 
     def _random_inside(self, result: Any) -> Any:
         self._drew_inside = True
@@ -253,6 +257,7 @@ class Data(TorchFunctionMode):
         site = f"{frames.innermost_line(frames.Owner.USER)} {name}"
         self._occurrences[site] += 1
         site += f" {self._occurrences[site]}"
+        rows = len(value)
         replaced = self._store.put(value) if is_token and site in self.given else ""
         if site in self.given:
             given = self.load(self.given[site]).to(value.device, value.dtype)
@@ -263,7 +268,7 @@ class Data(TorchFunctionMode):
             name, site, "", [*value.shape], bool(origin.batches), origin.random, maker
         )
         argument.replaced = replaced
-        entries.append(_Entry(origin, (argument, value.detach().clone(), self._passes)))
+        entries.append(_Entry(origin, (argument, value.detach().clone(), self._passes), rows=rows))
         return value
 
     def _mark(self, made: Iterable[Tensor], entries: list[_Entry]) -> None:
@@ -275,9 +280,8 @@ class Data(TorchFunctionMode):
 
     def end_microbatch(self, losses: list[Tensor]) -> tuple[Microbatch, list[PendingBatch]]:
         """Record the data that these losses come from. Returns its new batches too."""
-        entries = [*sorted(_entries_of(losses), key=lambda entry: entry.order), *self._after]
-        self._rows, self._labels, self._after = 0, WeakTensorKeyDictionary(), []
-        return self._record(entries)
+        self._rows, self._labels, self._outputs = 0, {}, []
+        return self._record(sorted(_entries_of(losses), key=lambda entry: entry.order))
 
     def end_call(self) -> Microbatch:
         """In inference, record the data of the last call. No loader is followed."""
