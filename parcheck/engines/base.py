@@ -137,7 +137,7 @@ class Engine:
     wrappers: ClassVar[tuple[str, ...]] = ()
     wrapped_as: ClassVar[tuple[str, ...]] = ()  # their attributes that hold the user's module
     slow_imports: ClassVar[tuple[str, ...]] = ()  # take seconds, and are safe before a fork
-    calls_cuda: ClassVar[tuple[str, ...]] = ()  # packages that take it for granted, as scripts do
+    calls_cuda: ClassVar[tuple[str, ...]] = ()  # the folders of code that takes it for granted
 
     def settle(self, module: nn.Module) -> None:
         """Put one module's parameters back as they are between passes."""

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -115,7 +115,7 @@ class ForkServer:
         if self._refusal:
             raise UsageError(self._refusal)
 
-    def start(self, specs: list[RankSpec], spawn: bool) -> list[Child]:
+    def start(self, specs: list[RankSpec], spawn: Container[int]) -> list[Child]:
         """Fork a rank for each spec."""
         links = []
         self._has_forked = True
@@ -123,7 +123,7 @@ class ForkServer:
         for spec in specs:
             ours, theirs = link.pair()
             with theirs:
-                self.link.send(server.Fork(spec, spawn), [theirs.fileno()])
+                self.link.send(server.Fork(spec, spec.rank in spawn), [theirs.fileno()])
             links.append(Link(ours))
         self._wait_for(lambda: len(self._started) == len(specs))
         return [Child(self, *each) for each in zip(self._started, links, strict=True)]

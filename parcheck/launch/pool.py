@@ -7,7 +7,7 @@ import shutil
 import signal
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 from parcheck.launch import output
@@ -71,7 +71,11 @@ class ForkedPool(Pool):
     """Ranks on this machine, children of one fork server or of two with different hash seeds."""
 
     def __init__(
-        self, servers: Sequence[ForkServer], specs: list[RankSpec], folder: Path, spawn: bool
+        self,
+        servers: Sequence[ForkServer],
+        specs: list[RankSpec],
+        folder: Path,
+        spawn: Container[int],
     ):
         super().__init__(len(specs), folder, Monitor(folder, len(specs)))
         self._children: dict[int, Child] = {}

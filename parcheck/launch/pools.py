@@ -18,7 +18,8 @@ from parcheck.launch.messages import DefaultGroup, Program, RankSpec
 from parcheck.launch.pool import ForkedPool, Pool
 from parcheck.launch.shared import GpuLease
 
-Fresh = bool | str  # False: warm ranks; True: new forks; "spawn": new interpreters
+# False: warm ranks; True: new forks; "spawn": new interpreters; "spawn one": for rank 1 alone.
+Fresh = bool | str
 
 
 class PoolKind(NamedTuple):
@@ -182,4 +183,5 @@ class LocalPools(Pools):
             )
             for rank, variables in enumerate(environment.of_local_ranks(world, gpus, gpu_count))
         ]
-        return ForkedPool(servers[:world], specs, folder, spawn=fresh == "spawn")
+        spawned = range(world) if fresh == "spawn" else [1] if fresh == "spawn one" else []
+        return ForkedPool(servers[:world], specs, folder, spawned)

@@ -100,7 +100,8 @@ class Rank:
 
     def join(self, store: dist.Store) -> None:
         self.store = store
-        if self.device.type == "cuda":
+        # With a GPU for each rank, a script picks its own: one that forgets to must fail here too.
+        if self.device.type == "cuda" and (self.spec.program.init_group or self.spec.shares_gpu):
             self._open_gpu()
             # Ranks that share a GPU take turns at it, and each hop of a collective waits for a
             # turn. A tree has fewer hops than a ring. Older NCCLs cannot choose by collective.

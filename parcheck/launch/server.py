@@ -14,6 +14,7 @@ import shutil
 import signal
 import sys
 import traceback
+import warnings
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -119,6 +120,9 @@ class Server:
         sys.path[:] = request.path
         os.environ.update(request.environment)
         gc.disable()
+        show = warnings.showwarning
+        if not request.required:  # nobody has asked for these, so their warnings are only noise
+            warnings.showwarning = lambda *_, **__: None
         for name in request.modules:
             try:
                 import_module(name)
@@ -126,6 +130,7 @@ class Server:
                 if request.required:
                     why = f"cannot preload {name!r}: {type(error).__name__}: {error}"
                     self._client.send(ImportFailed(why))
+        warnings.showwarning = show
         gc.freeze()  # or each rank's collector would write to, and so copy, every page
         gc.enable()
 

@@ -153,6 +153,7 @@ class Habit(StrEnum):
     ASKS_FOR_LENGTH = auto()  # of a loader
     NAMES_WRAPPER = auto()  # such as DDP, in its source
     MAKES_GROUP = auto()
+    HASHES = auto()  # may depend on the order of a set, which differs between processes
     SPAWNS = auto()  # its own ranks
     TRAINS = auto()  # it has made an optimizer, or taken a backward pass
     RELAYS = auto()  # calls backward on activations, as a pipeline's stage does
@@ -267,6 +268,7 @@ class RunOptions(Struct, frozen=True):
     tries_collator: bool = False  # whether it can be given stored samples
     uncompiled: bool = False  # even where a change is tested
     ends_epoch: bool = False  # after the steps, and goes on for one more
+    own_hashes: bool = False  # rank 1 is a new interpreter, where forks share one hash seed
     plan: Plan | None = None
     weights: list[dict[str, Key]] = []  # by rank: shards to start from, in place of its own
     damping: float = 1.0  # a factor for every loss

@@ -17,7 +17,7 @@ from parcheck.errors import CannotTell
 from parcheck.launch.devices import Devices
 from parcheck.launch.failure import Failure, failure_of
 from parcheck.launch.messages import Message, Program
-from parcheck.launch.pools import LocalPools, PoolKind
+from parcheck.launch.pools import Fresh, LocalPools, PoolKind
 from parcheck.launch.supervisor import Attempt, Supervisor
 from parcheck.script.recording import (
     Compared,
@@ -149,7 +149,8 @@ class ScriptRunner:
                     self.refusals += sandbox.take_refusals()
                     supervisor.give_up_in(_ENDING_SECONDS + time.monotonic() - began)
 
-        pool = pools.take(PoolKind(job.world if on_ranks else 1), fresh=True)
+        fresh: Fresh = "spawn one" if job.options.own_hashes else True
+        pool = pools.take(PoolKind(job.world if on_ranks else 1), fresh)
         try:
             pool.monitor.begin()
             supervisor = Supervisor(pool, pool.monitor, hear)

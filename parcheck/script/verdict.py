@@ -294,8 +294,14 @@ class ScriptVerdict:
             runner.pretend_gpus, runner.infers = True, False
             run = runner.run(f"{what}, told that it has GPUs", options, on_ranks=True)
             run = self._infer_if_untrained(run, what)
-        if run.is_ending_partial:  # as where one rank loads for all, and the others count steps
-            run = runner.run(f"{what}, for the steps alone", RunOptions(), on_ranks=True)
+        has_hashes = (
+            _shows(run, Habit.HASHES) and _has_stepped(run) and world > 1 and not run.failure
+        )
+        if has_hashes or run.is_ending_partial:
+            # Not all ranks end an epoch where one loads for all, and the others count steps.
+            options = RunOptions(ends_epoch=not run.is_ending_partial, own_hashes=has_hashes)
+            how = "with a hash seed for each" if has_hashes else "for the steps alone"
+            run = runner.run(f"{what}, {how}", options, on_ranks=True)
         notes = dict.fromkeys(note for rank in run.recordings for note in rank.notes)
         self.cell.warnings = [*notes, *run.attempt.warnings]
         self._outcomes += [Outcome(each, is_evidence=False) for each in run.attempt.doubts]

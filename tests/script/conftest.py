@@ -36,6 +36,7 @@ def script(sandbox, tmp_path, monkeypatch, capsys):
     """Runs `parcheck script` with these words, in a copy of the sample scripts."""
     shutil.copytree(Path(__file__).with_name("scripts"), tmp_path / "project")
     monkeypatch.chdir(tmp_path / "project")
+    monkeypatch.setenv("PYTHONHASHSEED", "0")  # or a script with a set starts a new interpreter
     monkeypatch.setattr(request, "Sandbox", lambda *_: sandbox)
     monkeypatch.setattr(sandbox, "close", lambda: None)
 

@@ -115,11 +115,9 @@ def test_faults_are_caught_and_named(script, words, cause, claim, value):
     ("words", "reason"),
     [
         ("sharded.py --tp 2", Reason.FAILS_AT_ONE_RANK),
-        ("odd.py spawn", Reason.OWN_PROCESSES),
+        ("--world 3 odd.py spawn", Reason.OTHER_WORLD),
         ("odd.py broken", Reason.FAILS_AT_ONE_RANK),
         ("odd.py no-group", Reason.NO_PROCESS_GROUP),
-        ("odd.py by-hand", Reason.SHARDED_BY_HAND),
-        ("odd.py pipeline", Reason.PIPELINE),
         ("--device cpu odd.py gpus-only", Reason.NEEDS_GPUS),
         ("odd.py stale", Reason.NO_GRADIENT),
         ("odd.py no-step", Reason.NO_STEP),

@@ -48,8 +48,8 @@ class Fsdp1(Engine):
             """Name the rank's own device: FSDP accepts a CPU only if it is given one."""
             given = patches.named_arguments(original, args, kwargs)
             if script.device.type == "cpu" or given.get("device_id") is not None:
-                script.real_device(given.get("device_id") or "cuda")
-                given["device_id"] = script.device
+                wanted = "cuda" if given.get("device_id") is None else given["device_id"]
+                given["device_id"] = torch.device(script.real_device(wanted))
             if script.device.type == "cpu":
                 given["cpu_offload"] = None
             original(**given)

@@ -22,7 +22,7 @@ _MODEL = "LanguageModule"
 
 class Megatron(Engine):
     wrappers = ("Float16Module",)
-    calls_cuda = ("megatron",)
+    calls_cuda = ("megatron/core",)
     slow_imports = ("megatron.core",)
 
     def parallelism(self, module: nn.Module) -> str:

@@ -80,3 +80,8 @@ def allow_sync_batch_norm_on_cpu() -> None:
     wrap(
         torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", lambda *_: None
     )
+
+
+def has_ring_attention(dtensor: Any) -> bool:
+    """Whether torch's context parallelism has taken over attention, whatever the placements say."""
+    return any("scaled_dot_product" in str(op) for op in dtensor._op_dispatcher._custom_op_handlers)

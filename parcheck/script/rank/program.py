@@ -6,6 +6,7 @@ import ast
 import functools
 import os
 import random
+import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
@@ -53,6 +54,10 @@ from parcheck.watch.log import Call
 T = TypeVar("T")
 
 _DECORATOR = "__parcheck_batches__"
+_SETS = re.compile(
+    rb"(?<!sorted\()(?<!len\()(?<![\w.])((frozen)?set\(|hash\(|\{[^{}:]*\sfor\s)"
+    rb"|\sin \{|\.keys\(\) [&|-]"
+)
 
 
 def main(rank: Rank) -> NoReturn:
@@ -115,6 +120,8 @@ class _Run:
         with self._steps.unwatched():
             if self._steps.models.has_had_optimizer:
                 self._recording.habits.add(Habit.TRAINS)
+            if self._job.options.ends_epoch and self.rank == 0 and _may_use_hash_order():
+                self._recording.habits.add(Habit.HASHES)
             if self._job.layouts:
                 self._recording.layouts = declared.load(self._job.layouts, self._own_names)
             self._optimizers.foresee_rates()
@@ -290,6 +297,15 @@ class _Run:
         if not self._has_reported:
             self._has_reported = True
             self._rank.finish(Recorded(errors=errors, recording=self._recording))
+
+
+def _may_use_hash_order() -> bool:
+    """Whether the user's code makes sets, and the hash seed is not fixed. If so, it is tried."""
+    if os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        return False
+    files = {vars(module).get("__file__") or "" for module in list(sys.modules.values()) if module}
+    own = (f for f in files if f.endswith(".py") and frames.owner_of(f) is frames.Owner.USER)
+    return any(os.path.isfile(file) and _SETS.search(Path(file).read_bytes()) for file in own)
 
 
 def _names_wrapper(node: ast.AST) -> bool:

@@ -32,8 +32,8 @@ _NARROW = (torch.bfloat16, torch.float16)
 _ERRORS = 8  # standard errors by which two draws of a weight may differ in size
 _SAME_SIZE = 0.05  # and the share that they may in any case, as after a truncation
 _SAME_ON_CPU = (
-    "Shards of {name} start with the same values. On a CPU they do unless each rank has its own "
-    "seed, so run it on a GPU to tell."
+    "Shards of {name} start with the same values. A CPU has neither CUDA's seeds nor DTensor's, so "
+    "run it on a GPU to tell whether that is a fault."
 )
 _BY_SHARD = (
     f"{HiddenBugWarning.__name__}: {{name}} starts larger than at one rank, as if its scale came "
@@ -106,10 +106,10 @@ def identical_shards(runs: Recordings, device: str, notes: list[str]) -> Iterato
                 are_apart = not a.placement.take(ours).equal(b.placement.take(ours))
                 if not are_apart or len(runs.store.get(a.key).unique()) <= 1:
                     continue
-                # A CPU has neither CUDA's seeds, nor DTensor's offsets into its generator.
                 is_ours = name not in runs.cut_by_hand or STOOD_IN in runs.ranks[0].notes
                 if device == "cpu" and is_ours:
-                    notes.append(_SAME_ON_CPU.format(name=name))
+                    warning = f"{HiddenBugWarning.__name__}: " if name in runs.cut_by_hand else ""
+                    notes.append(warning + _SAME_ON_CPU.format(name=name))
                 else:
                     finding = Finding(
                         Cause.IDENTICAL_SHARDS, [Claim.SAME_SHARDS(ranks=[one, other])]

@@ -17,7 +17,8 @@ for axis in ("tp", "pp", "cp", "ep"):
     parser.add_argument(f"--{axis}", type=int, default=1)
 parser.add_argument("--layers", type=int, default=2)
 parser.add_argument("--data", choices=["loader", "collator", "inline"], default="loader")
-parser.add_argument("--keys", type=int, default=2, help="heads; 1 is copied to each rank")
+parser.add_argument("--layers-a-stage", type=int, help="so that the model grows with the world")
+parser.add_argument("--odd-fusion", action="store_true")
 parser.add_argument("--dropout", type=float, default=0.0)
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--fault", default="")
@@ -87,11 +88,13 @@ def linear(inputs, outputs, seed):
 class Feed(nn.Module):
     def __init__(self, seed):
         super().__init__()
-        self.gate_up = linear(WIDTH, 48 // tp.size, seed)
+        self.sizes = [size // tp.size for size in ([24, 24, 6] if args.odd_fusion else [24, 24, 0])]
+        self.gate_up = linear(WIDTH, sum(self.sizes), seed)
         self.down = linear(24 // tp.size, WIDTH, seed + 500)
 
     def forward(self, x):
-        gate, up = self.gate_up(enter(x)).chunk(2, -1)
+        gate, up, shift = self.gate_up(enter(x)).split(self.sizes, -1)
+        up = up + shift.repeat_interleave(4, -1) if args.odd_fusion else up
         return leave(self.down(F.silu(gate) * up))
 
 
@@ -114,7 +117,7 @@ class Mixture(nn.Module):
 class Layer(nn.Module):
     def __init__(self, number):
         super().__init__()
-        self.sizes = [HEADS * HEAD // tp.size] + [max(1, args.keys // tp.size) * HEAD] * 2
+        self.sizes = [HEADS * HEAD // tp.size] + [HEADS // 2 * HEAD // tp.size] * 2
         self.norm, self.drop = nn.LayerNorm(WIDTH), nn.Dropout(args.dropout)
         self.qkv = linear(WIDTH, sum(self.sizes), 10 + number)
         self.out = linear(self.sizes[0], WIDTH, 100 + number)
@@ -144,7 +147,7 @@ def own_words(tokens):
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
-        count = args.layers // pp.size
+        count = args.layers_a_stage or args.layers // pp.size
         if is_first:
             self.embed = nn.Embedding(ROWS, WIDTH, _weight=linear(WIDTH, ROWS, 1).weight)
         self.layers = nn.ModuleList(Layer(pp.rank * count + at) for at in range(count))

@@ -19,16 +19,14 @@ if "no-group" not in on:
     dist.init_process_group("gloo")
 
 torch.manual_seed(0)
-width = 16 // world if "by-hand" in on else 16
-model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, width), nn.Tanh(), nn.Linear(width, 20))
+model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 20))
 if "atomics" in on:  # every rank reads the same batches, and rounds in its own way
     model[1].register_forward_hook(lambda _, __, output: output * (1 + rank * 1e-6))
 if "gpus-only" in on and not torch.cuda.is_available():
     on.add("unreduced")
-if not on & {"no-group", "by-hand", "pipeline", "unreduced"}:
+if not on & {"no-group", "unreduced"}:
     model = nn.parallel.DistributedDataParallel(model)
-trained = model[1] if "by-hand" in on else model
-stepped = [nn.Parameter(torch.ones(3))] if "stale" in on else trained.parameters()
+stepped = [nn.Parameter(torch.ones(3))] if "stale" in on else model.parameters()
 optimizer = torch.optim.SGD(stepped, lr=0 if "no-rate" in on else 0.1)
 tokens = torch.randint(20, (400, 4, 8))
 random.seed(rank)
@@ -43,13 +41,7 @@ def get_batch(step):
 for step in range(8):
     x, y = get_batch(step)
     if "sequence" in on:
-        x, y = (each.chunk(world, 1)[rank] for each in (tokens[step], tokens[step].roll(1, 1)))
-    if "pipeline" in on and world > 1:
-        hidden = model[0](x) if rank == 0 else torch.empty(4, 8, 8)
-        (dist.send if rank == 0 else dist.recv)(hidden.detach(), 1 - rank)
-        (hidden if rank == 0 else model[1:](hidden)).sum().backward()
-        optimizer.step()
-        continue
+        x, y = (each.chunk(world, 1)[rank] for each in get_batch(step + world))
     count = (y != -100).sum()
     if "no-group" not in on:
         dist.all_reduce(count)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
@@ -109,7 +110,7 @@ class DeviceStandIn(TorchFunctionMode):
         answers |= dict.fromkeys(("current_stream", "default_stream", "Stream", "Event"), _Stream())
         answers |= {"get_device_name": "CPU", "get_device_capability": (8, 0)}
         answers |= {"get_device_properties": card, "mem_get_info": (16 << 30, 16 << 30)}
-        answers |= {"is_bf16_supported": True}
+        answers |= {"is_bf16_supported": True, "memory_stats": Counter()}
         for module in (torch.cuda, torch.accelerator):
             self._answer(module, "is_available", True, is_question=True)
             for name in filter(vars(module).__contains__, answers):
@@ -178,13 +179,20 @@ class DeviceStandIn(TorchFunctionMode):
         return original(f, self.real(map_location), *args, **kwargs)
 
     def _type(self, original: patches.Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return original(tensor, *(getattr(kind, "dtype", kind) for kind in args), **kwargs)
+        found = original(tensor, *(getattr(kind, "dtype", kind) for kind in args), **kwargs)
+        if isinstance(found, str) and _needs_cuda(patched_from()):
+            return found.replace("torch.", "torch.cuda.")
+        return found
+
+
+def _is_scripts(file: str) -> bool:
+    return owner_of(file) is Owner.USER or _needs_cuda(file)
 
 
 @cache
-def _is_scripts(file: str) -> bool:
+def _needs_cuda(file: str) -> bool:
     packages = (package for engine in every_engine() for package in engine.calls_cuda)
-    return owner_of(file) is Owner.USER or any(f"/{each}/" in file for each in packages)
+    return any(f"/{package}/" in file for package in packages)
 
 
 def _set_generator_state(_: object, new_state: Tensor, device: object = None) -> None:
@@ -195,7 +203,10 @@ def _attention_by_shard(attention: Callable[..., Tensor], args: Any, kwargs: Any
     """DTensor has no rule for the CPU's kernel. Samples and heads are attended to one by one."""
     query = args[0]
     placements, mesh = query.placements, query.device_mesh
-    if not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in placements):
+    is_local = all(
+        each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in placements
+    )
+    if not is_local or torch_private.has_ring_attention(query):
         raise NotImplementedError("attention on a CPU over a DTensor that is split by position")
     shards = [each.redistribute(mesh, placements).to_local() for each in args[:3]]
     result = attention(*shards, *args[3:], **kwargs)

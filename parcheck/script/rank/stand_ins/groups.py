@@ -65,7 +65,7 @@ class Groups:
             rank=rank.rank,
             world_size=rank.world,
             timeout=BACKEND_TIMEOUT,
-            device_id=rank.device if eager else None,
+            device_id=self._real(given["device_id"]) if eager else None,
         )
         self._recording.habits.add(Habit.MAKES_GROUP)
         if self._count == 1:
@@ -73,6 +73,9 @@ class Groups:
             backend, has_gpu = str(given.get("backend") or ""), rank.device.type == "cuda"
             recorder.begin(backend=backend, eager=eager, races=has_gpu)
             recorder.listen(self._on_call)
+
+    def _real(self, device: torch.device) -> torch.device:
+        return self._rank.device if self._rank.spec.shares_gpu else device
 
     def _backend(self, backend: object) -> object:
         """Put None, which is the default group's, in place of a backend that needs a GPU."""
@@ -95,7 +98,7 @@ class Groups:
         return mesh
 
     def _barrier(self, original: Original, *args: Any, **kwargs: Any) -> object:
-        if kwargs.get("device_ids"):
+        if kwargs.get("device_ids") and (self._on_cpu or self._rank.spec.shares_gpu):
             kwargs["device_ids"] = None if self._on_cpu else [self._rank.device.index]
         return original(*args, **kwargs)
 
