@@ -309,6 +309,8 @@ class Claim(Enum):
         do not make what belongs to those. Cut both alike, and shift labels before the cut."""
     OTHER_TOKEN = """After call {call}, whose output is right, the ranks go on with the token
         {token} in row {row}. The likeliest is {own}, and it is no near-tie."""
+    MASKS_APART = """Ranks {ranks:numbers} hold copies of one activation at {line}, and drop other
+        values of it. Seed the ranks that share a layer alike."""
     HELD_BY_NONE = """No rank holds it. Check how the layers or the experts are divided where their
         number is no multiple of the ranks'."""
     SAME_SHARDS = """Ranks {ranks:numbers} start their shards of it with the same values, so they

@@ -127,7 +127,7 @@ class StepBaselines:
 
     @cached_property
     def _gradient_sizes(self) -> list[float]:
-        """The root mean square of each gradient at one rank."""
+        """The root mean square of each gradient at one rank, but for those that are all zero."""
         shards = filter(None, self.follow(None, 1).steps[self.index].gradients.values())
         gradients = (self.store.full([shard]).to(self.device) for shard in shards)
-        return [profile(each).rms for each in gradients if each.numel()] or [0.0]
+        return [size for each in gradients if each.numel() and (size := profile(each).rms)] or [0.0]

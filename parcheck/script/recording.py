@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from enum import StrEnum, auto
 from typing import Any
 
@@ -41,6 +42,12 @@ class StoredShard(Struct):
 
 
 State = dict[str, StoredShard]
+
+
+def are_apart(name: str, by_rank: Iterable[Mapping[str, StoredShard | None]]) -> bool:
+    """Whether ranks that hold the same part of a tensor have other values for it."""
+    held = {(shard.placement, shard.key) for own in by_rank if (shard := own.get(name))}
+    return len(held) > len({placement for placement, _ in held})
 
 
 class LoadedBatch(Struct):
@@ -96,6 +103,7 @@ class Argument(Struct):
     is_random: bool  # or from torch's random numbers
     maker: str = ""  # the function that returned it, as module:name
     early: int = 0  # how many other backward passes came between its entry and its own
+    masked: str = ""  # of a mask: the hash of the values that it is for
     replaced: Key = ""  # in inference, what one rank had in the place of a given one
 
     @property

@@ -177,9 +177,11 @@ class ScriptVerdict:
             runs = replace(runs, renaming=renaming, translate=renaming.apply_to_all)
             self._take(runs.with_ranks(runs.ranks))
         structure.require_pairing(self._runs)
+        structure.refuse_growth(self._runs)
         self._require(structure.compare_ranks(self._runs))
         self._require(start.compare_copies_at_start(self._runs))
         if search:
+            self._require(samples.compare_masks(runs.ranks, self._runs))
             self._take(with_partials(search.search(), self._one_rank))
             self.cell.warnings += search.describe()
         return search

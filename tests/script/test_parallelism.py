@@ -48,10 +48,15 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
 @pytest.mark.parametrize(
     ("words", "cause", "claim", "value"),
     [
-        (f"{MODEL} --tp 2 --layers 1 --fault backward", Cause.MISSING_REDUCTION, None, "feed"),
+        (f"{MODEL} --tp 2 --layers 1 --fault backward", Cause.MISSING_REDUCTION, None, "head"),
         (f"{MODEL} --tp 2 --layers 1 --fault scale", None, None, "the fault is the script's"),
         (f"{MODEL} --tp 2 --fault seed", Cause.IDENTICAL_SHARDS, Claim.SAME_SHARDS, ""),
-        (f"{MODEL} --tp 2 --layers 1 --dropout 0.2 --fault masks", Cause.REPLICAS_DIFFER, None, ""),
+        (
+            f"{MODEL} --tp 2 --layers 1 --dropout 0.2 --fault masks",
+            Cause.WRONG_DRAW,
+            Claim.MASKS_APART,
+            "",
+        ),
         (f"{MODEL} --pp 2 --fault undivided", Cause.SCALED, Claim.TIMES, "2 times"),
         (f"{MODEL} --pp 2 --fault untied", Cause.MISSING_REDUCTION, None, "embed.weight"),
         (f"{MODEL} --pp 2 --layers 3", Cause.MISSING_TENSOR, Claim.HELD_BY_NONE, "layers.2"),

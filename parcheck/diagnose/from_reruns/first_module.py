@@ -142,7 +142,9 @@ class _Walk:
 
     def _at_weight(self, module: str, wrong: WrongTensor) -> Onset:
         there, own = map(self.search.from_values, (wrong, self.search.wrong))
-        unsummed = self._unsummed() if there.cause == Cause.MISSING_REDUCTION else None
+        # A shard of a weight cannot show that it lacks the other ranks' terms.
+        is_shard = bool(wrong.case.sharded.placements[0].cuts) and not there.proven
+        unsummed = self._unsummed() if there.cause == Cause.MISSING_REDUCTION or is_shard else None
         found = unsummed or Onset([Claim.WEIGHT_FIRST(module=module)], module)
         return replace(found, nearer=wrong.subject if there.proven or not own.proven else None)
 

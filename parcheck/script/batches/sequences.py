@@ -85,7 +85,8 @@ class SequenceSplit:
         given = [[numbered(each) for each in rank.microbatches] for rank in members]
         constant = {
             name
-            for name in list(given[0][0])[1:]
+            for name, argument in list(given[0][0].items())[1:]
+            if argument.name not in DRAWN
             if all(len({each[name].key for each in own if name in each}) == 1 for own in given)
         }
         apart = {
@@ -117,7 +118,7 @@ class SequenceSplit:
                 arguments += (
                     [self._of_peers(parts, own.get(name))] if argument.name in DRAWN else []
                 )
-            elif name not in constant or argument.name in DRAWN:
+            elif name not in constant or (self._layout and argument.shape[0] == first.shape[0]):
                 arguments.append(self._of_sequence(parts, first.shape[0]))
         return structs.replace(shares[0], arguments=arguments)
 

@@ -11,7 +11,7 @@ from msgspec import structs
 from parcheck.layouts import Placement
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.one_rank import OneRank
-from parcheck.script.recording import Habit, RecordedStep, ScriptRecording, StoredShard
+from parcheck.script.recording import Habit, RecordedStep, ScriptRecording, StoredShard, are_apart
 from parcheck.script.step import SUMMED, Recordings, divisors_of
 
 Gradients = dict[str, StoredShard | None]
@@ -24,7 +24,7 @@ def with_partials(runs: Recordings, one_rank: OneRank) -> Recordings:
     if Habit.STEPS_UNSEEN in habits and len(runs.ranks) > 1:
         names = list(trained)
     elif Habit.REDUCES_LATE in habits:
-        names = [name for name in trained if _are_apart(runs.ranks, name)]
+        names = [name for name in trained if _is_unreduced(runs.ranks, name)]
     else:
         return runs
     if not names:
@@ -41,12 +41,9 @@ def with_partials(runs: Recordings, one_rank: OneRank) -> Recordings:
     )
 
 
-def _are_apart(ranks: Sequence[ScriptRecording], name: str) -> bool:
-    for steps in zip(*(rank.steps for rank in ranks), strict=False):
-        held = {(s.placement, s.key) for step in steps if (s := step.gradients.get(name))}
-        if len(held) > len({placement for placement, _ in held}):
-            return True
-    return False
+def _is_unreduced(ranks: Sequence[ScriptRecording], name: str) -> bool:
+    together = zip(*(rank.steps for rank in ranks), strict=False)
+    return any(are_apart(name, (step.gradients for step in steps)) for steps in together)
 
 
 def _divisor(

@@ -14,7 +14,7 @@ from parcheck.script.pairing.names import NameMap, Namer, pattern_of
 from parcheck.script.pairing.placements import Placer, Shards, Split, Splits, described, like
 from parcheck.script.pairing.stages import pipelines_of
 from parcheck.script.pairing.translation import Translation
-from parcheck.script.recording import ScriptRecording, StoredShard
+from parcheck.script.recording import ScriptRecording, StoredShard, are_apart
 from parcheck.script.step import Recordings
 from parcheck.verify.overrides import refuse_unmatched
 
@@ -103,24 +103,26 @@ class WeightPairs:
     def _teams(self) -> Teams:
         """Ranks are peers if they hold other parts of the model, and not only ZeRO's shares."""
         splits = {name: each for name, each in self.splits({}).items() if "Flat" not in each.layout}
-        parts = [
-            frozenset((n, splits[n].placements[at] if n in splits else None) for n in own.values())
-            for at, own in enumerate(self._namings[0])
-        ]
+
+        def part(at: int, local: str, name: str) -> object:
+            rank = self._runs.ranks[at]
+            if name in splits:
+                return name, splits[name].placements[at]
+            return name, rank.holdings[local].label and rank.states[0][local].placement
+
+        names = enumerate(self._namings[0])
+        parts = [frozenset(part(at, *pair) for pair in own.items()) for at, own in names]
         return Teams(self._runs, self.pipelines, parts)
 
     @cached_property
     def _own_buffers(self) -> frozenset[str]:
-        ranks, found = self._runs.ranks, set()
-        for name in {name for rank in ranks for name in rank.buffers}:
-            held = [
-                (r.states[0][name], r.states[-1].get(name)) for r in ranks if name in r.states[0]
-            ]
-            is_constant = all(first == last for first, last in held)
-            versions = {(first.placement, first.key) for first, _ in held}
-            if is_constant and len(versions) > len({placement for placement, _ in versions}):
-                found.add(name)
-        return frozenset(found)
+        ranks = self._runs.ranks
+        return frozenset(
+            name
+            for name in {name for rank in ranks for name in rank.buffers}
+            if all(rank.states[0].get(name) == rank.states[-1].get(name) for rank in ranks)
+            if are_apart(name, (rank.states[0] for rank in ranks))
+        )
 
     def _shards(self, names: NameMap, step: int) -> Mapping[str, Shards]:
         found: dict[str, list[StoredShard | None]] = {}

@@ -19,6 +19,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from parcheck.hashing import digest
 from parcheck.hooks import frames, operations
 from parcheck.hooks.autograd import nodes_behind
 from parcheck.layouts import dtensor, trees
@@ -117,7 +118,7 @@ class Data(TorchFunctionMode):
         self.on_backward: Any = None
         self._occurrences: Counter[str] = Counter()
         self._passes = self._calls = 0
-        self._rows = 0  # of the model's input, from the end of its call until backward
+        self._rows: set[int] = set()  # of the model's inputs, from the end of a call until backward
         self._labels: dict[int, tuple[Tensor, Tensor]] = {}  # each with what stands in its place
         self._drew_inside = False
         self._outputs: list[Tensor] = []  # of that call
@@ -201,20 +202,27 @@ class Data(TorchFunctionMode):
         self._mark(made, self._inside)
         entry = next((each for each in self._inside if each.unrecorded), None)
         if self._follows_labels and entry and not entry.origin.batches and any(map(_node, made)):
-            self._rows, self._outputs, self._calls = entry.rows, made, self._calls + 1
+            self._rows.add(entry.rows)
+            self._outputs, self._calls = made, self._calls + 1
         if self._infers:
             self.origins.update(dict.fromkeys(filter(_has_origin, made), Lineage(computed=True)))
 
-    def mask(self, drawn: Tensor) -> Tensor:
-        """Record a dropout's mask, or swap it for the ranks'."""
+    def mask(self, drawn: Tensor, values: Tensor) -> Tensor:
+        """Record the mask for these values, or swap it for the ranks'."""
         if not (self.depth and self.is_recording):
             return drawn
         given = self._enter(MASK, drawn, Lineage(random=True), self._inside)
+        if (entry := self._inside[-1].unrecorded) and values.any():
+            entry[0].masked = digest(values.detach().cpu().contiguous())
         return given if given.shape == drawn.shape else drawn
 
     def _label(self, value: Any) -> Any:
         """Take labels before the loss does: each rank may shift them into its own vocabulary."""
-        if type(value) is not Tensor or value.shape[:1] != (self._rows,) or value.requires_grad:
+        if (
+            type(value) is not Tensor
+            or value.requires_grad
+            or self._rows.isdisjoint(value.shape[:1])
+        ):
             return value
         origin = self.origins.get(value, Lineage())
         if origin.calls < self._calls and not origin.computed and id(value) not in self._labels:
@@ -280,7 +288,7 @@ class Data(TorchFunctionMode):
 
     def end_microbatch(self, losses: list[Tensor]) -> tuple[Microbatch, list[PendingBatch]]:
         """Record the data that these losses come from. Returns its new batches too."""
-        self._rows, self._labels, self._outputs = 0, {}, []
+        self._rows, self._labels, self._outputs = set(), {}, []
         return self._record(sorted(_entries_of(losses), key=lambda entry: entry.order))
 
     def end_call(self) -> Microbatch:

@@ -25,6 +25,7 @@ from parcheck.script.batches.rebatching import (
 )
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import MASK, Microbatch, ScriptRecording
+from parcheck.script.rules.structure import DROPOUT
 from parcheck.script.step import Recordings
 from parcheck.script.store import Store
 
@@ -58,6 +59,20 @@ def compare_samples(data: Rebatcher, one_rank: OneRank) -> Outcome:
             finding = Finding(Cause.SAME_SAMPLES, [fact, Claim.OWN_SAMPLES()])
             return Outcome.failure(_SAMPLES, finding)
     return Outcome.noted(_SAMPLES, "pass")
+
+
+def compare_masks(recorded: Sequence[ScriptRecording], runs: Recordings) -> Iterator[Outcome]:
+    """Peers that hold copies of an activation must drop the same values of it."""
+    drawn: dict[tuple[object, ...], tuple[int, str]] = {}
+    for at, (rank, paired) in enumerate(zip(recorded, runs.ranks, strict=True)):
+        masks = [a for each in rank.steps[0].microbatches for a in each.arguments if a.masked]
+        for number, mask in enumerate(masks) if paired.model_peers else ():
+            place = *paired.model_peers, number, mask.masked
+            other, key = drawn.setdefault(place, (at, mask.key))
+            if key != mask.key:
+                fact = Claim.MASKS_APART(ranks=[other, at], line=mask.site.split()[0])
+                yield Outcome.failure(DROPOUT, Finding(Cause.WRONG_DRAW, [fact]))
+                return
 
 
 def compare_peers(runs: Recordings) -> Iterator[Outcome]:

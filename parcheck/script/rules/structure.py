@@ -12,12 +12,13 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.judge.case import Subject
 from parcheck.launch.failure import group_by, name_ranks
 from parcheck.results import Cause, Kind
-from parcheck.script.recording import Habit, ScriptRecording
+from parcheck.script.pairing.names import pattern_of
+from parcheck.script.recording import Habit, ScriptRecording, are_apart
 from parcheck.script.step import Recordings
 from parcheck.verify.compare import are_untied
 
 _STEPS, MODE = Subject(Kind.STEPS, "number of steps"), Subject(Kind.MODE, "training mode")
-_DROPOUT = Subject(Kind.DRAW, "dropout")
+DROPOUT = Subject(Kind.DRAW, "dropout")
 
 
 def refuse_fallback(ranks: Sequence[ScriptRecording]) -> None:
@@ -63,6 +64,26 @@ def require_pairing(runs: Recordings) -> None:
             )
 
 
+def refuse_growth(runs: Recordings) -> None:
+    """Refuse local layers or experts that have one rank's names because each rank has as many."""
+    if not all(rank.steps for rank in runs.ranks):
+        return
+    starts = [rank.states[0] for rank in runs.ranks]
+    gradients = [rank.steps[0].gradients for rank in runs.ranks]
+    local = [name for name in runs.own.trained() if are_apart(name, starts)]
+    unreduced = [name for name in runs.own.trained() if are_apart(name, gradients)]
+    if runs.stages:
+        is_growth = all(len({own[n] for own in runs.stages if n in own}) > 1 for n in local)
+    else:
+        is_growth = not runs.cut_by_hand and {*local} <= {*unreduced} < {*runs.own.trained()}
+    if local and is_growth and all(pattern_of(name) != name for name in local):
+        raise CannotTell(
+            Reason.UNPAIRED,
+            f"each rank has {_listed(local, runs.own.holdings)} with values of its own, as if the "
+            "model grew with the world. Give --one-rank-args with which one rank builds all of it.",
+        )
+
+
 def _listed(names: Sequence[str], holdings: Holdings) -> str:
     shown = ", ".join(f"{name} {list(holdings[name].shape)}" for name in names[:3])
     return f"{shown} and {len(names) - 3} more" if names[3:] else shown
@@ -90,8 +111,8 @@ def compare_dropout(runs: Recordings) -> Iterator[Outcome]:
     """Compare its rates, which a run without its masks does not show."""
     rates, own = set().union(*(rank.dropout_rates for rank in runs.ranks)), runs.own.dropout_rates
     if rates != own and not any(run.compiles for run in (runs.own, *runs.ranks)):
-        fact = Claim.OTHER_DROPOUT(rates=sorted(rates) or [0], own=sorted(own) or [0])
-        yield Outcome.failure(_DROPOUT, Finding(Cause.WRONG_DRAW, [fact]))
+        fact = Claim.OTHERDROPOUT(rates=sorted(rates) or [0], own=sorted(own) or [0])
+        yield Outcome.failure(DROPOUT, Finding(Cause.WRONG_DRAW, [fact]))
 
 
 def _out_of_step(runs: Recordings) -> Fact | None:

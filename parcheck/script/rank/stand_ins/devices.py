@@ -181,7 +181,7 @@ class DeviceStandIn(TorchFunctionMode):
     def _type(self, original: patches.Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         found = original(tensor, *(getattr(kind, "dtype", kind) for kind in args), **kwargs)
         if isinstance(found, str) and _needs_cuda(patched_from()):
-            return found.replace("torch.", "torch.cuda.")
+            return "torch.cuda." + found.rpartition(".")[2]
         return found
 
 

@@ -14,8 +14,8 @@ from parcheck.hooks import torch_private
 from parcheck.layouts import dtensor
 from parcheck.script.recording import Habit, ScriptRecording
 
-HandOver = Callable[[Tensor], Tensor]
-"""Records a mask, and returns the one to use."""
+HandOver = Callable[[Tensor, Tensor], Tensor]
+"""Records a mask and the values that it is for, and returns the one to use."""
 
 _LARGEST_SAMPLE = 1 << 18  # in values. Beyond, the masks would dwarf the rest of a recording
 _MASKED = {"dropout", "dropout1d", "dropout2d", "dropout3d", "feature_dropout"}
@@ -77,7 +77,7 @@ class DropoutSwitch(TorchFunctionMode):
         drawn = dropout(torch.ones_like(like), rate, True) != 0
         if torch_private.in_backward():
             return self._given.get(state, drawn)
-        if (mask := self._hand_over(drawn)) is not drawn:
+        if (mask := self._hand_over(drawn, like)) is not drawn:
             self._given[state] = mask
         return mask
 
