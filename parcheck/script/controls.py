@@ -48,6 +48,8 @@ class Controls:
 
     def require_fair(self, outcomes: Sequence[Outcome]) -> None:
         """Raise CannotTell if the failures of a pass may be parcheck's own doing."""
+        if self.plan.steps_unseen:
+            self._require_fair_update(outcomes)
         kinds = (Kind.LOSS, Kind.GRADIENT, Kind.BUFFER)
         cases = [each.case for each in failures(outcomes) if each.record.kind in kinds]
         wrongs = [WrongTensor(case) for case in cases if case and case.actual is not None]
@@ -57,6 +59,31 @@ class Controls:
         self._require_repeatable([wrong.subject for wrong in wrongs])
         self._refuse_fixed_divisor(next(o for o in outcomes if o.record.kind == Kind.LOSS))
         self._refuse_other_axis()
+
+    def _require_fair_update(self, outcomes: Sequence[Outcome]) -> None:
+        """A step by hand may use master weights or a learning rate that one rank is not given."""
+        runs, index = self.data.runs, self.baselines.index
+        cases = [o.case for o in failures(outcomes) if o.case and o.record.kind == Kind.UPDATE]
+        if not cases or any(case.actual is None or case.versions[1:] for case in cases):
+            return
+        name, update = cases[0].sharded.subject.of, cases[0].baseline.truth.cpu()
+        given = runs.state(Subject(Kind.WEIGHT, name), index).full().double()
+        back = runs.store.full([runs.own.states[0][name]]).double() - given
+        if not index and (update - back).norm() < update.norm() / 2:
+            raise CannotTell(
+                Reason.HIDDEN_MASTERS,
+                "the step starts from a copy of the first weights, which at one rank are others. "
+                "Have the ranks cut their shards from the weights that one rank starts with.",
+            )
+        growth, has_rates = float(self.data.growth), bool(runs.ranks[0].steps[index].rates)
+        for factor in (growth, growth**0.5) if growth != 1 and not has_rates else ():
+            if all(c.actual is not None and c.baseline.accepts(c.actual / factor) for c in cases):
+                raise CannotTell(
+                    Reason.SCHEDULE_UNCLEAR,
+                    f"every update is {factor:.3g} times the oracle's, as after a sum in place of "
+                    "a mean, or with a rate that grows with the batch. Give --one-rank-args with a "
+                    "batch as large as all the ranks' together.",
+                )
 
     def _require_repeatable(self, wrong: list[Subject]) -> None:
         """Give one rank a later step in place of its first: it must get that step's results."""

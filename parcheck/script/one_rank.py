@@ -9,6 +9,11 @@ from parcheck.launch.failure import Failure
 from parcheck.script.recording import Plan, PlannedStep, RunOptions, ScriptRecording, State
 from parcheck.script.runs import ScriptRunner
 
+_FIXED_SIZE = (
+    "If it needs batches of a fixed size, give --one-rank-args with which one rank's batch is as "
+    "large as all the ranks' together."
+)
+
 
 class OneRank:
     def __init__(self, runner: ScriptRunner):
@@ -42,6 +47,11 @@ class OneRank:
         options = RunOptions(steps, data_only=True, another_seed=True)
         return self._run("with another seed", advice, options)
 
+    def trying(self, plan: Plan) -> ScriptRecording:
+        """Have the script take as many of a plan's steps as it will, for their forward passes."""
+        options = RunOptions(len(plan.steps), data_only=True, plan=plan)
+        return self._run("trying layouts", _FIXED_SIZE, options)
+
     def following(
         self,
         how: str,
@@ -51,14 +61,10 @@ class OneRank:
         damping: float = 1.0,
     ) -> ScriptRecording:
         """Have the script follow a plan: through all its steps, or `steps` of each optimizer."""
-        advice = (
-            "If it needs batches of a fixed size, give --one-rank-args with which one rank's batch "
-            "is as large as all the ranks' together."
-        )
         options = RunOptions(
             len(plan.steps) if plan.cut_after else steps, plan=plan, traced=traced, damping=damping
         )
-        recording = self._run(how, advice, options)
+        recording = self._run(how, _FIXED_SIZE, options)
         taken = [len(step.microbatches) for step in recording.steps]
         planned = [len(step.arguments) for step in plan.steps]
         if taken[: len(planned)] != planned[: len(taken) if steps else None]:

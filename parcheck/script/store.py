@@ -14,6 +14,7 @@ from torch import Tensor
 from parcheck.engines.base import Placed
 from parcheck.errors import CannotTell, Reason
 from parcheck.hashing import digest
+from parcheck.hooks import torch_private
 from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid
 from parcheck.results import Kind
@@ -24,17 +25,24 @@ class Store:
     def __init__(self, folder: str | Path, most_bytes: int):
         self.folder = Path(folder)
         self.most_bytes = most_bytes
+        self._known: set[Key] = set()
 
     def put(self, tensor: Tensor) -> Key:
-        tensor = tensor.detach().cpu().contiguous()
-        path = self.folder / digest(tensor)
+        with torch_private.no_torch_function():  # the script's modes would double the cost
+            tensor = tensor.detach().cpu().contiguous()
+            if (key := digest(tensor)) not in self._known:
+                self._write(self.folder / key, tensor)
+                self._known.add(key)
+        return key
+
+    def _write(self, path: Path, tensor: Tensor) -> None:
         try:  # of the ranks that hold the same values, the first to get here writes them
             path.touch(exist_ok=False)
         except FileExistsError:
-            return path.name
-        self._count(tensor.nbytes)
+            return
+        if mebibytes := round(tensor.nbytes / 2**20):
+            self._count(mebibytes)
         save_file({"tensor": tensor}, path)
-        return path.name
 
     def get(self, key: Key) -> Tensor:
         return load_file(self.folder / key)["tensor"]
@@ -66,10 +74,10 @@ class Store:
     def shard(self, placed: Placed, keep: bool = True) -> StoredShard:
         return StoredShard(self.put(placed.values) if keep else "", placed.placement, placed.layout)
 
-    def _count(self, size: int) -> None:
+    def _count(self, mebibytes: int) -> None:
         """Bound the total size. Every process adds to one file's length, a byte for each MiB."""
         with open(self.folder / "size", "ab") as tally:
-            tally.write(bytes(round(size / 2**20)))
+            tally.write(bytes(mebibytes))
             tally.flush()
             if os.fstat(tally.fileno()).st_size << 20 > self.most_bytes:
                 raise CannotTell(

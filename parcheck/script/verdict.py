@@ -105,7 +105,7 @@ class ScriptVerdict:
         self._start_over()
         self._compare_or_start_over()
 
-    def _can_retry(self, refusal: Exception) -> bool:
+    def _can_retry(self, refusal: CannotTell) -> bool:
         has_maker = isinstance(refusal, Unrepeatable) and bool(refusal.maker)
         return has_maker and not self._request.batches
 
@@ -120,7 +120,7 @@ class ScriptVerdict:
         )
         try:
             self._compare_steps()
-        except (CannotTell, OtherMasks) as refusal:
+        except CannotTell as refusal:
             if not self._can_retry(refusal):
                 self._require_without_oracle(run.ending, refusal)
             if hands_masks_over(self._runs):
@@ -128,13 +128,13 @@ class ScriptVerdict:
             raise
         self._judge_ending(run.ending)
 
-    def _require_without_oracle(self, ending: EpochEnd | None, refusal: Exception) -> None:
+    def _require_without_oracle(self, ending: EpochEnd | None, refusal: CannotTell) -> None:
         """Fail the script for what the ranks show by themselves, where the rest cannot be told."""
         runs = self._runs
         if len(runs.ranks) > 1 and any(Habit.MAKES_GROUP in rank.habits for rank in runs.ranks):
-            if isinstance(refusal, CannotTell) or runs.peers > 1:
+            if refusal.reason != Reason.UNPAIRED:  # or else none is known to be a replica
                 self._require(replicas.compare_replicas(runs, self._one_rank))
-            if ending and ending.failure and isinstance(refusal, CannotTell):
+            if ending and ending.failure:
                 self._judge_ending(ending)
 
     def _compare_steps(self) -> None:

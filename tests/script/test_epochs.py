@@ -10,12 +10,12 @@ from parcheck.results import Cause
 @pytest.mark.parametrize(
     ("words", "shown"),
     [
-        ("--strict epochs.py workers fork", "and the end of an epoch, with dropout off"),
+        ("--strict epochs.py workers fork", "and the end of an epoch, using"),
         ("epochs.py own-data own-seed tally export", "counts for itself in 3.positive"),
         ("epochs.py replacement mirrored own-average", "the DataLoader's samples"),
         ("epochs.py stream same-noise", "draw the same noise"),
         ("epochs.py counts", "not reached: the script does not get through"),
-        ("epochs.py exit", "for 3 optimizer steps, with"),
+        ("epochs.py exit", "for 3 optimizer steps, using"),
         ("--ignore 'Sequential*' epochs.py stale-average", "left out update: --ignore"),
     ],
 )

@@ -85,6 +85,7 @@ def test_faults_are_caught_and_named(script, words, cause, claim, value):
             '"layers.*.feed.gate_up.weight": Shard(0), # [54, 16] at one rank and [27, 16]',
         ),
         (f"{MODEL} --pp 2 --layers-a-stage 1", Reason.UNPAIRED, "layers"),
+        ("zero_by_hand.py by-hand rate", Reason.SCHEDULE_UNCLEAR, "2 times the oracle's"),
         (f"--layouts layouts:MISFIT {MODEL} --tp 2", Reason.BAD_OPTION, "does not fit"),
         (f"--layouts layouts:NONE {MODEL} --tp 2", Reason.BAD_OPTION, "NONE"),
     ],

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from parcheck.errors import CannotTell, Reason
 from parcheck.hashing import digest
-from parcheck.layouts import Grid, Packed, Placement
+from parcheck.layouts import Grid, Packed, Placement, Shard
 from parcheck.layouts.cuts import Elements, Shape, Slices
 from parcheck.layouts.fit import Shapes, candidate, candidates
 from parcheck.script.pairing.declared import layouts_for
@@ -128,16 +128,18 @@ def described(full: Shape, shapes: Shapes) -> str:
 
 @cache
 def _by_shapes(grid: Grid, full: Shape, shapes: Shapes, lengths: frozenset[int]) -> list[Split]:
-    layouts = [*candidates(grid, full, shapes)]
+    holders = [rank for rank, shape in enumerate(shapes) if shape is not None]
+    spanned = {a for a in grid.names if len({grid.position(rank, [a]) for rank in holders}) > 1}
+    plain = candidates(grid, full, shapes)
+    simplest = [each for each in plain if all(type(step) is Shard for step in each.layout.steps)]
     grouped = (
         candidate(each, grid, full, shapes) for each in _grouped_queries(grid, full, lengths)
     )
-    layouts[1:1] = filter(None, grouped)
-    exact = {
-        each.placements: Split(repr(each.layout), each.placements) for each in reversed(layouts)
-    }
-    ordered = [exact[placements] for placements in dict.fromkeys(e.placements for e in layouts)]
-    return _whole(ordered) or _whole(list(_padded(grid, full, shapes)))
+    found: dict[tuple[Placement, ...], Split] = {}
+    for layout, placements in filter(None, [*simplest, *grouped, *plain]):
+        if all(spanned.issuperset(step.axes(grid)) for step in layout.steps):
+            found.setdefault(placements, Split(repr(layout), placements))
+    return _whole(list(found.values())) or _whole(list(_padded(grid, full, shapes)))
 
 
 def _grouped_queries(grid: Grid, full: Shape, lengths: frozenset[int]) -> Iterator[Packed]:

@@ -111,7 +111,7 @@ class LayoutSearch:
         plan = structs.replace(data.plan([0] * len(trials)), gradients_only=True)
         for step, runs in zip(plan.steps, trials, strict=True):
             step.state = [rank.states[0] for rank in runs.ranks]
-        followed = self._one_rank.following("trying layouts", plan, len(trials))
+        followed = self._one_rank.trying(plan)
         eps = torch.finfo(getattr(torch, plan.dtype)).eps
         return [_compare(*pair, eps) for pair in zip(trials, followed.steps, strict=False)]
 

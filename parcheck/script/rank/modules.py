@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook
 
 from parcheck.engines.base import is_a
+from parcheck.hooks import torch_private
 from parcheck.judge.case import coarsest, dtype_name
 from parcheck.layouts import dtensor
 from parcheck.script.rank.data import note_peers, tensors_in
@@ -78,7 +79,7 @@ class ModuleNotes:
 
     def _add(self, name: str, tensor: Tensor) -> None:
         if not any(each.is_partial() for each in getattr(tensor, "placements", ())):
-            with torch.no_grad():
+            with torch.no_grad(), torch_private.no_torch_function():
                 local = dtensor.local(tensor.detach())
                 local = local if local.element_size() > 1 else local.float()
                 rows = local.abs().sum(-1, dtype=_wide(local))

@@ -71,6 +71,10 @@ def refuse_growth(runs: Recordings) -> None:
     starts = [rank.states[0] for rank in runs.ranks]
     gradients = [rank.steps[0].gradients for rank in runs.ranks]
     local = [name for name in runs.own.trained() if are_apart(name, starts)]
+    if any(
+        len({runs.store.get(own[n].key).dtype for own in starts if n in own}) > 1 for n in local
+    ):
+        return
     unreduced = [name for name in runs.own.trained() if are_apart(name, gradients)]
     if runs.stages:
         is_growth = all(len({own[n] for own in runs.stages if n in own}) > 1 for n in local)
@@ -111,7 +115,7 @@ def compare_dropout(runs: Recordings) -> Iterator[Outcome]:
     """Compare its rates, which a run without its masks does not show."""
     rates, own = set().union(*(rank.dropout_rates for rank in runs.ranks)), runs.own.dropout_rates
     if rates != own and not any(run.compiles for run in (runs.own, *runs.ranks)):
-        fact = Claim.OTHERDROPOUT(rates=sorted(rates) or [0], own=sorted(own) or [0])
+        fact = Claim.OTHER_DROPOUT(rates=sorted(rates) or [0], own=sorted(own) or [0])
         yield Outcome.failure(DROPOUT, Finding(Cause.WRONG_DRAW, [fact]))
 
 

@@ -42,7 +42,12 @@ class Adam:
     def step(self):
         self.mean.lerp_(own.grad, 0.1)
         self.square.lerp_(own.grad.square(), 0.01)
-        own.data -= 0.01 * self.count * self.mean / (self.square.sqrt() + 1e-8)
+        own.data -= (
+            (0.01 * world if "rate" in on else 0.01)
+            * self.count
+            * self.mean
+            / (self.square.sqrt() + 1e-8)
+        )
         self.count += 1
 
 

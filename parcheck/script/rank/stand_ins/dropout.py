@@ -62,7 +62,8 @@ class DropoutSwitch(TorchFunctionMode):
             if name in _MASKED and _can_hand_over(args[0]) and rate < 1:
                 dropped = args[0] * self._mask(func, args[0], rate) / (1 - rate)
                 return args[0].copy_(dropped) if kwargs.get("inplace") else dropped
-            if name == _ATTENTION and 3 <= len(args) <= place and _can_hand_over(args[0]):
+            is_attention = name == _ATTENTION and 3 <= len(args) <= place
+            if is_attention and _can_hand_over(args[0], args[1].shape[-2] / args[1].shape[-1]):
                 return self._attention(func, rate, *args, **{**kwargs, keyword: 0.0})
             self._habits.add(Habit.DROPS_UNSEEN)
         if name in _DROPOUTS:  # a new tensor, as the script may go on to write to it
@@ -94,9 +95,9 @@ class DropoutSwitch(TorchFunctionMode):
         return shares * self._mask(torch.dropout, shares, rate) / (1 - rate) @ value
 
 
-def _can_hand_over(tensor: Tensor) -> bool:
+def _can_hand_over(tensor: Tensor, times: float = 1) -> bool:
     is_plain = not (dtensor.is_dtensor(tensor) or tensor.is_nested)
-    return is_plain and tensor.dim() > 0 and tensor.shape[1:].numel() <= _LARGEST_SAMPLE
+    return is_plain and tensor.dim() > 0 and tensor.shape[1:].numel() * times <= _LARGEST_SAMPLE
 
 
 def generator_state(device: torch.device) -> str:
