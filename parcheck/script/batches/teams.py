@@ -36,13 +36,17 @@ class Teams:
         self._teams = connected([*self._layers, *self._sequences.groups])
         alike = readers(ranks, model_inputs)
         shared = (set(team).intersection(group) for team in self._layers for group in alike)
+        is_stacked = any(len(each.shape) == 3 for each in runs.own.holdings.values())
+        # DTensors of stacked experts are cut between ranks that each have data of their own.
+        self._has_stacks = is_stacked and not any(set(self._layers[0]) <= set(g) for g in alike)
         self._merged = connected([*shared, *self._sequences.groups])
 
     def ways(self, has_experts: bool) -> list[str]:
         """Name the kinds of model parallelism."""
         stages = self._stages
         layers, team = len(self._layers[0]) // stages, len(self._teams[0]) // stages
-        sizes = {"pipeline": stages, "tensor": layers, "context": team // max(1, layers)}
+        cut = "expert" if self._has_stacks else "tensor"
+        sizes = {"pipeline": stages, cut: layers, "context": team // max(1, layers)}
         ways = [f"{way} parallelism over {size}" for way, size in sizes.items() if size > 1]
         return [*ways, "expert parallelism"] if has_experts else ways
 

@@ -83,9 +83,13 @@ class RankFollower:
         self._give_arguments()
 
     @property
+    def gives_updates(self) -> bool:
+        return not self._plan.gradients_only
+
+    @property
     def gives_gradients(self) -> bool:
         """Whether the step's last backward pass has begun, and its update is of interest."""
-        return self._microbatch >= len(self._step.arguments) and not self._plan.gradients_only
+        return self._microbatch >= len(self._step.arguments) and self.gives_updates
 
     def give_gradient(self, name: str, clipped: bool) -> None:
         if self.gives_gradients:
@@ -100,7 +104,7 @@ class RankFollower:
     def gradient(
         self, name: str, clipped: bool = False, terms: Tensor | None = None
     ) -> Tensor | None:
-        """Load the ranks' gradient. `terms` is what else one rank's sum of it will pass through."""
+        """Load the ranks' gradient. `terms` are the magnitudes of the micro-batches' shares in it."""
         shards = [
             step.clipped[name] if clipped and name in step.clipped else step.gradients.get(name)
             for step in self._step.recorded
@@ -108,12 +112,15 @@ class RankFollower:
         if not any(shards):
             return None
         held = self._store.sharded(Subject(Kind.GRADIENT, name), shards)
-        held = held.to(self._models.weights[name].tensor.device)
+        tensor = self._models.weights[name].tensor
+        held = held.to(tensor.device)
         value = held.full().to(held.dtype)
         if self._plan.jitter_seed is None:
             return value
         if self._plan.steps_unseen or held.placements[0].partials > 1:
-            value = _nearer_zero(value, held, terms)
+            value = _nearer_zero(
+                value, held, terms, coarsest(tensor.dtype, value.dtype) or value.dtype
+            )
         return jitter(value, self._generator(value.device))
 
     def give_rate(self, group: dict[str, Any], names: list[str]) -> None:
@@ -140,9 +147,9 @@ class RankFollower:
         return value + moved * self._plan.jitter_size
 
 
-def _nearer_zero(total: Tensor, held: Sharded, terms: Tensor | None) -> Tensor:
+def _nearer_zero(total: Tensor, held: Sharded, terms: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Move a sum as far as its rounding may have, in the way to which Adam is most sensitive."""
     sizes = replace(held, shards=[None if s is None else s.abs() for s in held.shards]).full()
-    sizes = sizes if terms is None else sizes + terms.abs()
-    roundings = _SUM_ROUNDINGS if total.element_size() > 2 else 1
-    return (total - total.sign() * sizes * roundings * torch.finfo(total.dtype).eps).to(total.dtype)
+    sizes = sizes if terms is None else sizes + terms
+    roundings = _SUM_ROUNDINGS if dtype.itemsize > 2 else 1
+    return (total - total.sign() * sizes * roundings * torch.finfo(dtype).eps).to(total.dtype)

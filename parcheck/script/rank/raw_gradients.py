@@ -19,12 +19,13 @@ from parcheck.script.recording import BARE
 
 
 class RawGradients:
-    """At one rank, the last backward pass of a step makes up the difference to the ranks'."""
+    """At one rank, the last backward pass of a step gives the ranks' in place of all its own."""
 
     def __init__(self, models: Models, follower: RankFollower | None):
         self._models, self._follower = models, follower
         self._names = [n for n, weight in models.weights.items() if weight.tensor.requires_grad]
         self._sums: dict[str, Tensor] = {}  # of what the hooks have seen in this step
+        self._sizes: dict[str, Tensor] = {}  # and of its magnitudes
         self._left: dict[str, Placed] = {}  # what backward left with a weight, past its hook
         self._given: set[str] = set()
         self._hooks = ExitStack()
@@ -38,7 +39,7 @@ class RawGradients:
         self._hooks.close()
 
     def begin(self) -> None:
-        self._sums, self._left, self._given = {}, {}, set()
+        self._sums, self._sizes, self._left, self._given = {}, {}, {}, set()
 
     def gradients(self) -> dict[str, Placed]:
         weights = self._models.weights
@@ -48,19 +49,25 @@ class RawGradients:
     def _add(self, name: str, gradient: Tensor | None) -> Tensor | None:
         if gradient is None or gradient.shape != self._models.weights[name].read().values.shape:
             return None
-        earlier = self._sums.get(name)
-        own = dtensor.local(gradient.detach()).to(
-            torch.promote_types(gradient.dtype, torch.float32)
-        )
+        earlier, wide = self._sums.get(name), torch.promote_types(gradient.dtype, torch.float32)
+        own = dtensor.local(gradient.detach()).to(wide)
         self._sums[name] = own.clone() if earlier is None else earlier + own
-        if not (self._follower and self._follower.gives_gradients) or gradient.is_sparse:
+        follower = self._follower
+        if follower is None or not follower.gives_updates or gradient.is_sparse:
             return None
-        if name in self._given:
+        self._sizes[name] = own.abs() + self._sizes.get(name, 0)
+        # Without an optimizer, an earlier pass may have ended in a step at a rate of 0.
+        keeps_earlier = not self._models.has_optimizer
+        if not follower.gives_gradients and keeps_earlier:
+            return None
+        if not follower.gives_gradients or name in self._given:
             return torch.zeros_like(gradient)
-        if (given := self._follower.gradient(name, terms=earlier)) is None:
+        if (given := follower.gradient(name, terms=self._sizes[name])) is None:
             return None
         self._given.add(name)
-        return (given if earlier is None else given - earlier).to(gradient.dtype)
+        return (given - earlier if keeps_earlier and earlier is not None else given).to(
+            gradient.dtype
+        )
 
     def end_backward(self) -> None:
         follower = self._follower if self._follower and self._follower.gives_gradients else None
@@ -73,5 +80,5 @@ class RawGradients:
                 del self._left[name]
             if follower:
                 if name not in self._given and weight.own_gradient() is not None:
-                    weight.write_gradient(follower.gradient(name))
+                    weight.write_gradient(follower.gradient(name, terms=self._sizes.get(name)))
                 follower.unjitter(name)

@@ -109,9 +109,11 @@ class Groups:
 
 
 def _axis_name(description: str) -> str:
-    """Turn "mesh_tp" into "tp", and "DATA_PARALLEL_GROUP" into "data_parallel"."""
-    name = description.lower().removeprefix("mesh_").removesuffix("_group")
-    return "" if name.startswith(("dim_", "default")) else name
+    """Read the name that a DeviceMesh has given to one of its groups."""
+    is_named = description.startswith("mesh_") and not description.startswith(
+        ("mesh_dim_", "mesh_default")
+    )
+    return description.removeprefix("mesh_") if is_named else ""
 
 
 class _WorkWithFuture:
