@@ -45,6 +45,8 @@ def excuse(ending: EpochEnd, device: str, one_rank: OneRank) -> str:
         return refusals.explain(ending.refusals)
     if failure.cause == Cause.TIMEOUT:
         return "it takes too long."
+    if failure.unraised is None and "StopIteration" in failure.headline:
+        return "the script takes its batches with next(), and expects no end."
     is_error = failure.unraised is None or failure.cause == Cause.CRASH
     if _is_of_the_machine(failure, device) or (is_error and not one_rank.past_an_epoch()):
         return f"the script does not get through one that is cut short: {failure.headline}"

@@ -123,7 +123,7 @@ class Controls:
     def _refuse_fixed_divisor(self, loss: Outcome) -> None:
         """A loss that is divided by the batch size as a constant is wrong on a larger batch."""
         own = self.data.runs.own
-        first = samples(own.steps[0].microbatches[0])
+        first = samples(own.microbatches[0])
         rows = first.shape[0] if first else 1
         is_sum = loss.record.layout == SUMMED and not loss.failed
         fixed = set(own.divisors) & set(self.baselines.follow(None, 1).divisors)

@@ -142,6 +142,11 @@ class RecordedStep(Struct):
     norm_at_step: float | None = None
 
     @property
+    def fed(self) -> list[Microbatch]:
+        """The backward passes that bring data. Others only go on with one, as a stage's does."""
+        return [each for each in self.microbatches if each.arguments] or self.microbatches
+
+    @property
     def batches(self) -> list[LoadedBatch]:
         return [batch for microbatch in self.microbatches for batch in microbatch.batches]
 
@@ -167,6 +172,7 @@ class Habit(StrEnum):
     RELAYS = auto()  # calls backward on activations, as a pipeline's stage does
     REDUCES_LATE = auto()  # within its optimizer's step or, in inference, after a call
     STEPS_UNSEEN = auto()  # by hand or on slices: the gradients are recorded as backward made them
+    STEPS_BESIDE = auto()  # changes weights that have gradients, and that its optimizers lack
     DROPS_UNSEEN = auto()  # has dropout whose masks cannot be handed over
     CHOOSES = auto()  # in a ReLU, a top-k or the like
     SCHEDULES_BY_BATCH = auto()  # steps its scheduler for each rank's batch, by design
@@ -211,7 +217,7 @@ class ScriptRecording(Struct):
 
     @property
     def microbatches(self) -> list[Microbatch]:
-        return [microbatch for step in self.steps for microbatch in step.microbatches]
+        return [microbatch for step in self.steps for microbatch in step.fed]
 
     @property
     def infers(self) -> bool:
@@ -299,6 +305,7 @@ class RunScript(Job, kw_only=True):
     compiles: bool = False  # torch.compile stays on
     # Dropout stays on. One rank is given the masks of several, and else both sides get one seed.
     replays_dropout: bool = False
+    steps_unseen: bool = False  # even though it has an optimizer
     infers: bool = False  # a step is a call of a model
     spawns: bool = False  # the script starts a rank for each GPU that it counts
     layouts: str = ""

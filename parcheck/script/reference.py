@@ -259,7 +259,7 @@ class ScriptReference:
 
     def _why_uncompared(self, buffer: str) -> str:
         first, index = self._runs.holder(buffer), self._index
-        if len(self.plan.steps[index].arguments) != len(first.steps[index].microbatches):
+        if len(self.followed.steps[index].fed) != len(first.steps[index].fed):
             return "one rank updates it in more micro-batches than each of the ranks"
         if self.plan.local_batch_norm and buffer.rpartition(".")[0] in self.batch_norms:
             return "each rank has its own statistics"
@@ -274,7 +274,7 @@ class ScriptReference:
         seen, world = self.history[-1], len(self._runs.ranks)
         own = self.followed.steps[self._index]
         ranks = {1, world, len(self._data.replicas), self._runs.peers}
-        passes = {Fraction(1), Fraction(seen.microbatches, len(own.microbatches))}
+        passes = {Fraction(1), Fraction(seen.microbatches, len(own.fed))}
         factors = [float(Fraction(a, b) * c) for a in ranks for b in ranks for c in passes]
         loss = float(seen.results[LOSS].full())
         return min(factors, key=lambda factor: abs(loss - factor * own.loss))

@@ -21,6 +21,7 @@ from parcheck.launch.pools import Fresh, LocalPools, PoolKind
 from parcheck.launch.supervisor import Attempt, Supervisor
 from parcheck.script.recording import (
     Compared,
+    Habit,
     Imported,
     Recorded,
     RunOptions,
@@ -54,6 +55,13 @@ class ScriptRun:
     ending: EpochEnd | None = None
     is_ending_partial: bool = False  # some ranks went on to the end of an epoch, and others not
 
+    @property
+    def has_stepped(self) -> bool:
+        return any(each.steps for each in self.recordings)
+
+    def shows(self, habit: Habit) -> bool:
+        return any(habit in each.habits for each in self.recordings)
+
     def raise_refusal(self) -> None:
         for recording in self.recordings:
             if recording.refusal:
@@ -84,7 +92,7 @@ class ScriptRunner:
         progress: Callable[[str, int], None],
     ):
         self.request, self._sandboxes, self._progress = request, sandboxes, progress
-        self.pretend_gpus = self.infers = self.spawns = False
+        self.pretend_gpus = self.infers = self.spawns = self.steps_unseen = False
         self.replays_dropout = True
         self.refusals: list[Refusal] = []  # what containment has kept the script from, so far
         folder = sandboxes.recordings
@@ -123,6 +131,7 @@ class ScriptRunner:
             pretend_gpus=self.pretend_gpus,
             compiles=request.is_change and not (options.uncompiled or options.traced),
             replays_dropout=self.replays_dropout,
+            steps_unseen=self.steps_unseen,
             infers=self.infers,
             spawns=self.spawns,
             layouts=request.layouts if on_ranks else "",

@@ -79,7 +79,7 @@ class Recordings:
 def divisors_of(runs: Recordings, count: int) -> list[int]:
     """List what a sum of `count` ranks' terms may be divided by. A schedule divides afterwards."""
     found = [each for each in range(count, 0, -1) if not count % each]
-    passes = len(runs.ranks[0].steps[0].microbatches)
+    passes = len(runs.ranks[0].steps[0].fed)
     return found + [each * passes for each in found] if runs.stages else found
 
 
@@ -127,7 +127,7 @@ class ScriptStep:
             after={subject: self.runs.state(subject, self.index + 1) for subject in before},
             is_check=False,
             step=self.index + 1,
-            microbatches=len(steps[0].microbatches),
+            microbatches=len(steps[0].fed),
             clipping={each.subject: each for each in self._clipping(list(before.values()))},
             rescaling=self._rescaling(),
             settings={name: each for step in steps for name, each in step.settings.items()},

@@ -24,12 +24,13 @@ from parcheck.script.account import account_of
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.controls import Unrepeatable
 from parcheck.script.curves import curves_of
+from parcheck.script.first_run import first_run
 from parcheck.script.one_rank import OneRank
 from parcheck.script.pairing.partials import with_partials
 from parcheck.script.pairing.renaming import Renaming
 from parcheck.script.pairing.search import LayoutSearch
 from parcheck.script.pairing.weights import WeightPairs
-from parcheck.script.recording import NO_STEP, Habit, RunOptions
+from parcheck.script.recording import NO_STEP, Habit
 from parcheck.script.reference import OtherMasks, ScriptReference, hands_masks_over
 from parcheck.script.rules import (
     change,
@@ -284,26 +285,7 @@ class ScriptVerdict:
         raise Mismatch(failure.text, failure.cause)
 
     def _run_on_ranks(self) -> ScriptRun:
-        runner, world, options = self._runner, self._request.world, RunOptions(ends_epoch=True)
-        what = f"on {world} ranks" if world > 1 else "as it is"
-        run = runner.run(what, options, on_ranks=True)
-        if not _has_stepped(run) and _shows(run, Habit.SPAWNS) and not runner.spawns:
-            runner.spawns = True
-            run = runner.run(f"{what}, told that it has a GPU for each", options, on_ranks=True)
-        runner.spawns |= _shows(run, Habit.SPAWNS)
-        run = self._infer_if_untrained(run, what)
-        if not _has_stepped(run) and _shows(run, Habit.ASKS_FOR_GPUS):
-            runner.pretend_gpus, runner.infers = True, False
-            run = runner.run(f"{what}, told that it has GPUs", options, on_ranks=True)
-            run = self._infer_if_untrained(run, what)
-        has_hashes = (
-            _shows(run, Habit.HASHES) and _has_stepped(run) and world > 1 and not run.failure
-        )
-        if has_hashes or run.is_ending_partial:
-            # Not all ranks end an epoch where one loads for all, and the others count steps.
-            options = RunOptions(ends_epoch=not run.is_ending_partial, own_hashes=has_hashes)
-            how = "with a hash seed for each" if has_hashes else "for the steps alone"
-            run = runner.run(f"{what}, {how}", options, on_ranks=True)
+        run = first_run(self._runner)
         notes = dict.fromkeys(note for rank in run.recordings for note in rank.notes)
         self.cell.warnings = [*notes, *run.attempt.warnings]
         self._outcomes += [Outcome(each, is_evidence=False) for each in run.attempt.doubts]
@@ -312,17 +294,9 @@ class ScriptVerdict:
             blame.refuse_unrelated(run.failure, self.cell.device, self._one_rank)
             self._fail(run.failure)
         structure.refuse_fallback(run.recordings)
-        if not _has_stepped(run):
+        if not run.has_stepped:
             raise CannotTell(Reason.NO_STEP, NO_STEP, run.last_words())
         return run
-
-    def _infer_if_untrained(self, run: ScriptRun, what: str) -> ScriptRun:
-        """A script that ends with no optimizer and no backward pass has its outputs compared."""
-        has_refused = any(each.refusal for each in run.recordings)
-        if run.failure or has_refused or _has_stepped(run) or _shows(run, Habit.TRAINS):
-            return run
-        self._runner.infers = True
-        return self._runner.run(f"{what}, for its model's outputs", RunOptions(), on_ranks=True)
 
     def _allow_for_containment(self) -> None:
         """A script that was refused something may fail for that reason, however far downstream."""
@@ -337,14 +311,6 @@ class ScriptVerdict:
     def _cannot_tell(self, refusal: CannotTell) -> None:
         self.cell.status, self.cell.cause = "error", Cause.CANNOT_TELL
         self.cell.message = f"Cannot tell ({refusal.reason}): {refusal}"
-
-
-def _has_stepped(run: ScriptRun) -> bool:
-    return any(rank.steps for rank in run.recordings)
-
-
-def _shows(run: ScriptRun, habit: Habit) -> bool:
-    return any(habit in rank.habits for rank in run.recordings)
 
 
 def _require_evidence(outcomes: Sequence[Outcome]) -> None:

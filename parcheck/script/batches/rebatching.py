@@ -14,6 +14,7 @@ from typing import TypeVar
 
 from parcheck.errors import CannotTell, Reason
 from parcheck.launch.failure import group_by, name_ranks
+from parcheck.report.text import plural
 from parcheck.script.batches.joining import Joiner, Tensors, equal_share, refuse_split, unjoinable
 from parcheck.script.recording import (
     DRAWN,
@@ -27,6 +28,7 @@ from parcheck.script.recording import (
     Plan,
     PlannedBatch,
     PlannedStep,
+    RecordedStep,
     ScriptRecording,
 )
 from parcheck.script.samples import encode, split
@@ -90,9 +92,9 @@ class Rebatcher:
         first = self._pooled(0)
         # Of a step's data: the replicas, or else the micro-batches.
         self.parts = len(self.replicas) if len(self.replicas) > 1 else len(first)
-        self.joined = Fraction(len(first), len(own.steps[0].microbatches))  # into each micro-batch
+        self.joined = Fraction(len(first), len(own.steps[0].fed))  # into each micro-batch
         self.rows = _rows(first)
-        self.growth = Fraction(self.rows, _rows(own.steps[0].microbatches))
+        self.growth = Fraction(self.rows, _rows(own.steps[0].fed))
         self.most_values = sum(map(_most_values, first))  # of a step's largest tensor of data
 
     @property
@@ -125,7 +127,7 @@ class Rebatcher:
 
     def describe(self, plan: Plan, function: str) -> str:
         """Say where the data is taken from. `function` is that of --batches."""
-        sources, count = [], len(plan.steps[0].arguments)
+        sources, count = [], len(self._own.steps[0].fed)
         if self.uses_loader:
             taken = "samples" if self.uses_samples else "batches"
             sources.append(function or f"the DataLoader's {taken}")
@@ -134,9 +136,10 @@ class Rebatcher:
                 "the arguments of the model" + ("" if self._own.infers else " and the loss")
             )
         given = "padded and given" if self.has_padded else "given"
+        size = plural(self._count_samples(), "sample")
         whose = f" from {name_ranks(self.replicas)}" if len(self._ranks) > 1 else ""
         return (
-            f"from {' and '.join(sources)}: {self._count_samples()} samples a step{whose}, "
+            f"from {' and '.join(sources)}: {size} a step{whose}, "
             f"{given} to the oracle in {count} " + ("micro-batches" if count > 1 else "micro-batch")
         )
 
@@ -147,7 +150,7 @@ class Rebatcher:
         return sum(len(split(self._store.get_bytes(b.samples))) for b in self._pooled_batches(0, 0))
 
     def _pooled(self, step: int) -> list[Microbatch]:
-        return _interleaved(self._ranks[rank].steps[step].microbatches for rank in self.replicas)
+        return _interleaved(self._ranks[rank].steps[step].fed for rank in self.replicas)
 
     def _with_only(self, part: int | None, pool: list[Item]) -> list[Item]:
         if part is None or len(pool) % self.parts:
@@ -170,15 +173,18 @@ class Rebatcher:
         steps = []
         for position, step in enumerate(order):
             count = math.ceil(len(pools[step]) / self.joined)
-            own = self._own.steps[min(position, len(self._own.steps) - 1)].microbatches
-            arguments: list[Batch] = [{} for _ in range(count)]
+            own = self._own.steps[min(position, len(self._own.steps) - 1)]
+            places = _places(own, count)
+            arguments: list[Batch] = [
+                {} for _ in range(len(own.microbatches) * count // len(own.fed))
+            ]
             for at, batch in enumerate(joiner.rebatch(batches[step], count) if wanted else ()):
-                sites = numbered(own[min(at, len(own) - 1)])
+                sites = numbered(own.fed[min(at, len(own.fed) - 1)])
                 kept = self._keep(
                     {n: tensor for n, tensor in batch.items() if self._is_replaced(sites.get(n))}
                 )
                 for name, key in kept.items():
-                    arguments[max(0, at - sites[name].early)][sites[name].site] = key
+                    arguments[max(0, places[at] - sites[name].early)][sites[name].site] = key
             rows, size = [_rows([each]) for each in pools[step]], len(pools[step]) // count
             shares = [rows[at * size : (at + 1) * size] for at in range(count)]
             recorded = [rank.steps[step] for rank in self._ranks]
@@ -202,7 +208,7 @@ class Rebatcher:
         for microbatch in self._own.microbatches:
             for name, argument in numbered(microbatch).items():
                 own.setdefault(name, []).append(argument)
-        wanted, own_rows = {}, _rows(self._own.steps[0].microbatches[:1])
+        wanted, own_rows = {}, _rows(self._own.steps[0].fed[:1])
         for name in filter(theirs.__contains__, own):
             ours, shape = own[name][0], theirs[name][0].shape
             if not any(map(self._is_replaced, own[name])) or shape[0] % rows[name]:
@@ -298,6 +304,14 @@ class Rebatcher:
         if theirs.length and ours.length and self.growth != 1:
             loaders = sum(bool(_sources(self._ranks[rank])) for rank in self._loaders)
             plan.lengths.append((ours.length, math.ceil(theirs.length * loaders / joined)))
+
+
+def _places(own: RecordedStep, count: int) -> list[int]:
+    """Say at which of one rank's backward passes each of `count` micro-batches ends."""
+    fed = set(map(id, own.fed))
+    places = [at for at, each in enumerate(own.microbatches) if id(each) in fed]
+    stride = len(own.microbatches) // len(places)
+    return places if count == len(places) else [places[0] + at * stride for at in range(count)]
 
 
 def _sources(recording: ScriptRecording) -> list[str]:

@@ -99,7 +99,7 @@ class SequenceSplit:
         return [
             [
                 self._join(microbatches, apart, constant, is_cut=bool(holders[1:]))
-                for microbatches in zip(*(step.microbatches for step in together), strict=False)
+                for microbatches in zip(*(step.fed for step in together), strict=False)
             ]
             for together in steps
         ]

@@ -15,7 +15,14 @@ from parcheck.script.batches.rebatching import model_inputs, numbered, readers
 from parcheck.script.batches.sequences import SequenceSplit
 from parcheck.script.mesh import MeshAxis
 from parcheck.script.pairing.stages import Pipeline, connected
-from parcheck.script.recording import DRAWN, LABEL, Microbatch, RecordedStep, ScriptRecording
+from parcheck.script.recording import (
+    DRAWN,
+    LABEL,
+    Microbatch,
+    RecordedStep,
+    ScriptRecording,
+    are_apart,
+)
 from parcheck.script.step import Recordings
 
 
@@ -83,13 +90,18 @@ def named_axes(runs: Recordings, pipelines: Sequence[Pipeline]) -> list[MeshAxis
         "pp": [[stage.rank for stage in pipeline] for pipeline in pipelines],
         "cp": SequenceSplit(runs, runs.ranks).groups,
         "tp": readers(runs.ranks, model_inputs, 1) if is_cut or first.model_peers else [],
+        "ep": [[0, at] for at, rank in enumerate(runs.ranks) if _holds_other_values(first, rank)],
         "dp": [list(grid.ranks)],
     }
     for name in grid.wide_axes[::-1] if grid.wide_axes[1:] else ():
         line = grid.peers(0, [name])
-        role = next(r for r, groups in roles.items() if any(set(line) <= set(g) for g in groups))
+        role = next(r for r, groups in roles.items() if any({0, line[1]} <= set(g) for g in groups))
         found.append(MeshAxis(line[1], len(line), role if name.startswith("group ") else name))
     return found
+
+
+def _holds_other_values(one: ScriptRecording, other: ScriptRecording) -> bool:
+    return any(are_apart(name, (one.states[0], other.states[0])) for name in one.trained())
 
 
 def _without_labels(rank: ScriptRecording) -> ScriptRecording:
@@ -112,8 +124,7 @@ def _one_of_each(group: list[int], parts: Sequence[Hashable]) -> list[list[int]]
 
 
 def _passes(step: RecordedStep, model: str) -> list[Microbatch]:
-    """Pick one stage's backward passes, without those that only add to an earlier one."""
-    return [each for each in step.microbatches if each.model == model]
+    return [each for each in step.fed if each.model == model]
 
 
 def _through_stages(stages: list[list[Microbatch]]) -> list[Microbatch]:

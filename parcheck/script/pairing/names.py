@@ -9,7 +9,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import combinations, product
+from itertools import chain, combinations, product
 
 from parcheck.layouts import Grid
 from parcheck.script.pairing.stages import Pipeline, Stage
@@ -112,8 +112,8 @@ class Namer:
             names[each.rank][each.local] = ".".join(each.path)
         if self._pipelines:
             self._name_copies(names)
-            if not self._is_complete(names) and self._is_complete(ordered := self._by_order()):
-                return ordered
+            in_order = (self._by_order(with_copies) for with_copies in (False, True))
+            return next(filter(self._is_complete, chain([names], in_order)), names)
         return names
 
     def _renumber(
@@ -174,7 +174,7 @@ class Namer:
         fit = all(name in oracle and len(oracle[name].shape) == len(s) for name, s in paired)
         return fit and {name for name, _ in paired} >= self._own.called() & oracle.keys()
 
-    def _by_order(self) -> NameMap:
+    def _by_order(self, with_copies: bool) -> NameMap:
         """Pair weights in the order of their use, where stages have names of their own."""
 
         def kind(recording: ScriptRecording, name: str) -> tuple[str, int]:
@@ -184,8 +184,14 @@ class Namer:
             return min((order[each] for each in _modules_of(name) if each in order), default=0)
 
         own, orders = self._own, [_order_of_use(each) for each in self._ranks]
-        order, used = _order_of_use(own), own.called()
-        wanted = sorted((n for n in own.holdings if n in used), key=lambda n: use(order, n))
+        order, used = (
+            _order_of_use(own),
+            {own.holdings[n].same_as for n in own.called() & own.holdings.keys()},
+        )
+        wanted = [
+            n for n, each in own.holdings.items() if (each.same_as if with_copies else n) in used
+        ]
+        wanted.sort(key=lambda name: use(order, name))
         names: NameMap = [{} for _ in self._ranks]
         for pipeline in self._pipelines:
             waiting = defaultdict(list)
@@ -196,6 +202,7 @@ class Namer:
             for each in sorted(held, key=lambda h: (h.stage, use(orders[h.rank], h.local))):
                 left = waiting[kind(self._ranks[each.rank], each.local)]
                 names[each.rank][each.local] = left.pop() if left else ""
+        self._name_copies(names)
         return names
 
 

@@ -254,12 +254,20 @@ class Data(TorchFunctionMode):
         new = {at: change(at, leaf) for at, leaf in trees.leaves(call).items()}
         if all(new[at] is leaf for at, leaf in trees.leaves(call).items()):
             return call
-        return trees.rebuild(call, lambda at, _: new[at])
+
+        def rebuilt(value: Any, *path: str) -> Any:
+            """Copy only what holds a new tensor: the model may add to a cache that it is given."""
+            if all(new[*path, *at] is leaf for at, leaf in trees.leaves(value).items()):
+                return value
+            return trees.rebuild(value, lambda at, _: new[*path, *at])
+
+        args = tuple(rebuilt(value, "0", str(at)) for at, value in enumerate(args))
+        return args, {key: rebuilt(value, "1", key) for key, value in kwargs.items()}
 
     def _enter(self, name: str, value: Tensor, origin: Lineage, entries: list[_Entry]) -> Tensor:
         is_token = self._infers and not value.is_floating_point()
         is_data = value.dim() > 0 and _node(value) is None and (is_token or not origin.computed)
-        if not is_data or dtensor.is_dtensor(value) or value.is_sparse:
+        if not is_data or dtensor.is_dtensor(value) or value.is_sparse or value.is_meta:
             entries.append(_Entry(origin))
             return value
         site = f"{frames.innermost_line(frames.Owner.USER)} {name}"

@@ -104,7 +104,7 @@ class RankFollower:
     def gradient(
         self, name: str, clipped: bool = False, terms: Tensor | None = None
     ) -> Tensor | None:
-        """Load the ranks' gradient. `terms` are the magnitudes of the micro-batches' shares in it."""
+        """Load the ranks' gradient. `terms` adds up the magnitudes of its micro-batches."""
         shards = [
             step.clipped[name] if clipped and name in step.clipped else step.gradients.get(name)
             for step in self._step.recorded

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -33,6 +34,7 @@ class Models:
         self.weights: dict[str, Weight] = {}  # parameters and buffers, each under its first name
         self.parameters: dict[str, Weight] = {}  # under each of their names
         self.buffers: list[str] = []
+        self.unheld: list[str] = []  # the weights that may get a gradient, and are in no optimizer
         self.submodules: dict[str, nn.Module] = {}  # of a wrapper and what it wraps, the inner
         self._keys: set[object] = set()
         self._module_names: dict[int, str] = {}
@@ -98,22 +100,22 @@ class Models:
             self._add_model(prefix, top)
         if not any(weight.has_master for weight in self.weights.values()):
             bare = [tensor for tensor in trained if not self.names(tensor)]
-            self.are_stepped_unseen = not optimizers or self._stand_for_weights(bare, trained)
+            stepped = set(map(id, trained))
+            tensors = {name: each.tensor for name, each in self.weights.items()}
+            self.unheld = [
+                n for n, t in tensors.items() if t.requires_grad and id(t) not in stepped
+            ]
+            self.are_stepped_unseen = not optimizers or self._stand_for_unheld(bare)
             for number, tensor in enumerate(bare):
                 name = f"parameter {number} {BARE}"
                 self.parameters[name] = engines.weight_of(tensor)
                 self._add(name, self.parameters[name])
 
-    def _stand_for_weights(self, bare: list[Tensor], trained: list[Tensor]) -> bool:
+    def _stand_for_unheld(self, bare: list[Tensor]) -> bool:
         """Whether these are large enough to be a rank's share of the weights that none steps."""
-        stepped = set(map(id, trained))
-        left = {
-            id(weight.tensor): weight.tensor.numel()
-            for weight in self.weights.values()
-            if weight.tensor.requires_grad and id(weight.tensor) not in stepped
-        }
+        unheld = sum(math.prod(self.weights[name].shape) for name in self.unheld)
         world = dist.get_world_size() if dist.is_initialized() else 1
-        return 0 < sum(left.values()) <= 2 * world * sum(tensor.numel() for tensor in bare)
+        return 0 < unheld <= 2 * world * sum(tensor.numel() for tensor in bare)
 
     def _add_model(self, prefix: str, top: nn.Module) -> None:
         slots: dict[int, list[Slot]] = defaultdict(list)

@@ -141,6 +141,8 @@ class _Run:
 
     def refuse(self, refusal: CannotTell) -> NoReturn:
         self._recording.refusal = refusal.reason, str(refusal)
+        if not self._has_reported and os.getpid() == self._process:
+            self._rank.announce_raise()  # or its peers would wait for it until the timeout
         self._finish([])
 
     def real_device(self, device: T) -> T | str:

@@ -102,6 +102,7 @@ class Steps:
         self.counts: Counter[int] = Counter()  # of steps, by optimizer
         self._generation = 0
         self._calls = 0  # how many modules are within a call
+        self._unheld: list[str] = []  # the weights that have a gradient and no optimizer
         self._sums: list[float] = []  # of the weights, after the last backward pass
 
     @property
@@ -178,6 +179,9 @@ class Steps:
                     self.recording.states.append(self.recording.states[0])
                 else:
                     self._record_state(keep=True)
+                    before, after = self.recording.states[-2:]
+                    if any(before.get(name) != after.get(name) for name in self._unheld):
+                        self.recording.habits.add(Habit.STEPS_BESIDE)
             self.phase = Phase.BETWEEN
 
     def own_norm(self) -> float:
@@ -303,7 +307,9 @@ class Steps:
             self.raw.close()
         recording.habits.discard(Habit.STEPS_UNSEEN)
         self.raw = None
-        is_unseen = models.are_stepped_unseen or (plan and plan.steps_unseen)
+        is_unseen = (
+            models.are_stepped_unseen or self._job.steps_unseen or (plan and plan.steps_unseen)
+        )
         if is_unseen and not self._job.infers:
             self.raw = RawGradients(models, self.follower or None)
             recording.habits.add(Habit.STEPS_UNSEEN)
@@ -351,6 +357,11 @@ class Steps:
                 self.raw.end_backward()
             if not self.models.has_optimizer:
                 self._sums = self._sum_weights()
+            if not (self.raw or self.recording.steps):
+                weights = self.models.weights
+                self._unheld = [
+                    n for n in self.models.unheld if weights[n].own_gradient() is not None
+                ]
             self.step.norm_after_backward, self.step.norm_at_step = self.own_norm(), None
             self._tracer.end_backward()
         return result

@@ -130,7 +130,7 @@ def split_with_other_data(ranks: Sequence[ScriptRecording]) -> list[int]:
 def _twins(ranks: Sequence[ScriptRecording], store: Store) -> list[int]:
     """Find ranks that hold the same weights, and do the same work on the same batches."""
     found: set[int] = set()
-    first = ranks[0].steps[0].microbatches[0]
+    first = ranks[0].microbatches[0]
     given = samples(first)
     if given is None:
         return []

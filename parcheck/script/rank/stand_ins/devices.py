@@ -119,6 +119,7 @@ class DeviceStandIn(TorchFunctionMode):
         generator = torch.default_generator
         wrap(torch.cuda.random, "get_rng_state", lambda *_, **__: generator.get_state(), torch.cuda)
         wrap(torch.cuda.random, "set_rng_state", _set_generator_state, torch.cuda)
+        wrap(torch.random, "fork_rng", _fork_cpus_generator)
         self._answer(torch.accelerator, "current_accelerator", torch.device("cpu"))
         self._answer(torch.distributed, "is_nccl_available", True, is_question=True)
         wrap(DeviceMesh, "__init__", self._mesh)
@@ -193,6 +194,10 @@ def _is_scripts(file: str) -> bool:
 def _needs_cuda(file: str) -> bool:
     packages = (package for engine in every_engine() for package in engine.calls_cuda)
     return any(f"/{package}/" in file for package in packages)
+
+
+def _fork_cpus_generator(original: patches.Original, *args: Any, **kwargs: Any) -> object:
+    return original([], *args[1:], **{key: kwargs[key] for key in kwargs.keys() - {"devices"}})
 
 
 def _set_generator_state(_: object, new_state: Tensor, device: object = None) -> None:
