@@ -193,6 +193,13 @@ class Claim(Enum):
     CLIPPED_BY_HAND = """The gradients are right after backward, and are then scaled by
         {factors:commas} where the oracle scales them by {own:.4g}. Take the norm over all ranks,
         counting each element once."""
+    OTHER_NORM = """Every gradient is {factor:times} the oracle's once the script has clipped it.
+        Take the norm over all ranks, counting each element once."""
+    THROUGH_THE_NORM = """Most gradients are off only through the norm by which the script clips. Of
+        the {name}, {fact:clause}"""
+    OTHER_STEPPED_NORM = """The gradients are right after backward, but in step {step} the
+        optimizers are given {factor:times} the oracle's norm. Look at how they are reduced and
+        clipped."""
     CLIPPED_EARLY = """Each rank clips its own gradients, and they are reduced afterwards. Reduce
         them first."""
     WRONG_CLIP = "The gradients are right, but are clipped otherwise than the oracle's."
@@ -311,6 +318,8 @@ class Claim(Enum):
         {token} in row {row}. The likeliest is {own}, and it is no near-tie."""
     MASKS_APART = """Ranks {ranks:numbers} hold copies of one activation at {line}, and drop other
         values of it. Seed the ranks that share a layer alike."""
+    OTHER_TOKENS = """Ranks {ranks:numbers} share one model's layers and a prompt, but go on with
+        other tokens. Sample with one seed, or broadcast the tokens."""
     HELD_BY_NONE = """No rank holds it. Check how the layers or the experts are divided where their
         number is no multiple of the ranks'."""
     SAME_SHARDS = """Ranks {ranks:numbers} start their shards of it with the same values, so they

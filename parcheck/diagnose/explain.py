@@ -27,7 +27,7 @@ from parcheck.results import Cause, Evidence, Kind
 
 _EXPLAINED, _MAPPED = 32, 4  # how many of a check's failures get a cause, and a heat map
 _MOST_SEARCHED = 1 << 23  # elements: a second or two, after which no further failure gets one
-_OF_THE_LOOP = (Cause.ACCUMULATION, Cause.WRONG_UPDATE)  # no module is at fault
+_OF_THE_LOOP = (Cause.ACCUMULATION, Cause.CLIPPING, Cause.WRONG_UPDATE)  # no module is at fault
 _TRACED = (*PASS, Kind.BUFFER, Kind.INPUT)
 _TELL_NOTHING = (Cause.UNEXPLAINED, Cause.SOME_ROWS)
 # These say how a result is wrong, but not where in the code, so a line is looked for too.
@@ -101,7 +101,8 @@ class Diagnosis:
             return
         search = Search(wrong, wrongs, self._context, reruns, diagnose, time.monotonic() + seconds)
         found = diagnose(wrong, search)
-        if wrong.kind in PASS and found.cause not in _OF_THE_LOOP:
+        is_clips = any(fact.claim is Claim.THROUGH_THE_NORM for fact in found.facts)
+        if wrong.kind in PASS and found.cause not in _OF_THE_LOOP and not is_clips:
             self._module = search.recall(first_module.onset) or Onset([])
         if (nearer := self._module.nearer) and not found.covers:
             wrong, self.leading = self._wrongs[nearer.name], self._failed[nearer.name]

@@ -49,7 +49,7 @@ def _parallelism(runs: Recordings) -> str:
 
     first, world, grid = runs.ranks[0], len(runs.ranks), runs.grid
     ways = [*first.parallelism, *runs.ways]
-    if runs.ways and (copies := len(readers(runs.ranks, model_inputs))) > 1:
+    if runs.ways and (copies := len(readers(runs.ranks, model_inputs, 1))) > 1:
         ways.append(f"{copies} shares of the data")
     words = ", ".join(ways) or ("its own collectives" if world > 1 else "one process")
     if world > 1:

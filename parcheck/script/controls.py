@@ -138,7 +138,13 @@ class Controls:
         """Batches that were joined along the sequence look like a module that mixes samples."""
         runs, data = self.data.runs, self.data
         is_collated = data.uses_samples and not any(self.plan.steps[0].arguments)
-        if runs.peers > 1 or data.joined == 1 or data.has_padded or is_collated:
+        if (
+            runs.peers > 1
+            or data.joined == 1
+            or data.has_padded
+            or is_collated
+            or has_own_data(runs)
+        ):
             return
         for batch in runs.ranks[0].steps[0].batches[:1]:
             tensors = map(runs.store.get, batch.tensors.values())

@@ -31,7 +31,8 @@ def first_run(runner: ScriptRunner) -> ScriptRun:
         # Not all ranks end an epoch where one loads for all, and the others count steps.
         "for the steps alone": run.is_ending_partial,
     }
-    if not run.failure and (how := next(filter(reasons.get, reasons), None)):
+    has_failed = run.failure and not run.is_ending_partial
+    if not has_failed and (how := next(filter(reasons.get, reasons), None)):
         options = RunOptions(ends_epoch=not run.is_ending_partial, own_hashes=has_hashes)
         run = runner.run(f"{what}, {how}", options, on_ranks=True)
     return run

@@ -140,6 +140,9 @@ class RecordedStep(Struct):
     # The norm of this rank's gradients at the end of backward, and when the optimizer got them.
     norm_after_backward: float = 0.0
     norm_at_step: float | None = None
+    # Where the optimizers step slices or copies: the sum of their gradients' squares, and how many.
+    held_squares: float = 0.0
+    held_count: int = 0
 
     @property
     def fed(self) -> list[Microbatch]:

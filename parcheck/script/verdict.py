@@ -206,7 +206,10 @@ class ScriptVerdict:
     def _verify(self, data: Rebatcher, reference: ScriptReference) -> None:
         verifier = StepVerifier(self._runner, data, reference, self._overrides, self._began)
         for index in range(self.account.steps):
-            self._record(verifier.verify(index))
+            verification = verifier.verify(index)
+            if not any(o.failed and o.record.kind != Kind.UPDATE for o in verification.outcomes):
+                self._require(clipping.compare_stepped(data, reference.followed, index))
+            self._record(verification)
             if self._runs.own.infers:
                 self._require(inputs.compare_tokens(data, reference.baselines))
             else:

@@ -63,6 +63,7 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
         (f"{MODEL} --cp 2 --data inline --fault labels", None, Claim.CUT_APART, ""),
         (f"{MODEL} --ep 2 --layers 1 --fault experts", Cause.SCALED, Claim.TIMES, "experts"),
         ("zero_by_hand.py unreduced", Cause.WRONG_UPDATE, None, ""),
+        ("zero_by_hand.py local-norm", Cause.CLIPPING, Claim.OTHER_STEPPED_NORM, "step 1"),
         ("zero_by_hand.py by-hand local-norm", Cause.WRONG_UPDATE, None, ""),
         ("--device cpu generating.py cache", None, None, "step 3"),
         ("--device cpu generating.py order", Cause.WRONG_CHOICE, Claim.OTHER_TOKEN, "call 1"),

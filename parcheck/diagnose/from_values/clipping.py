@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import replace
 
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import WrongTensor
-from parcheck.judge.case import Subject
+from parcheck.judge.case import Case, Subject
 from parcheck.results import Cause, Kind
 
 _WHOLE = 1e-5  # relative: a divisor this close to a whole number counts something, and is no norm
@@ -31,10 +33,33 @@ def by_hand(search: Search) -> Finding | None:
 
     # One wrong gradient changes the norm, and so seems to scale all the others.
     if not all(map(was_right, wrongs)):
-        return None
+        return _by_common_factor(search, wrongs)
     factors = list(dict.fromkeys(f"{factor:.4g}" for factor in scaled.members))
     fact = Claim.CLIPPED_BY_HAND(factors=factors, own=scaled.reference)
     return Finding(Cause.CLIPPING, [fact], [wrong.subject for wrong in wrongs])
+
+
+def _by_common_factor(search: Search, wrongs: Sequence[WrongTensor]) -> Finding | None:
+    """Undo the factor that most gradients share. Those that are still wrong have caused it."""
+    sizes = ((each.case.actual, each.baseline.truth) for each in wrongs)
+    factor = statistics.median(float(a.norm() / t.norm()) for a, t in sizes if a is not None)
+
+    def undone(wrong: WrongTensor) -> Case:
+        shards = {id(p): p / factor for p in wrong.sharded.shards if p is not None}
+        sharded = replace(wrong.sharded, shards=[shards.get(id(p)) for p in wrong.sharded.shards])
+        return Case.judged(sharded, wrong.baseline)
+
+    left = [(each, case) for each in wrongs if not (case := undone(each)).measure.passes]
+    covers = [wrong.subject for wrong in wrongs]
+    if len(wrongs) < len(search.seen.gradients) / 2 or 2 * len(left) >= len(wrongs):
+        return None
+    if not left:
+        return Finding(Cause.CLIPPING, [Claim.OTHER_NORM(factor=factor)], covers)
+    wrong, case = left[0]
+    if not (found := search.from_values(WrongTensor(case, wrong.clues))).proven:
+        return None
+    fact = Claim.THROUGH_THE_NORM(name=wrong.subject.name, fact=found.facts[0])
+    return Finding(found.cause, [fact, *found.facts[1:]], covers)
 
 
 def before_reducing(search: Search) -> Finding | None:

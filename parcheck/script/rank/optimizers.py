@@ -22,7 +22,9 @@ from parcheck.engines.base import LARGEST_LOSS_SCALE
 from parcheck.engines.optimizers import settings_by_name
 from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import patches
+from parcheck.layouts import dtensor
 from parcheck.oracle.optimizers import coming_rates
+from parcheck.script.rank.modules import numbers
 from parcheck.script.rank.steps import Phase, Steps
 from parcheck.script.recording import Plan, StoredShard
 
@@ -126,6 +128,11 @@ class Optimizers:
             return
         with steps.unwatched():
             names = [] if steps.raw else self._names(tensors)
+            if steps.raw:
+                held = [dtensor.local(each.grad) for each in tensors if each.grad is not None]
+                norms = numbers([each.norm(dtype=torch.float64) for each in held])
+                step.held_squares += math.hypot(*norms) ** 2
+                step.held_count += sum(each.numel() for each in held)
             clipped = self._gradients((n for n in names if n in steps.unclipped), clipped=True)
             step.gradients |= {name: steps.unclipped[name] for name in clipped}
             step.gradients |= self._gradients(n for n in names if n not in clipped)

@@ -78,7 +78,7 @@ def compare_masks(recorded: Sequence[ScriptRecording], runs: Recordings) -> Iter
 def compare_peers(runs: Recordings) -> Iterator[Outcome]:
     """In generation, the ranks of one model must go on with the same tokens."""
     if peers := split_with_other_data(runs.ranks):
-        finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.PEERS_READ_APART(ranks=peers)])
+        finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.OTHER_TOKENS(ranks=peers)])
         yield Outcome.failure(_SAMPLES, finding)
 
 
