@@ -11,7 +11,7 @@ from parcheck.results import Cause
     ("words", "shown"),
     [
         ("--strict epochs.py workers fork", "and the end of an epoch, using"),
-        ("epochs.py own-data own-seed tally export", "counts for itself in 3.positive"),
+        ("epochs.py own-data own-seed tally export own-clip", "counts for itself in 3.positive"),
         ("epochs.py replacement mirrored own-average", "the DataLoader's samples"),
         ("epochs.py stream same-noise", "draw the same noise"),
         ("epochs.py counts", "not reached: the script does not get through"),
@@ -38,6 +38,8 @@ def test_correct_habits_pass(script, words, shown):
         ("eval", Cause.REPLICAS_DIFFER, Claim.EVAL_MODE),
         ("reload", Cause.REPLICAS_DIFFER, Claim.DRIFTED_AFTER_EPOCH),
         ("plateau", Cause.REPLICAS_DIFFER, Claim.METRICS_APART),
+        ("later", Cause.SCALED, Claim.TIMES),
+        ("summed own-clip", Cause.SCALED, Claim.HIDDEN_BY_CLIP),
         ("barrier", Cause.COLLECTIVE_MISMATCH, None),
     ],
 )
@@ -45,6 +47,12 @@ def test_faults_are_named(script, habit, cause, claim):
     answer = script(f"epochs.py {habit}")
     assert (answer.code, answer.cell["cause"]) == (1, cause), answer.text
     assert claim is None or says(answer.text, claim), answer.text
+
+
+def test_ranks_that_number_labels_by_the_order_of_a_set_fail(script, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED")
+    answer = script("--steps 1 epochs.py set-order")
+    assert (answer.code, answer.cell["cause"]) == (1, Cause.DIFFERENT_SAMPLES), answer.text
 
 
 def test_strict_fails_ranks_that_draw_the_same_masks(script):

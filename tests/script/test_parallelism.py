@@ -1,5 +1,6 @@
 import pytest
 from mismatches import says
+from test_script_verdicts import needs
 
 from parcheck.core.claims import Claim
 from parcheck.errors import Reason
@@ -11,14 +12,18 @@ MODEL = "--steps 2 model_parallel.py"
 @pytest.mark.parametrize(
     ("words", "shown"),
     [
-        (f"--world 4 {MODEL} --tp 2 --pp 2 --dropout 0.1", "Packed(0, (16, 8, 8)) over tp"),
-        (f"--world 4 {MODEL} --tp 2 --data inline", "(dp=2, tp=2)"),
-        (f"--world 4 {MODEL} --cp 2 --data inline", "context parallelism over 2, 2 shares"),
+        (f"--world 4 {MODEL} --tp 2 --layers 1 --data inline", "(dp=2, tp=2)"),
+        (
+            f"--world 4 {MODEL} --cp 2 --layers 1 --data inline",
+            "context parallelism over 2, 2 shares",
+        ),
         (f"{MODEL} --cp 2 --data collator", "context parallelism over 2"),
         (f"{MODEL} --ep 2 --layers 1", "expert parallelism"),
         (f"--layouts layouts:LAYOUTS {MODEL} --tp 2 --layers 1 --odd-fusion", "tensor parallelism"),
         ("torch_pipeline.py", "pipeline parallelism over 2"),
         ("zero_by_hand.py by-hand", "before the script reduced them"),
+        ("beside.py", "gradients (18)"),
+        needs("megatron", "--world 4 --steps 2 megatron_gpt.py", "Megatron, pipeline"),
         ("--world 3 zero_by_hand.py masters", "before the script reduced them"),
     ],
 )
@@ -31,7 +36,9 @@ def test_correct_scripts_pass(script, words, shown):
 
 
 def test_the_account_has_the_stages_and_what_was_assumed(script):
-    answer = script("--world 4 --steps 1 model_parallel.py --tp 2 --pp 2")
+    answer = script(f"--world 4 {MODEL} --tp 2 --pp 2 --dropout 0.1")
+    assert answer.cell["status"] == "pass" and "dropout off" not in answer.text, answer.text
+    assert "Packed(0, (16, 8, 8)) over tp" in answer.text
     held = {each["name"]: each for each in answer.cell["account"]["weights"]}
     assert held["layers.1.qkv.weight"]["ranks"] == [2, 3]
     assert held["embed.weight"]["stages"] == [0, 0, 1, 1]
@@ -65,6 +72,8 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
         ("zero_by_hand.py unreduced", Cause.WRONG_UPDATE, None, ""),
         ("zero_by_hand.py local-norm", Cause.CLIPPING, Claim.OTHER_STEPPED_NORM, "step 1"),
         ("zero_by_hand.py by-hand local-norm", Cause.WRONG_UPDATE, None, ""),
+        ("beside.py one-optimizer counted-twice", Cause.CLIPPING, Claim.OTHER_NORM, "0.7071"),
+        ("beside.py one-optimizer unreduced", Cause.MISSING_REDUCTION, None, "0.bias"),
         ("--device cpu generating.py cache", None, None, "step 3"),
         ("--device cpu generating.py order", Cause.WRONG_CHOICE, Claim.OTHER_TOKEN, "call 1"),
     ],

@@ -85,8 +85,10 @@ def onset(search: Search) -> Onset | None:
     if traces is None:
         return None
     backward = wrong.kind == Kind.GRADIENT
-    # A loss can match after a wrong forward pass. One rank's activations have no layout to misread.
-    if backward and wrong.clues.only_loss and len(wrong.grid) == 1:
+    # A loss can match after a wrong forward pass. On several ranks, where a layout can be misread,
+    # that is looked into only if the gradient shows nothing by itself.
+    is_open = not (search.seen.is_check or search.from_values(wrong).proven)
+    if backward and wrong.clues.only_loss and (len(wrong.grid) == 1 or is_open):
         forward = _Walk(search, *traces, backward=False).run()
         if forward and forward.finding:
             return replace(forward, finding=replace(forward.finding, proven=True))

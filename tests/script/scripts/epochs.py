@@ -18,6 +18,9 @@ torch.manual_seed(rank if "own-data" in on else 0)
 points, classes = torch.randn(402, 6), torch.randint(5, (402,))
 if "own-labels" in on:
     classes = classes.roll(rank)
+if "set-order" in on:
+    names = list({f"class {number}" for number in range(5)} | set("abcdefghijklmnopqrstuvwxyz"))
+    classes = torch.tensor([names.index(f"class {int(each)}") % 5 for each in classes])
 dataset = [{"point": p, "class": int(c)} for p, c in zip(points, classes, strict=True)]
 
 
@@ -88,7 +91,11 @@ for epoch in range(3):
         model.train()
     for step, batch in enumerate(loader):
         optimizer.zero_grad()
-        loss_of(batch).backward()
+        (loss_of(batch) * (world if "summed" in on or ("later" in on and epoch) else 1)).backward()
+        if "own-clip" in on:
+            norm = torch.stack([weight.grad.norm() for weight in net.parameters()]).norm()
+            for weight in net.parameters():
+                weight.grad *= (0.05 / norm).clamp(max=1)
         optimizer.step()
         if "plateau" not in on:
             schedule.step()
