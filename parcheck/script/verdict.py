@@ -195,7 +195,7 @@ class ScriptVerdict:
         self._require(start.identical_shards(runs, self.cell.device, notes))
         self._require(start.compare_start(runs, one_rank, notes))
         self.cell.warnings += list(dict.fromkeys(notes))[:_MOST_NOTES]
-        self._require(inputs.compare_joined(data))
+        self._require([*inputs.compare_joined(data), *schedule.compare_stages(runs)])
         if runs.own.infers:
             return self._require(samples.compare_peers(runs))
         self._require([samples.compare_samples(data, one_rank)])

@@ -66,6 +66,7 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
         ),
         (f"{MODEL} --pp 2 --fault undivided", Cause.SCALED, Claim.TIMES, "2 times"),
         (f"{MODEL} --pp 2 --fault untied", Cause.MISSING_REDUCTION, None, "embed.weight"),
+        (f"{MODEL} --pp 2 --fault schedule", Cause.SCHEDULE, Claim.RATES_APART, "0.02 on rank 0"),
         (f"{MODEL} --pp 2 --layers 3", Cause.MISSING_TENSOR, Claim.HELD_BY_NONE, "layers.2"),
         (f"{MODEL} --cp 2 --data inline --fault labels", None, Claim.CUT_APART, ""),
         (f"{MODEL} --ep 2 --layers 1 --fault experts", Cause.SCALED, Claim.TIMES, "experts"),

@@ -172,7 +172,8 @@ def _first_astray(agreement: Agreement) -> str:
     """Name the first module after which the forward pass does not come back."""
     names, every = list(agreement), list(agreement.values())
     for at, name in enumerate(names):
-        if not any(every[at : at + 2]):
+        # Padded logits match nothing, so the last module is not told from the loss.
+        if not any(every[at : at + 2]) and names[at + 1 : at + 2] != [_LOSS]:
             return (
                 f"the input of {name.removesuffix(INPUT)}"
                 if name.endswith(INPUT)

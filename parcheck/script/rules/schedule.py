@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
@@ -11,9 +12,11 @@ from parcheck.core.outcome import Outcome
 from parcheck.diagnose.wording import sentences
 from parcheck.errors import CannotTell, Reason
 from parcheck.judge.case import Subject
+from parcheck.launch.failure import name_ranks
 from parcheck.results import Cause, Kind
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.recording import Habit, ScriptRecording
+from parcheck.script.step import Recordings
 
 _RATE = Subject(Kind.SCHEDULE, "learning rate")
 _SAME = 1e-9  # relative: rates are Python floats, and a cosine starts very flat
@@ -60,6 +63,18 @@ def compare_rates(data: Rebatcher, followed: ScriptRecording) -> Outcome:
         note = f"The learning rate is {scaled} times the oracle's in every step."
         return Outcome.noted(_RATE, "pass", note)
     return Outcome.noted(_RATE, "pass")
+
+
+def compare_stages(runs: Recordings) -> Iterator[Outcome]:
+    """Weights that have one rate at one rank must have one on all the stages."""
+    courses: dict[tuple[float, ...], dict[tuple[float, ...], list[int]]] = defaultdict(dict)
+    for at, rank in enumerate(runs.ranks if runs.stages else ()):
+        for name in rank.steps[0].rates if rank.steps else ():
+            own = courses[tuple(_rates(runs.own, name))]
+            own.setdefault(tuple(_rates(rank, name)), []).append(at)
+    for own in (own for course, own in courses.items() if course and len(own) > 1):
+        rates = [f"{_listed(rates)} on {name_ranks(sorted({*at}))}" for rates, at in own.items()]
+        yield _failure(Cause.SCHEDULE, Claim.RATES_APART(rates=rates))
 
 
 def _fault(

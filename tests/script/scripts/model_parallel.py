@@ -227,3 +227,5 @@ for batch in batches():
     reduce_gradients()
     optimizer.step()
     optimizer.zero_grad()
+    if is_last or fault != "schedule":
+        optimizer.param_groups[0]["lr"] *= 0.9
