@@ -107,7 +107,11 @@ class ScriptReference:
         if failures(outcomes) and not awaits_batch_norm:
             Controls(self._data, self._one_rank, self.baselines, self.plan).require_fair(outcomes)
         has_wrong_gradient = any(o.record.kind == Kind.GRADIENT for o in failures(outcomes))
-        if has_wrong_gradient and (peers := split_with_other_data(self._runs.ranks)):
+        if (
+            has_wrong_gradient
+            and not self._runs.has("expert")
+            and (peers := split_with_other_data(self._runs.ranks))
+        ):
             finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.PEERS_READ_APART(ranks=peers)])
             return [outcome.because(finding) for outcome in outcomes]
         return [
@@ -141,6 +145,8 @@ class ScriptReference:
         """Only a sharp match of the loss shows that masks were put together rightly."""
         kinds = {each.record.kind for each in failures(outcomes)}
         is_unshown = {Kind.LOSS, Kind.OUTPUT, Kind.BUFFER} & kinds or self._dtype.itemsize <= 2
+        if self._index and not self._data.has_padded:  # the first step has shown it
+            return False
         return hands_masks_over(self._runs) and bool(kinds - {Kind.UPDATE} and is_unshown)
 
     def _run_following(self, seed: int | None, size: int) -> ScriptRecording:

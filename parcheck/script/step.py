@@ -53,9 +53,8 @@ class Recordings:
         """Find the first rank that has this weight or buffer."""
         return next((rank for rank in self.ranks if name in rank.states[0]), self.ranks[0])
 
-    @property
-    def splits_sequences(self) -> bool:
-        return any(way.startswith("context") for way in self.ways)
+    def has(self, parallelism: str) -> bool:
+        return any(way.startswith(parallelism) for way in self.ways)
 
     @cached_property
     def grid(self) -> Grid:

@@ -62,7 +62,8 @@ def _draw_on_cpu(random: ModuleType) -> None:
 
     def seeded(original: patches.Original, tracker: Any, name: str, seed: int) -> None:
         original(tracker, name, seed)
-        tracker.states_[name] = torch.Generator().manual_seed(seed).get_state()
+        with torch.random.fork_rng([]):
+            tracker.states_[name] = torch.manual_seed(seed).get_state()
 
     patches.wrap(random.CudaRNGStatesTracker, "add", seeded)
     patches.wrap(random, "_set_cuda_rng_state", lambda _, state, **__: torch.set_rng_state(state))

@@ -86,6 +86,7 @@ def named_axes(runs: Recordings, pipelines: Sequence[Pipeline]) -> list[MeshAxis
     first, own, grid, found = runs.ranks[0], runs.own.holdings, runs.grid, []
     shapes = {each.shape for each in own.values()}
     is_cut = any(each.shape not in shapes for each in first.holdings.values())
+    is_cut |= any(each.label for each in first.holdings.values())
     roles = {
         "pp": [[stage.rank for stage in pipeline] for pipeline in pipelines],
         "cp": SequenceSplit(runs, runs.ranks).groups,

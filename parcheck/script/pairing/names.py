@@ -43,7 +43,11 @@ class Namer:
         self._ranks, self._own, self._grid, self._pipelines = ranks, own, grid, pipelines
         self.has_experts = False  # a list of modules is spread along an axis of the mesh
         self._numbers: dict[tuple[str, ...], set[int]] = defaultdict(set)  # of each list's members
-        for path in (name.split(".") for name in own.holdings):
+        # One rank may run several stages itself. Their weights go by the names within them, if
+        # no two have the same.
+        within = {_split(name, own)[1]: name for name in own.holdings} if pipelines else {}
+        self._within = within if len(within) == len(own.holdings) else {}
+        for path in (name.split(".") for name in self._within or own.holdings):
             for depth in (depth for depth, part in enumerate(path) if part.isdigit()):
                 self._numbers[tuple(path[:depth])].add(int(path[depth]))
         self._held = list(self._taking_part())
@@ -69,17 +73,13 @@ class Namer:
 
     def _taking_part(self) -> Iterator[_Held]:
         numbers = {stage: at for each in self._pipelines for at, stage in enumerate(each)}
-        has_one_model = len(self._own.models) <= 1
         for rank, recording in enumerate(self._ranks):
             trained, order = set(recording.trained()), _order_of_use(recording)
             for name in (n for n, each in recording.holdings.items() if each.same_as == n):
                 is_slice = name.endswith(BARE) and Habit.STEPS_UNSEEN in recording.habits
                 if is_slice and name not in trained:  # or a copy, of the model's own weights
                     continue
-                model = max(
-                    (top for top in recording.models if _is_in(name, top)), key=len, default=""
-                )
-                inner = name.removeprefix(model).lstrip(".")
+                model, inner = _split(name, recording)
                 if not self._pipelines:
                     yield _Held(rank, name, name.split("."), 0)
                 # A stage may keep the layers of the others, and never call them.
@@ -89,7 +89,7 @@ class Namer:
                     or order.keys() & _modules_of(name) - {model}
                 ):
                     stage = numbers.get(Stage(rank, model), 0)
-                    yield _Held(rank, name, (inner if has_one_model else name).split("."), stage)
+                    yield _Held(rank, name, (inner if self._within else name).split("."), stage)
 
     def _named(self, axis: int, by_turns: bool) -> NameMap:
         held = [replace(each, path=list(each.path)) for each in self._held]
@@ -109,7 +109,8 @@ class Namer:
                 self._renumber(members, depth, sorted(self._numbers[path]), axis, by_turns)
         names: NameMap = [{} for _ in self._ranks]
         for each in held:
-            names[each.rank][each.local] = ".".join(each.path)
+            name = ".".join(each.path)
+            names[each.rank][each.local] = self._within.get(name, name)
         if self._pipelines:
             self._name_copies(names)
             in_order = (self._by_order(with_copies) for with_copies in (False, True))
@@ -217,5 +218,7 @@ def _modules_of(name: str) -> set[str]:
     return {".".join(path[:depth]) for depth in range(len(path))}
 
 
-def _is_in(name: str, module: str) -> bool:
-    return not module or name.startswith(f"{module}.")
+def _split(name: str, recording: ScriptRecording) -> tuple[str, str]:
+    """Divide a weight's name into that of its top module, and the rest."""
+    top, _, rest = name.partition(".")
+    return (top, rest) if top in recording.models else ("", name)

@@ -141,7 +141,8 @@ class Data(TorchFunctionMode):
             return result  # a shape or a dtype, which are asked for all the time
         operands = [t for v in (*args, *kwargs.values()) for t in _shallow(v)]
         entries: list[_Entry] = []
-        if torch.is_grad_enabled() and any(map(_is_trained, operands)):
+        is_collective = getattr(func, "__module__", "") == "torch.distributed.distributed_c10d"
+        if torch.is_grad_enabled() and any(map(_is_trained, operands)) and not is_collective:
             args, kwargs = self._entering(name, args, kwargs, entries)
         result = func(*args, **kwargs)
         # A collective or an assignment returns nothing: it writes to its operands.

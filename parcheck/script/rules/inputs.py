@@ -21,7 +21,7 @@ _NEAR = 8  # times the RMS error that is allowed: logits so close may be in eith
 def compare_joined(data: Rebatcher) -> Iterator[Outcome]:
     """Where the parts of a sequence make samples that one rank has too, so must their labels."""
     runs = data.runs
-    if data.uses_loader or not runs.splits_sequences:
+    if data.uses_loader or not runs.has("context"):
         return
     sides = [numbered(run.microbatches[0]) for run in (runs.ranks[0], runs.own)]
     first, *others = (name for name in sides[0] if name in sides[1])

@@ -74,7 +74,8 @@ loader = DataLoader(source, 8 // world, collate_fn=collate, **options)
 
 def loss_of(batch):
     logits = model(batch["point"])
-    if "mirrored" in on:
+    if "mirrored" in on:  # and gathered for a log, with their graph
+        dist.all_gather_into_tensor(torch.empty(world * len(logits), 5), logits)
         logits = torch.sub(*logits.chunk(2))
     return F.cross_entropy(logits, batch["class"])
 

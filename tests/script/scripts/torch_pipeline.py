@@ -1,4 +1,6 @@
-"""Two stages on each rank, in torch's V-shaped schedule. They are made of one list of layers."""
+"""Two stages on each rank, in torch's V-shaped schedule. The layers keep their names."""
+
+import sys
 
 import torch
 import torch.distributed as dist
@@ -7,24 +9,24 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, ScheduleZBVZeroBubble
 
 dist.init_process_group("gloo")
-rank, world = dist.get_rank(), dist.get_world_size()
-torch.manual_seed(0)
-layers = [nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(4)]
-if world == 1:
-    parts = [nn.Sequential(*layers)]
-else:
-    numbers = [rank, 2 * world - 1 - rank]
-    parts = [nn.Sequential(layers[number]) for number in numbers]
-    stages = [
-        PipelineStage(*pair, 4, torch.device("cpu")) for pair in zip(parts, numbers, strict=True)
-    ]
-    schedule = ScheduleZBVZeroBubble(stages, 4, loss_fn=F.mse_loss)
-del layers
-optimizer = torch.optim.SGD([weight for part in parts for weight in part.parameters()], lr=0.1)
+rank, count = dist.get_rank(), 2 * dist.get_world_size()
+order = [0, 2, 1, 3] if "swapped" in sys.argv and count == 4 else range(4)
+
+
+def stage(number):
+    torch.manual_seed(0)
+    layers = {f"{at}": nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for at in range(4)}
+    part = nn.Sequential()
+    for at in order[number * 4 // count : (number + 1) * 4 // count]:
+        part.add_module(f"{at}", layers[f"{at}"])
+    return PipelineStage(part, number, count, torch.device("cpu"))
+
+
+stages = [stage(rank), stage(count - 1 - rank)]
+schedule = ScheduleZBVZeroBubble(stages, 4, loss_fn=F.mse_loss)
+optimizer = torch.optim.SGD([w for each in stages for w in each.submod.parameters()], lr=0.1)
 for x in torch.randn(6, 8, 6):
-    if world == 1:
-        F.mse_loss(parts[0](x), x.sin()).backward()
-    elif rank == 0:
+    if rank == 0:
         schedule.step(x, target=x.sin())
     else:
         schedule.step()
