@@ -103,13 +103,14 @@ class Controls:
         plan.reseed = plan.gradients_only = True
         plan.local_batch_norm = self.plan.local_batch_norm
         again = self.one_rank.following("once more, as a control", plan, 1)
-        baselines, first = replace(self.baselines, index=index), [r.steps[0] for r in runs.ranks]
+        baselines = replace(self.baselines, index=index)
+        earlier = [rank.steps[max(0, index - len(order))] for rank in runs.ranks]
         names = [name for name, shard in followed.steps[index].gradients.items() if shard]
         has_gradient = any(subject.kind == Kind.GRADIENT for subject in wrong)
         for subject in [Subject(Kind.GRADIENT, name) for name in names] if has_gradient else wrong:
             values = [baselines.value(again, subject, index=0)]
-            # A script that never clears its gradients has the first step's in the later one.
-            kept = [s.clipped.get(subject.of) or s.gradients.get(subject.of) for s in first]
+            # A script that never clears its gradients has the last step's in this one.
+            kept = [s.clipped.get(subject.of) or s.gradients.get(subject.of) for s in earlier]
             if any(kept):
                 values.append(values[0] + runs.store.full(kept).to(values[0]))
             baseline = baselines.of(subject)
