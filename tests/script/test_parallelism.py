@@ -23,6 +23,7 @@ MODEL = "--steps 2 model_parallel.py"
         ("torch_pipeline.py", "pipeline parallelism over 2"),
         ("zero_by_hand.py by-hand", "before the script reduced them"),
         ("beside.py", "gradients (18)"),
+        ("beside.py functional", "gradients (18)"),
         needs("megatron", "--world 4 --steps 2 megatron_gpt.py", "Megatron, pipeline"),
         ("--world 3 zero_by_hand.py masters", "before the script reduced them"),
     ],

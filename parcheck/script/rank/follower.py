@@ -18,7 +18,8 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.judge.case import Sharded, Subject, coarsest
 from parcheck.oracle.precision import jitter
 from parcheck.results import Kind
-from parcheck.script.rank.data import Data, PendingBatch
+from parcheck.script.rank.data import Data
+from parcheck.script.rank.lineage import PendingBatch
 from parcheck.script.rank.models import Models
 from parcheck.script.recording import Plan, PlannedStep
 from parcheck.script.store import Store

@@ -18,7 +18,8 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import frames, patches, torch_private
 from parcheck.layouts import trees
 from parcheck.script import samples
-from parcheck.script.rank.data import Data, Lineage, PendingBatch
+from parcheck.script.rank.data import Data
+from parcheck.script.rank.lineage import Lineage, PendingBatch
 from parcheck.script.rank.passes import LoaderPass
 from parcheck.script.recording import Habit, LoadedBatch, PlannedBatch, RunOptions, ScriptRecording
 from parcheck.script.samples import Collated, SampleKeeper, tensors_of

@@ -9,6 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -85,6 +86,19 @@ class Models:
 
     def parallelism(self) -> list[str]:
         return engines.parallelism(m for ref in self._modules if (m := ref()) is not None)
+
+    def sums(self) -> list[float]:
+        """Add up each trained weight, which shows whether it has changed."""
+        with torch.no_grad():
+            trained = (each for each in self.parameters.values() if not each.is_frozen)
+            return numbers([each.read().values.sum(dtype=torch.float64) for each in trained])
+
+    def gradient_norm(self) -> float:
+        """Take the norm of this rank's gradients as they are now."""
+        with torch.no_grad():
+            held = (weight.own_gradient() for weight in self.weights.values())
+            norms = [each.norm(dtype=torch.float64) for each in held if each is not None]
+            return math.hypot(*numbers(norms))
 
     def find(self) -> None:
         if not self.weights:
@@ -172,3 +186,8 @@ class Models:
                 yield "", top
             else:
                 yield kind if kinds[kind] == 1 else f"{kind}#{kinds[kind]}", top
+
+
+def numbers(scalars: list[Tensor]) -> list[float]:
+    """Fetch numbers in one transfer: on a shared GPU, each waits for the other ranks' turns."""
+    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []

@@ -13,7 +13,7 @@ from parcheck.hooks import torch_private
 from parcheck.judge.case import coarsest, dtype_name
 from parcheck.layouts import dtensor
 from parcheck.script.rank.data import note_peers, tensors_in
-from parcheck.script.rank.models import Models
+from parcheck.script.rank.models import Models, numbers
 from parcheck.script.recording import INPUT, ScriptRecording
 
 
@@ -97,11 +97,6 @@ def _first_float(value: object) -> Tensor | None:
     return next(
         (each for each in tensors_in(value) if each.is_floating_point() and each.dim()), None
     )
-
-
-def numbers(scalars: list[Tensor]) -> list[float]:
-    """Fetch numbers in one transfer: on a shared GPU, each waits for the other ranks' turns."""
-    return torch.stack([each.to(scalars[0].device) for each in scalars]).tolist() if scalars else []
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

@@ -24,7 +24,7 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import patches
 from parcheck.layouts import dtensor
 from parcheck.oracle.optimizers import coming_rates
-from parcheck.script.rank.modules import numbers
+from parcheck.script.rank.models import numbers
 from parcheck.script.rank.steps import Phase, Steps
 from parcheck.script.recording import Plan, StoredShard
 
@@ -92,7 +92,7 @@ class Optimizers:
         steps = self._steps
         keep = not (clipped and self._is_for_noise)
         if steps.step.norm_at_step is None and steps.step.norm_after_backward:
-            steps.step.norm_at_step = steps.own_norm()
+            steps.step.norm_at_step = self._models.gradient_norm()
         shards = {}
         for name in names:
             with torch.no_grad():

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import ast
-import functools
 import os
 import random
-import re
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from importlib.util import find_spec
-from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn, TypeVar
+from typing import NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -22,7 +17,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from parcheck.engines import every_engine
-from parcheck.errors import CannotTell, Reason
+from parcheck.errors import CannotTell
 from parcheck.hooks import frames, patches
 from parcheck.launch import exceptions
 from parcheck.launch.devices import has_gpu_files
@@ -32,6 +27,7 @@ from parcheck.script.pairing import declared
 from parcheck.script.rank import contained
 from parcheck.script.rank.loaders import Loaders
 from parcheck.script.rank.optimizers import Optimizers
+from parcheck.script.rank.source import ScriptSource, may_use_hash_order
 from parcheck.script.rank.stand_ins import compiling, switches
 from parcheck.script.rank.stand_ins.devices import DeviceStandIn
 from parcheck.script.rank.stand_ins.dropout import DropoutSwitch
@@ -52,12 +48,6 @@ from parcheck.watch import recorder
 from parcheck.watch.log import Call
 
 T = TypeVar("T")
-
-_DECORATOR = "__parcheck_batches__"
-_SETS = re.compile(
-    rb"(?<!sorted\()(?<!len\()(?<![\w.])((frozen)?set\(|hash\(|\{[^{}:]*\sfor\s)"
-    rb"|\sin \{|\.keys\(\) [&|-]"
-)
 
 
 def main(rank: Rank) -> NoReturn:
@@ -83,12 +73,13 @@ class _Run:
         self._steps = steps = Steps(job, self._recording, store, self)
         self._loaders = Loaders(steps.data, self._recording, job.options, store, steps.unwatched)
         self._optimizers = Optimizers(steps, plan)
+        self._source = ScriptSource(job, self._recording, self._loaders, self.refuse)
         self._followed: list[nn.Module] = []
 
     def run(self) -> NoReturn:
         try:
             self._prepare()
-            self._execute()
+            self._source.execute()
         except CannotTell as refusal:
             self.refuse(refusal)
         except BaseException as error:
@@ -120,10 +111,10 @@ class _Run:
         with self._steps.unwatched():
             if self._steps.models.has_had_optimizer:
                 self._recording.habits.add(Habit.TRAINS)
-            if self._job.options.ends_epoch and self.rank == 0 and _may_use_hash_order():
+            if self._job.options.ends_epoch and self.rank == 0 and may_use_hash_order():
                 self._recording.habits.add(Habit.HASHES)
             if self._job.layouts:
-                self._recording.layouts = declared.load(self._job.layouts, self._own_names)
+                self._recording.layouts = declared.load(self._job.layouts, self._source.own_names)
             self._optimizers.foresee_rates()
             return self._job.options.plan is None and self._loaders.cut_epochs()
 
@@ -216,7 +207,7 @@ class _Run:
     def _import_anew(self) -> None:
         """Do what a spawned process does before it calls its function."""
         self._seed()
-        self._execute("__mp_main__")
+        self._source.execute("__mp_main__")
 
     def _report_slow_imports(self) -> None:
         """Offer the slow libraries for preloading, unless the script has configured them first."""
@@ -237,53 +228,6 @@ class _Run:
             if name not in sys.modules:
                 patches.when_imported(name, imported)
 
-    def _execute(self, name: str = "__main__") -> None:
-        job, module = self._job, ModuleType(name)
-        folder = job.admission.working_folder
-        if job.is_module:
-            sys.path.insert(0, folder)
-            spec = find_spec(job.target)
-            if spec and spec.submodule_search_locations is not None:
-                spec = find_spec(f"{job.target}.__main__")
-            if spec is None or spec.origin is None:
-                raise CannotTell(Reason.BAD_OPTION, f"there is no module {job.target} to run.")
-            file, module.__spec__, module.__package__ = spec.origin, spec, spec.parent
-        else:
-            file = os.path.normpath(os.path.join(folder, job.target))
-            sys.path.insert(0, os.path.dirname(os.path.realpath(file)))
-        module.__file__, sys.modules["__main__"], sys.modules[name] = file, module, module
-        self._own_names = {"__main__", "__mp_main__", job.target, Path(file).stem}
-        sys.argv = [file if job.is_module else job.target, *job.arguments]
-        tree = ast.parse(Path(file).read_bytes(), file)
-        if any(map(_names_wrapper, ast.walk(tree))):
-            self._recording.habits.add(Habit.NAMES_WRAPPER)
-        if job.batches:
-            self._take_batches(tree, module)
-        exec(compile(tree, file, "exec", dont_inherit=True), vars(module))
-
-    def _take_batches(self, tree: ast.Module, script: ModuleType) -> None:
-        module, _, function = self._job.batches.partition(":")
-        path = [name for name in function.split(".") if name != "<locals>"]
-        if module.removesuffix(".py") not in self._own_names:
-            return patches.when_imported(module, functools.partial(self._decorate, path))
-        found: list[Any] = [tree]
-        for name in path:
-            found = [n for node in found for n in ast.walk(node) if getattr(n, "name", "") == name]
-        if not (functions := [node for node in found if isinstance(node, ast.FunctionDef)]):
-            words = f"--batches: the script defines no function {function}."
-            raise CannotTell(Reason.BAD_OPTION, words)
-        for node in functions:
-            node.decorator_list.append(ast.copy_location(ast.Name(_DECORATOR, ast.Load()), node))
-        setattr(script, _DECORATOR, self._loaders.taking_batches_of)
-
-    def _decorate(self, path: list[str], owner: Any) -> None:
-        try:
-            owner = functools.reduce(getattr, path[:-1], owner)
-            function: Callable[..., Any] = getattr(owner, path[-1])
-        except AttributeError as error:
-            self.refuse(CannotTell(Reason.BAD_OPTION, f"--batches: {error}."))
-        patches.replace(owner, path[-1], self._loaders.taking_batches_of(function))
-
     def _finish(self, errors: list[Error]) -> NoReturn:
         """Leave the script where it stands: unwinding it would save checkpoints, and wait."""
         if os.getpid() != self._process:
@@ -299,19 +243,3 @@ class _Run:
         if not self._has_reported:
             self._has_reported = True
             self._rank.finish(Recorded(errors=errors, recording=self._recording))
-
-
-def _may_use_hash_order() -> bool:
-    """Whether the user's code makes sets, and the hash seed is not fixed. If so, it is tried."""
-    if os.environ.get("PYTHONHASHSEED", "").isdecimal():
-        return False
-    files = {vars(module).get("__file__") or "" for module in list(sys.modules.values()) if module}
-    own = (f for f in files if f.endswith(".py") and frames.owner_of(f) is frames.Owner.USER)
-    return any(os.path.isfile(file) and _SETS.search(Path(file).read_bytes()) for file in own)
-
-
-def _names_wrapper(node: ast.AST) -> bool:
-    match node:
-        case ast.Attribute(attr=name) | ast.alias(name=name):
-            return any(name in engine.wrappers for engine in every_engine())
-    return False

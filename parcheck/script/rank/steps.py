@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +22,7 @@ from parcheck.layouts import dtensor, trees
 from parcheck.script.rank.data import Data
 from parcheck.script.rank.follower import RankFollower
 from parcheck.script.rank.models import Models
-from parcheck.script.rank.modules import ModuleNotes, numbers
+from parcheck.script.rank.modules import ModuleNotes
 from parcheck.script.rank.raw_gradients import RawGradients
 from parcheck.script.rank.stand_ins import batch_norm, switches
 from parcheck.script.rank.stand_ins.dropout import generator_state
@@ -121,6 +120,7 @@ class Steps:
         self.models.install()
         torch_private.wrap_module_calls(self._call)
         self.data.on_backward = self.backward
+        self.data.has_optimizer = lambda: self.models.has_optimizer
         self.data.__enter__()
         if self.follower and self._options.plan and self._options.plan.local_batch_norm:
             batch_norm.normalise_by_rank(self.follower.shares)
@@ -160,14 +160,9 @@ class Steps:
         """Without an optimizer, a step is where the weights change."""
         if self.phase is Phase.PASSES and self._sums and not self.models.has_optimizer:
             with self.unwatched():
-                has_changed = self._sum_weights() != self._sums
+                has_changed = self.models.sums() != self._sums
             if has_changed:
                 self.stepped(0)
-
-    def _sum_weights(self) -> list[float]:
-        with torch.no_grad():
-            trained = (each for each in self.models.parameters.values() if not each.is_frozen)
-            return numbers([each.read().values.sum(dtype=torch.float64) for each in trained])
 
     def _end_step(self) -> None:
         """Record the step that has been taken, with the weights as they are now."""
@@ -183,13 +178,6 @@ class Steps:
                     if any(before.get(name) != after.get(name) for name in self._unheld):
                         self.recording.habits.add(Habit.STEPS_BESIDE)
             self.phase = Phase.BETWEEN
-
-    def own_norm(self) -> float:
-        """Take the norm of this rank's gradients as they are now."""
-        with torch.no_grad():
-            held = (weight.own_gradient() for weight in self.models.weights.values())
-            norms = [each.norm(dtype=torch.float64) for each in held if each is not None]
-            return math.hypot(*numbers(norms))
 
     def _call(self, original: patches.Original, module: nn.Module, *args: Any, **kw: Any) -> object:
         if self._may_begin_step() and next(module.parameters(), None) is not None:
@@ -297,10 +285,10 @@ class Steps:
         recording.holdings = holdings_of(models.parameters)
         recording.parallelism = models.parallelism()
         recording.models.clear()
-        for name, key in (self._options.weights or [{}] * self._job.world)[self._run.rank].items():
-            with torch.no_grad():
-                models.weights[name].write(self._store.get(key))
         if self._options.weights:
+            with torch.no_grad():
+                for name, key in self._options.weights[self._run.rank].items():
+                    models.weights[name].write(self._store.get(key))
             recording.states.clear()
             self._record_state(keep=True)
         if self.raw:
@@ -356,13 +344,16 @@ class Steps:
             if self.raw:
                 self.raw.end_backward()
             if not self.models.has_optimizer:
-                self._sums = self._sum_weights()
+                self._sums = self.models.sums()
             if not (self.raw or self.recording.steps):
                 weights = self.models.weights
                 self._unheld = [
                     n for n in self.models.unheld if weights[n].own_gradient() is not None
                 ]
-            self.step.norm_after_backward, self.step.norm_at_step = self.own_norm(), None
+            self.step.norm_after_backward, self.step.norm_at_step = (
+                self.models.gradient_norm(),
+                None,
+            )
             self._tracer.end_backward()
         return result
 

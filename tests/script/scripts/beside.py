@@ -11,6 +11,13 @@ dist.init_process_group("gloo")
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Linear(12, 12), nn.Tanh(), nn.Linear(12, 3))
 stepped = list(model.parameters() if "one-optimizer" in on else model[4].parameters())
+if "functional" in on:
+    for x in torch.randn(5, 4, 6, generator=torch.Generator().manual_seed(dist.get_rank())):
+        gradients = torch.autograd.grad(model(x).square().mean(), list(model.parameters()))
+        for weight, gradient in zip(model.parameters(), gradients, strict=True):
+            dist.all_reduce(gradient, dist.ReduceOp.AVG)
+            weight.data -= 0.1 * gradient
+    sys.exit()
 optimizer = torch.optim.Adam(stepped, lr=0.01)
 torch.manual_seed(dist.get_rank() + 1)
 for x in torch.randn(5, 4, 6):
