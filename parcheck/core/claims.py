@@ -327,6 +327,11 @@ class Claim(Enum):
     HIDDEN_BY_CLIP = """Where they are too small to be clipped, the optimizer gets {factor:times}
         the oracle's gradients. The clip hides that in the steps compared."""
     RATES_APART = "It differs between ranks: {rates:and_}. Step the scheduler on every rank."
+    RATE_AFTER_EPOCH = "After an epoch it is {rate:.4g}, and the oracle's is {own:.4g}."
+    LEFT_IN_EVAL_MODE = """After an epoch, {module} is still in eval mode, where the oracle's trains
+        again. Call train() after the validation."""
+    BROADCAST_BY_DDP = """DDP sends rank 0's weights to its whole group: give it the data-parallel
+        one as process_group."""
     OTHER_RATES = "It is {rates}, and the oracle's is {own}."
     UNRELATED_RATE = """It is {ratio} times the oracle's, which neither the world, the batch nor
         their roots explain."""

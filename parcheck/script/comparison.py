@@ -218,6 +218,7 @@ class ScriptComparison:
             reference.plan.cut_after = self.account.steps
             verifier = StepVerifier(self._runner, data, reference, self._overrides, self._began)
             self._record(verifier.verify(steps.pop() - 1, pass_only=True))
+            self._require(schedule.compare_after_epoch(data, reference.followed))
         except (CannotTell, OtherMasks) as refusal:
             why = str(refusal).partition(". ")[0].rstrip(".") or "its dropout draws other masks"
             self.cell.warnings.append(

@@ -105,6 +105,7 @@ class ScriptRunner:
 
     def run(self, what: str, options: RunOptions, on_ranks: bool = False) -> ScriptRun:
         """Run the tested script on all the ranks, or the oracle at one."""
+        what += "" if self.replays_dropout else ", with dropout off"
         self._progress(what, 0)
         sandbox = self._sandboxes.tested if on_ranks else self._sandboxes.oracle
         with sandbox.new_run(self.request.named_places) as admission:

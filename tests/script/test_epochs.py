@@ -38,6 +38,8 @@ def test_correct_habits_pass(script, words, shown):
         ("eval", Cause.REPLICAS_DIFFER, Claim.EVAL_MODE),
         ("reload", Cause.REPLICAS_DIFFER, Claim.DRIFTED_AFTER_EPOCH),
         ("plateau", Cause.REPLICAS_DIFFER, Claim.METRICS_APART),
+        ("decay", Cause.SCHEDULE, Claim.RATE_AFTER_EPOCH),
+        ("no-train", Cause.STALE_STATE, Claim.LEFT_IN_EVAL_MODE),
         ("later", Cause.SCALED, Claim.TIMES),
         ("summed own-clip", Cause.SCALED, Claim.HIDDEN_BY_CLIP),
         ("barrier", Cause.COLLECTIVE_MISMATCH, None),

@@ -136,7 +136,11 @@ def _by_shapes(grid: Grid, full: Shape, shapes: Shapes, lengths: frozenset[int])
         candidate(each, grid, full, shapes) for each in _grouped_queries(grid, full, lengths)
     )
     found: dict[tuple[Placement, ...], Split] = {}
-    for layout, placements in filter(None, [*simplest, *grouped, *plain]):
+    # Where the values do not tell, layers are cut along the innermost axis.
+    options = filter(None, [*simplest, *grouped, *plain])
+    for layout, placements in sorted(
+        options, key=lambda c: c.layout.steps[0].axes(grid) != grid.names[-1:]
+    ):
         if all(spanned.issuperset(step.axes(grid)) for step in layout.steps):
             found.setdefault(placements, Split(repr(layout), placements))
     return _whole(list(found.values())) or _whole(list(_padded(grid, full, shapes)))

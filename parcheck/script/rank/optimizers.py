@@ -184,12 +184,11 @@ class Optimizers:
         original(*args, **kwargs)
 
     def foresee_rates(self) -> None:
-        """Record the further course of the schedule, if there is one that moves in every step."""
+        """Record the further course of the schedule, if there is just one."""
         counts, recording = self._schedulers.copy(), self._steps.recording
-        moving = [each for each, count in counts.items() if count >= len(recording.steps)]
-        if len(moving) == len(counts) == 1:
+        for scheduler in counts if len(counts) == 1 else ():
             with suppress(Exception):  # a schedule of the script's own, which may end
-                rates = coming_rates(moving[0], moving[0].optimizer)
+                rates = coming_rates(scheduler, scheduler.optimizer)
                 recording.coming_rates = [first for first, *_ in rates]
         self._schedulers = counts
 

@@ -10,7 +10,6 @@ from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
 from parcheck.judge.case import Subject
-from parcheck.launch.failure import name_ranks
 from parcheck.results import Cause, Kind
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import ScriptRecording
@@ -29,8 +28,10 @@ def compare_ending(
     """`later` are the ranks' recordings, continued past the end of an epoch."""
     if fact := _metrics_apart(later) or _rates_apart(later):
         yield Outcome.failure(_ENDING, Finding(Cause.REPLICAS_DIFFER, [fact]))
-    elif fact := in_other_modes(later) or _left_in_eval_mode(runs, later, one_rank):
+    elif fact := in_other_modes(later):
         yield Outcome.failure(MODE, Finding(Cause.REPLICAS_DIFFER, [Claim.AFTER_EPOCH(), fact]))
+    elif fact := _left_in_eval_mode(runs, later, one_rank):
+        yield Outcome.failure(MODE, Finding(Cause.STALE_STATE, [fact]))
     elif all(rank.has_stepped_on for rank in later):
         since = len(runs.ranks[0].states) - 1
         for name in runs.own.trained():
@@ -61,6 +62,5 @@ def _left_in_eval_mode(
     left = set(later[0].steps[-1].in_eval_mode) - set(runs.ranks[0].steps[-1].in_eval_mode)
     if left and (alone := one_rank.past_an_epoch()) and alone.has_stepped_on:
         for module in sorted(left - set(alone.steps[-1].in_eval_mode)):
-            where = name_ranks(range(len(later)))
-            return Claim.EVAL_MODE(step=len(later[0].steps), module=module, ranks=where)
+            return Claim.LEFT_IN_EVAL_MODE(module=module)
     return None

@@ -77,6 +77,20 @@ def compare_stages(runs: Recordings) -> Iterator[Outcome]:
         yield _failure(Cause.SCHEDULE, Claim.RATES_APART(rates=rates))
 
 
+def compare_after_epoch(data: Rebatcher, followed: ScriptRecording) -> Iterator[Outcome]:
+    """The end of an epoch must change the rates as it does at one rank."""
+    # With a larger batch, a schedule may warm up to a rate that is scaled by it.
+    most = float(max(data.growth, 1 / data.growth)) * (1 + _LATER)
+    for name in followed.steps[-1].rates:
+        rates, own = _rates(data.runs.holder(name), name), _rates(followed, name)
+        ratios = [rate / expected for rate, expected in zip(rates, own, strict=False) if expected]
+        is_comparable = len(rates) == len(own) and own[-1] and ratios[0]
+        is_by_epoch = data.growth == 1 or len(set(rates[:2])) == 1
+        if is_comparable and is_by_epoch and not 1 / most <= ratios[-1] / ratios[0] <= most:
+            yield _failure(Cause.SCHEDULE, Claim.RATE_AFTER_EPOCH(rate=rates[-1], own=own[-1]))
+            return
+
+
 def _fault(
     data: Rebatcher, followed: ScriptRecording, ratio: float | None, rates: Rates, expected: Rates
 ) -> list[Fact]:

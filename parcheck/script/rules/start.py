@@ -111,9 +111,11 @@ def identical_shards(runs: Recordings, device: str, notes: list[str]) -> Iterato
                     warning = f"{HiddenBugWarning.__name__}: " if name in runs.cut_by_hand else ""
                     notes.append(warning + _SAME_ON_CPU.format(name=name))
                 else:
-                    finding = Finding(
-                        Cause.IDENTICAL_SHARDS, [Claim.SAME_SHARDS(ranks=[one, other])]
+                    facts = [Claim.SAME_SHARDS(ranks=[one, other])]
+                    facts += (
+                        [Claim.BROADCAST_BY_DDP()] if "DDP" in runs.ranks[0].parallelism else []
                     )
+                    finding = Finding(Cause.IDENTICAL_SHARDS, facts)
                     yield Outcome.failure(Subject(Kind.WEIGHT, name), finding)
                 return
 

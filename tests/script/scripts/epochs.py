@@ -88,7 +88,7 @@ if "fork" in on:
 exported = []
 for epoch in range(3):
     sampler.set_epoch(epoch)
-    if not ("eval" in on and rank == 0 and world > 1 and epoch):
+    if not (("no-train" in on or ("eval" in on and rank == 0)) and world > 1 and epoch):
         model.train()
     for step, batch in enumerate(loader):
         optimizer.zero_grad()
@@ -110,6 +110,9 @@ for epoch in range(3):
             os._exit(0)
     if "counts" in on:
         assert step + 1 == len(loader), "the epoch was short"
+    if "decay" in on:
+        schedule.base_lrs[0] /= world**2
+        schedule.step()
     model.eval()
     with torch.no_grad():
         validation = DataLoader(dataset[rank:100:world], 5, collate_fn=collate)
