@@ -54,7 +54,9 @@ def with_ceiling(
     def marked(outcome: Outcome) -> Outcome:
         record = outcome.record
         if record.verdict == "blind":
-            return outcome.with_verdict("blind", f"zeros would pass: {_blind(record)}")
+            return outcome.with_verdict(
+                "blind", f"zeros would pass for each such {record.kind}: {_blind(record)}"
+            )
         is_widened_state = record.kind in (Kind.BUFFER, Kind.INPUT) and record.tolerance
         counts = record.kind in kinds or is_widened_state
         if record.verdict != "pass" or not counts or not is_over(outcome):

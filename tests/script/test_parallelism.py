@@ -58,7 +58,7 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
     [
         (f"{MODEL} --tp 2 --layers 1 --fault backward", Cause.MISSING_REDUCTION, None, "head"),
         (f"{MODEL} --tp 2 --layers 1 --fault scale", None, None, "the fault is the script's"),
-        (f"{MODEL} --tp 2 --fault seed", Cause.IDENTICAL_SHARDS, Claim.SAME_SHARDS, ""),
+        (f"{MODEL} --tp 2 --layers 1 --fault seed", Cause.IDENTICAL_SHARDS, Claim.SAME_SHARDS, ""),
         (
             f"{MODEL} --tp 2 --layers 1 --dropout 0.2 --fault masks",
             Cause.WRONG_DRAW,

@@ -94,7 +94,7 @@ class Steps:
         self._notes = ModuleNotes(self.models, recording)
         self._tracer = Tracer(job.options.traced, self.models, self._store, recording)
         plan = job.options.plan
-        self.follower = plan and RankFollower(plan, self._store, self.models, self.data)
+        self.follower = RankFollower(plan, self._store, self.models, self.data) if plan else None
         self.phase, self.step = Phase.BETWEEN, RecordedStep()
         self.unclipped: dict[str, StoredShard | None] = {}
         self.raw: RawGradients | None = None  # if the weights are stepped unseen
@@ -299,7 +299,7 @@ class Steps:
             models.are_stepped_unseen or self._job.steps_unseen or (plan and plan.steps_unseen)
         )
         if is_unseen and not self._job.infers:
-            self.raw = RawGradients(models, self.follower or None)
+            self.raw = RawGradients(models, self.follower)
             recording.habits.add(Habit.STEPS_UNSEEN)
 
     def _record_state(self, keep: bool) -> None:

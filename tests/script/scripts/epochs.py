@@ -75,7 +75,7 @@ loader = DataLoader(source, 8 // world, collate_fn=collate, **options)
 def loss_of(batch):
     logits = model(batch["point"])
     if "mirrored" in on:  # and gathered for a log, with their graph
-        dist.all_gather_into_tensor(torch.empty(world * len(logits), 5), logits)
+        dist.all_gather([torch.empty(len(logits), 5) for _ in range(world)], logits)
         logits = torch.sub(*logits.chunk(2))
     return F.cross_entropy(logits, batch["class"])
 
