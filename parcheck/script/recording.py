@@ -200,7 +200,8 @@ class ScriptRecording(Struct):
     axes: list[MeshAxis] = []  # of the meshes and groups that it made
     model_peers: list[int] = []  # the ranks with which this one makes up one copy of the model
     neighbours: set[int] = field(default_factory=set)  # that it sends to or hears between calls
-    models: dict[str, float] = {}  # the top modules that ran, and when each could first begin
+    links: set[tuple[str, int]] = field(default_factory=set)  # and those within a forward pass
+    models: dict[str, float] = {}  # the top modules that ran, and when each first had a result
     layouts: dict[str, list[DeclaredStep]] = {}  # by glob
     ended_epochs: list[tuple[str, int]] = []
     batch_norms: list[str] = []  # those that used this rank's own statistics

@@ -18,6 +18,8 @@ MODEL = "--steps 2 model_parallel.py"
             "context parallelism over 2, 2 shares",
         ),
         (f"{MODEL} --cp 2 --data collator", "context parallelism over 2"),
+        (f"{MODEL} --cp 2 --layers 1 --data dataset", "context parallelism over 2"),
+        ("sending_layers.py", "pipeline parallelism over 2"),
         (f"{MODEL} --ep 2 --layers 1", "expert parallelism"),
         (f"--layouts layouts:LAYOUTS {MODEL} --tp 2 --layers 1 --odd-fusion", "tensor parallelism"),
         ("torch_pipeline.py", "pipeline parallelism over 2"),

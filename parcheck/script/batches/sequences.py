@@ -33,11 +33,11 @@ class SequenceSplit:
     def __init__(self, runs: Recordings, ranks: Sequence[ScriptRecording]):
         self._store, self._grid, self._ranks = runs.store, runs.grid, ranks
         self._own = runs.own.microbatches[0]
-        self._layout: Layout | None = None  # which only matters where there is no loader
+        self._layout: Layout | None = None  # which matters unless a loader has the whole samples
         self.groups: list[list[int]] = []
         if all(rank.microbatches and samples(rank.microbatches[0]) for rank in (runs.own, *ranks)):
             has_loader = self._own.batches and all(rank.microbatches[0].batches for rank in ranks)
-            self.groups = self._by_batches() if has_loader else self._by_values()
+            self.groups = (self._by_batches() if has_loader else []) or self._by_values()
 
     def _by_batches(self) -> list[list[int]]:
         """Find ranks that load the same samples, and give their models parts of each."""
@@ -120,7 +120,8 @@ class SequenceSplit:
                 )
             elif name not in constant or (self._layout and argument.shape[0] == first.shape[0]):
                 arguments.append(self._of_sequence(parts, first.shape[0]))
-        return structs.replace(shares[0], arguments=arguments)
+        batches = [] if self._layout else shares[0].batches
+        return structs.replace(shares[0], arguments=arguments, batches=batches)
 
     def _of_sequence(self, parts: Sequence[Argument], rows: int) -> Argument:
         tensors, first = [self._store.get(each.key) for each in parts], parts[0]

@@ -18,6 +18,7 @@ from parcheck.script.pairing.stages import Pipeline, connected
 from parcheck.script.recording import (
     DRAWN,
     LABEL,
+    Habit,
     Microbatch,
     RecordedStep,
     ScriptRecording,
@@ -77,7 +78,9 @@ class Teams:
                 passes = [_passes(given[rank].steps[index], model) for rank, model in pipeline]
                 data.append(_through_stages([each for each in passes if each]))
             for rank in members:
-                ranks[rank] = _with_data(ranks[rank], data, rank == pipeline[-1].rank)
+                ranks[rank] = _with_data(ranks[rank], data)
+                if rank != pipeline[-1].rank:
+                    ranks[rank] = _without_results(ranks[rank])
         return ranks
 
 
@@ -148,11 +151,14 @@ def _through_stages(stages: list[list[Microbatch]]) -> list[Microbatch]:
     return joined
 
 
-def _with_data(
-    rank: ScriptRecording, data: Sequence[list[Microbatch]], has_outputs: bool = True
-) -> ScriptRecording:
-    steps = [
-        structs.replace(step, microbatches=own, outputs=step.outputs if has_outputs else {})
-        for step, own in zip(rank.steps, data, strict=False)
-    ]
+def _without_results(rank: ScriptRecording) -> ScriptRecording:
+    """An early stage hands its outputs on. A number that it calls backward on may stand for them."""
+    has_loss = Habit.RELAYS in rank.habits  # then it is an auxiliary one
+    steps = [structs.replace(s, outputs={}, loss=s.loss if has_loss else 0.0) for s in rank.steps]
+    return structs.replace(rank, steps=steps)
+
+
+def _with_data(rank: ScriptRecording, data: Sequence[list[Microbatch]]) -> ScriptRecording:
+    pairs = zip(rank.steps, data, strict=False)
+    steps = [structs.replace(step, microbatches=own) for step, own in pairs]
     return structs.replace(rank, steps=steps + rank.steps[len(steps) :])

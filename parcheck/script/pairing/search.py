@@ -70,6 +70,12 @@ class LayoutSearch:
 
     def require_fair(self) -> list[str]:
         """After a failure, raise CannotTell if a layout that was not tried might explain it."""
+        own = self.runs.own
+        if own.infers and (unsure := self._may_be_fused()):  # it may call the layers one by one
+            tried = own.steps[0].magnitudes
+            if later := [name for name in unsure if name.rpartition(".")[0] not in tried]:
+                words = "the first call does not show how these weights are cut. "
+                raise CannotTell(Reason.SHARDED_BY_HAND, words + self._pairs.way_out(later))
         if not self._agreement or _is_whole(self._agreement):
             return []
         module = _first_astray(self._agreement)

@@ -19,15 +19,18 @@ Pipeline = list[Stage]
 def pipelines_of(ranks: Sequence[ScriptRecording], own: ScriptRecording) -> list[Pipeline]:
     """List the pipelines, each from its first stage on. Most scripts have none."""
     relays = any(Habit.RELAYS in rank.habits and rank.neighbours for rank in ranks)
-    runs_a_part = all(rank.neighbours and len(rank.called()) < len(own.called()) for rank in ranks)
-    if not (relays or (own.infers and runs_a_part)):
+    # In a ring, a rank's forward pass sends as well as receives.
+    is_chain = not relays and any(len({op for op, _ in rank.links}) == 1 for rank in ranks)
+    peers = [rank.neighbours | {at for _, at in rank.links if is_chain} for rank in ranks]
+    runs_a_part = all(len(rank.called()) < len(own.called()) for rank in ranks)
+    if not (relays or (runs_a_part and all(peers))):
         return []
     return [
         sorted(
             (Stage(rank, model) for rank in linked for model in ranks[rank].models),
             key=lambda stage: ranks[stage.rank].models[stage.model],
         )
-        for linked in connected({at, *rank.neighbours} for at, rank in enumerate(ranks))
+        for linked in connected({at, *others} for at, others in enumerate(peers))
     ]
 
 

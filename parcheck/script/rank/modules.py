@@ -42,11 +42,12 @@ class ModuleNotes:
         return [name for name, module in self._modal.items() if not module.training]
 
     def note_start(self, module: nn.Module, device: torch.device) -> None:
-        """Time a model's first call: the stages of a pipeline can only begin in their order."""
-        if (top := self._models.top(module)) is not None and top not in self._recording.models:
-            if device.type == "cuda" and self._recording.neighbours:  # its input may be under way
-                torch.cuda.current_stream().synchronize()
-            self._recording.models[top] = time.monotonic()
+        """Time a model's first result: the stages of a pipeline can only have one in their order."""
+        recording, top = self._recording, self._models.top(module)
+        if top is not None and top not in recording.models and _has_weights(module):
+            if device.type == "cuda" and (recording.neighbours or recording.links):
+                torch.cuda.current_stream().synchronize()  # its input may be under way
+            recording.models[top] = time.monotonic()
 
     def note_autocast(self, device: torch.device) -> None:
         if torch.is_autocast_enabled(device.type):
@@ -72,8 +73,7 @@ class ModuleNotes:
             return
         if output.element_size() > 1:
             self._note_dtype(output.dtype)
-        has_weights = next(module.parameters(recurse=False), None) is not None
-        if has_weights and (given := _first_float(args)) is not None:
+        if _has_weights(module, recurse=False) and (given := _first_float(args)) is not None:
             self._add(name + INPUT, given)
         self._add(name, output)
 
@@ -91,6 +91,10 @@ class ModuleNotes:
             return
         for weight in module.parameters(recurse=False):
             note_peers(self._recording, weight, lambda placement: not placement.is_replicate())
+
+
+def _has_weights(module: nn.Module, recurse: bool = True) -> bool:
+    return next(module.parameters(recurse), None) is not None
 
 
 def _first_float(value: object) -> Tensor | None:

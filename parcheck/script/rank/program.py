@@ -159,6 +159,8 @@ class _Run:
         steps, recording = self._steps, self._recording
         if call.is_p2p and call.peer is not None and steps.is_between_calls:
             recording.neighbours.add(call.peer)
+        elif call.is_p2p and call.peer is not None and not (call.backward or steps.data.paused):
+            recording.links.add((call.op, call.peer))
         elif call.reduce and len(call.ranks) > 1:
             is_after_call = self._job.infers and steps.is_in_step and steps.is_between_calls
             if is_after_call or self._optimizers.is_stepping:

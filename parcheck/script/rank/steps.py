@@ -46,6 +46,7 @@ _MOST_MICROBATCHES = 1024
 _MOST_STEPS_APART = 8
 # Batches that were read ahead make a few more steps before an epoch that was cut really ends.
 _MOST_LATER_STEPS = 5
+_MOST_CALLS = 256  # of all modules together, in inference
 _MOST_OUTPUTS = 8  # of one call: the rest are the caches of further layers
 _FIRST_SEED = 2**22  # of those that steps start from, which no script is likely to have used
 
@@ -200,9 +201,6 @@ class Steps:
             return call(*args, **kw)
         counts = not is_wrapper(called)
         outermost = counts and not data.depth
-        if counts and self.phase is Phase.PASSES and not self.recording.steps:
-            with self.unwatched():
-                self._notes.note_start(called, self._run.device)
         if outermost:
             with self.unwatched():
                 name = "loss" if is_a(called, "_Loss") else "model"
@@ -216,14 +214,15 @@ class Steps:
             is_recording = data.is_recording
             with self.unwatched():
                 if self.phase is Phase.PASSES:
+                    self._notes.note_start(called, self._run.device)
                     self._notes.note(called, args, result, is_recording)
                 if outermost:
                     data.leave_model((args, kw), result)
             if outermost and self._job.infers and self.phase is Phase.PASSES:
-                self._end_call(result)
+                self._end_call(called, result)
         return result
 
-    def _end_call(self, result: object) -> None:
+    def _end_call(self, called: object, result: object) -> None:
         """In inference, a step is one call of a model."""
         with self.unwatched():
             self.step.microbatches.append(self.data.end_call())
@@ -234,7 +233,7 @@ class Steps:
                     self.step.outputs[" ".join(["output", ".".join(path)]).strip()] = shard
             self._tracer.end_forward()
             self._tracer.end_backward()
-        self.stepped(0)
+        self.stepped(id(called))  # a loop may call the layers one by one
 
     def _forward(self) -> None:
         self._notice_step()
@@ -257,7 +256,11 @@ class Steps:
             self.recording.has_stepped_on = self._is_in_new_epoch
             self._is_in_new_epoch = self._run.has_restarted()
             return not self.recording.has_stepped_on and taken < self._compared + _MOST_LATER_STEPS
-        if min(counts) < self._job.steps and max(counts) < _MOST_STEPS_APART * self._job.steps:
+        is_enough = self._job.infers and taken >= max(_MOST_CALLS, self._job.steps)
+        is_short = (
+            min(counts) < self._job.steps and max(counts) < _MOST_STEPS_APART * self._job.steps
+        )
+        if is_short and not is_enough:
             return True
         self._compared = taken
         return self._run.end_compared_steps()

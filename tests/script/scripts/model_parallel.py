@@ -16,7 +16,7 @@ parser = argparse.ArgumentParser()
 for axis in ("tp", "pp", "cp", "ep"):
     parser.add_argument(f"--{axis}", type=int, default=1)
 parser.add_argument("--layers", type=int, default=2)
-parser.add_argument("--data", choices=["loader", "collator", "inline"], default="loader")
+parser.add_argument("--data", choices=["loader", "collator", "dataset", "inline"], default="loader")
 parser.add_argument("--layers-a-stage", type=int, help="so that the model grows with the world")
 parser.add_argument("--odd-fusion", action="store_true")
 parser.add_argument("--dropout", type=float, default=0.0)
@@ -182,6 +182,8 @@ def batches():
     rows = torch.randint(WORDS, (64, LENGTH + 1), generator=torch.Generator().manual_seed(dp.rank))
     if args.data == "collator":
         return DataLoader(list(rows), 4, collate_fn=lambda samples: cut(torch.stack(samples)))
+    if args.data == "dataset":
+        return DataLoader(list(zip(*cut(rows), strict=True)), 4)
     return map(cut, DataLoader(rows, 4) if args.data == "loader" else rows.split(4))
 
 

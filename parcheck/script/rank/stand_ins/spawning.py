@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
-from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch.multiprocessing
@@ -33,7 +33,7 @@ class Spawner:
         for name in ("spawn", "start_processes"):
             wrap(torch.multiprocessing, name, self._spawn)
 
-    def _spawn(self, original: Original, *args: Any, **kwargs: Any) -> object:
+    def _spawn(self, original: Original, *args: Any, **kwargs: Any) -> NoReturn:
         given, rank = named_arguments(original, args, kwargs), self._rank
         if Habit.SPAWNS in self._recording.habits:
             self._refuse(CannotTell.own_processes())
@@ -50,7 +50,7 @@ class Spawner:
                 self._import_anew()
             function, arguments = pickle.loads(packed)
         function(rank.rank, *arguments)
-        return SimpleNamespace(join=lambda *_, **__: True)
+        os._exit(0)  # what the parent does next is no rank's
 
     def _first_ranks(self, call: object) -> bytes:
         """All ranks have played the parent, of which there is only one. Its own pickle is safe."""
