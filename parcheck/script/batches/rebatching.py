@@ -259,7 +259,8 @@ class Rebatcher:
             joined = Fraction(len(pools[first]), len(ours[first]))
             batches = [[self._load(load.tensors) for load in pool] for pool in pools]
             joiner = Joiner([batch for step in batches for batch in step], int(padded is not None))
-            if not (self.uses_samples and (self.runs.has("context") or self._may_pad())):
+            # One rank's collator joins what the ranks' cut, and may pad a single batch otherwise.
+            if not (self.uses_samples and (self.runs.has("context") or self._count == 1)):
                 joiner.refuse_split([self._load(load.tensors) for step in ours for load in step])
             planned = plan.batches.setdefault(source, [])
             for position, step in enumerate(order):
@@ -279,11 +280,6 @@ class Rebatcher:
             is_collated_anew = self.uses_samples and joined != 1
             self.has_padded |= joiner.has_padded or (is_collated_anew and joiner.is_ragged)
             self._shorten_epochs(plan, source, pools[first][0], ours[first][0], joined)
-
-    def _may_pad(self) -> bool:
-        """Whether the samples of a batch differ in size, so that its shape says nothing."""
-        packed = (split(self._store.get_bytes(batch.samples)) for batch in _batches(self._own))
-        return any(len(set(map(len, each))) > 1 for each in packed) or len(self._own.steps) == 1
 
     def _share_samples(self, pool: list[LoadedBatch], count: int) -> list[Key]:
         batches = [split(self._store.get_bytes(load.samples)) for load in pool]

@@ -152,7 +152,7 @@ def _through_stages(stages: list[list[Microbatch]]) -> list[Microbatch]:
 
 
 def _without_results(rank: ScriptRecording) -> ScriptRecording:
-    """An early stage hands its outputs on. A number that it calls backward on may stand for them."""
+    """An early stage hands its outputs on, and may call backward on a stand-in for them."""
     has_loss = Habit.RELAYS in rank.habits  # then it is an auxiliary one
     steps = [structs.replace(s, outputs={}, loss=s.loss if has_loss else 0.0) for s in rank.steps]
     return structs.replace(rank, steps=steps)

@@ -42,7 +42,7 @@ class ModuleNotes:
         return [name for name, module in self._modal.items() if not module.training]
 
     def note_start(self, module: nn.Module, device: torch.device) -> None:
-        """Time a model's first result: the stages of a pipeline can only have one in their order."""
+        """Time a model's first result, which the stages of a pipeline get in their order."""
         recording, top = self._recording, self._models.top(module)
         if top is not None and top not in recording.models and _has_weights(module):
             if device.type == "cuda" and (recording.neighbours or recording.links):
