@@ -320,6 +320,8 @@ class Claim(Enum):
         values of it. Seed the ranks that share a layer alike."""
     OTHER_TOKENS = """Ranks {ranks:numbers} share one model's layers and a prompt, but go on with
         other tokens. Sample with one seed, or broadcast the tokens."""
+    OTHERS_VALUES = """On the ranks, {name} starts with the values of the oracle's {source}. Check
+        which layers or experts each rank takes, and its seed."""
     HELD_BY_NONE = """No rank holds it. Check how the layers or the experts are divided where their
         number is no multiple of the ranks'."""
     SAME_SHARDS = """Ranks {ranks:numbers} start their shards of it with the same values, so they

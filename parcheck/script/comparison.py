@@ -152,6 +152,7 @@ class ScriptComparison:
     def _compare_start_and_data(self, data: Rebatcher) -> None:
         runs, one_rank, notes = self._runs, self._one_rank, list[str]()
         self._require(start.identical_shards(runs, self.cell.device, notes))
+        self._require(start.misplaced(runs, notes) if runs.ways else ())
         self._require(start.compare_start(runs, one_rank, notes))
         self.cell.warnings += list(dict.fromkeys(notes))[:_MOST_NOTES]
         self._require([*inputs.compare_joined(data), *schedule.compare_stages(runs)])

@@ -73,6 +73,7 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
         (f"{MODEL} --pp 2 --layers 3", Cause.MISSING_TENSOR, Claim.HELD_BY_NONE, "layers.2"),
         (f"{MODEL} --cp 2 --data inline --fault labels", None, Claim.CUT_APART, ""),
         (f"{MODEL} --ep 2 --layers 1 --fault experts", Cause.SCALED, Claim.TIMES, "experts"),
+        ("torch_pipeline.py repeated", Cause.WRONG_START, Claim.OTHERS_VALUES, "0.0.weight"),
         ("torch_pipeline.py swapped", None, None, "step 1"),
         ("zero_by_hand.py unreduced", Cause.WRONG_UPDATE, None, ""),
         ("zero_by_hand.py local-norm", Cause.CLIPPING, Claim.OTHER_STEPPED_NORM, "step 1"),

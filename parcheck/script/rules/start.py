@@ -5,6 +5,7 @@ No later comparison can show the second, since one rank is given the ranks' weig
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import cache
 from itertools import combinations
@@ -15,6 +16,7 @@ from torch import Tensor
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome
+from parcheck.diagnose.wording import sentences
 from parcheck.errors import HiddenBugWarning
 from parcheck.judge import Baseline
 from parcheck.judge.case import Subject
@@ -90,6 +92,28 @@ def _may_follow_shard(runs: Recordings, name: str, fact: Fact) -> bool:
     module = name.rpartition(".")[0]
     is_cut = any(other.rpartition(".")[0] == module for other in runs.cut_by_hand)
     return is_cut and 1 < fact.values["size"] / fact.values["own"] < 1.25 * len(runs.ranks) ** 0.5
+
+
+def misplaced(runs: Recordings, notes: list[str]) -> Iterator[Outcome]:
+    """Find a layer or an expert that starts with the very values of another of one rank's."""
+    own = {n: shard.key for n, shard in runs.own.states[0].items() if n not in runs.own.buffers}
+    counts = Counter(own.values())
+    names = {key: name for name, key in own.items() if counts[key] == 1}  # and no constant
+    held = (runs.holder(name).states[0].get(name) for name in names.values())
+    sources = {
+        n: names.get(shard.key) for n, shard in zip(names.values(), held, strict=True) if shard
+    }
+    name = next((name for name, source in sources.items() if source not in (None, name)), None)
+    if name is None:
+        return
+    # Ranks that are seeded alike and build their own layers alone repeat one rank's first ones,
+    # but cannot have its later weights as well.
+    later = list(sources)[list(sources).index(name) :]
+    fact = Claim.OTHERS_VALUES(name=name, source=sources[name])
+    if any(sources[each] == each for each in later):
+        yield Outcome.failure(Subject(Kind.WEIGHT, name), Finding(Cause.WRONG_START, [fact]))
+    else:
+        notes.append(f"{HiddenBugWarning.__name__}: {sentences([fact])}")
 
 
 def identical_shards(runs: Recordings, device: str, notes: list[str]) -> Iterator[Outcome]:

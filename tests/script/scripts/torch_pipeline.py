@@ -18,7 +18,7 @@ def stage(number):
     layers = {f"{at}": nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for at in range(4)}
     part = nn.Sequential()
     for at in order[number * 4 // count : (number + 1) * 4 // count]:
-        part.add_module(f"{at}", layers[f"{at}"])
+        part.add_module(f"{at}", layers["0" if "repeated" in sys.argv and number == 2 else f"{at}"])
     return PipelineStage(part, number, count, torch.device("cpu"))
 
 
