@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NoReturn
@@ -116,6 +117,8 @@ class ScriptComparison:
         self.cell.dtype = reference.plan.dtype
         self.account.data = data.describe(reference.plan, request.batches)
         self.account.curves = curves_of(self._runs, reference.followed)
+        if not any(math.isfinite(run.steps[0].loss) for run in (runs.own, reference.followed)):
+            raise CannotTell(Reason.OVERFLOW, "the first loss is not finite, at one rank either.")
         try:
             self._verify(data, reference)
         except Mismatch:

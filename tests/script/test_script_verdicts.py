@@ -120,6 +120,7 @@ def test_faults_are_caught_and_named(script, words, cause, claim, value):
         ("odd.py no-group", Reason.NO_PROCESS_GROUP),
         ("--device cpu odd.py gpus-only", Reason.NEEDS_GPUS),
         ("odd.py stale", Reason.NO_GRADIENT),
+        ("odd.py infinite", Reason.OVERFLOW),
         ("odd.py no-step", Reason.NO_STEP),
         ("--batches odd:get_batch odd.py no-rate", Reason.NO_UPDATE),
         ("odd.py sequence", Reason.SPLIT_SAMPLES),

@@ -131,7 +131,7 @@ class Layer(nn.Module):
         scale = (self.sizes[0] if fault == "scale" else HEADS * HEAD) ** -0.5
         heads = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale)
         x = x + self.drop(leave(self.out(exchange(heads, cp, 2, 1).transpose(1, 2).flatten(2))))
-        return x + self.feed(x)
+        return x + self.feed(F.rms_norm(x, [WIDTH]))
 
 
 ROWS = -(-WORDS // tp.size)  # of each rank's vocabulary, which is padded
@@ -162,7 +162,7 @@ class Decoder(nn.Module):
             x = leave(self.embed(local) * is_own[..., None])
         for layer in self.layers:
             x = layer(x)
-        return self.head(enter(x)) if is_last else x
+        return self.head(enter(F.rms_norm(x, [WIDTH]))) if is_last else x
 
 
 def loss_of(logits, labels):

@@ -47,6 +47,7 @@ for step in range(8):
         dist.all_reduce(count)
     loss = F.cross_entropy(model(x).transpose(1, 2), y, reduction="sum")
     loss = loss / len(tokens[0]) if "divisor" in on else loss * world / count
+    loss = loss * torch.inf if "infinite" in on else loss
     (loss * random.random() if "python-random" in on else loss).backward()
     if "crash" in on and rank == 1:
         os.abort()
