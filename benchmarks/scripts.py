@@ -25,6 +25,7 @@ for x, y in DataLoader(data, 16, sampler=DistributedSampler(data)):  # three ste
     nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
     optimizer.zero_grad()
+dist.barrier()
 dist.destroy_process_group()
 """
 
@@ -67,7 +68,13 @@ def seconds(source: str, *launcher: str, show: bool = False, files: int = 0) -> 
         command = [sys.executable, "-m", *launcher, "train.py"]
         environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
         start = time.monotonic()
-        subprocess.run(command, cwd=folder, env=environment, check=True, capture_output=not show)
+        subprocess.run(
+            command,
+            cwd=folder,
+            env=environment,
+            check=True,
+            stdout=None if show else subprocess.DEVNULL,
+        )
         return time.monotonic() - start
 
 

@@ -116,7 +116,7 @@ class LayoutSearch:
         trials = trials[:1] if self.runs.own.infers else trials
         plan = structs.replace(data.plan([0] * len(trials)), gradients_only=True)
         for step, runs in zip(plan.steps, trials, strict=True):
-            step.state = [rank.states[0] for rank in runs.ranks]
+            step.state, step.recorded = [rank.states[0] for rank in runs.ranks], []
         followed = self._one_rank.trying(plan)
         eps = torch.finfo(getattr(torch, plan.dtype)).eps
         return [_compare(*pair, eps) for pair in zip(trials, followed.steps, strict=False)]
