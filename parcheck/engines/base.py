@@ -123,9 +123,6 @@ class ScriptHooks(Protocol):
     def unrecorded(self) -> AbstractContextManager[None]:
         """Leave out passes that are no part of training, such as those that find shapes."""
 
-    def follow(self, holder: nn.Module) -> None:
-        """Keep a module that shows tensors of the engine's own, so that they are compared."""
-
     def schedules_by_batch(self) -> None:
         """Record that the scheduler is stepped once for each rank's batch, by design."""
 

@@ -59,6 +59,11 @@ class ScriptRun:
     def has_stepped(self) -> bool:
         return any(each.steps for each in self.recordings)
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether every rank has taken a step, and none has failed."""
+        return not self.failure and all(each.steps for each in self.recordings)
+
     def shows(self, habit: Habit) -> bool:
         return any(habit in each.habits for each in self.recordings)
 

@@ -92,7 +92,7 @@ class StepVerifier:
         if index or not (runs.ranks[0].compiles and _fails_in_pass(outcomes)):
             return None
         eager = self.runner.run("again, without torch.compile", options, on_ranks=True)
-        if eager.failure or not all(each.steps for each in eager.recordings):
+        if not eager.is_complete:
             return None
         seen = ScriptStep(runs.with_ranks(eager.recordings), 0, self.reference.followed).observe()
         if _fails_in_pass(compare(seen, copy(self.reference).expect(seen), self.overrides)):

@@ -25,14 +25,14 @@ class EMAModel(nn.Module):
 
 class Diffusers(Engine):
     def patch(self, script: ScriptHooks) -> None:
-        holders: dict[int, EMAModel] = {}
+        holders: dict[int, EMAModel] = {}  # any module that is alive is compared
 
         def then_show(original: patches.Original, average: Any, *args: Any, **kw: Any) -> None:
             original(average, *args, **kw)
-            if id(average) not in holders:
+            if id(average) in holders:
+                holders[id(average)].show(average)
+            else:
                 holders[id(average)] = EMAModel(average)
-                script.follow(holders[id(average)])
-            holders[id(average)].show(average)
 
         def patch_average(module: Any) -> None:
             for name in ("__init__", "to", "load_state_dict"):  # each makes new tensors

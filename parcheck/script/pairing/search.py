@@ -139,7 +139,7 @@ class LayoutSearch:
                     weights[-1][local] = store.put(placement.take(level.expand_as(full)))
         options = RunOptions(steps=1, weights=weights)
         run = self._runner.run("again, with weights that need no layout", options, on_ranks=True)
-        if run.failure or not all(each.steps for each in run.recordings):
+        if not run.is_complete:
             return {_LOSS: True}
         levelled = self.runs.with_ranks(run.recordings)
         return self._try(Rebatcher(levelled), [levelled])[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,19 +43,13 @@ class Translation:
     def _modules(self) -> dict[str, str]:
         """A module is renamed as the weights in it are."""
         found: dict[str, str] = {}
+        name_counts = Counter(holding.same_as for holding in self.oracle.values())
         for local, name in self.names.items():
             # A copy of a tied weight has the name of the original, which lies in another module.
-            is_tied = sum(map(bool, self._aliases.get(name, ()))) > 1
+            is_tied = name_counts[name] > 1
             while local and name and not (is_tied and local.rpartition(".")[0] not in name):
                 local, name = local.rpartition(".")[0], name.rpartition(".")[0]
                 found.setdefault(local, name)
-        return found
-
-    @cached_property
-    def _aliases(self) -> dict[str, list[str]]:
-        found: dict[str, list[str]] = {}
-        for name, holding in self.oracle.items():
-            found.setdefault(holding.same_as, []).append(name)
         return found
 
     def module(self, local: str) -> str:

@@ -13,7 +13,7 @@ from typing import NoReturn, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from parcheck.engines import every_engine
@@ -74,7 +74,6 @@ class _Run:
         self._loaders = Loaders(steps.data, self._recording, job.options, store, steps.unwatched)
         self._optimizers = Optimizers(steps, plan)
         self._source = ScriptSource(job, self._recording, self._loaders, self.refuse)
-        self._followed: list[nn.Module] = []
 
     def run(self) -> NoReturn:
         try:
@@ -150,9 +149,6 @@ class _Run:
 
     def unrecorded(self) -> AbstractContextManager[None]:
         return self._steps.data.pause()
-
-    def follow(self, holder: nn.Module) -> None:
-        self._followed.append(holder)
 
     def _hear(self, call: Call) -> None:
         """Note what a collective shows of how the script is parallel."""

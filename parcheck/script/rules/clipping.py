@@ -33,7 +33,7 @@ def compare_unclipped(
         return
     options = RunOptions(steps=1, damping=_DAMPING)
     run = runner.run("again, with gradients too small to clip", options, on_ranks=True)
-    if run.failure or not all(each.steps for each in run.recordings):
+    if not run.is_complete:
         return
     runs = data.runs.with_ranks(run.recordings)
     plan = structs.replace(Rebatcher(runs).plan(), gradients_only=True)
