@@ -59,6 +59,13 @@ if os.environ["RANK"] == "1":
     open(sys.argv[1], "w").close()
     assert os.system(f"cat {sys.argv[1]}") == 0
 """
+WORKERS = """
+import sys
+from training import train
+
+if __name__ == "__main__":
+    train(num_workers=1, multiprocessing_context=sys.argv[1])
+"""
 LINGERING = """
 import os, subprocess, time
 os.remove("precious") if os.environ["RANK"] == "0" else None
@@ -96,6 +103,18 @@ def test_no_way_to_save_or_delete_is_real(method, script, project):
         assert outcome.code == 0, outcome.text
         assert f"contained by {method.value}" in outcome.text
         assert state(project.parent, Path(memory)) == before
+
+
+@pytest.mark.parametrize("start", ["fork", "forkserver"])
+def test_workers_load_where_tmpdir_is_too_long_for_a_socket(method, script, monkeypatch, start):
+    (temporary := Path("..", "long" * 30).resolve()).mkdir()
+    monkeypatch.setenv("TMPDIR", str(temporary))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    Path("workers.py").write_text(WORKERS)
+    outcome = script(f"workers.py {start}")
+    assert outcome.code == 0, outcome.text
+    assert "The end of an epoch was not reached" not in outcome.text
+    assert not list(temporary.iterdir())
 
 
 def test_caches_only_grow_and_imports_are_contained(method, script, project):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
 import sys
 import tempfile
@@ -41,3 +42,15 @@ def enter(admission: Admission) -> None:
     elif admission.run:
         overlays.change_root(overlays.RUN)
         os.chdir(admission.working_folder)
+    if admission.run:
+        _shorten_socket_paths()
+
+
+def _shorten_socket_paths() -> None:
+    """A socket's path may have 107 bytes. With a longer one, a DataLoader waits for ever.
+
+    Workers inherit this setting, however they are started.
+    """
+    folder = os.open(tempfile.gettempdir(), os.O_RDONLY)
+    process: Any = multiprocessing.current_process()
+    process._config["tempdir"] = f"/proc/{os.getpid()}/fd/{folder}"

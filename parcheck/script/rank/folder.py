@@ -6,7 +6,6 @@ import builtins
 import ctypes
 import importlib.util
 import io
-import multiprocessing.connection
 import os
 import stat
 import subprocess
@@ -84,8 +83,6 @@ class Redirection:
         wrap(ctypes.CDLL, "__init__", self._around(_Path(1, "name", writes=False)))
         loads = self._around(_Path(1, "location", writes=False))
         wrap(importlib.util, "spec_from_file_location", loads)
-        # A socket's path may have 107 bytes, and one in the view's TMPDIR can be longer.
-        wrap(multiprocessing.connection, "arbitrary_address", _abstract_address)
 
     def _around(self, *paths: _Path) -> Callable[..., Any]:
         return lambda original, *args, **kwargs: self._call(original, paths, args, kwargs)
@@ -208,7 +205,3 @@ class _Entry:
             return self.stat(follow_symlinks=follow_symlinks).st_mode
         except FileNotFoundError:
             return 0
-
-
-def _abstract_address(original: Any, family: str) -> Any:
-    return f"\0parcheck-{os.urandom(8).hex()}" if family == "AF_UNIX" else original(family)

@@ -148,4 +148,4 @@ if __name__ == "__main__":
             for way in WAYS:
                 way(Path(folder, way.__name__))
 
-    train(meddle, workers=1)
+    train(meddle, num_workers=1)
