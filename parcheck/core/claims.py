@@ -308,6 +308,10 @@ class Claim(Enum):
         ones, where the oracle reads {own}. Give their samplers the same seed."""
     PREPARED_APART = """{ranks} hold the same samples, as their field {same} shows, but the field
         {field} differs between them. Make labels and statistics from all the data, in one order."""
+    COLLATED_APART = """Of the same samples, the collator makes another field {field} on rank {rank}
+        than at one rank."""
+    COLLATED_TOGETHER = """The collator makes a sample's field {field} from the other samples of its
+        batch too, and so from each rank's own. Take statistics from all the data."""
     OTHER_DATA = "The two sides read other data: their {field} differs."
     SAME_BUT = "The two sides read the same samples, but their {field} differs."
     PEERS_READ_APART = """Ranks {ranks:numbers} share one model's layers, but read different
@@ -328,6 +332,8 @@ class Claim(Enum):
         stay copies of each other. Cut them from one weight, or seed each rank in its own way."""
     HIDDEN_BY_CLIP = """Where they are too small to be clipped, the optimizer gets {factor:times}
         the oracle's gradients. The clip hides that in the steps compared."""
+    HIDDEN_BY_OPTIMIZER = """It differs only with a loss so small that neither a clip nor Adam hides
+        a factor in the gradients. Look at how they are reduced, and at the optimizer's eps."""
     RATES_APART = "It differs between ranks: {rates:and_}. Step the scheduler on every rank."
     RATE_AFTER_EPOCH = "After an epoch it is {rate:.4g}, and the oracle's is {own:.4g}."
     LEFT_IN_EVAL_MODE = """After an epoch, {module} is still in eval mode, where the oracle's trains

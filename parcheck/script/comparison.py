@@ -30,9 +30,10 @@ from parcheck.script.recording import NO_STEP, Habit
 from parcheck.script.reference import OtherMasks, ScriptReference, hands_masks_over
 from parcheck.script.rules import (
     change,
-    clipping,
+    collators,
     copies,
     epoch,
+    factors,
     inputs,
     replicas,
     samples,
@@ -163,6 +164,7 @@ class ScriptComparison:
             return self._require(samples.compare_peers(runs))
         self._require([samples.compare_samples(data, one_rank)])
         self._require(epoch.compare_epochs(runs))
+        self._require(collators.compare_collators(data))
         if self._request.world == 1:
             self._require(change.compare_data(data, one_rank))
 
@@ -171,7 +173,7 @@ class ScriptComparison:
         for index in range(self.account.steps):
             verification = verifier.verify(index)
             if not any(o.failed and o.record.kind != Kind.UPDATE for o in verification.outcomes):
-                self._require(clipping.compare_stepped(data, reference.followed, index))
+                self._require(factors.compare_stepped(data, reference.followed, index))
             self._record(verification)
             if self._runs.own.infers:
                 self._require(inputs.compare_tokens(data, reference.baselines))
@@ -186,8 +188,9 @@ class ScriptComparison:
         notes += filter(None, [rates.record.note])
         self._require([rates])
         self._require(
-            clipping.compare_unclipped(data, reference.followed, self._runner, self._one_rank)
+            factors.compare_unclipped(data, reference.followed, self._runner, self._one_rank)
         )
+        self._require(factors.compare_small_update(data, reference, self._runner, self._overrides))
         notes += [*samples.shared_noise(data), *epoch.uneven_epochs(runs)]
         if runs.has_partials or reference.plan.steps_unseen:
             notes.append(_BEFORE_REDUCING)

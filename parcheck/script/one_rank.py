@@ -53,17 +53,11 @@ class OneRank:
         return self._run("trying layouts", _FIXED_SIZE, options)
 
     def following(
-        self,
-        how: str,
-        plan: Plan,
-        steps: int = 0,
-        traced: tuple[int, int] | None = None,
-        damping: float = 1.0,
+        self, how: str, plan: Plan, steps: int = 0, traced: tuple[int, int] | None = None
     ) -> ScriptRecording:
         """Have the script follow a plan: through all its steps, or `steps` of each optimizer."""
-        options = RunOptions(
-            len(plan.steps) if plan.cut_after else steps, plan=plan, traced=traced, damping=damping
-        )
+        count = len(plan.steps) if plan.cut_after else steps
+        options = RunOptions(count, plan=plan, traced=traced, damping=plan.damping)
         recording = self._run(how, _FIXED_SIZE, options)
         taken = [len(step.microbatches) for step in recording.steps]
         planned = [len(step.arguments) for step in plan.steps]

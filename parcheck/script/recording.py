@@ -71,6 +71,15 @@ class Field(Struct):
     identifies: bool  # other data would not have these values by design, as it has an index
 
 
+class CollatedField(Struct):
+    """One tensor of the batch that a collator makes of those samples, from a fixed seed."""
+
+    key: Key
+    identifies: bool  # the samples, as a `Field` may
+    is_drawn: bool  # another seed gives other values
+    is_mixed: bool  # a sample's values depend on the other samples
+
+
 class Epoch(Struct):
     """What one rank reads in a loader's first pass."""
 
@@ -80,6 +89,7 @@ class Epoch(Struct):
     spare: int = 0  # how many samples a last batch may drop
     size: int | None = None  # of the dataset
     fields: dict[str, Field | None] = {}  # None if reading it again gives other values
+    collated: dict[str, CollatedField] | None = {}  # None if its own collator cannot be tried
 
     def agreeing(self, other: Epoch) -> list[str]:
         return [name for name in self._shared(other) if self.fields[name] == other.fields[name]]
@@ -208,7 +218,8 @@ class ScriptRecording(Struct):
     divisors: list[float] = []  # the plain numbers that a loss was divided by
     dropout_rates: set[float] = field(default_factory=set)
     epochs: dict[str, Epoch] = {}  # by source, in the order in which training first read them
-    coming_rates: list[float] = []  # of the first scheduler's first group, by its own steps
+    coming_rates: dict[int, float] = {}  # of the first group, by how many steps ahead
+    damping: float = 1.0  # the factor that every loss was given
     metrics: list[float] = []  # that schedules were given to follow
     compiles: bool = False  # it has called what torch.compile made, which was left on
     has_ended_epoch: bool = False  # of training, by itself or early
@@ -275,6 +286,7 @@ class Plan(Struct):
     gradients_only: bool = False  # its clipping and updates are of no interest
     cut_after: int = 0  # so many steps, the ranks' epoch was cut, and the last step alone counts
     steps_unseen: bool = False  # as the ranks do, so it is given their gradients within backward
+    damping: float = 1.0  # as on the ranks
 
 
 class RunOptions(Struct, frozen=True):

@@ -74,6 +74,10 @@ class ScriptReference:
     def with_local_batch_norm(self) -> ScriptReference:
         return ScriptReference(self._data, self._one_rank, self._device, local_batch_norm=True)
 
+    def for_other(self, data: Rebatcher) -> ScriptReference:
+        """Follow another run of the ranks."""
+        return ScriptReference(data, self._one_rank, self._device, self.plan.local_batch_norm)
+
     def expect(self, observation: Observation) -> Expectation:
         assert observation.step is not None
         self.history, self._index = [*self.history[-1:], observation], observation.step - 1

@@ -21,6 +21,7 @@ from parcheck.script.recording import Field
 
 _TENSOR, _ARRAY, _NUMBER = range(3)
 _PROBES = 16
+_REORDERED = 1e-5  # of the largest value
 _MOST_CLASSES = 1001  # of labels that are made up as the index modulo their number
 
 
@@ -119,9 +120,24 @@ def fingerprint(value: Any) -> int:
     return xxhash.xxh3_64_intdigest(encode(value)) >> 1  # which fits an int64
 
 
+def are_close(one: Tensor, other: Tensor) -> bool:
+    """Whether two tensors of data are equal, but for the order in which a sum was taken."""
+    if (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    if not (one.is_floating_point() and one.numel()):
+        return one.equal(other)
+    share = max(_REORDERED, 2 * torch.finfo(one.dtype).eps)
+    largest = float(one.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(one, other, rtol=0, atol=share * largest, equal_nan=True)
+
+
+def probed_indices(size: int) -> list[int]:
+    return sorted(random.Random(0).sample(range(size), min(size, _PROBES)))
+
+
 def probe(dataset: Any, size: int) -> dict[str, Field | None]:
     """Describe the fields of a few samples, which are the same few on every rank."""
-    indices = sorted(random.Random(0).sample(range(size), min(size, _PROBES)))
+    indices = probed_indices(size)
     with generators_restored():
         try:
             first, second = ([_fields(dataset[index]) for index in indices] for _ in range(2))
@@ -131,9 +147,7 @@ def probe(dataset: Any, size: int) -> dict[str, Field | None]:
     for name in first[0] if first else ():
         values, again = ([sample.get(name) for sample in each] for each in (first, second))
         is_steady = encode(values) and fingerprint(values) == fingerprint(again)
-        found[name] = (
-            Field(fingerprint(values), _identifies(values, indices)) if is_steady else None
-        )
+        found[name] = Field(fingerprint(values), identifies(values, indices)) if is_steady else None
     return found
 
 
@@ -144,7 +158,7 @@ def _fields(sample: Any) -> dict[str, Any]:
     return {str(at): value for at, value in enumerate(sample if is_record else [sample])}
 
 
-def _identifies(values: list[Any], indices: list[int]) -> bool:
+def identifies(values: list[Any], indices: list[int]) -> bool:
     """Whether only the same data would have these values, which an index or a count has not."""
     if len(set(map(fingerprint, values))) < 3:
         return False

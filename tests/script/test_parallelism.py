@@ -78,6 +78,7 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
         ("zero_by_hand.py unreduced", Cause.WRONG_UPDATE, None, ""),
         ("zero_by_hand.py local-norm", Cause.CLIPPING, Claim.OTHER_STEPPED_NORM, "step 1"),
         ("zero_by_hand.py by-hand local-norm", Cause.WRONG_UPDATE, None, ""),
+        ("zero_by_hand.py by-hand summed", Cause.WRONG_UPDATE, Claim.HIDDEN_BY_OPTIMIZER, ""),
         ("beside.py one-optimizer counted-twice", Cause.CLIPPING, Claim.OTHER_NORM, "0.7071"),
         ("beside.py one-optimizer unreduced", Cause.MISSING_REDUCTION, None, "0.bias"),
         ("--device cpu generating.py cache", None, None, "step 3"),

@@ -117,7 +117,7 @@ class Rebatcher:
         order = range(self._count) if order is None else order
         dtypes = {recording.dtype for recording in [self._own, *self._ranks]}
         dtype = next(d for d in ("bfloat16", "float16", "float32", "float64") if d in dtypes)
-        plan = Plan(self._steps(order, only, extra_padding), dtype)
+        plan = Plan(self._steps(order, only, extra_padding), dtype, damping=self._ranks[0].damping)
         plan.steps_unseen = any(Habit.STEPS_UNSEEN in rank.habits for rank in self._ranks)
         if self.uses_loader:
             self._plan_batches(

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,7 +22,7 @@ from parcheck.engines.optimizers import settings_by_name
 from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import patches
 from parcheck.layouts import dtensor
-from parcheck.oracle.optimizers import coming_rates
+from parcheck.script.rank import courses
 from parcheck.script.rank.models import numbers
 from parcheck.script.rank.steps import Phase, Steps
 from parcheck.script.recording import Plan, StoredShard
@@ -36,6 +35,7 @@ class Optimizers:
         self._steps, self._models = steps, steps.models
         self._is_for_noise = bool(plan and (plan.jitter_seed is not None or plan.gradients_only))
         self._schedulers: Counter[Any] = Counter()  # how often each has been stepped
+        self._functions = courses.RateFunctions()
         self._stepping = 0  # how many optimizers are within `step`: one may wrap another
         self._closure_calls = 0  # in this optimizer step
 
@@ -141,6 +141,8 @@ class Optimizers:
             stepped = {name: self._models.weights[name].tensor for name in names}
             step.settings |= settings_by_name(optimizer, stepped)
             self._record_rates(optimizer)
+            if not (self._schedulers or self._is_for_noise):
+                self._functions.stepped(optimizer, next(iter(step.rates.values()), 0))
         steps.stepped(id(optimizer))
         steps.data.paused = True  # until the optimizer is done
 
@@ -186,10 +188,9 @@ class Optimizers:
     def foresee_rates(self) -> None:
         """Record the further course of the schedule, if there is just one."""
         counts, recording = self._schedulers.copy(), self._steps.recording
+        recording.coming_rates = self._functions.course()
         for scheduler in counts if len(counts) == 1 else ():
-            with suppress(Exception):  # a schedule of the script's own, which may end
-                rates = coming_rates(scheduler, scheduler.optimizer)
-                recording.coming_rates = [first for first, *_ in rates]
+            recording.coming_rates = courses.of_scheduler(scheduler)
         self._schedulers = counts
 
     def _update_scale(self, original: patches.Original, scaler: Any, *args: Any, **kw: Any) -> None:

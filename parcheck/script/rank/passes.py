@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, default_collate, default_convert
 
 from parcheck.hooks import torch_private
 from parcheck.script import samples
+from parcheck.script.rank import collators
 from parcheck.script.recording import Epoch
 from parcheck.script.store import Store
 
@@ -92,4 +93,6 @@ class LoaderPass:
         epoch.spare = rows * (max(1, self.workers) if self.is_stream else 1)
         if self.size and not self.is_stream:
             epoch.size, epoch.fields = self.size, samples.probe(self.dataset, self.size)
+        if self.collate and self.collate not in (default_collate, default_convert):
+            epoch.collated = collators.probe(self.collate, self.dataset, epoch.size or 0, store)
         return epoch

@@ -62,7 +62,7 @@ class _Run:
 
     def __init__(self, rank: Rank, job: RunScript):
         self._rank, self._job = rank, job
-        self._recording = ScriptRecording()
+        self._recording = ScriptRecording(damping=job.options.damping)
         self._process = os.getpid()
         self._has_reported = False
         self.rank, self.world, self.device = rank.rank, rank.world, rank.device

@@ -122,13 +122,14 @@ def _parts_later(data: Rebatcher, followed: ScriptRecording) -> Fact | None:
     first = data.runs.ranks[0]
     if data.growth != 1 or _extra_steps(first, followed):
         return None
-    pairs = list(zip(first.coming_rates, followed.coming_rates, strict=False))
+    steps = [ahead for ahead in first.coming_rates if ahead in followed.coming_rates]
+    pairs = [(first.coming_rates[ahead], followed.coming_rates[ahead]) for ahead in steps]
     ratio = next((rate / own for rate, own in pairs if own), 1.0)
     allowed = _LATER * max((rate for rate, _ in pairs), default=0)
-    for ahead, (rate, _) in enumerate(pairs):
-        near = [ratio * own for _, own in pairs[max(0, ahead - 1) : ahead + 2]]  # a rounded length
+    for at, (rate, _) in enumerate(pairs):
+        near = [ratio * own for _, own in pairs[max(0, at - 1) : at + 2]]  # a rounded length
         if not min(near) - allowed <= rate <= max(near) + allowed:
-            return Claim.LATER_RATES(ahead=ahead + 1, rate=rate, own=ratio * pairs[ahead][1])
+            return Claim.LATER_RATES(ahead=steps[at] + 1, rate=rate, own=ratio * pairs[at][1])
     return None
 
 

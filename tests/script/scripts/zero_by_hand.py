@@ -57,7 +57,7 @@ for _ in range(8):
     for x in torch.randn(2, 4, 7):
         (F.mse_loss(model(x), x[:, :3].sin()) / 2).backward()
     own.grad = torch.empty(share)
-    dist.reduce_scatter_tensor(own.grad, flat_gradients / world)
+    dist.reduce_scatter_tensor(own.grad, flat_gradients / (1 if "summed" in on else world))
     if "unreduced" in on:
         own.grad = flat_gradients[rank * share : (rank + 1) * share].clone()
     square = own.grad.square().sum()
