@@ -23,7 +23,7 @@ from parcheck.report import terminal
 from parcheck.report.account import print_account
 from parcheck.report.writer import RunWriter
 from parcheck.results import Account, Cell
-from parcheck.script.account import conclude
+from parcheck.script.conclusion import conclude
 from parcheck.script.request import Request, open_sandboxes
 from parcheck.script.sides.commit import checked_out
 from parcheck.script.sides.python import lent_parcheck

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from enum import StrEnum, auto
 from typing import NamedTuple
 
 from parcheck.layouts import Grid
+
+
+class Way(StrEnum):
+    """A way to spread one copy of the model over ranks."""
+
+    PIPELINE = auto()
+    TENSOR = auto()
+    EXPERT = auto()
+    CONTEXT = auto()
 
 
 class MeshAxis(NamedTuple):

@@ -25,6 +25,7 @@ from parcheck.results import Cause, Kind
 from parcheck.script.baselines import StepBaselines
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.controls import Controls
+from parcheck.script.mesh import Way
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import MASK, Habit, Key, Plan, ScriptRecording
 from parcheck.script.rules.copies import of_first_rank
@@ -113,7 +114,7 @@ class ScriptReference:
         has_wrong_gradient = any(o.record.kind == Kind.GRADIENT for o in failures(outcomes))
         if (
             has_wrong_gradient
-            and not self._runs.has("expert")
+            and Way.EXPERT not in self._runs.ways
             and (peers := split_with_other_data(self._runs.ranks))
         ):
             finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.PEERS_READ_APART(ranks=peers)])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -20,7 +20,7 @@ from parcheck.judge.case import Sharded, Subject
 from parcheck.layouts import Grid, Placement
 from parcheck.layouts.fit import candidates, fit, shapes_of
 from parcheck.results import Kind
-from parcheck.script.mesh import MeshAxis, grid_of
+from parcheck.script.mesh import MeshAxis, Way, grid_of
 from parcheck.script.pairing.renaming import Renaming
 from parcheck.script.recording import Habit, RecordedStep, RunOptions, ScriptRecording, StoredShard
 from parcheck.script.runs import ScriptRunner
@@ -40,7 +40,7 @@ class Recordings:
     translate: Callable[[Sequence[ScriptRecording]], list[ScriptRecording]] = list
     renaming: Renaming | None = None  # at world 1
     axes: Sequence[MeshAxis] = ()  # of the mesh, named by their roles
-    ways: Sequence[str] = ()  # in which one copy of the model is spread over ranks
+    ways: Mapping[Way, int | None] = field(default_factory=dict)  # each over so many ranks
     stages: Sequence[Mapping[str, int]] = ()  # in a pipeline, of each rank's weights
     cut_by_hand: Set[str] = frozenset()
     assumed: Set[str] = frozenset()  # those whose layout is a guess
@@ -52,9 +52,6 @@ class Recordings:
     def holder(self, name: str) -> ScriptRecording:
         """Find the first rank that has this weight or buffer."""
         return next((rank for rank in self.ranks if name in rank.states[0]), self.ranks[0])
-
-    def has(self, parallelism: str) -> bool:
-        return any(way.startswith(parallelism) for way in self.ways)
 
     @cached_property
     def grid(self) -> Grid:

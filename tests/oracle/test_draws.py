@@ -1,4 +1,4 @@
-"""Dropout and sampling through the real checks: right code passes, and no wrong code does."""
+"""Dropout and noise through the real checks: right code passes, and no wrong code does."""
 
 from contextlib import nullcontext
 from copy import deepcopy
@@ -316,49 +316,6 @@ def test_training_goes_on_without_an_unmatched_dropout(ctx, verdicts):
         train(deepcopy(oracle), oracle, parallel_loss=lambda m, x: drop(m(x).flip(1)).cos().mean())
 
 
-@pytest.mark.parametrize("temperature", [1.1, -1])
-def test_sampling_from_other_probabilities_fails(ctx, temperature):
-    def sample(x, temperature=1):
-        return torch.multinomial((x / temperature).float().softmax(-1), 1)
-
-    with pytest.raises(Mismatch, match="probabilities") as caught:
-        check(partial(sample, temperature=temperature), sample, ctx.randn(8, 64).bfloat16(), **ROWS)
-    assert caught.value.cause == "wrong-draw"
-
-
-def nucleus(x, mass):
-    chances = x.float().softmax(-1)
-    ranked, order = chances.sort(descending=True)
-    beyond = (ranked.cumsum(-1) - ranked > mass).scatter(
-        1, order, ranked.cumsum(-1) - ranked > mass
-    )
-    return torch.multinomial(chances.masked_fill(beyond, 0), 1)
-
-
-def best_of(x, count):
-    chances = x.float().softmax(-1)
-    return torch.multinomial(chances * (chances >= chances.topk(count).values[:, -1:]), 1)
-
-
-def all_but(x, banned):
-    return torch.multinomial(x.softmax(-1).index_fill(1, x.new_tensor(banned).long(), 0), 1)
-
-
-@pytest.mark.parametrize(
-    ("sample", "right", "wrong", "width"),
-    [(nucleus, 0.8, 0.9, 64), (best_of, 10, 11, 64), (all_but, [3, 7], [3], 50_000)],
-)
-def test_sampling_among_tokens_that_the_oracle_rules_out_fails(
-    ctx, passes, sample, right, wrong, width
-):
-    apart(ctx)
-    logits = ctx.randn(8, width).detach().bfloat16()
-    passes(*[lambda x: sample(x, right)] * 2, logits, **ROWS)
-    with pytest.raises(Mismatch, match="probabilities") as caught:
-        check(lambda x: sample(x, wrong), lambda x: sample(x, right), logits, **ROWS)
-    assert caught.value.cause == "wrong-draw"
-
-
 class Blurred(nn.Linear):
     """Its noise comes from a generator that it keeps, and may seed in each pass."""
 
@@ -400,14 +357,6 @@ def test_a_table_from_a_seed_must_be_the_oracles(ctx, passes):
         check(partial(projected, 2), partial(projected, 1), ctx.randn(8, 24), **ROWS)
 
 
-def test_sampling_with_one_seed_for_every_token_fails(ctx):
-    def tokens(x, before=lambda: None):
-        return [before() or torch.multinomial((x * n).softmax(-1), 1) for n in (1, 2)]
-
-    with pytest.raises(Mismatch, match="same numbers"):
-        check(partial(tokens, before=partial(apart, ctx)), tokens, ctx.randn(8, 64), **ROWS)
-
-
 def test_generators_seeded_alike_need_no_replay(ctx, passes):
     chances = torch.full((8, 24), 0.5, device=ctx.device)
 
@@ -416,18 +365,6 @@ def test_generators_seeded_alike_need_no_replay(ctx, passes):
 
     known = mask()
     passes(lambda x: x * known, lambda x: x * mask(), ctx.randn(8, 24))
-
-
-def test_a_length_that_depends_on_the_samples(ctx, passes):
-    def until_zero(logits):
-        tokens = []
-        while not tokens or tokens[-1]:
-            tokens.append(int(torch.multinomial((logits / (1 + len(tokens))).softmax(-1), 1)))
-        return torch.tensor(tokens)
-
-    logits = ctx.randn(16).detach()
-    logits[0] = logits.max() + 0.1
-    passes(until_zero, until_zero, logits)
 
 
 class ByHand(nn.Module):

@@ -16,6 +16,7 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.launch.failure import group_by, name_ranks
 from parcheck.report.text import plural
 from parcheck.script.batches.joining import Joiner, Tensors, equal_share, refuse_split, unjoinable
+from parcheck.script.mesh import Way
 from parcheck.script.recording import (
     DRAWN,
     MASK,
@@ -260,7 +261,7 @@ class Rebatcher:
             batches = [[self._load(load.tensors) for load in pool] for pool in pools]
             joiner = Joiner([batch for step in batches for batch in step], int(padded is not None))
             # One rank's collator joins what the ranks' cut, and may pad a single batch otherwise.
-            if not (self.uses_samples and (self.runs.has("context") or self._count == 1)):
+            if not (self.uses_samples and (Way.CONTEXT in self.runs.ways or self._count == 1)):
                 joiner.refuse_split([self._load(load.tensors) for step in ours for load in step])
             planned = plan.batches.setdefault(source, [])
             for position, step in enumerate(order):

@@ -13,7 +13,7 @@ from msgspec import structs
 from parcheck.launch.failure import group_by
 from parcheck.script.batches.rebatching import model_inputs, numbered, readers
 from parcheck.script.batches.sequences import SequenceSplit
-from parcheck.script.mesh import MeshAxis
+from parcheck.script.mesh import MeshAxis, Way
 from parcheck.script.pairing.stages import Pipeline, connected
 from parcheck.script.recording import (
     DRAWN,
@@ -49,14 +49,16 @@ class Teams:
         self._has_stacks = is_stacked and not any(set(self._layers[0]) <= set(g) for g in alike)
         self._merged = connected([*shared, *self._sequences.groups])
 
-    def ways(self, has_experts: bool) -> list[str]:
-        """Name the kinds of model parallelism."""
+    def ways(self, has_experts: bool) -> dict[Way, int | None]:
+        """List the kinds of model parallelism, with their sizes where the teams show them."""
         stages = self._stages
         layers, team = len(self._layers[0]) // stages, len(self._teams[0]) // stages
-        cut = "expert" if self._has_stacks else "tensor"
-        sizes = {"pipeline": stages, cut: layers, "context": team // max(1, layers)}
-        ways = [f"{way} parallelism over {size}" for way, size in sizes.items() if size > 1]
-        return [*ways, "expert parallelism"] if has_experts else ways
+        cut = Way.EXPERT if self._has_stacks else Way.TENSOR
+        sizes = {Way.PIPELINE: stages, cut: layers, Way.CONTEXT: team // max(1, layers)}
+        ways: dict[Way, int | None] = {way: size for way, size in sizes.items() if size > 1}
+        if has_experts:
+            ways.setdefault(Way.EXPERT, None)
+        return ways
 
     def apply(self, ranks: Sequence[ScriptRecording]) -> list[ScriptRecording]:
         ranks = self._join_stages(ranks if self._takes_labels else [*map(_without_labels, ranks)])

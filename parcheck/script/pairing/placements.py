@@ -14,7 +14,7 @@ from torch import Tensor
 
 from parcheck.errors import CannotTell, Reason
 from parcheck.hashing import digest
-from parcheck.layouts import Grid, Packed, Placement, Shard
+from parcheck.layouts import Flat, Grid, Layout, Packed, Placement, Shard
 from parcheck.layouts.cuts import Elements, Shape, Slices
 from parcheck.layouts.fit import Shapes, candidate, candidates
 from parcheck.script.pairing.declared import layouts_for
@@ -30,6 +30,11 @@ class Split(NamedTuple):
 
     layout: str
     placements: tuple[Placement, ...]
+    is_flat: bool = False  # as ZeRO's shares are, which split no layer
+
+    @classmethod
+    def by(cls, layout: Layout, placements: tuple[Placement, ...]) -> Split:
+        return cls(repr(layout), placements, layout.has(Flat))
 
     def of(self, rank: int, shard: StoredShard) -> StoredShard:
         """Place what a rank holds, which an engine may have cut further."""
@@ -60,9 +65,7 @@ class Placer:
             fitting = (
                 candidate(each, self.grid, full, shapes) for each in layouts_for(steps, self.grid)
             )
-            options = _whole(
-                [Split(repr(each.layout), each.placements) for each in fitting if each]
-            )
+            options = _whole([Split.by(*each) for each in fitting if each])
             if not options:
                 words = (
                     f"--layouts: what it gives for {name} does not fit {described(full, shapes)}."
@@ -118,7 +121,7 @@ def like(weight: Split, full: Shape, shapes: Shapes) -> Split | None:
         placements.append(replace(outer, full_shape=full, cuts=tuple(own)))
         if shape not in (None, placements[-1].shape):
             return None
-    return Split(weight.layout, tuple(placements))
+    return weight._replace(placements=tuple(placements))
 
 
 def described(full: Shape, shapes: Shapes) -> str:
@@ -142,7 +145,7 @@ def _by_shapes(grid: Grid, full: Shape, shapes: Shapes, lengths: frozenset[int])
         options, key=lambda c: c.layout.steps[0].axes(grid) != grid.names[-1:]
     ):
         if all(spanned.issuperset(step.axes(grid)) for step in layout.steps):
-            found.setdefault(placements, Split(repr(layout), placements))
+            found.setdefault(placements, Split.by(layout, placements))
     return _whole(list(found.values())) or _whole(list(_padded(grid, full, shapes)))
 
 

@@ -102,7 +102,7 @@ class WeightPairs:
     @cached_property
     def _teams(self) -> Teams:
         """Ranks are peers if they hold other parts of the model, and not only ZeRO's shares."""
-        splits = {name: each for name, each in self.splits({}).items() if "Flat" not in each.layout}
+        splits = {name: each for name, each in self.splits({}).items() if not each.is_flat}
 
         def part(at: int, local: str, name: str) -> object:
             rank = self._runs.ranks[at]

@@ -11,6 +11,7 @@ from parcheck.judge.case import Subject
 from parcheck.results import Cause, Kind
 from parcheck.script.baselines import StepBaselines
 from parcheck.script.batches.rebatching import Rebatcher, numbered, samples
+from parcheck.script.mesh import Way
 from parcheck.script.recording import DRAWN, Argument
 from parcheck.script.samples import row_hashes
 
@@ -21,7 +22,7 @@ _NEAR = 8  # times the RMS error that is allowed: logits so close may be in eith
 def compare_joined(data: Rebatcher) -> Iterator[Outcome]:
     """Where the parts of a sequence make samples that one rank has too, so must their labels."""
     runs = data.runs
-    if data.uses_loader or not runs.has("context"):
+    if data.uses_loader or Way.CONTEXT not in runs.ways:
         return
     sides = [numbered(run.microbatches[0]) for run in (runs.ranks[0], runs.own)]
     first, *others = (name for name in sides[0] if name in sides[1])
