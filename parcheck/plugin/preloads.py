@@ -28,6 +28,8 @@ def of_plugins(config: pytest.Config) -> list[str]:
 
 def of_tests(files: Iterable[str]) -> list[str]:
     """What collecting the tests has imported of the heavy libraries, and what running them will."""
+    if engines := sys.modules.get("parcheck.engines"):
+        engines.every_engine()  # which a rank's first check would import
     modules = _loaded_from(_FORKABLE)
     if "parcheck.checks.forward_backward" in modules:
         modules.append("torch.fx.experimental.symbolic_shapes")  # by a backward with a gradient

@@ -9,13 +9,12 @@ from parcheck.kernels import ParallelMHA
 
 
 def check_mha(ctx, *, width, head, seqlen, sequence_parallel, group=None):
-    # Both are drawn from one seed, so the check also sees how the weights are cut; and on the
+    # Both are drawn from one state, so the check also sees how the weights are cut; and on the
     # device, because at full size the CPU would take longer than the check.
     placement = {"device": ctx.device, "dtype": ctx.dtype}
-    x, seed = ctx.randn(2 * seqlen, width), int(torch.randint(2**31, ()))
-    torch.manual_seed(seed)
-    oracle = MHA(width, head, **placement)
-    torch.manual_seed(seed)
+    x = ctx.randn(2 * seqlen, width)
+    with torch.random.fork_rng([ctx.device] if x.is_cuda else []):
+        oracle = MHA(width, head, **placement)
     parallel = ParallelMHA(
         width,
         width // head,

@@ -7,6 +7,7 @@ triangles. Fused kernels take both without a mask, and no row of either is empty
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 LAYOUTS = ("contiguous", "zigzag", "striped")
@@ -32,7 +33,7 @@ class Tiling:
         if self.documents is None:
             blocks = [(slice(0, self.queries), slice(0, self.keys))]
         else:
-            blocks = [(self._held(rank, *d), self._held(source, *d)) for d in self.documents]
+            blocks = list(zip(self._held[rank], self._held[source], strict=True))
         tiles = [
             self._past(rank, source, *block) if self.causal else Tile(*block, causal=False)
             for block in blocks
@@ -41,6 +42,13 @@ class Tiling:
 
     def reach(self, source: int) -> int:
         """How many hops the keys of `source` must travel to meet every query that sees them."""
+        return self._reaches[source]
+
+    @cached_property
+    def _reaches(self) -> list[int]:
+        return [self._farthest(source) for source in range(self.world)]
+
+    def _farthest(self, source: int) -> int:
         for hops in range(self.world - 1, 0, -1):
             if self.tiles((source + hops) % self.world, source):
                 return hops
@@ -63,8 +71,13 @@ class Tiling:
         side = rows.stop - first
         return Tile(slice(first, rows.stop), slice(columns.start, columns.start + side), True)
 
-    def _held(self, rank: int, start: int, end: int) -> slice:
-        return slice(self._held_before(rank, start), self._held_before(rank, end))
+    @cached_property
+    def _held(self) -> list[list[slice]]:
+        """By rank, its part of each document."""
+        return [
+            [slice(*(self._held_before(rank, at) for at in ends)) for ends in self.documents or ()]
+            for rank in range(self.world)
+        ]
 
     def _held_before(self, rank: int, position: int) -> int:
         if self.layout == "striped":

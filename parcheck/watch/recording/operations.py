@@ -28,7 +28,7 @@ unobserved = torch_private.without_operation_key
 _SKIPPED = (
     "detach detach_ alias lift_fresh record_stream view t transpose.int select.int slice.Tensor "
     "unsqueeze expand permute as_strided mT narrow split.Tensor split_with_sizes unflatten.int "
-    "promote_types to.dtype"
+    "promote_types to.dtype _fused_sdp_choice"
 )
 
 
