@@ -343,10 +343,10 @@ class Claim(Enum):
     OTHER_RATES = "It is {rates}, and the oracle's is {own}."
     UNRELATED_RATE = """It is {ratio} times the oracle's, which neither the world, the batch nor
         their roots explain."""
-    LATER_RATES = """It agrees in the steps compared, but {ahead} steps later it would be {rate:.4g}
-        where the oracle's course gives {own:.4g}."""
+    LATER_RATES = """It agrees in the steps compared, but {ahead} steps later it would be
+        {rate:.4g}, and the oracle's {own:.4g}."""
     EXTRA_STEPS = "The scheduler was stepped {theirs} times where the oracle's was stepped {own}."
-    WITH_THE_WORLD = "The schedule advances with the world."
+    WITH_THE_WORLD = "The schedule's length or its pace depends on the world."
     ONCE_A_STEP = "Advance it once a step."
     GROUPS_APART = "Against the oracle's it is {ratios}. Check each weight's group."
 

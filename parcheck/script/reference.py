@@ -63,6 +63,7 @@ class ScriptReference:
         self._dtype: torch.dtype = getattr(torch, self.plan.dtype)
         self._follow = cache(self._run_following)
         self._allows_ties = False
+        self._steps = 0  # of each optimizer; by default those that the user asked for
         # Those that take their statistics from other samples at one rank than on several.
         batch_norms = dict.fromkeys(name for rank in self._runs.ranks for name in rank.batch_norms)
         self.batch_norms = list(batch_norms) if len(data.replicas) > 1 else []
@@ -75,9 +76,11 @@ class ScriptReference:
     def with_local_batch_norm(self) -> ScriptReference:
         return ScriptReference(self._data, self._one_rank, self._device, local_batch_norm=True)
 
-    def for_other(self, data: Rebatcher) -> ScriptReference:
-        """Follow another run of the ranks."""
-        return ScriptReference(data, self._one_rank, self._device, self.plan.local_batch_norm)
+    def for_other(self, data: Rebatcher, steps: int) -> ScriptReference:
+        """Follow another run of the ranks, which was asked for so many steps."""
+        other = ScriptReference(data, self._one_rank, self._device, self.plan.local_batch_norm)
+        other._steps = steps
+        return other
 
     def expect(self, observation: Observation) -> Expectation:
         assert observation.step is not None
@@ -159,7 +162,8 @@ class ScriptReference:
         plan = self._jittered(self.plan, seed, size)
         plan.gradients_only = bool(seed or size != 1 or plan.cut_after)
         how = "through the end of the epoch" if plan.cut_after else how
-        return self._one_rank.following(how if seed is None else f"{how}, jittered", plan)
+        how = how if seed is None else f"{how}, jittered"
+        return self._one_rank.following(how, plan, self._steps)
 
     def _jittered(self, plan: Plan, seed: int | None, size: int = 1) -> Plan:
         roundings = _FLOAT32_JITTER if self._dtype.itemsize > 2 else 1

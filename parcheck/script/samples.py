@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import io
 import random
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from torch import Tensor
 from parcheck.layouts import trees
 from parcheck.script.recording import Field
 
-_TENSOR, _ARRAY, _NUMBER = range(3)
+_TENSOR, _ARRAY, _NUMBER, _RECORD = range(4)
 _PROBES = 16
 _REORDERED = 1e-5  # of the largest value
 _MOST_CLASSES = 1001  # of labels that are made up as the index modulo their number
@@ -37,7 +39,8 @@ class SampleKeeper:
     collate: Callable[[Any], Any]
 
     def __call__(self, samples: Any) -> Collated:
-        encoded = encode(samples) if isinstance(samples, list) else b""  # before they are changed
+        # Before the collator can change them.
+        encoded = encode(_with_records(samples)) if isinstance(samples, list) else b""
         return Collated(self.collate(samples), encoded)
 
 
@@ -58,6 +61,19 @@ def decode(data: bytes) -> Any:
     return msgpack.decode(data, ext_hook=_from_extension)
 
 
+def _with_records(samples: list[Any]) -> list[Any]:
+    """Keep the class of a dataclass or a named tuple, which would come back as a dict or a list."""
+
+    def packed(sample: Any) -> Any:
+        kind = type(sample)
+        if not (is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))):
+            return sample
+        data = encode([kind.__module__, kind.__qualname__, sample])
+        return msgpack.Ext(_RECORD, data) if data else sample
+
+    return [*map(packed, samples)]
+
+
 def _extension(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
@@ -72,8 +88,24 @@ def _extension(value: Any) -> Any:
 def _from_extension(code: int, data: memoryview) -> Any:
     if code == _TENSOR:
         return load(bytes(data))[""]
+    if code == _RECORD:
+        return _record(*decode(bytes(data)))
     array = np.load(io.BytesIO(data), allow_pickle=False)
     return array if code == _ARRAY else array[()]
+
+
+def _record(module: str, name: str, fields: Any) -> Any:
+    """Fill an instance of a class that the script has defined. None of its code is run."""
+    try:
+        kind = attrgetter(name)(sys.modules[module])
+    except (KeyError, AttributeError):  # it is defined within a function
+        return fields
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, fields)
+    record = object.__new__(kind)
+    for field, value in fields.items():
+        object.__setattr__(record, field, value)
+    return record
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from parcheck.results import Cause, Kind
 from parcheck.script.batches.rebatching import Rebatcher
 from parcheck.script.recording import RunOptions
 from parcheck.script.reference import OtherMasks, ScriptReference
-from parcheck.script.rules import change
+from parcheck.script.rules import change, collators
 from parcheck.script.runs import ScriptRunner
 from parcheck.script.step import Recordings, ScriptStep
 from parcheck.verify import Verification, verify
@@ -58,7 +58,7 @@ class StepVerifier:
                 return _because(Finding(Cause.LOCAL_STATISTIC, facts, module=module), together)
         if verification.diagnosis:
             outcomes = verification.outcomes
-            for hypothesis in (self._of_a_changed_loss, self._of_compiling):
+            for hypothesis in (self._of_a_changed_loss, self._of_compiling, self._of_collating):
                 if finding := hypothesis(outcomes, index):
                     return _because(finding, outcomes)
             if pass_only:  # a rerun would not end its epoch early
@@ -98,6 +98,11 @@ class StepVerifier:
         if _fails_in_pass(compare(seen, copy(self.reference).expect(seen), self.overrides)):
             return None
         return Finding(Cause.COMPILED, [Claim.RIGHT_UNCOMPILED()])
+
+    def _of_collating(self, outcomes: Sequence[Outcome], index: int) -> Finding | None:
+        is_loss_wrong = any(each.record.kind == Kind.LOSS for each in failures(outcomes))
+        is_first = is_loss_wrong and not index and len(self.data.runs.ranks) > 1
+        return collators.local_statistic(self.data) if is_first else None
 
 
 def _fails_in_pass(outcomes: Sequence[Outcome]) -> bool:

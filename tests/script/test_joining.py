@@ -40,3 +40,10 @@ def test_images_of_other_sizes_are_refused():
     batches = [{"x": torch.ones(2, 3, size, size)} for size in (4, 5)]
     with pytest.raises(CannotTell, match="only the second dimension"):
         Joiner(batches).rebatch(batches, 1)
+
+
+def test_padding_to_a_multiple_is_not_taken_for_padding_on_the_left():
+    masks = [torch.tensor([[1, 1, 0, 0], [1, 1, 1, 0]]), torch.tensor([[1, 0], [1, 0]])]
+    batches = [{"mask": mask} for mask in masks]
+    (joined,) = Joiner(batches).rebatch(batches, 1)
+    assert joined["mask"][2:].tolist() == [[1, 0, 0, 0]] * 2

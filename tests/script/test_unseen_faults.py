@@ -8,18 +8,20 @@ from parcheck.results import Cause
 
 
 @pytest.mark.parametrize(
-    "words",
+    ("words", "shown"),
     [
-        "collating.py",
-        "collating.py objects own-generator",
-        "own_schedule.py rounded broadcast",
-        "own_schedule.py rounded lambda",
+        ("collating.py mixup", "the DataLoader's batches"),
+        ("collating.py objects own-generator", "the DataLoader's batches"),
+        ("collating.py records", "the DataLoader's samples"),
+        ("own_schedule.py rounded broadcast", "and the end of an epoch, using"),
+        ("own_schedule.py rounded lambda", "and the end of an epoch, using"),
+        ("own_schedule.py restarts", "and the end of an epoch, using"),
     ],
 )
-def test_correct_scripts_pass(script, words):
+def test_correct_scripts_pass(script, words, shown):
     answer = script(words)
     assert (answer.code, answer.cell["status"]) == (0, "pass"), answer.text
-    assert "the DataLoader's samples" not in answer.text
+    assert shown in answer.text
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,8 @@ def test_correct_scripts_pass(script, words):
         ("collating.py own-labels", Cause.DIFFERENT_SAMPLES, Claim.COLLATED_APART),
         ("collating.py objects own-labels", Cause.DIFFERENT_SAMPLES, Claim.COLLATED_APART),
         ("collating.py centred", Cause.LOCAL_STATISTIC, Claim.COLLATED_TOGETHER),
+        ("collating.py records centred", Cause.LOCAL_STATISTIC, Claim.COLLATED_TOGETHER),
+        ("own_schedule.py short restarts", Cause.SCHEDULE, Claim.LATER_RATES),
         ("own_schedule.py short", Cause.SCHEDULE, Claim.LATER_RATES),
         ("own_schedule.py short halved", Cause.SCHEDULE, Claim.LATER_RATES),
         ("own_schedule.py short lambda", Cause.SCHEDULE, Claim.LATER_RATES),
@@ -40,7 +44,12 @@ def test_faults_are_named(script, words, cause, claim):
 
 
 @pytest.mark.parametrize(
-    ("habit", "why"), [("louder", "makes the field 1 otherwise"), ("stream", "could not be tried")]
+    ("habit", "why"),
+    [
+        ("louder", "makes the field 1 differently"),
+        ("centred flipped", "take a statistic"),
+        ("stream", "could not be tried"),
+    ],
 )
 def test_a_collator_that_cannot_be_verified_is_weak(script, habit, why):
     answer = script(f"collating.py {habit}")

@@ -117,7 +117,9 @@ class Joiner:
         for name in self._pool[0]:
             masks = [batch[name] for batch in self._pool if name in batch]
             if all(mask.dim() == 2 and _is_binary(mask) for mask in masks):
-                real = int(any(mask.all(1).any() for mask in masks))
+                # The longest row shows which value is real, unless that is padded too.
+                rows = [row for mask in masks for row in mask]
+                real = int(any(row.all() for row in rows) or all(row.any() for row in rows))
                 first, last = (sum(int((m[:, at] != real).sum()) for m in masks) for at in (0, -1))
                 if first or last:
                     return not last

@@ -8,6 +8,7 @@ from __future__ import annotations
 import copy
 import random
 from collections.abc import Callable, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from parcheck.script.store import Store
 Batch = dict[str, Tensor]
 
 _SAMPLES = 8
+_MOST_ROWS = 64  # more are tokens, or the like
 
 
 def probe(
@@ -43,20 +45,23 @@ def probe(
         try:
             batch, again, reseeded = collated(indices), collated(indices), collated(indices, 2)
             backwards = collated(indices[::-1])
-            nested = (collated(half), batch), (batch, collated(indices + half))
+            halved = collated(half)
+            # These two have the same longest sample, and so get the same draws.
+            extended = [collated([*indices, extra]) for extra in (indices[0], indices[-1])]
         except Exception:  # the script's own code, on a batch of a size that it may not take
             return None
-    return {
-        name: CollatedField(
-            store.put(values),
-            identifies=samples.identifies(list(values), indices),
-            is_drawn=not _has(reseeded, name, values),
-            is_mixed=any(_is_mixed(name, *pair) for pair in nested),
-        )
+    found = {}
+    for name, values in batch.items():
+        is_drawn = not _has(reseeded, name, values)
         # Left out: what a generator of its own draws, and what only numbers the rows.
-        for name, values in batch.items()
-        if _has(again, name, values) and not _has(backwards, name, values)
-    }
+        if _has(again, name, values) and (is_drawn or not _has(backwards, name, values)):
+            if is_drawn:  # a statistic changes every row, and a pairing of samples only a few
+                is_mixed = _kept(name, *extended) == 0
+            else:
+                is_mixed = min(_kept(name, halved, batch), _kept(name, batch, extended[0])) < 1
+            identifies = samples.identifies(list(values), indices)
+            found[name] = CollatedField(store.put(values), identifies, is_drawn, is_mixed)
+    return found
 
 
 def _seed(seed: int) -> None:
@@ -68,12 +73,13 @@ def _has(batch: Batch, name: str, values: Tensor) -> bool:
     return name in batch and samples.are_close(batch[name], values)
 
 
-def _is_mixed(name: str, part: Batch, whole: Batch) -> bool:
-    """Whether more samples change a field's rows. Other padding would, and rightly."""
+def _kept(name: str, one: Batch, other: Batch) -> float:
+    """Measure the share of a field's rows that another batch has too, if it is padded alike."""
 
     def row_shapes(batch: Batch) -> dict[str, torch.Size]:
         return {name: each.shape[1:] for name, each in batch.items()}
 
-    if row_shapes(part) != row_shapes(whole) or max(map(len, whole.values())) > 8 * _SAMPLES:
-        return False
-    return not all(any(samples.are_close(row, each) for each in whole[name]) for row in part[name])
+    rows = one.get(name, ())
+    if row_shapes(one) != row_shapes(other) or not 1 < len(rows) <= _MOST_ROWS:
+        return 1.0
+    return fmean(any(samples.are_close(row, each) for each in other[name]) for row in rows)

@@ -21,6 +21,8 @@ def compare_collators(data: Rebatcher) -> Iterator[Outcome]:
     runs = data.runs
     if data.uses_samples or not data.uses_loader or len(runs.ranks) == 1:
         return
+    if finding := local_statistic(data):
+        yield Outcome.failure(_COLLATOR, finding)
     for at, own in enumerate(runs.own.epochs.values()):
         outcomes = [
             outcome
@@ -31,6 +33,15 @@ def compare_collators(data: Rebatcher) -> Iterator[Outcome]:
         yield from [each for each in outcomes if each.failed][:1] or outcomes[:1]
 
 
+def local_statistic(data: Rebatcher) -> Finding | None:
+    """Find a field that the collator makes of a whole batch, where one rank's batch is larger."""
+    for epoch in data.runs.own.epochs.values() if data.joined != 1 else ():
+        for name, field in (epoch.collated or {}).items():
+            if field.is_mixed and not field.is_drawn:
+                return Finding(Cause.LOCAL_STATISTIC, [Claim.COLLATED_TOGETHER(field=name)])
+    return None
+
+
 def _compare(data: Rebatcher, rank: int, theirs: Epoch, own: Epoch) -> Iterator[Outcome]:
     if own.collated is None or theirs.collated is None:
         yield _unverified("it could not be tried on samples taken by index")
@@ -38,9 +49,8 @@ def _compare(data: Rebatcher, rank: int, theirs: Epoch, own: Epoch) -> Iterator[
     load, differing = data.runs.store.get, {}
     has_same_samples = bool(own.fields) and own.agreeing(theirs) == list(own.fields)
     for name, field in own.collated.items():
-        if field.is_mixed and not field.is_drawn and data.joined != 1:
-            finding = Finding(Cause.LOCAL_STATISTIC, [Claim.COLLATED_TOGETHER(field=name)])
-            yield Outcome.failure(_COLLATOR, finding)
+        if field.is_mixed and data.joined != 1 and field.is_drawn:
+            yield _unverified(f"the field {name} seems to take a statistic of each rank's batch")
         other = theirs.collated.get(name)
         if other and are_close(load(other.key), load(field.key)):
             has_same_samples |= field.identifies and not own.differing(theirs)
@@ -54,7 +64,7 @@ def _compare(data: Rebatcher, rank: int, theirs: Epoch, own: Epoch) -> Iterator[
             fact = Claim.COLLATED_APART(rank=rank, field=name)
             yield Outcome.failure(_COLLATOR, Finding(Cause.DIFFERENT_SAMPLES, [fact]))
         else:
-            yield _unverified(f"rank {rank} makes the field {name} otherwise, which may be right")
+            yield _unverified(f"rank {rank} makes the field {name} differently, which may be right")
 
 
 def _unverified(why: str) -> Outcome:

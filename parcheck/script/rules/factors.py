@@ -12,6 +12,7 @@ from msgspec import structs
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
 from parcheck.core.outcome import Outcome, failures
+from parcheck.errors import CannotTell
 from parcheck.judge.case import Subject
 from parcheck.judge.profile import profile
 from parcheck.results import Cause, Kind
@@ -21,7 +22,7 @@ from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import Habit, RunOptions, ScriptRecording
 from parcheck.script.reference import ScriptReference
 from parcheck.script.runs import ScriptRunner
-from parcheck.script.step import ScriptStep
+from parcheck.script.step import Recordings, ScriptStep
 from parcheck.verify.compare import compare
 from parcheck.verify.overrides import Overrides
 
@@ -32,7 +33,8 @@ _PADDING = 0.05
 _DAMPING = 2.0**-8  # exact in any dtype, and above float16's least
 _SAME_FACTOR, _SAME_NORM = 1e-3, 0.03  # the second is above the rounding of 16 bits
 _NEAR_EPS = 1e-9  # a gradient of this size is weighed against Adam's eps, of 1e-6 to 1e-10
-_HIDDEN = 0.01  # of an update: a factor changes it by more
+_FOR_SGD = 2.0**-4
+_HIDDEN, _SHOWN = 0.01, 0.3  # of an update: a factor of 2 changes it by a share between these
 
 
 def compare_unclipped(
@@ -71,30 +73,66 @@ def compare_stepped(data: Rebatcher, followed: ScriptRecording, index: int) -> I
 def compare_small_update(
     data: Rebatcher, reference: ScriptReference, runner: ScriptRunner, overrides: Overrides
 ) -> Iterator[Outcome]:
-    """Where only an update shows the reduction, take one from gradients near Adam's eps."""
-    runs, followed = data.runs, reference.followed
-    if not runs.has_partials or _stepped_factor(data, followed, 0) is not None:
+    """Where only an update shows the reduction, take one from gradients near Adam's eps.
+
+    SGD makes no update of those. It gets larger ones, to which it must be seen to react.
+    """
+    followed = reference.followed
+    if not data.runs.has_partials or _stepped_factor(data, followed, 0) is not None:
         return
-    index = _first_update(followed)
+    index, is_shown = _first_update(followed), False
+    near_eps = [] if reference.plan.dtype == "float16" else [_near_eps(data.runs, followed, index)]
+    for damping in (*near_eps, _FOR_SGD):
+        options = RunOptions(steps=index + 1, damping=damping)
+        run = runner.run("again, with a loss so small that a factor shows", options, on_ranks=True)
+        if not run.is_complete:
+            continue
+        runs = data.runs.with_ranks(run.recordings)
+        updates = _updates(runs, index, reference, overrides)
+        for outcome in failures(updates):
+            if outcome.case and outcome.case.measure.error > _HIDDEN * outcome.case.baseline.size:
+                yield outcome.because(Finding(Cause.WRONG_UPDATE, [Claim.HIDDEN_BY_OPTIMIZER()]))
+                return
+        is_sharp = any(each.is_evidence and each.record.detects < _SHOWN for each in updates)
+        moved, usual = _moved(runs, index), _moved(data.runs, index)
+        is_shown |= is_sharp and (damping in near_eps or moved < usual / 2)
+        if is_shown and moved > _HIDDEN * usual:
+            return
+    if not is_shown:
+        words = "no step could be compared closely enough to show a factor that Adam hides."
+        yield Outcome.noted(_SMALL_UPDATE, "weak", words)
+
+
+def _near_eps(runs: Recordings, followed: ScriptRecording, index: int) -> float:
     shards = filter(None, followed.steps[index].gradients.values())
     sizes = [size for shard in shards if (size := profile(runs.store.full([shard])).rms)]
-    damping = 2.0 ** round(math.log2(_NEAR_EPS / statistics.median(sizes or [1])))
-    run = None
-    if reference.plan.dtype != "float16":  # which has no such numbers
-        options = RunOptions(steps=index + 1, damping=damping)
-        run = runner.run("again, with gradients so small that a factor shows", options, True)
-    if run is None or not run.is_complete:
-        words = "no step could be taken from them, so a factor that Adam hides would pass."
-        yield Outcome.noted(_SMALL_UPDATE, "weak", words)
-        return
-    runs = runs.with_ranks(run.recordings)
-    reference = reference.for_other(Rebatcher(runs))
-    seen = ScriptStep(runs, index, reference.followed).observe()
-    for outcome in failures(compare(seen, reference.expect(seen), overrides)):
-        case, outcome.record.step = outcome.case, index + 1
-        is_large = case and case.measure.error > _HIDDEN * case.baseline.size
-        if outcome.record.kind == Kind.UPDATE and is_large:
-            yield outcome.because(Finding(Cause.WRONG_UPDATE, [Claim.HIDDEN_BY_OPTIMIZER()]))
+    return 2.0 ** round(math.log2(_NEAR_EPS / statistics.median(sizes or [1])))
+
+
+def _updates(
+    runs: Recordings, index: int, reference: ScriptReference, overrides: Overrides
+) -> list[Outcome]:
+    """Compare the last step of another run on the ranks, if one rank can follow it."""
+    try:
+        reference = reference.for_other(Rebatcher(runs), index + 1)
+        seen = ScriptStep(runs, index, reference.followed).observe()
+        outcomes = compare(seen, reference.expect(seen), overrides)
+    except CannotTell:
+        return []
+    for outcome in outcomes:
+        outcome.record.step = seen.step
+    return [each for each in outcomes if each.record.kind == Kind.UPDATE]
+
+
+def _moved(runs: Recordings, index: int) -> float:
+    """Measure the norm of a step's update, less what weight decay could have made of it."""
+    norms = []
+    for name in {name for rank in runs.ranks for name in rank.trained()}:
+        weight = Subject(Kind.WEIGHT, name)
+        before, after = (runs.state(weight, at).full().double() for at in (index, index + 1))
+        decay = (after * before).sum() / before.square().sum()
+        norms.append(float((after - decay.nan_to_num(1) * before).norm()))
+    return math.hypot(*norms)
 
 
 def _stepped_factor(data: Rebatcher, followed: ScriptRecording, index: int) -> float | None:

@@ -113,7 +113,7 @@ def _fault(
             "together.",
         )
     if extra or len(data.runs.ranks) > 1:
-        return [differ, extra or Claim.WITH_THE_WORLD(), Claim.ONCE_A_STEP()]
+        return [differ, extra, Claim.ONCE_A_STEP()] if extra else [differ, Claim.WITH_THE_WORLD()]
     return [differ]
 
 
@@ -126,11 +126,14 @@ def _parts_later(data: Rebatcher, followed: ScriptRecording) -> Fact | None:
     pairs = [(first.coming_rates[ahead], followed.coming_rates[ahead]) for ahead in steps]
     ratio = next((rate / own for rate, own in pairs if own), 1.0)
     allowed = _LATER * max((rate for rate, _ in pairs), default=0)
-    for at, (rate, _) in enumerate(pairs):
+
+    def gap(at: int) -> float:
         near = [ratio * own for _, own in pairs[max(0, at - 1) : at + 2]]  # a rounded length
-        if not min(near) - allowed <= rate <= max(near) + allowed:
-            return Claim.LATER_RATES(ahead=steps[at] + 1, rate=rate, own=ratio * pairs[at][1])
-    return None
+        return max(min(near) - pairs[at][0], pairs[at][0] - max(near))
+
+    if not pairs or gap(at := max(range(len(pairs)), key=gap)) <= allowed:
+        return None
+    return Claim.LATER_RATES(ahead=steps[at] + 1, rate=pairs[at][0], own=ratio * pairs[at][1])
 
 
 def _failure(cause: Cause, *facts: Fact) -> Outcome:

@@ -1,6 +1,7 @@
 """DDP with a collator whose batches must be handed over. Each argument turns on one habit."""
 
 import sys
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
@@ -16,8 +17,16 @@ rank, world = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 pairs = zip(torch.randn(128, 6), torch.randint(5, (128,)).tolist(), strict=True)
 dataset = [{"point": point, "label": label} for point, label in pairs]
-if "objects" in on:
-    dataset = [SimpleNamespace(**sample) for sample in dataset]
+
+
+@dataclass
+class Record:
+    point: torch.Tensor
+    label: int
+
+
+kind = SimpleNamespace if "objects" in on else Record if "records" in on else dict
+dataset = [kind(**sample) for sample in dataset]
 own_generator = torch.Generator().manual_seed(rank)
 
 
@@ -27,8 +36,8 @@ class Stream(IterableDataset):
 
 
 def collate(samples):
-    samples = map(vars, samples) if "objects" in on else samples
-    points, labels = torch.utils.data.default_collate(list(samples)).values()
+    samples = samples if kind is dict else [{"x": s.point, "y": s.label} for s in samples]
+    points, labels = torch.utils.data.default_collate(samples).values()
     rows = len(points)
     if "centred" in on:
         points = points - points.mean(0)
@@ -37,8 +46,12 @@ def collate(samples):
     noise = torch.zeros(rows, 6)
     if "own-generator" in on:
         noise = torch.randn(rows, 6, generator=own_generator)
-    elif "objects" not in on:
+    elif kind is dict:
         noise = torch.randn(rows, 6) * (world if "louder" in on else 1)
+    if "flipped" in on:
+        points = points * (torch.randint(2, (rows, 1)) * 2 - 1)
+    if "mixup" in on:
+        points = points.lerp(points[torch.randperm(rows)], 0.3)
     return points, noise + points, labels, torch.arange(rows) + rank * rows
 
 

@@ -6,6 +6,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import DataLoader
 
 on = set(sys.argv[1:])
 dist.init_process_group("gloo")
@@ -13,7 +14,8 @@ rank, world = dist.get_rank(), dist.get_world_size()
 torch.manual_seed(0)
 model = nn.parallel.DistributedDataParallel(nn.Linear(6, 5))
 optimizer = torch.optim.SGD(model.parameters(), lr=50)
-points = torch.randn(8, 8, 6)
+points = torch.randn(64, 6)
+loader = DataLoader(points[rank::world], 8 // world)
 total = 100_000 // world if "short" in on else 100_000
 if "rounded" in on:
     total += world
@@ -40,13 +42,31 @@ def halved(step):
     return 0.5 ** (step // (total // 4))
 
 
+class Restarts:
+    """It counts its own steps, keeps its cycle's start, and returns nothing."""
+
+    def __init__(self):
+        self.count, self.start = 0, 0
+
+    def step(self):
+        self.count += 1
+        if self.count >= self.start + total:
+            self.start = self.count
+        left = 1 - (self.count - self.start) / total
+        optimizer.param_groups[0]["lr"] = 50 * min(self.count / 2000, left)
+
+
+restarts = Restarts()
 adjust = make_schedule(50)
 scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factor) if "lambda" in on else None
-for step, batch in enumerate(points):
+for step, batch in enumerate(batch for _ in range(2) for batch in loader):
     optimizer.zero_grad()
-    model(batch[rank::world]).square().mean().backward()
+    model(batch).square().mean().backward()
     if "halved" in on:
         optimizer.param_groups[0]["lr"] = 0.1 * halved(step)
+    elif "restarts" in on:
+        restarts.step()
+        assert restarts.count == step + 1
     elif not scheduler:
         adjust(optimizer, step / 100)
     optimizer.step()

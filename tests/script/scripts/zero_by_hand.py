@@ -1,5 +1,6 @@
 """ZeRO on flat buffers. Each argument turns on a way of stepping, or a fault."""
 
+import itertools
 import sys
 
 import torch
@@ -33,13 +34,16 @@ own = flat[rank * share : (rank + 1) * share]
 own = nn.Parameter(own.clone() if "masters" in on else own)
 
 
-class Adam:
-    """It is no Optimizer."""
+class ByHand:
+    """Adam or SGD. It is no Optimizer."""
 
     def __init__(self):
         self.mean, self.square, self.count = torch.zeros(share), torch.zeros(share), 0
 
     def step(self):
+        if "sgd" in on:
+            own.data -= 0.1 * (own.grad + 0.01 * own.data)
+            return
         self.mean.lerp_(own.grad, 0.1)
         self.square.lerp_(own.grad.square(), 0.01)
         own.data -= (
@@ -51,10 +55,12 @@ class Adam:
         self.count += 1
 
 
-optimizer = Adam() if "by-hand" in on else torch.optim.AdamW([own], lr=0.01)
+optimizer = ByHand() if "by-hand" in on else torch.optim.AdamW([own], lr=0.01)
 torch.manual_seed(rank + 1)
+points = torch.randn(64, 7)
+batches = iter(torch.utils.data.DataLoader(points, 4) if "loader" in on else points.split(4))
 for _ in range(8):
-    for x in torch.randn(2, 4, 7):
+    for x in itertools.islice(batches, 2):
         (F.mse_loss(model(x), x[:, :3].sin()) / 2).backward()
     own.grad = torch.empty(share)
     dist.reduce_scatter_tensor(own.grad, flat_gradients / (1 if "summed" in on else world))
