@@ -13,6 +13,7 @@ from parcheck.errors import CannotTell, Reason
 from parcheck.judge.case import Subject
 from parcheck.results import Kind
 from parcheck.script.baselines import StepBaselines
+from parcheck.script.batches.joining import unjoinable
 from parcheck.script.batches.rebatching import Rebatcher, samples
 from parcheck.script.one_rank import OneRank
 from parcheck.script.recording import Plan
@@ -56,6 +57,7 @@ class Controls:
         # Replicas that disagree with each other are wrong, whatever one rank makes of their data.
         if not wrongs or any(wrong.are_replicas_apart for wrong in wrongs):
             return
+        self._refuse_joined_indices()
         self._require_repeatable([wrong.subject for wrong in wrongs])
         self._refuse_fixed_divisor(next(o for o in outcomes if o.record.kind == Kind.LOSS))
         self._refuse_other_axis()
@@ -120,6 +122,17 @@ class Controls:
     def _maker(self) -> str:
         makers = {first.maker for first in map(samples, self.data.runs.own.microbatches) if first}
         return makers.pop() if len(makers) == 1 and not self.data.uses_loader else ""
+
+    def _refuse_joined_indices(self) -> None:
+        """Each rank's rows and offsets count from 0, which in a joined batch they must not."""
+        if self.data.uses_samples or self.data.joined == 1:
+            return
+        for epoch in self.data.runs.own.epochs.values():
+            for name in (name for name, field in (epoch.collated or {}).items() if field.is_index):
+                raise unjoinable(
+                    f"the results differ, but the batch's field {name} holds positions within the "
+                    "batch, which are wrong once the ranks' batches are joined."
+                )
 
     def _refuse_fixed_divisor(self, loss: Outcome) -> None:
         """A loss that is divided by the batch size as a constant is wrong on a larger batch."""

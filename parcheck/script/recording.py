@@ -78,6 +78,7 @@ class CollatedField(Struct):
     identifies: bool  # the samples, as a `Field` may
     is_drawn: bool  # another seed gives other values
     is_mixed: bool  # a sample's values depend on the other samples
+    is_index: bool  # into the batch, as rows' numbers and offsets are
 
 
 class Epoch(Struct):
@@ -191,6 +192,13 @@ class Habit(StrEnum):
     SCHEDULES_BY_BATCH = auto()  # steps its scheduler for each rank's batch, by design
 
 
+class Course(Struct):
+    """The learning rate after the steps that were taken."""
+
+    rates: dict[int, float] = {}  # by how many steps ahead
+    strides: list[float] = []  # by which the counters behind it were taken to rise in each step
+
+
 class DeclaredStep(Struct):
     """One step of a layout from --layouts: the name of its class, and its fields."""
 
@@ -218,7 +226,7 @@ class ScriptRecording(Struct):
     divisors: list[float] = []  # the plain numbers that a loss was divided by
     dropout_rates: set[float] = field(default_factory=set)
     epochs: dict[str, Epoch] = {}  # by source, in the order in which training first read them
-    coming_rates: dict[int, float] = {}  # of the first group, by how many steps ahead
+    course: Course = field(default_factory=Course)
     damping: float = 1.0  # the factor that every loss was given
     metrics: list[float] = []  # that schedules were given to follow
     compiles: bool = False  # it has called what torch.compile made, which was left on

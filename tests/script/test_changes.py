@@ -28,6 +28,7 @@ AGAINST_PLAIN = "--world 1 --one-rank-args '' changes.py"
         ("accumulate", "within rounding for 3 optimizer steps and the end of an epoch, with dropo"),
         ("fused", "block.both.weight with block.gate.weight + block.up.weight"),
         ("compile", "one process, compiled"),
+        ("compiled-step", "one process, compiled"),
     ],
 )
 def test_a_change_that_alters_nothing_passes(script, change, shown):

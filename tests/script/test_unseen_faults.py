@@ -4,6 +4,7 @@ import pytest
 from mismatches import says
 
 from parcheck.core.claims import Claim
+from parcheck.errors import Reason
 from parcheck.results import Cause
 
 
@@ -15,6 +16,7 @@ from parcheck.results import Cause
         ("collating.py records", "the DataLoader's samples"),
         ("own_schedule.py rounded broadcast", "and the end of an epoch, using"),
         ("own_schedule.py rounded lambda", "and the end of an epoch, using"),
+        ("own_schedule.py timed", "and the end of an epoch, using"),
         ("own_schedule.py restarts", "and the end of an epoch, using"),
     ],
 )
@@ -49,9 +51,16 @@ def test_faults_are_named(script, words, cause, claim):
         ("louder", "makes the field 1 differently"),
         ("centred flipped", "take a statistic"),
         ("stream", "could not be tried"),
+        ("objects counted", "could not be tried"),
     ],
 )
 def test_a_collator_that_cannot_be_verified_is_weak(script, habit, why):
     answer = script(f"collating.py {habit}")
     assert (answer.code, answer.cell["status"]) == (0, "weak"), answer.text
     assert why in answer.text
+
+
+def test_positions_within_joined_batches_are_no_fault_of_the_scripts(script):
+    answer = script("collating.py indexed")
+    assert answer.cell["message"].startswith(f"Cannot tell ({Reason.UNJOINABLE_BATCHES})")
+    assert "field 3 holds positions" in answer.text

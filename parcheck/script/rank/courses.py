@@ -19,9 +19,10 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from parcheck.hooks import dynamo, frames
 from parcheck.oracle.optimizers import coming_rates
+from parcheck.script.recording import Course
 from parcheck.watch import recorder
 
-Course = dict[int, float]  # by how many steps ahead
+Rates = dict[int, float]  # by how many steps ahead
 
 # Each of the next thousand steps, and then 1% apart up to twenty million.
 _AHEAD = [*range(1000), *(round(1000 * 1.01**power) for power in range(1000))]
@@ -36,10 +37,11 @@ def of_scheduler(scheduler: Any) -> Course:
     """Foresee the first group's rate, by the scheduler's own steps."""
     if type(scheduler) is LambdaLR:  # a function of the step, which can be asked far ahead
         factor, base = scheduler.lr_lambdas[0], float(scheduler.base_lrs[0])
-        return _course(lambda ahead: base * factor(scheduler.last_epoch + ahead))
+        return Course(_foreseen(lambda ahead: base * factor(scheduler.last_epoch + ahead)))
     with suppress(Exception):  # a schedule of the script's own, which may end
-        return {at: own[0] for at, own in enumerate(coming_rates(scheduler, scheduler.optimizer))}
-    return {}
+        rates = coming_rates(scheduler, scheduler.optimizer)
+        return Course({ahead: first for ahead, (first, *_) in enumerate(rates)})
+    return Course()
 
 
 @dataclass
@@ -109,16 +111,16 @@ class RateFunctions:
             for code, call in after.items():
                 if code in before and _gives(before[code].result, call.result, first, second):
                     strides = call.strides_since(before[code])
-                    if strides and (course := self._extrapolated(call, strides, second)):
-                        return course
-        return {}
+                    if strides and (rates := self._extrapolated(call, strides, second)):
+                        return Course(rates, list(strides.values()))
+        return Course()
 
-    def _extrapolated(self, call: _Call, strides: dict[Any, float], rate: float) -> Course:
+    def _extrapolated(self, call: _Call, strides: dict[Any, float], rate: float) -> Rates:
         def rate_at(ahead: int) -> float:
             result = call.again({at: (ahead + 1) * each for at, each in strides.items()})
             return float(self._rate if result is None else result) * rate / call.result
 
-        return _course(rate_at)
+        return _foreseen(rate_at)
 
     @property
     def _rate(self) -> Any:
@@ -156,7 +158,7 @@ def _gives(earlier: float, later: float, first: float, second: float) -> bool:
     return bool(later and second) and math.isclose(earlier / later, first / second)
 
 
-def _course(rate_at: Callable[[int], float]) -> Course:
+def _foreseen(rate_at: Callable[[int], float]) -> Rates:
     """Ask in a fork, which is thrown away: the script's function may keep state, or never end."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
@@ -171,17 +173,17 @@ def _course(rate_at: Callable[[int], float]) -> Course:
     with open(reading, "rb") as pipe:
         answer = pipe.read()
     os.waitpid(child, 0)
-    return msgpack.decode(answer, type=Course) if answer else {}
+    return msgpack.decode(answer, type=Rates) if answer else {}
 
 
-def _until_it_rises_again(rate_at: Callable[[int], float]) -> Course:
+def _until_it_rises_again(rate_at: Callable[[int], float]) -> Rates:
     """Past the last step that it was written for, a formula means nothing."""
-    course: Course = {}
+    rates: Rates = {}
     highest = last = 0.0
     with suppress(Exception), recorder.forbidden():
         for ahead in _AHEAD:
             rate = float(rate_at(ahead))
             if not 0 <= rate < math.inf or last < min(rate, highest):
                 break
-            course[ahead], last, highest = rate, rate, max(highest, rate)
-    return course
+            rates[ahead], last, highest = rate, rate, max(highest, rate)
+    return rates

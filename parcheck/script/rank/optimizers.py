@@ -20,7 +20,7 @@ from parcheck.engines import weight_of
 from parcheck.engines.base import LARGEST_LOSS_SCALE
 from parcheck.engines.optimizers import settings_by_name
 from parcheck.errors import CannotTell, Reason
-from parcheck.hooks import patches
+from parcheck.hooks import dynamo, patches
 from parcheck.layouts import dtensor
 from parcheck.script.rank import courses
 from parcheck.script.rank.models import numbers
@@ -122,6 +122,7 @@ class Optimizers:
 
         return args[:1], kwargs | {"closure": closure_then_record}
 
+    @dynamo.uncompiled  # a script may compile its optimizer's step, and so these hooks
     def _record_step(self, optimizer: Optimizer, tensors: Sequence[Tensor]) -> None:
         steps, step = self._steps, self._steps.step
         if not (steps.is_in_step and step.microbatches):
@@ -165,6 +166,7 @@ class Optimizers:
                 if self._steps.follower:
                     self._steps.follower.give_rate(group, names)
 
+    @dynamo.uncompiled
     def _after_step(self) -> None:
         self._stepping -= 1
         if not self._stepping:
@@ -188,9 +190,9 @@ class Optimizers:
     def foresee_rates(self) -> None:
         """Record the further course of the schedule, if there is just one."""
         counts, recording = self._schedulers.copy(), self._steps.recording
-        recording.coming_rates = self._functions.course()
+        recording.course = self._functions.course()
         for scheduler in counts if len(counts) == 1 else ():
-            recording.coming_rates = courses.of_scheduler(scheduler)
+            recording.course = courses.of_scheduler(scheduler)
         self._schedulers = counts
 
     def _update_scale(self, original: patches.Original, scaler: Any, *args: Any, **kw: Any) -> None:

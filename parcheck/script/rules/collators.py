@@ -35,16 +35,17 @@ def compare_collators(data: Rebatcher) -> Iterator[Outcome]:
 
 def local_statistic(data: Rebatcher) -> Finding | None:
     """Find a field that the collator makes of a whole batch, where one rank's batch is larger."""
-    for epoch in data.runs.own.epochs.values() if data.joined != 1 else ():
+    # Only on the ranks does it show whether a collective takes the statistic over all batches.
+    for epoch in data.runs.ranks[0].epochs.values() if data.joined != 1 else ():
         for name, field in (epoch.collated or {}).items():
-            if field.is_mixed and not field.is_drawn:
+            if field.is_mixed and not (field.is_drawn or field.is_index):
                 return Finding(Cause.LOCAL_STATISTIC, [Claim.COLLATED_TOGETHER(field=name)])
     return None
 
 
 def _compare(data: Rebatcher, rank: int, theirs: Epoch, own: Epoch) -> Iterator[Outcome]:
     if own.collated is None or theirs.collated is None:
-        yield _unverified("it could not be tried on samples taken by index")
+        yield _unverified("it could not be tried on a few samples alone")
         return
     load, differing = data.runs.store.get, {}
     has_same_samples = bool(own.fields) and own.agreeing(theirs) == list(own.fields)
@@ -54,7 +55,7 @@ def _compare(data: Rebatcher, rank: int, theirs: Epoch, own: Epoch) -> Iterator[
         other = theirs.collated.get(name)
         if other and are_close(load(other.key), load(field.key)):
             has_same_samples |= field.identifies and not own.differing(theirs)
-        else:
+        elif not field.is_index:  # which may count on from the rank before
             differing[name] = field, other
     for name, (field, other) in differing.items():
         # Ranks may rightly take their own part of what is drawn, or of a sample.

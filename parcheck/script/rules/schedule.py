@@ -15,7 +15,7 @@ from parcheck.judge.case import Subject
 from parcheck.launch.failure import name_ranks
 from parcheck.results import Cause, Kind
 from parcheck.script.batches.rebatching import Rebatcher
-from parcheck.script.recording import Habit, ScriptRecording
+from parcheck.script.recording import Course, Habit, ScriptRecording
 from parcheck.script.step import Recordings
 
 _RATE = Subject(Kind.SCHEDULE, "learning rate")
@@ -119,11 +119,11 @@ def _fault(
 
 def _parts_later(data: Rebatcher, followed: ScriptRecording) -> Fact | None:
     """Compare the schedules' further courses. With a larger batch, they may rightly be shorter."""
-    first = data.runs.ranks[0]
-    if data.growth != 1 or _extra_steps(first, followed):
+    theirs, ours = data.runs.ranks[0].course, followed.course
+    if data.growth != 1 or _extra_steps(data.runs.ranks[0], followed) or _is_erratic(theirs, ours):
         return None
-    steps = [ahead for ahead in first.coming_rates if ahead in followed.coming_rates]
-    pairs = [(first.coming_rates[ahead], followed.coming_rates[ahead]) for ahead in steps]
+    steps = [ahead for ahead in theirs.rates if ahead in ours.rates]
+    pairs = [(theirs.rates[ahead], ours.rates[ahead]) for ahead in steps]
     ratio = next((rate / own for rate, own in pairs if own), 1.0)
     allowed = _LATER * max((rate for rate, _ in pairs), default=0)
 
@@ -134,6 +134,13 @@ def _parts_later(data: Rebatcher, followed: ScriptRecording) -> Fact | None:
     if not pairs or gap(at := max(range(len(pairs)), key=gap)) <= allowed:
         return None
     return Claim.LATER_RATES(ahead=steps[at] + 1, rate=pairs[at][0], own=ratio * pairs[at][1])
+
+
+def _is_erratic(one: Course, other: Course) -> bool:
+    """Whether a counter rises by chance, as seconds and tokens do, and so foretells nothing."""
+    ratios = (max(pair) / min(pair) for pair in zip(one.strides, other.strides, strict=False))
+    is_regular = all(math.isclose(ratio, round(ratio), rel_tol=_SAME) for ratio in ratios)
+    return len(one.strides) != len(other.strides) or not is_regular
 
 
 def _failure(cause: Cause, *facts: Fact) -> Outcome:

@@ -61,6 +61,8 @@ texts = texts.flip(1) if "other-texts" in on else texts
 torch.manual_seed(0)
 model = Model().to(device)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+if "compiled-step" in on:
+    optimizer.step = torch.compile(optimizer.step, backend="aot_eager")
 if "compile" in on:
     model = torch.compile(model, backend="aot_eager" if device == "cpu" else "inductor")
 parts = 4 if "accumulate" in on else 1

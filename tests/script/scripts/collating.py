@@ -52,14 +52,26 @@ def collate(samples):
         points = points * (torch.randint(2, (rows, 1)) * 2 - 1)
     if "mixup" in on:
         points = points.lerp(points[torch.randperm(rows)], 0.3)
-    return points, noise + points, labels, torch.arange(rows) + rank * rows
+    weights = torch.ones(rows)
+    if "counted" in on:
+        dist.all_reduce(count := (labels > 0).sum())
+        weights = (labels > 0) * rows * world / count
+    return (
+        points,
+        noise + points,
+        labels,
+        torch.arange(rows) + ("indexed" not in on) * rank * rows,
+        weights,
+    )
 
 
 model = nn.parallel.DistributedDataParallel(nn.Linear(6, 5))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 torch.manual_seed(rank + 1)
 source = (Stream(), 4) if "stream" in on else (dataset, 4, None, DistributedSampler(dataset))
-for points, noisy, labels, _ in DataLoader(*source, collate_fn=collate):
+for points, noisy, labels, rows, weights in DataLoader(*source, collate_fn=collate):
     optimizer.zero_grad()
-    F.cross_entropy(model(points + noisy), labels).backward()
+    logits = model(points + noisy)
+    losses = F.cross_entropy(logits[rows] if "indexed" in on else logits, labels, reduction="none")
+    (losses * weights).mean().backward()
     optimizer.step()

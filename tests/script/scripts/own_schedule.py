@@ -67,6 +67,9 @@ for step, batch in enumerate(batch for _ in range(2) for batch in loader):
     elif "restarts" in on:
         restarts.step()
         assert restarts.count == step + 1
+    elif "timed" in on:
+        elapsed = torch.tensor(step * (0.3 if world > 1 else 0.2) + 1)  # as a clock might have it
+        optimizer.param_groups[0]["lr"] = 0.1 * halved(elapsed.item())
     elif not scheduler:
         adjust(optimizer, step / 100)
     optimizer.step()
