@@ -22,7 +22,14 @@ from parcheck.layouts.fit import candidates, fit, shapes_of
 from parcheck.results import Kind
 from parcheck.script.mesh import MeshAxis, Way, grid_of
 from parcheck.script.pairing.renaming import Renaming
-from parcheck.script.recording import Habit, RecordedStep, RunOptions, ScriptRecording, StoredShard
+from parcheck.script.recording import (
+    Epoch,
+    Habit,
+    RecordedStep,
+    RunOptions,
+    ScriptRecording,
+    StoredShard,
+)
 from parcheck.script.runs import ScriptRunner
 from parcheck.script.store import Store
 
@@ -52,6 +59,12 @@ class Recordings:
     def holder(self, name: str) -> ScriptRecording:
         """Find the first rank that has this weight or buffer."""
         return next((rank for rank in self.ranks if name in rank.states[0]), self.ranks[0])
+
+    def epochs(self) -> Iterator[tuple[Epoch, dict[int, Epoch]]]:
+        """Pair each of one rank's loaders with the ranks', by the order of their first use."""
+        by_rank = [list(rank.epochs.values()) for rank in self.ranks]
+        for at, own in enumerate(self.own.epochs.values()):
+            yield own, {rank: each[at] for rank, each in enumerate(by_rank) if at < len(each)}
 
     @cached_property
     def grid(self) -> Grid:

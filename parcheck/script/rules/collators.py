@@ -23,13 +23,8 @@ def compare_collators(data: Rebatcher) -> Iterator[Outcome]:
         return
     if finding := local_statistic(data):
         yield Outcome.failure(_COLLATOR, finding)
-    for at, own in enumerate(runs.own.epochs.values()):
-        outcomes = [
-            outcome
-            for rank, recording in enumerate(runs.ranks)
-            for epoch in list(recording.epochs.values())[at : at + 1]
-            for outcome in _compare(data, rank, epoch, own)
-        ]
+    for own, theirs in runs.epochs():
+        outcomes = [each for at, epoch in theirs.items() for each in _compare(data, at, epoch, own)]
         yield from [each for each in outcomes if each.failed][:1] or outcomes[:1]
 
 

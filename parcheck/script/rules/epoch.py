@@ -25,13 +25,7 @@ _DROPPED_BY_CHANCE = 0.2  # where samples are drawn with replacement
 
 
 def compare_epochs(runs: Recordings) -> Iterator[Outcome]:
-    """Compare the loaders, which are paired by the order of their first use."""
-    for at, own in enumerate(runs.own.epochs.values()):
-        theirs = {
-            rank: epoch
-            for rank, recording in enumerate(runs.ranks)
-            for epoch in list(recording.epochs.values())[at : at + 1]
-        }
+    for own, theirs in runs.epochs():
         if finding := _prepared_apart(theirs):
             yield Outcome.failure(EPOCH, finding)
         elif not all(each.is_whole for each in (own, *theirs.values())):
