@@ -197,6 +197,7 @@ class Course(Struct):
 
     rates: dict[int, float] = {}  # by how many steps ahead
     strides: list[float] = []  # by which the counters behind it were taken to rise in each step
+    has_ended: bool = False  # with the last of `rates`, which is then not just as far as was looked
 
 
 class DeclaredStep(Struct):

@@ -22,8 +22,6 @@ from parcheck.oracle.optimizers import coming_rates
 from parcheck.script.recording import Course
 from parcheck.watch import recorder
 
-Rates = dict[int, float]  # by how many steps ahead
-
 # Each of the next thousand steps, and then 1% apart up to twenty million.
 _AHEAD = [*range(1000), *(round(1000 * 1.01**power) for power in range(1000))]
 _MOST_SECONDS = 5
@@ -37,7 +35,7 @@ def of_scheduler(scheduler: Any) -> Course:
     """Foresee the first group's rate, by the scheduler's own steps."""
     if type(scheduler) is LambdaLR:  # a function of the step, which can be asked far ahead
         factor, base = scheduler.lr_lambdas[0], float(scheduler.base_lrs[0])
-        return Course(_foreseen(lambda ahead: base * factor(scheduler.last_epoch + ahead)))
+        return _foreseen(lambda ahead: base * factor(scheduler.last_epoch + ahead))
     with suppress(Exception):  # a schedule of the script's own, which may end
         rates = coming_rates(scheduler, scheduler.optimizer)
         return Course({ahead: first for ahead, (first, *_) in enumerate(rates)})
@@ -111,11 +109,12 @@ class RateFunctions:
             for code, call in after.items():
                 if code in before and _gives(before[code].result, call.result, first, second):
                     strides = call.strides_since(before[code])
-                    if strides and (rates := self._extrapolated(call, strides, second)):
-                        return Course(rates, list(strides.values()))
+                    if strides and (course := self._extrapolated(call, strides, second)).rates:
+                        course.strides = list(strides.values())
+                        return course
         return Course()
 
-    def _extrapolated(self, call: _Call, strides: dict[Any, float], rate: float) -> Rates:
+    def _extrapolated(self, call: _Call, strides: dict[Any, float], rate: float) -> Course:
         def rate_at(ahead: int) -> float:
             result = call.again({at: (ahead + 1) * each for at, each in strides.items()})
             return float(self._rate if result is None else result) * rate / call.result
@@ -158,7 +157,7 @@ def _gives(earlier: float, later: float, first: float, second: float) -> bool:
     return bool(later and second) and math.isclose(earlier / later, first / second)
 
 
-def _foreseen(rate_at: Callable[[int], float]) -> Rates:
+def _foreseen(rate_at: Callable[[int], float]) -> Course:
     """Ask in a fork, which is thrown away: the script's function may keep state, or never end."""
     reading, writing = os.pipe()
     if (child := os.fork()) == 0:
@@ -173,17 +172,17 @@ def _foreseen(rate_at: Callable[[int], float]) -> Rates:
     with open(reading, "rb") as pipe:
         answer = pipe.read()
     os.waitpid(child, 0)
-    return msgpack.decode(answer, type=Rates) if answer else {}
+    return msgpack.decode(answer, type=Course) if answer else Course()
 
 
-def _until_it_rises_again(rate_at: Callable[[int], float]) -> Rates:
+def _until_it_rises_again(rate_at: Callable[[int], float]) -> Course:
     """Past the last step that it was written for, a formula means nothing."""
-    rates: Rates = {}
+    rates: dict[int, float] = {}
     highest = last = 0.0
     with suppress(Exception), recorder.forbidden():
         for ahead in _AHEAD:
             rate = float(rate_at(ahead))
             if not 0 <= rate < math.inf or last < min(rate, highest):
-                break
+                return Course(rates, has_ended=True)
             rates[ahead], last, highest = rate, rate, max(highest, rate)
-    return rates
+    return Course(rates)

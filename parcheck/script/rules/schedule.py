@@ -15,7 +15,8 @@ from parcheck.judge.case import Subject
 from parcheck.launch.failure import name_ranks
 from parcheck.results import Cause, Kind
 from parcheck.script.batches.rebatching import Rebatcher
-from parcheck.script.recording import Course, Habit, ScriptRecording
+from parcheck.script.recording import Habit, ScriptRecording
+from parcheck.script.rules.courses import LATER, parts_later
 from parcheck.script.step import Recordings
 
 _RATE = Subject(Kind.SCHEDULE, "learning rate")
@@ -23,7 +24,6 @@ _SAME = 1e-9  # relative: rates are Python floats, and a cosine starts very flat
 # A schedule made from a loader's length rounds that length, and so drifts by this share at most of
 # what the larger batch changes.
 _ROUNDED_LENGTH = 0.35
-_LATER = 0.05  # of the highest rate
 _SCALING_POWERS = (-1, -0.5, 0, 0.5, 1)  # of the world or the batch, by which people scale a rate
 
 Rates = list[float]
@@ -80,7 +80,7 @@ def compare_stages(runs: Recordings) -> Iterator[Outcome]:
 def compare_after_epoch(data: Rebatcher, followed: ScriptRecording) -> Iterator[Outcome]:
     """The end of an epoch must change the rates as it does at one rank."""
     # With a larger batch, a schedule may warm up to a rate that is scaled by it.
-    most = float(max(data.growth, 1 / data.growth)) * (1 + _LATER)
+    most = float(max(data.growth, 1 / data.growth)) * (1 + LATER)
     for name in followed.steps[-1].rates:
         rates, own = _rates(data.runs.holder(name), name), _rates(followed, name)
         ratios = [rate / expected for rate, expected in zip(rates, own, strict=False) if expected]
@@ -118,29 +118,15 @@ def _fault(
 
 
 def _parts_later(data: Rebatcher, followed: ScriptRecording) -> Fact | None:
-    """Compare the schedules' further courses. With a larger batch, they may rightly be shorter."""
-    theirs, ours = data.runs.ranks[0].course, followed.course
-    if data.growth != 1 or _extra_steps(data.runs.ranks[0], followed) or _is_erratic(theirs, ours):
+    rank = data.runs.ranks[0]
+    if _extra_steps(rank, followed):
         return None
-    steps = [ahead for ahead in theirs.rates if ahead in ours.rates]
-    pairs = [(theirs.rates[ahead], ours.rates[ahead]) for ahead in steps]
+    pairs = zip(rank.course.rates.values(), followed.course.rates.values(), strict=False)
     ratio = next((rate / own for rate, own in pairs if own), 1.0)
-    allowed = _LATER * max((rate for rate, _ in pairs), default=0)
-
-    def gap(at: int) -> float:
-        near = [ratio * own for _, own in pairs[max(0, at - 1) : at + 2]]  # a rounded length
-        return max(min(near) - pairs[at][0], pairs[at][0] - max(near))
-
-    if not pairs or gap(at := max(range(len(pairs)), key=gap)) <= allowed:
-        return None
-    return Claim.LATER_RATES(ahead=steps[at] + 1, rate=pairs[at][0], own=ratio * pairs[at][1])
-
-
-def _is_erratic(one: Course, other: Course) -> bool:
-    """Whether a counter rises by chance, as seconds and tokens do, and so foretells nothing."""
-    ratios = (max(pair) / min(pair) for pair in zip(one.strides, other.strides, strict=False))
-    is_regular = all(math.isclose(ratio, round(ratio), rel_tol=_SAME) for ratio in ratios)
-    return len(one.strides) != len(other.strides) or not is_regular
+    # Batches of uneven size give a growth that is not the one the script reckons with.
+    growths = (1,) if data.growth == 1 else (float(data.growth), len(data.replicas))
+    taken = max(len(rank.steps), rank.steps[-1].scheduled)
+    return parts_later(rank.course, data.runs.own.course, taken, ratio, growths)
 
 
 def _failure(cause: Cause, *facts: Fact) -> Outcome:

@@ -15,8 +15,10 @@ torch.manual_seed(0)
 model = nn.parallel.DistributedDataParallel(nn.Linear(6, 5))
 optimizer = torch.optim.SGD(model.parameters(), lr=50)
 points = torch.randn(64, 6)
-loader = DataLoader(points[rank::world], 8 // world)
+loader = DataLoader(points[rank::world], 4 if "larger-batch" in on else 8 // world)
 total = 100_000 // world if "short" in on else 100_000
+if "by-loader" in on:
+    total = total * len(loader) // 8
 if "rounded" in on:
     total += world
 
