@@ -104,8 +104,9 @@ class Part:
         statistic = max(shares, key=shares.__getitem__)
         if shares[statistic] > 1 and self._may_be_residue(actual, rule):
             return Measure(error.rms, 0.0, unresolved=self.name)
-        reach = math.inf if self._is_open(rule) else limits.DOUBT
-        in_doubt = 1 < shares[statistic] < reach
+        # The few rows that make up a tensor may all be saturated, and so have any noise.
+        is_far = shares[statistic] >= limits.DOUBT and self._weighty >= limits.SMALL
+        in_doubt = shares[statistic] > 1 and (self._is_open(rule) or not is_far)
         return Measure(
             error.rms, shares[statistic], statistic, self.name, noise, allowed.rms, in_doubt
         )
@@ -123,8 +124,7 @@ class Part:
 
     def is_noise(self, rule: Rule) -> bool:
         """Whether jitter has shown the truth to be as much rounding as value."""
-        shown = limits.without_jumps(self.jittered) if self.jittered else []
-        return rule.is_unmeasured and self._level(shown, rule) > limits.UNRESOLVED * self.size
+        return rule.is_unmeasured and self._is_mostly(self.jittered, rule)
 
     def limits(self, rule: Rule) -> Limits:
         if not self.jittered:
@@ -143,7 +143,9 @@ class Part:
     def factor_limit(self, rule: Rule) -> float:
         is_bound = self.name == WHOLE and self.region.count >= limits.FEW
         is_zero = self.size <= limits.ZERO * self.noise(rule) or self.is_noise(rule)
-        return self.reach(rule) if is_bound and not is_zero else math.inf
+        # Where rounding alone is as large as the values, it may follow them. Zeros then pass too.
+        is_lost = bool(self.resampled) and self._is_mostly(self.resampled, rule)
+        return self.reach(rule) if is_bound and not (is_zero or is_lost) else math.inf
 
     @cached_property
     def _weighty(self) -> float:
@@ -180,6 +182,10 @@ class Part:
         # One row may be a sum that cancels times a vector, and so be off by some factor.
         least = limits.FACTOR_CEILING * self.size if 1 in self.region.truth.shape else 0.0
         return self.may_cancel and self._along_the_truth(actual) < max(self._first(rule).rms, least)
+
+    def _is_mostly(self, noise: list[Profile], rule: Rule) -> bool:
+        shown = limits.without_jumps(noise) if noise else []
+        return self._level(shown, rule) > limits.UNRESOLVED * self.size
 
     def _is_open(self, rule: Rule) -> bool:
         """Whether one sample says so little that the second opinion has no bound."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from parcheck.hooks.interception import aside, without_autocast
+from parcheck.judge.limits import few_elements
 
 # How many scores exist at once. A GPU needs large blocks to be busy, and a CPU likes its cache.
 SCORES_AT_ONCE = {"cuda": 1 << 27, "cpu": 1 << 22}
@@ -135,7 +136,7 @@ def with_rounded_row_sums(
     def estimate(gradient: Tensor) -> None:
         shares, is_seen = values.float(), values > 0
         squares = gradient.float().square().where(is_seen, 0).sum(-1, keepdim=True)
-        size = (squares / is_seen.sum(-1, keepdim=True)).sqrt()
+        size = (squares / is_seen.sum(-1, keepdim=True)).sqrt() * few_elements(values.size(-1))
         rounding = torch.finfo(dtype).eps / 4 * shares.norm(dim=-1, keepdim=True)
         # An output that is nearly one of the values rounds to it, and loses only the others' share.
         others = shares.scatter(-1, shares.argmax(-1, keepdim=True), 0).sum(-1, keepdim=True)

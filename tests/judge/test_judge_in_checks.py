@@ -170,14 +170,14 @@ def test_attention_with_large_logits_may_be_fused_on_either_side(ctx):
 
 
 @dist_test(world=1, dtype=["float16", "bfloat16"])
-@pytest.mark.parametrize("tokens", [3, 4])
+@pytest.mark.parametrize("tokens", [2, 3, 4])
 def test_fused_attention_on_a_few_saturated_rows_passes_against_matmuls(ctx, tokens):
     oracle, fused = (
         partial(attention_by_matmuls, dtype=torch.float32),
         F.scaled_dot_product_attention,
     )
-    for _ in range(6):
-        inputs = [(3 * ctx.randn(1, 2, tokens, 32)).detach().requires_grad_() for _ in "qkv"]
+    for gain in [5] * 10 + [3] * 2 + [2]:
+        inputs = [(gain * ctx.randn(1, 2, tokens, 32)).detach().requires_grad_() for _ in "qkv"]
         check(fused, oracle, inputs)
     with pytest.raises(Mismatch):  # the output is right, and the queries' gradient doubled
         check(lambda q, k, v: fused(2 * q - q.detach(), k, v), oracle, inputs)
