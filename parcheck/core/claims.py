@@ -164,6 +164,7 @@ class Claim(Enum):
     REDUCE_COUNTS = "Reduce sums and counts (of tokens, say) over all shards, then divide."
     MEAN_OF_MEANS = """It is the mean of the oracle's results on each shard{each} alone, not its
         result on the whole."""
+    TWO_FAULTS = "It is {factor:times} what it should be, and has a second fault too."
     UNEQUAL = """The shards count unequally ({counts:commas} {what}): add up sums and counts over
         them, and divide once."""
     BATCH_STATISTICS = """Module {module} ({kind}) mixes the rows of its input, so it takes its

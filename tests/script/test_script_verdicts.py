@@ -66,6 +66,7 @@ def test_recording_a_script_hides_none_of_its_races(script, fault):
 FAULTS = [
     ("loader_ddp.py --fault no-sampler", Cause.SAME_SAMPLES, Claim.SAME_BATCHES, "ranks 0, 1"),
     ("loader_ddp.py --fault local-count", Cause.LOCAL_STATISTIC, Claim.MEAN_OF_MEANS, "step 1"),
+    ("loader_ddp.py --fault local-share", Cause.SCALED, Claim.TWO_FAULTS, "2 times"),
     ("loader_ddp.py --fault schedule", Cause.SCHEDULE, Claim.EXTRA_STEPS, "4 times"),
     ("loader_ddp.py --fault eval", Cause.REPLICAS_DIFFER, Claim.EVAL_MODE, "rank 0"),
     ("loader_ddp.py --fault barrier", Cause.COLLECTIVE_MISMATCH, None, "barrier()"),

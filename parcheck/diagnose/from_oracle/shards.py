@@ -14,7 +14,7 @@ from parcheck.core.activations import Spot
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.core.sides import Tensors
-from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT
+from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, nearest_named, ratio
 from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.search import Search
 from parcheck.engines.names import submodules
@@ -127,12 +127,26 @@ def mean_of_means(search: Search) -> Finding | None:
     fact = Claim.MEAN_OF_MEANS(each=Claim.OF_MICROBATCHES() if seen.microbatches > 1 else None)
 
     def tried(parts: list[Tensors] | None) -> Finding | None:
-        return search.predicted(mean_of(parts), Cause.LOCAL_STATISTIC, fact) if parts else None
+        if not parts:
+            return None
+        mean = mean_of(parts)
+        return search.predicted(mean, Cause.LOCAL_STATISTIC, fact) or _scaled(search, mean, fact)
 
     found = tried(search.recall(by_microbatch))
     if not found and any((full == IGNORED_LABEL).any() for full in seen.inputs.tensors.values()):
         found = tried(on_shards(search.oracle, seen, by_labels=True))
-    return found and replace(found, facts=[fact, *_why_local(search, is_mean=True)])
+    return found and replace(found, facts=[*found.facts, *_why_local(search, is_mean=True)])
+
+
+def _scaled(search: Search, mean: Tensors, fact: Fact) -> Finding | None:
+    """A wrong factor on top of that mean, which keeps it from fitting the truth itself."""
+    wrong = search.wrong
+    if wrong.subject not in mean:
+        return None
+    fitted = ratio(wrong.actual, mean[wrong.subject].to(wrong.actual))
+    factor = nearest_named(wrong.grid, fitted)
+    scaled = {subject: factor * each for subject, each in mean.items()}
+    return search.predicted(scaled, Cause.SCALED, Claim.TWO_FAULTS(factor=factor), fact)
 
 
 def _why_local(search: Search, is_mean: bool) -> list[Fact]:

@@ -78,6 +78,11 @@ def any_factor(wrong: WrongTensor) -> Finding | None:
     return Finding(Cause.SCALED, [Claim.TIMES_ANY(factor=fitted)], proven=False)
 
 
+def nearest_named(grid: Grid, fitted: float) -> float:
+    factors = [factor for factor, _ in _named_factors(grid, ratios=True)]
+    return min(factors, key=lambda factor: abs(factor - fitted))
+
+
 def _named_factors(grid: Grid, ratios: bool) -> Iterator[tuple[float, Fact]]:
     yield -1.0, Claim.SIGN()
     sets = [(grid.size(axes), axes) for axes in axis_sets(grid)]
@@ -132,8 +137,7 @@ def scaled_part(wrong: WrongTensor, name: str, part: Tensor) -> Finding | None:
     fitted = 1 + ratio(wrong.error, part)
     if not (abs(fitted) > _ABSENT and wrong.explains(values - (fitted - 1) * part)):
         return None
-    named = list(_named_factors(wrong.grid, True))
-    factor = min((each for each, _ in named), key=lambda each: abs(each - fitted))
+    named, factor = list(_named_factors(wrong.grid, True)), nearest_named(wrong.grid, fitted)
     if not wrong.explains(values - (factor - 1) * part):
         return Finding(Cause.SCALED, [Claim.OFF_BY_PART(name=name, times=fitted - 1)])
     facts = _with_meaning(

@@ -37,7 +37,9 @@ schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(loader))
 print("a first batch:", next(iter(loader))["tokens"].shape)
 for batch in loader:
     count = (batch["labels"] != -100).sum()
-    if fault != "local-count":
+    if fault == "local-share":
+        count = count / world
+    elif fault != "local-count":
         dist.all_reduce(count)
         count = count / world
     logits = model(batch["tokens"])
