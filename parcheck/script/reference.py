@@ -54,7 +54,12 @@ class ScriptReference:
     """Each run is made when it is first needed, and serves all the steps."""
 
     def __init__(
-        self, data: Rebatcher, one_rank: OneRank, device: torch.device, local_batch_norm: bool
+        self,
+        data: Rebatcher,
+        one_rank: OneRank,
+        device: torch.device,
+        local_batch_norm: bool,
+        steps: int = 0,  # of each optimizer; by default those that the user asked for
     ):
         self._data, self._runs, self._one_rank, self._device = data, data.runs, one_rank, device
         self.plan = structs.replace(data.plan(), local_batch_norm=local_batch_norm)
@@ -63,7 +68,7 @@ class ScriptReference:
         self._dtype: torch.dtype = getattr(torch, self.plan.dtype)
         self._follow = cache(self._run_following)
         self._allows_ties = False
-        self._steps = 0  # of each optimizer; by default those that the user asked for
+        self._steps = steps
         # Those that take their statistics from other samples at one rank than on several.
         batch_norms = dict.fromkeys(name for rank in self._runs.ranks for name in rank.batch_norms)
         self.batch_norms = list(batch_norms) if len(data.replicas) > 1 else []
@@ -78,9 +83,9 @@ class ScriptReference:
 
     def for_other(self, data: Rebatcher, steps: int) -> ScriptReference:
         """Follow another run of the ranks, which was asked for so many steps."""
-        other = ScriptReference(data, self._one_rank, self._device, self.plan.local_batch_norm)
-        other._steps = steps
-        return other
+        return ScriptReference(
+            data, self._one_rank, self._device, self.plan.local_batch_norm, steps
+        )
 
     def expect(self, observation: Observation) -> Expectation:
         assert observation.step is not None
