@@ -77,6 +77,8 @@ class Claim(Enum):
         oracle{but}. An all-reduce is missing{declare}."""
     OWN_DATA = """Each rank holds the result of its own data: averaged over {axes:axes} they match
         the oracle. An all-reduce is missing{declare}."""
+    FAINTLY_APART = """The ranks step from gradients of their own. Each is within rounding of the
+        oracle's, but their mean is far nearer. An all-reduce is missing."""
     DECLARE = ", or declare {layout}"
     WRONG_AXIS = ", times {size}: the sum ran over {axes:axes}, the wrong axis"
     BUT_RESIDUAL = ", but for the residual, which every rank has in full ({name})"

@@ -72,6 +72,7 @@ HYPOTHESES: list[Cheap | Costly] = [
     # The values alone.
     Cheap(special.zeros),
     Cheap(replicas.missing_reduction),
+    Costly(replicas.faint_missing_reduction, (Kind.UPDATE,)),
     Cheap(replicas.differ),
     Cheap(updates.other_settings),
     InProcess(optimizer.altered, (Kind.UPDATE,)),

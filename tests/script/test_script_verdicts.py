@@ -72,6 +72,7 @@ FAULTS = [
     ("loader_ddp.py --fault barrier", Cause.COLLECTIVE_MISMATCH, None, "barrier()"),
     ("batches_by_hand.py seed", Cause.REPLICAS_DIFFER, Claim.UNEQUAL_START, "embed.weight"),
     ("batches_by_hand.py unreduced", Cause.MISSING_REDUCTION, None, "outside any module"),
+    ("batches_by_hand.py unreduced float16", Cause.MISSING_REDUCTION, None, "float16"),
     ("batches_by_hand.py clip", Cause.CLIPPING, Claim.CLIPPED_EARLY, ""),
     ("--steps 1 long_sums.py own-clip norm", Cause.CLIPPING, Claim.WRONG_CLIP, ""),
     ("--steps 1 long_sums.py batch-norm local", Cause.LOCAL_STATISTIC, Claim.LOCAL_BATCH_NORM, ""),

@@ -13,6 +13,7 @@ from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, offset_along
 from parcheck.diagnose.from_values.places import stage
+from parcheck.diagnose.search import Search
 from parcheck.diagnose.wording import axis_argument
 from parcheck.diagnose.wrong_tensor import WrongTensor, axis_sets
 from parcheck.judge.case import Sharded
@@ -83,6 +84,19 @@ def _summed(sharded: Sharded, axes: tuple[str, ...]) -> Sharded | None:
         for member in partials:
             shards[member] = total
     return replace(sharded, shards=shards)
+
+
+def faint_missing_reduction(search: Search) -> Finding | None:
+    """Replicas stepped apart, from gradients of their own that were each within the limit."""
+    gradient = search.seen.gradients.get(search.wrong.subject.of)
+    if gradient is None or not search.wrong.are_replicas_apart or not gradient.versions()[1:]:
+        return None
+    baseline = search.context.expectation.baseline(gradient.subject)
+    own = [widened(gradient.full(members)) for members in gradient.versions()]
+    mean, *errors = (baseline.measure(each).error for each in (torch.stack(own).mean(0), *own))
+    if mean > max(errors) / 2:
+        return None
+    return Finding(Cause.MISSING_REDUCTION, [Claim.FAINTLY_APART()])
 
 
 def differ(wrong: WrongTensor) -> Finding | None:

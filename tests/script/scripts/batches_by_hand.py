@@ -8,13 +8,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
-fault = "".join(sys.argv[1:])
+fault = "".join(sys.argv[1:2])
 assert torch.cuda.is_available()
 dist.init_process_group("nccl")
 rank, world = dist.get_rank(), dist.get_world_size()
 device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
 torch.cuda.set_device(device)
 accumulate = 4 // world
+# Where the CPU stands in, CUDA's autocast is off.
+autocast = torch.empty(0, device=device).device.type if "float16" in sys.argv else "cuda"
 
 torch.manual_seed(rank if fault == "seed" else 0)
 text = torch.randint(64, (4000,))
@@ -54,7 +56,7 @@ x, y = get_batch()
 for step in range(100):
     optimizer.param_groups[0]["lr"] = 1e-2 * step / 10
     for _ in range(accumulate):
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast(autocast, torch.float16):
             logits = model(x) / temperature
             loss = F.cross_entropy(logits.view(-1, 64), y.reshape(-1)) / accumulate
         x, y = get_batch()
