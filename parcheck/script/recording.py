@@ -216,6 +216,7 @@ class ScriptRecording(Struct):
     buffers: list[str] = []
     used: list[str] = []  # the weights and buffers of the modules that training calls
     dtype: str = "float64"  # the coarsest that a module computed in
+    inner_dtypes: set[str] = field(default_factory=set)  # those of 16 bits, within a module's call
     axes: list[MeshAxis] = []  # of the meshes and groups that it made
     model_peers: list[int] = []  # the ranks with which this one makes up one copy of the model
     neighbours: set[int] = field(default_factory=set)  # that it sends to or hears between calls

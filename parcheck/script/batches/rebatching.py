@@ -116,7 +116,8 @@ class Rebatcher:
         """
         extra_padding = int(padded is not None)
         order = range(self._count) if order is None else order
-        dtypes = {recording.dtype for recording in [self._own, *self._ranks]}
+        # A cast inside a module that the ranks alone make is a difference, and no noise.
+        dtypes = {each.dtype for each in [self._own, *self._ranks]} | self._own.inner_dtypes
         dtype = next(d for d in ("bfloat16", "float16", "float32", "float64") if d in dtypes)
         plan = Plan(self._steps(order, only, extra_padding), dtype, damping=self._ranks[0].damping)
         plan.steps_unseen = any(Habit.STEPS_UNSEEN in rank.habits for rank in self._ranks)

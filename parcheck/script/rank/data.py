@@ -19,7 +19,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from parcheck.hashing import digest
 from parcheck.hooks import frames, operations
+from parcheck.judge.case import dtype_name
 from parcheck.layouts import dtensor, trees
+from parcheck.oracle.precision import HALVES
 from parcheck.script.rank.lineage import (
     DataEntry,
     Lineage,
@@ -95,6 +97,7 @@ class Data(TorchFunctionMode):
         is_random = name.removesuffix("_") in operations.DRAWS
         if self.depth:
             result = func(*args, **kwargs)
+            self._note_rounding(result, args)
             return self._random_inside(result) if is_random else result
         if self._rows:
             args = tuple(map(self._label, args))
@@ -136,6 +139,14 @@ class Data(TorchFunctionMode):
             is_loss = isinstance(args[0], Tensor) and args[0].requires_grad and not args[0].dim()
             if is_loss and args[1] not in self._recording.divisors:
                 self._recording.divisors.append(args[1])
+
+    def _note_rounding(self, result: object, args: Any) -> None:
+        """A module may compute in 16 bits and return float32, as experts often do."""
+        if isinstance(result, Tensor) and result.dtype in HALVES:
+            name, known = dtype_name(result.dtype), self._recording.inner_dtypes
+            # A constant is rounded alike on both sides.
+            if name not in known and any(each.requires_grad for each in _shallow(args)):
+                known.add(name)
 
     def _inherit(self, made: Iterable[Tensor], operands: list[Tensor], is_random: bool) -> None:
         if not (made := list(filter(has_origin, made))):

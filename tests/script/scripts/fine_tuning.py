@@ -24,11 +24,19 @@ class Positions(nn.Module):
         return (x + self.angles).tanh()
 
 
+class Narrow(nn.Linear):
+    """It computes in bfloat16, which neither its weights nor its output show."""
+
+    def forward(self, x):
+        return (x.bfloat16() @ self.weight.bfloat16().T).float() + self.bias
+
+
 torch.manual_seed(0)
 samples = torch.randn(96, 16)
 pretrained = {"backbone.weight": torch.arange(1024.0).view(64, 16).sin() / 4}
 torch.manual_seed(world)  # other random weights are no fault
-layers = OrderedDict(backbone=nn.Linear(16, 64), positions=Positions(), head=nn.Linear(64, 64))
+Head = Narrow if fault == "narrow" or (fault == "narrow-ranks" and world > 1) else nn.Linear
+layers = OrderedDict(backbone=nn.Linear(16, 64), positions=Positions(), head=Head(64, 64))
 bare = nn.Sequential(layers)
 generator = torch.Generator().manual_seed(world)
 nn.init.normal_(bare.head.weight, std=0.1 * (world if fault == "size" else 1), generator=generator)
