@@ -309,6 +309,9 @@ class Claim(Enum):
     SPLIT_ONCE = "Split the data between the ranks once: by hand, by a sampler or by the library."
     OVERLAPPING_EPOCH = """The ranks read {read} samples in an epoch, but only {distinct} different
         ones, where the oracle reads {own}. Give their samplers the same seed."""
+    SHUFFLED_APART = """Of the first {read} samples of an epoch, {repeats} are read by several
+        ranks, whose datasets have them at different indices. Split and shuffle the data from the
+        same seed on every rank."""
     PREPARED_APART = """{ranks} hold the same samples, as their field {same} shows, but the field
         {field} differs between them. Make labels and statistics from all the data, in one order."""
     COLLATED_APART = """Of the same samples, the collator makes another field {field} on rank {rank}

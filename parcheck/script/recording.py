@@ -89,8 +89,13 @@ class Epoch(Struct):
     is_whole: bool  # its end was reached
     spare: int = 0  # how many samples a last batch may drop
     size: int | None = None  # of the dataset
+    contents: Key = ""  # the hashes of the first that it reads, if it has indices
     fields: dict[str, Field | None] = {}  # None if reading it again gives other values
     collated: dict[str, CollatedField] | None = {}  # None if its own collator cannot be tried
+
+    @property
+    def fingerprints(self) -> tuple[int, ...]:
+        return tuple(each.fingerprint for each in self.fields.values() if each)
 
     def agreeing(self, other: Epoch) -> list[str]:
         return [name for name in self._shared(other) if self.fields[name] == other.fields[name]]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import io
 import random
 import sys
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, is_dataclass
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -23,6 +25,7 @@ from parcheck.script.recording import Field
 
 _TENSOR, _ARRAY, _NUMBER, _RECORD = range(4)
 _PROBES = 16
+_HASHING_SECONDS = 0.5
 _REORDERED = 1e-5  # of the largest value
 _MOST_CLASSES = 1001  # of labels that are made up as the index modulo their number
 
@@ -120,6 +123,11 @@ def generators_restored() -> Iterator[None]:
         torch.set_rng_state(states[2])
 
 
+def seed_generators(seed: int) -> None:
+    for seeding in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seeding(seed)
+
+
 def is_remade(collate: Callable[[Any], Any], collated: Collated) -> bool:
     """Whether the collator makes this batch of its stored samples, and draws nothing."""
 
@@ -181,6 +189,16 @@ def probe(dataset: Any, size: int) -> dict[str, Field | None]:
         is_steady = encode(values) and fingerprint(values) == fingerprint(again)
         found[name] = Field(fingerprint(values), identifies(values, indices)) if is_steady else None
     return found
+
+
+def content_hashes(dataset: Any, indices: list[int]) -> list[int]:
+    """Hash as many of these samples as time allows, each with the same draws for its transforms."""
+    hashes, deadline = [], time.monotonic() + _HASHING_SECONDS
+    with generators_restored(), suppress(Exception):  # it is indexed in another way
+        for index in takewhile(lambda _: time.monotonic() < deadline, indices):
+            seed_generators(0)
+            hashes.append(fingerprint([*map(encode, _fields(dataset[index]).values())]))
+    return hashes
 
 
 def _fields(sample: Any) -> dict[str, Any]:

@@ -29,6 +29,8 @@ def test_correct_habits_pass(script, words, shown):
     ("habit", "cause", "claim"),
     [
         ("own-seed", Cause.SAME_SAMPLES, Claim.OVERLAPPING_EPOCH),
+        ("own-split", Cause.SAME_SAMPLES, Claim.SHUFFLED_APART),
+        ("own-order", Cause.SAME_SAMPLES, Claim.SHUFFLED_APART),
         ("stream split-twice", Cause.MISSING_SAMPLES, Claim.SHORT_EPOCH),
         ("own-labels", Cause.DIFFERENT_SAMPLES, Claim.PREPARED_APART),
         ("dropout", Cause.WRONG_DRAW, Claim.OTHER_DROPOUT),
@@ -55,6 +57,11 @@ def test_ranks_that_number_labels_by_the_order_of_a_set_fail(script, monkeypatch
     monkeypatch.delenv("PYTHONHASHSEED")
     answer = script("--steps 1 epochs.py set-order")
     assert (answer.code, answer.cell["cause"]) == (1, Cause.DIFFERENT_SAMPLES), answer.text
+
+
+def test_orders_that_differ_are_weak_where_too_few_samples_can_be_read(script):
+    answer = script("--steps 1 epochs.py own-order slow")
+    assert "WEAK" in answer.text and "too few could be read" in answer.text, answer.text
 
 
 def test_strict_fails_ranks_that_draw_the_same_masks(script):

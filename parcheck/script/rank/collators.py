@@ -6,12 +6,10 @@ That is how it is compared where one rank cannot be given the ranks' samples to 
 from __future__ import annotations
 
 import copy
-import random
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -36,9 +34,9 @@ def probe(
     half = max(1, len(indices) // 2)
 
     def collated(chosen: Sequence[int], seed: int = 1) -> Batch:
-        _seed(0)
+        samples.seed_generators(0)
         read = [dataset[index] for index in chosen]  # anew, as a collator may change them
-        _seed(seed)
+        samples.seed_generators(seed)
         made = samples.tensors_of(copy.copy(collate)(read))
         return {name: each.detach().cpu() for name, each in made.items() if each.dim()}
 
@@ -66,11 +64,6 @@ def probe(
             identifies = samples.identifies(list(values), indices)
             found[name] = CollatedField(store.put(values), identifies, is_drawn, is_mixed, is_index)
     return found
-
-
-def _seed(seed: int) -> None:
-    for seeding in (random.seed, np.random.seed, torch.default_generator.manual_seed):
-        seeding(seed)
 
 
 def _has(batch: Batch, name: str, values: Tensor) -> bool:

@@ -93,6 +93,8 @@ class LoaderPass:
         epoch.spare = rows * (max(1, self.workers) if self.is_stream else 1)
         if self.size and not self.is_stream:
             epoch.size, epoch.fields = self.size, samples.probe(self.dataset, self.size)
+            hashes = samples.content_hashes(self.dataset, self.read)
+            epoch.contents = store.put(torch.tensor(hashes, dtype=torch.long))
         if self.collate and self.collate not in (default_collate, default_convert):
             epoch.collated = collators.probe(self.collate, self.dataset, epoch.size or 0, store)
         return epoch

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -22,6 +23,12 @@ EPOCH = Subject(Kind.SAMPLES, "data of an epoch")
 # Samplers that group by length or pack sequences drop more than a last batch.
 _DROPPED = 0.02
 _DROPPED_BY_CHANCE = 0.2  # where samples are drawn with replacement
+_BEYOND_CHANCE = 4  # standard deviations of a count of repeats
+_TELLING = 12  # repeats that ranks with orders of their own must be expected to show
+_TOO_FEW = (
+    "the ranks' datasets have other samples at the same index, and too few could be read to tell "
+    "whether they repeat each other. Split and shuffle the data from one seed on all ranks."
+)
 
 
 def compare_epochs(runs: Recordings) -> Iterator[Outcome]:
@@ -32,7 +39,10 @@ def compare_epochs(runs: Recordings) -> Iterator[Outcome]:
             yield Outcome.noted(EPOCH, "ignored", "those of an epoch, whose end is out of reach")
         elif theirs:
             finding = _left_out(runs, list(theirs.values()), own)
-            yield Outcome.failure(EPOCH, finding) if finding else Outcome.noted(EPOCH, "pass")
+            if finding:
+                yield Outcome.failure(EPOCH, finding)
+            else:
+                yield _compare_contents(runs, list(theirs.values()), own)
 
 
 def uneven_epochs(runs: Recordings) -> list[str]:
@@ -61,8 +71,7 @@ def _left_out(runs: Recordings, theirs: Sequence[Epoch], own: Epoch) -> Finding 
     by_dataset: dict[object, list[torch.Tensor]] = {}
     for rank, epoch in enumerate(theirs):
         # An index names the same sample on two ranks only if they hold the same dataset.
-        fields = tuple(each.fingerprint for each in epoch.fields.values() if each)
-        dataset = fields if fields or epoch.size == own.size else rank
+        dataset = epoch.fingerprints if epoch.fingerprints or epoch.size == own.size else rank
         by_dataset.setdefault(dataset, []).append(runs.store.get(epoch.samples))
     read = sum(len(each) for lists in by_dataset.values() for each in lists)
     distinct = sum(len(torch.cat(lists).unique()) for lists in by_dataset.values())
@@ -76,3 +85,34 @@ def _left_out(runs: Recordings, theirs: Sequence[Epoch], own: Epoch) -> Finding 
         return Finding(Cause.SAME_SAMPLES, [fact])
     advice = [Claim.SPLIT_ONCE()] if len(runs.ranks) > 1 else []
     return Finding(Cause.MISSING_SAMPLES, [Claim.SHORT_EPOCH(total=distinct, own=wanted), *advice])
+
+
+def _compare_contents(runs: Recordings, theirs: Sequence[Epoch], own: Epoch) -> Outcome:
+    """Look for repeats that the indices hide, as where each rank splits the data at random."""
+    readers = _readers_of_other_datasets(theirs)
+    lengths = [len(runs.store.get(epoch.samples)) for epoch in readers]
+    spare, wanted = sum(epoch.spare for epoch in theirs), len(runs.store.get(own.samples))
+    if len(readers) < 2 or not own.contents or sum(lengths) > wanted + spare:
+        return Outcome.noted(EPOCH, "pass")
+    alone, *by_rank = (runs.store.get(epoch.contents).tolist() for epoch in (own, *readers))
+    each = min(len(alone) // len(readers), *map(len, by_rank))
+    read = each * len(readers)
+    seen = [set(hashes[:each]) for hashes in by_rank]
+    distinct, own_distinct = len(set().union(*seen)), len(set(alone[:read]))
+    # Samples that the data itself has twice are no fault.
+    repeats = min(own_distinct, sum(map(len, seen))) - distinct
+    # A repeat shows only if both of its readings are among those hashed.
+    shown = (each / max(1, *lengths)) ** 2
+    chance = _BEYOND_CHANCE * math.sqrt(read - own_distinct + 1)
+    if repeats > max(chance, shown * spare, shown * _DROPPED * wanted):
+        fact = Claim.SHUFFLED_APART(read=read, repeats=repeats)
+        return Outcome.failure(EPOCH, Finding(Cause.SAME_SAMPLES, [fact]))
+    is_blind = len(alone) < wanted and math.comb(len(readers), 2) * each**2 < _TELLING * wanted
+    if is_blind and readers[0].size == own.size and readers[0].differing(readers[1]):
+        return Outcome.noted(EPOCH, "weak", _TOO_FEW)
+    return Outcome.noted(EPOCH, "pass")
+
+
+def _readers_of_other_datasets(epochs: Sequence[Epoch]) -> list[Epoch]:
+    """Keep one rank's epoch for each dataset that is not shown to be another's."""
+    return list({e.fingerprints or e.samples: e for e in epochs if e.contents}.values())

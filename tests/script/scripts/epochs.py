@@ -2,13 +2,21 @@
 
 import copy
 import os
+import random
 import sys
+import time
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    random_split,
+)
 
 on = set(sys.argv[1:])
 dist.init_process_group("gloo")
@@ -22,12 +30,22 @@ if "set-order" in on:
     names = list({f"class {number}" for number in range(5)} | set("abcdefghijklmnopqrstuvwxyz"))
     classes = torch.tensor([names.index(f"class {int(each)}") % 5 for each in classes])
 dataset = [{"point": p, "class": int(c)} for p, c in zip(points, classes, strict=True)]
+if "own-split" in on:
+    dataset, _ = random_split(dataset, [0.9, 0.1], torch.Generator().manual_seed(rank))
+if "own-order" in on:
+    random.shuffle(dataset)
 
 
 class Stream(IterableDataset):
     def __iter__(self):
         shares = world * world if "split-twice" in on else world
         yield from dataset[:400][rank::shares]
+
+
+class Slow(list):
+    def __getitem__(self, index):
+        time.sleep(0.02)
+        return super().__getitem__(index)
 
 
 class Tally(nn.Module):
@@ -65,6 +83,7 @@ else:
 if "same-noise" not in on:
     torch.manual_seed(rank + 1)
 
+dataset = Slow(dataset) if "slow" in on else dataset
 sampler = DistributedSampler(dataset, seed=rank if "own-seed" in on else 0)
 drawn = RandomSampler(dataset, True, len(dataset) // world) if "replacement" in on else sampler
 options = {"num_workers": 1, "persistent_workers": True} if "workers" in on else {}
@@ -115,7 +134,7 @@ for epoch in range(3):
         schedule.step()
     model.eval()
     with torch.no_grad():
-        validation = DataLoader(dataset[rank:100:world], 5, collate_fn=collate)
+        validation = DataLoader(dataset, 5, sampler=range(rank, 100, world), collate_fn=collate)
         metric = sum(map(loss_of, validation))
     if "plateau" in on:
         schedule.step(metric)
