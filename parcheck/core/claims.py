@@ -87,8 +87,8 @@ class Claim(Enum):
     RIGHT_AND_WRONG = ": it is right on {right:ranks}, wrong on {wrong:ranks}"
     SEED_ALIKE = """Is it seeded, loaded or broadcast alike on every rank? If that is not under
         test, pass load=True."""
-    STEPPED_APART = """The gradients were right, so the ranks clipped, stepped or shared the new
-        weights differently."""
+    STEPPED_APART = """The gradients matched where they were compared. From there on the ranks
+        reduced, clipped, stepped or shared the new weights differently."""
     IDENTICAL_SHARDS = """{members:ranks} hold pieces with the same values, where the oracle's
         differ."""
     SLICE_OF_TERM = """Each rank holds its slice of its own partial sum: the oracle on each shard

@@ -1,8 +1,12 @@
-"""The names of torch's random and discrete operations, without an in-place form's underscore."""
+"""The names of kinds of torch's operations, without an in-place form's underscore."""
 
 DRAWS = {
     "rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal",
     "bernoulli", "multinomial", "poisson", "uniform", "exponential", "random",
+}  # fmt: skip
+STATISTICS = {
+    "sum", "mean", "std", "var", "std_mean", "var_mean", "norm", "max", "min", "amax", "amin",
+    "median", "quantile", "nansum", "nanmean",
 }  # fmt: skip
 
 # Choices, which a rounding error can tip, so that the result jumps.

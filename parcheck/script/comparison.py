@@ -164,7 +164,7 @@ class ScriptComparison:
             return self._require(samples.compare_peers(runs))
         self._require([samples.compare_samples(data, one_rank)])
         self._require(epoch.compare_epochs(runs))
-        self._require(collators.compare_collators(data))
+        self._require([*collators.compare_collators(data), *inputs.local_statistics(data)])
         if self._request.world == 1:
             self._require(change.compare_data(data, one_rank))
 

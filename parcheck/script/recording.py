@@ -121,6 +121,7 @@ class Argument(Struct):
     early: int = 0  # how many other backward passes came between its entry and its own
     masked: str = ""  # of a mask: the hash of the values that it is for
     replaced: Key = ""  # in inference, what one rank had in the place of a given one
+    is_mixed: bool = False  # it is computed with a statistic over this rank's samples
 
     @property
     def from_loader(self) -> bool:

@@ -66,3 +66,12 @@ def test_positions_within_joined_batches_are_no_fault_of_the_scripts(script):
     answer = script("collating.py indexed")
     assert answer.cell["message"].startswith(f"Cannot tell ({Reason.UNJOINABLE_BATCHES})")
     assert "field 3 holds positions" in answer.text
+
+
+@pytest.mark.parametrize(
+    ("over", "verdict"), [("rank", "WEAK"), ("world", "PASS"), ("sample", "PASS")]
+)
+def test_data_that_is_centred_over_a_ranks_batch_is_weak(script, over, verdict):
+    answer = script(f"--steps 1 advantages.py {over}")
+    assert f"{verdict}:" in answer.text, answer.text
+    assert ("statistic of each rank's own batch" in answer.text) == (verdict == "WEAK")

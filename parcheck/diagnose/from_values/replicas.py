@@ -91,7 +91,8 @@ def faint_missing_reduction(search: Search) -> Finding | None:
     gradient = search.seen.gradients.get(search.wrong.subject.of)
     if gradient is None or not search.wrong.are_replicas_apart or not gradient.versions()[1:]:
         return None
-    baseline = search.context.expectation.baseline(gradient.subject)
+    if not (baseline := search.context.expectation.baseline(gradient.subject)):
+        return None
     own = [widened(gradient.full(members)) for members in gradient.versions()]
     mean, *errors = (baseline.measure(each).error for each in (torch.stack(own).mean(0), *own))
     if mean > max(errors) / 2:

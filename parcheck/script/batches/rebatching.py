@@ -169,7 +169,7 @@ class Rebatcher:
 
     def _steps(self, order: Sequence[int], only: int | None, padding: int) -> list[PlannedStep]:
         pools = [self._with_only(only, self._pooled(step)) for step in range(self._count)]
-        wanted = self._wanted()
+        wanted = self.handed_over()
         batches = [[self._arguments(each, wanted) for each in pool] for pool in pools]
         joiner = Joiner([batch for step in batches for batch in step], padding)
         steps = []
@@ -198,7 +198,7 @@ class Rebatcher:
     def _is_replaced(self, own: Argument | None) -> bool:
         return own is not None and not (own.from_loader and self.uses_loader)
 
-    def _wanted(self) -> dict[str, Argument]:
+    def handed_over(self) -> dict[str, Argument]:
         """Find the arguments that must be replaced, as one rank has them."""
         theirs: dict[str, list[Argument]] = {}
         rows: dict[str, int] = {}

@@ -31,6 +31,7 @@ from parcheck.script.rank.lineage import (
     is_trained,
     mark,
     node_of,
+    reduced_rows,
     user_callers,
 )
 from parcheck.script.recording import (
@@ -112,6 +113,7 @@ class Data(TorchFunctionMode):
         # A collective or an assignment returns nothing: it writes to its operands.
         made = _shallow(result) if result is not None else operands
         self._inherit(made, operands, is_random)
+        self._note_statistic(name, made, operands, is_collective or name.startswith("all_"))
         mark(made, entries)
         return result
 
@@ -158,6 +160,16 @@ class Data(TorchFunctionMode):
         origin = Lineage.joined([replace(own, calls=self._calls), *origins])
         for tensor in made:
             self.origins[tensor] = origin
+
+    def _note_statistic(
+        self, name: str, made: list[Tensor], operands: list[Tensor], is_shared: bool
+    ) -> None:
+        """Remember a statistic over this rank's rows, until a collective has shared it."""
+        if is_shared or (rows := reduced_rows(name, operands, made)):
+            for tensor in filter(has_origin, made):
+                origin = self.origins[tensor]
+                reduced = frozenset() if is_shared else origin.reduced | rows
+                self.origins[tensor] = replace(origin, reduced=reduced)
 
     # The model
 
@@ -261,7 +273,7 @@ class Data(TorchFunctionMode):
         argument = Argument(
             name, site, "", [*value.shape], bool(origin.batches), origin.random, maker
         )
-        argument.replaced = replaced
+        argument.replaced, argument.is_mixed = replaced, rows in origin.reduced
         entries.append(
             DataEntry(origin, (argument, value.detach().clone(), self._passes), rows=rows)
         )

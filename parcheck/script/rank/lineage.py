@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from parcheck.hooks import frames
+from parcheck.hooks import frames, operations
 from parcheck.hooks.autograd import nodes_behind
 from parcheck.layouts import dtensor
 from parcheck.script.recording import (
@@ -42,6 +42,7 @@ class Lineage:
     computed: bool = False  # from the model's outputs or weights
     callers: tuple[tuple[int, str], ...] = ()  # the script's frames when it was first made
     calls: int = 0  # how many calls of a model came before it
+    reduced: frozenset[int] = frozenset()  # how many rows each of its local statistics was taken of
 
     @classmethod
     def joined(cls, origins: list[Lineage]) -> Lineage:
@@ -52,6 +53,7 @@ class Lineage:
             any(origin.computed for origin in origins),
             max((origin.callers for origin in origins), key=len, default=()),
             max((origin.calls for origin in origins), default=0),
+            frozenset().union(*(origin.reduced for origin in origins)),
         )
 
 
@@ -83,6 +85,14 @@ def has_origin(tensor: Tensor) -> bool:
 def is_trained(tensor: Tensor) -> bool:
     is_weight = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
     return is_weight or node_of(tensor) is not None
+
+
+def reduced_rows(name: str, operands: list[Tensor], made: list[Tensor]) -> frozenset[int]:
+    """Count the rows of the tensor that this operation takes a statistic over, if it does."""
+    if name not in operations.STATISTICS or len(operands) != 1:
+        return frozenset()
+    rows = operands[0].shape[:1] if operands[0].is_floating_point() else ()
+    return frozenset(rows) - {1, *(size for each in made for size in each.shape[:1])}
 
 
 def user_callers() -> tuple[tuple[int, str], ...]:

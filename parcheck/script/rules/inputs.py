@@ -42,6 +42,21 @@ def compare_joined(data: Rebatcher) -> Iterator[Outcome]:
                 yield Outcome.failure(_INPUTS, Finding(Cause.DIFFERENT_SAMPLES, [fact]))
 
 
+def local_statistics(data: Rebatcher) -> Iterator[Outcome]:
+    """Doubt what is made with a statistic of a rank's batch, where one rank's batch is larger."""
+    if data.joined == 1 or len(data.runs.ranks) == 1:
+        return
+    for name, argument in numbered(data.runs.ranks[0].microbatches[0]).items():
+        if argument.is_mixed and name in data.handed_over():
+            words = (
+                f"the data at {argument.site.split()[0]} seems to be made with a statistic of each "
+                "rank's own batch, and one rank was given it as it is. To train as on one rank, "
+                "reduce that statistic over the ranks."
+            )
+            yield Outcome.noted(_INPUTS, "weak", words)
+            return
+
+
 def compare_tokens(data: Rebatcher, baselines: StepBaselines) -> Iterator[Outcome]:
     """Require the ranks' next tokens to be the likeliest, or nearly, where one rank's are."""
     store, index, steps = data.runs.store, baselines.index, baselines.follow(None, 1).steps
