@@ -88,10 +88,10 @@ HYPOTHESES: list[Cheap | Costly] = [
     # The oracle, fed as the ranks may have been.
     InProcess(loop.other_buffers, PASS),
     Costly(loop.not_cleared, PASS),
-    Costly(loop.stale_weights, PASS),
     InProcess(shards.cut_otherwise, (Kind.OUTPUT,)),
     InProcess(shards.shard_alone, (Kind.OUTPUT,)),
     Costly(shards.mean_of_means, PASS),
+    Costly(loop.stale_weights, PASS),  # a run for each module, which may take all the time left
     InProcess(loop.reweighted, PASS),
     # The ranks, once more.
     Costly(first_module.cause, PASS),

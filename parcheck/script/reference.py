@@ -39,6 +39,7 @@ _TIPPED = 0.05  # the largest relative error that a tipped choice is asked to ex
 _COUNTED = 0.01  # of the first rank's error: a sum that comes so near is what was meant
 _MOST_PARTS_RUN_ALONE = 8
 _NO_UPDATE = "in a step where one rank makes none either, as at a learning rate of 0"
+_OF_ZEROS = "within the rounding of a weight whose gradient is zero, as that of a key's bias is"
 
 
 class OtherMasks(Exception):
@@ -127,10 +128,7 @@ class ScriptReference:
         ):
             finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.PEERS_READ_APART(ranks=peers)])
             return [outcome.because(finding) for outcome in outcomes]
-        return [
-            each.with_verdict("ignored", _NO_UPDATE) if _is_no_update(each) else each
-            for each in outcomes
-        ]
+        return list(_without_idle_updates(outcomes))
 
     def rerun(self, weights: Mapping[str, Tensor]) -> Tensors:
         plan = self._plan_so_far()
@@ -312,6 +310,18 @@ class ScriptReference:
         )
 
 
-def _is_no_update(outcome: Outcome) -> bool:
-    record = outcome.record
-    return record.kind == Kind.UPDATE and record.verdict == "pass" and not outcome.is_evidence
+def _without_idle_updates(outcomes: Sequence[Outcome]) -> Iterator[Outcome]:
+    """Leave out the updates that agree, where there is nothing for them to show."""
+    of_zeros = {
+        Subject(Kind.UPDATE, each.record.name.rpartition(" of ")[2]).name
+        for each in outcomes
+        if each.record.kind == Kind.GRADIENT and not each.record.detects
+    }
+    for each in outcomes:
+        record = each.record
+        if record.kind == Kind.UPDATE and record.verdict == "pass" and not each.is_evidence:
+            yield each.with_verdict("ignored", _NO_UPDATE)
+        elif record.name in of_zeros and record.verdict == "blind":
+            yield each.with_verdict("ignored", _OF_ZEROS)
+        else:
+            yield each

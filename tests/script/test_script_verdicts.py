@@ -33,6 +33,7 @@ def needs(package, *values):
         ("--steps 1 long_sums.py sharded-clip", "norms (1)"),
         ("--steps 1 long_sums.py own-clip", "clipped gradients (2)"),
         ("prefetching.py", "16 samples a step"),
+        ("--strict key_bias.py", "a weight whose gradient is zero"),
         ("odd.py", "from __main__:get_batch"),
         ("flat_shards.py", "clipped gradients (39)"),
         ("--world 3 flat_shards.py --own-parameters --bfloat16", "clipped gradients (39)"),
