@@ -27,6 +27,8 @@ from parcheck.oracle.fitting import readings
 from parcheck.oracle.shards import IGNORED_LABEL, MOST_RUNS, data_shards, mean_of, on_shards
 from parcheck.results import Cause, Kind
 
+_REWEIGHTED = 0.25  # how far, as a share of the truth, other weights on its terms may move it
+
 
 def _cut(search: Search) -> dict[Subject, tuple[Tensor, list[Placement]]]:
     """The inputs and weights that the ranks hold shards of."""
@@ -141,10 +143,11 @@ def mean_of_means(search: Search) -> Finding | None:
 def _scaled(search: Search, mean: Tensors, fact: Fact) -> Finding | None:
     """A wrong factor on top of that mean, which keeps it from fitting the truth itself."""
     wrong = search.wrong
-    if wrong.subject not in mean:
-        return None
-    fitted = ratio(wrong.actual, mean[wrong.subject].to(wrong.actual))
+    fitted = ratio(wrong.actual, wrong.truth)
     factor = nearest_named(wrong.grid, fitted)
+    # A mean of means weighs the same terms otherwise, so it is of about the truth's size.
+    if not abs(fitted / factor - 1) < _REWEIGHTED:
+        return None
     scaled = {subject: factor * each for subject, each in mean.items()}
     return search.predicted(scaled, Cause.SCALED, Claim.TWO_FAULTS(factor=factor), fact)
 
