@@ -14,7 +14,7 @@ from parcheck.core.activations import Spot
 from parcheck.core.claims import Claim, Fact
 from parcheck.core.findings import Finding
 from parcheck.core.sides import Tensors
-from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, nearest_named, ratio
+from parcheck.diagnose.from_values.factors import LEAST_FOR_FIT, fitted_factor, nearest_named
 from parcheck.diagnose.from_values.places import confined
 from parcheck.diagnose.search import Search
 from parcheck.engines.names import submodules
@@ -143,7 +143,7 @@ def mean_of_means(search: Search) -> Finding | None:
 def _scaled(search: Search, mean: Tensors, fact: Fact) -> Finding | None:
     """A wrong factor on top of that mean, which keeps it from fitting the truth itself."""
     wrong = search.wrong
-    fitted = ratio(wrong.actual, wrong.truth)
+    fitted = wrong.recall(fitted_factor)
     factor = nearest_named(wrong.grid, fitted)
     # A mean of means weighs the same terms otherwise, so it is of about the truth's size.
     if not abs(fitted / factor - 1) < _REWEIGHTED:

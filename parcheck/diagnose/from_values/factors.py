@@ -33,7 +33,7 @@ def ratio(values: Tensor, unit: Tensor) -> float:
     return float(unit.vdot(values.flatten()).real / unit.vdot(unit).real)
 
 
-def _fitted(wrong: WrongTensor) -> float:
+def fitted_factor(wrong: WrongTensor) -> float:
     return ratio(wrong.actual, wrong.truth)
 
 
@@ -43,7 +43,7 @@ def _is_tiny(wrong: WrongTensor) -> bool:
 
 def named_factor(wrong: WrongTensor) -> Finding | None:
     """A factor that the mesh or the micro-batches account for."""
-    fitted, count, baseline = wrong.recall(_fitted), wrong.clues.microbatches, wrong.baseline
+    fitted, count, baseline = wrong.recall(fitted_factor), wrong.clues.microbatches, wrong.baseline
     blunt = _is_tiny(wrong) and baseline.limit > _SHARP * baseline.size
     named = [
         (factor, meaning)
@@ -67,7 +67,7 @@ def named_factor(wrong: WrongTensor) -> Finding | None:
 
 
 def any_factor(wrong: WrongTensor) -> Finding | None:
-    fitted = wrong.recall(_fitted)
+    fitted = wrong.recall(fitted_factor)
     if _is_tiny(wrong) or not fitted or not wrong.explains(wrong.actual / fitted):
         return None
     # Noise alone has some component along the truth, the more so the fewer values carry it.
