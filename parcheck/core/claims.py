@@ -362,7 +362,7 @@ class Claim(Enum):
     AFTER_FORWARD = """No known fault fits. The outputs match, so look at how the gradients flow
         back, and at what is done to them afterwards."""
     AFTER_LOSS = """No known fault fits. The loss matches, but it is all that was compared of the
-        forward pass. Look first at how the gradients flow back, and at what is done to them."""
+        forward pass, so the fault may lie in either pass."""
     NO_FIT = "No known fault fits the numbers."
     NOT_RESTORED = "It is not what it was before resume=: check what that saves and loads."
     BUILD_ALIKE = """Look at how it is made, cut and loaded. If that is not under test, pass

@@ -101,6 +101,7 @@ HYPOTHESES: list[Cheap | Costly] = [
     InProcess(rounding.deviation, PASS),
     InProcess(rounding.tf32, PASS),
     # Where it is wrong, if not why.
+    Costly(first_module.backward_alone, (Kind.GRADIENT,)),
     Cheap(places.stage),
     InProcess(experiments.pattern_in_float32, PASS),
 ]

@@ -11,7 +11,7 @@ from parcheck.report import store
 
 NAMES = "planted_races.py", "planted_kernels.py", "correct_streams.py", "nccl_hangs.py"
 FILES = [str(Path(__file__).with_name(name)) for name in NAMES]
-ACCESS = r"\w+\(\) (reads|writes) it at .*planted_\w+.py:\d+.*"
+ACCESS = r"[\w ]+\(\) (reads|writes) it at .*planted_\w+.py:\d+.*"
 
 
 def test_each_race_and_twin_gets_its_verdict(tmp_path):

@@ -14,6 +14,7 @@ from parcheck.core.activations import ActivationTrace, Spot
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding, Onset
 from parcheck.diagnose.from_reruns.experiments import control
+from parcheck.diagnose.from_values import places
 from parcheck.diagnose.from_values.factors import scaled_part
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
@@ -81,26 +82,49 @@ def cause(search: Search) -> Finding | None:
 
 def onset(search: Search) -> Onset | None:
     """Find the first wrong module, if both sides can be traced."""
-    traces, wrong = search.reference.activations(), search.wrong
-    if traces is None:
+    wrong = search.wrong
+    if search.recall(_traces) is None:
         return None
-    backward = wrong.kind == Kind.GRADIENT
+    if wrong.kind != Kind.GRADIENT:
+        return _forward(search).onset
     # A loss can match after a wrong forward pass. On several ranks, where a layout can be misread,
     # that is looked into only if the gradient shows nothing by itself.
     is_open = not (search.seen.is_check or search.from_values(wrong).proven)
-    if backward and wrong.clues.only_loss and (len(wrong.grid) == 1 or is_open):
-        forward = _Walk(search, *traces, backward=False).run()
-        if forward and forward.finding:
-            return replace(forward, finding=replace(forward.finding, proven=True))
-    return _Walk(search, *traces, backward).run()
+    if wrong.clues.only_loss and (len(wrong.grid) == 1 or is_open):
+        walk = search.recall(_forward)
+        if walk and walk.onset and walk.onset.finding:
+            return replace(walk.onset, finding=replace(walk.onset.finding, proven=True))
+    return _Walk(search, backward=True).onset
+
+
+def backward_alone(search: Search) -> Finding | None:
+    """Where only a loss has matched, the modules' outputs must clear the forward pass."""
+    wrong = search.wrong
+    if not (wrong.clues.only_loss and places.is_after_forward(wrong)):
+        return None
+    if search.recall(_traces):
+        walk = search.recall(_forward)
+        is_cleared = walk is not None and walk.has_found_only_right
+    else:  # a function's one output is all that there is
+        is_cleared = search.seen.is_check and search.has_time()
+    return places.in_backward(wrong) if is_cleared else None
+
+
+def _traces(search: Search) -> tuple[ActivationTrace, ActivationTrace] | None:
+    return search.reference.activations()
+
+
+def _forward(search: Search) -> _Walk:
+    return _Walk(search, backward=False)
 
 
 class _Walk:
     """Goes through the activations in the order in which they are made, up to a wrong one."""
 
-    def __init__(
-        self, search: Search, exact: ActivationTrace, sample: ActivationTrace, backward: bool
-    ):
+    def __init__(self, search: Search, backward: bool):
+        traces = search.recall(_traces)
+        assert traces is not None
+        exact, sample = traces
         self.search, self.backward = search, backward
         self.made, self.taken = ("input", "output") if self.backward else ("output", "input")
         self.flow = exact.flow
@@ -113,8 +137,16 @@ class _Walk:
         spots = self.flow.backward if self.backward else self.flow.forward
         self.ahead = [_Activation(s, held.get(s), truth.get(s), noise.get(s)) for s in spots]
         self.passed: list[_Activation] = []
+        self.onset = self._run()
 
-    def run(self) -> Onset | None:
+    @property
+    def has_found_only_right(self) -> bool:
+        """One that is taken for misread may instead be too small to spoil what follows."""
+        judged = [each for each in self.passed if each.cases]
+        is_at_fault = self.onset is not None and self.onset.finding is not None
+        return bool(judged) and not is_at_fault and all(each.is_right for each in judged)
+
+    def _run(self) -> Onset | None:
         while self.ahead:
             each = self.ahead.pop(0)
             if each.cases and not each.is_right and not self._is_misread(each):

@@ -129,7 +129,8 @@ class Rebatcher:
 
     def describe(self, plan: Plan, function: str) -> str:
         """Say where the data is taken from. `function` is that of --batches."""
-        sources, count = [], len(self._own.steps[0].fed)
+        sources, fed = [], self._own.steps[0].fed
+        count = sum(map(bool, map(samples, fed))) or len(fed)  # a loss in chunks has more passes
         if self.uses_loader:
             taken = "samples" if self.uses_samples else "batches"
             sources.append(function or f"the DataLoader's {taken}")

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from torch import Tensor
 
-from parcheck.core.activations import Activations, Spot
+from parcheck.core.activations import Activations, ActivationTrace, Spot
 from parcheck.script.rank.models import Models
 from parcheck.script.recording import Key, ScriptRecording, StoredTrace
 from parcheck.script.store import Store
@@ -26,25 +26,30 @@ class Tracer:
         self._step, self._count = traced or (-1, 0)
         self._models, self._store, self._traces = models, store, recording.traces
         self._hooks = ExitStack()
-        self._kept: Activations | None = None
+        self._kept: list[Activations] = []  # for each micro-batch
 
     def begin(self, step: int) -> None:
         self._hooks.close()
-        self._kept = None
-        if step == self._step and len(self._traces) < self._count:
-            self._kept = Activations()
-            self._hooks.enter_context(self._kept.following(self._models.submodules))
+        self._kept = []
+        if step == self._step and not self._traces:
+            self._follow()
 
     def end_forward(self) -> None:
         self._hooks.close()
 
     def end_backward(self) -> None:
-        if self._kept is None:
-            return
-        trace = self._kept.trace()
+        """Store earlier traces again too: a loss in chunks reaches the model only in a later pass."""
+        if self._kept:
+            self._traces[:] = [self._stored(each.trace()) for each in self._kept]
+            if len(self._kept) < self._count:
+                self._follow()
 
+    def _follow(self) -> None:
+        self._kept.append(Activations())
+        self._hooks.enter_context(self._kept[-1].following(self._models.submodules))
+
+    def _stored(self, trace: ActivationTrace) -> StoredTrace:
         def keys(tensors: Mapping[Spot, Tensor]) -> list[Key]:
             return [self._store.put(tensors[s]) if s in tensors else "" for s in trace.flow.forward]
 
-        self._traces.append(StoredTrace(trace.flow, keys(trace.values), keys(trace.gradients)))
-        self.begin(self._step)
+        return StoredTrace(trace.flow, keys(trace.values), keys(trace.gradients))
