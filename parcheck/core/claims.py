@@ -176,11 +176,11 @@ class Claim(Enum):
 
     # Precision.
     ONE_CAST = """The line {site} rounds values to 16 bits, and with that line alone in float32 the
-        code is right. Keep it in float32, or say compute_dtype= if 16 bits are meant."""
+        code is right. Keep it in float32, or give compute_dtype= the 16 bits that are meant."""
     LOSES_MORE = """In float32 the same code is right, but in {dtype} it loses far more than the
         oracle does. Accumulate and merge in float32, and round once at the end."""
     CASTS = """With its casts to 16 bits taken out, the same code is right. Keep that step in
-        float32, or say compute_dtype= if 16 bits are meant."""
+        float32, or give compute_dtype= the 16 bits that are meant."""
     TF32 = """Its relative error, {error:.1e}, is what the oracle's matmuls leave in TF32, which
         tl.dot and allow_tf32 use for float32. Give tl.dot input_precision="ieee", or say
         compute_dtype="tf32" if TF32 is meant."""
@@ -198,7 +198,7 @@ class Claim(Enum):
         counting each element once."""
     OTHER_NORM = """Every gradient is {factor:times} the oracle's once the script has clipped it.
         Take the norm over all ranks, counting each element once."""
-    THROUGH_THE_NORM = """Most gradients are off only through the norm by which the script clips. Of
+    THROUGH_THE_NORM = """Some gradients are off only through the norm by which the script clips. Of
         the {name}, {fact:clause}"""
     OTHER_STEPPED_NORM = """The gradients are right after backward, but in step {step} the
         optimizers are given {factor:times} the oracle's norm. Look at how they are reduced and
@@ -241,7 +241,7 @@ class Claim(Enum):
         Reduce the statistics over the ranks before they are applied."""
 
     # The optimizer.
-    OTHER_SETTINGS = "The gradient is right, and the ranks' optimizer has {settings:and_}."
+    OTHER_SETTINGS = "The gradient is right, and the optimizer under test has {settings:and_}."
     STEP_WITH = "It is the step that the oracle's optimizer takes with {change}."
     ALSO_WITH = "It would also take this step with {changes:or_}."
     BOTH = "{one}, and {other}"
@@ -289,6 +289,10 @@ class Claim(Enum):
     RIGHT_UNCOMPILED = """With torch.compile switched off, the loss and the gradients match. Look
         for code that acts otherwise when it is traced, and then at the compiler."""
     OTHER_DROPOUT = "Dropout has the rates {rates:and_}, and in the oracle {own:and_}."
+    REDRAWN = """Backward recomputes it with other masks than the forward pass had, and the oracle's
+        does not. Restore the generator's state, as checkpoint's preserve_rng_state does."""
+    REDRAWN_BY_ORACLE = """The oracle's backward recomputes it with other masks than its forward
+        pass had, and this one does not."""
     OTHER_STEP_COUNTS = "The ranks took different numbers: {counts:commas}."
     STEP_AT_OTHER_TIMES = """The ranks step at different times, and drift apart. Skip a step on all
         or none."""
@@ -309,6 +313,8 @@ class Claim(Enum):
     SPLIT_ONCE = "Split the data between the ranks once: by hand, by a sampler or by the library."
     OVERLAPPING_EPOCH = """The ranks read {read} samples in an epoch, but only {distinct} different
         ones, where the oracle reads {own}. Give their samplers the same seed."""
+    SAME_SHUFFLE = """The next epoch has the same batches in the same order, where the oracle's is
+        shuffled anew. Call the sampler's set_epoch before each epoch."""
     SHUFFLED_APART = """Of the first {read} samples of an epoch, {repeats} are read by several
         ranks, whose datasets have them at different indices. Split and shuffle the data from the
         same seed on every rank."""
@@ -369,7 +375,8 @@ class Claim(Enum):
         load=True."""
 
     # The first wrong module.
-    AT_MODULE = "At {module}, {fact:clause}"
+    AT_MODULE = "At the {side} of {module}, {fact:clause}"
+    AT_GRADIENT = "In backward at the {side} of {module}, {fact:clause}"
     OUTPUT_FIRST = "The output of {module} is the first to go wrong."
     INPUT_FIRST = "The output of {module} is the first to go wrong, as its input is."
     BEFORE_CALL = "{caller} is the first to go wrong, in its own code before it calls {module}."
@@ -386,8 +393,8 @@ class Claim(Enum):
     # The lines whose values the oracle does not have.
     STOPS_MATCHING = """From the last values that match the oracle's to the wrong result, the code
         runs through {ranges:commas}."""
-    WRONG_LINE = """{site} is given values that the oracle has and makes one that it has not, and
-        all later steps are the oracle's: `{code}`. Mend it, or add a collective that is missing
+    WRONG_LINE = """At {site}, the operands are right and the result is wrong, and
+        all later steps are as in the oracle: `{code}`. Mend it, or add a collective that is missing
         just before it. The way to the wrong result runs through {ranges:commas}."""
     STOPS_SHORT = """The oracle has these values too, on its way, whole or as the ranks' shares. So
         a step or a term may be missing. They come through {ranges:commas}."""

@@ -19,6 +19,7 @@ _OF_THE_MACHINE = {
     ),
     "cuda": re.compile(r"(?i)out of memory|invalid device ordinal"),
 }
+_WHOLE_EPOCH = "To check a whole one, give it less data, and more --steps than an epoch has."
 
 
 def refuse_unrelated(failure: Failure, device: str, one_rank: OneRank) -> None:
@@ -46,10 +47,11 @@ def excuse(ending: EpochEnd, device: str, one_rank: OneRank) -> str:
     if failure.cause == Cause.TIMEOUT:
         return "it takes too long."
     if failure.unraised is None and "StopIteration" in failure.headline:
-        return "the script takes its batches with next(), and expects no end."
+        return f"the script takes its batches with next(), and expects no end. {_WHOLE_EPOCH}"
     is_error = failure.unraised is None or failure.cause == Cause.CRASH
     if _is_of_the_machine(failure, device) or (is_error and not one_rank.past_an_epoch()):
-        return f"the script does not get through one that is cut short: {failure.headline}"
+        error = failure.headline.rstrip(".")
+        return f"the script does not expect one that is cut short ({error}). {_WHOLE_EPOCH}"
     return ""
 
 

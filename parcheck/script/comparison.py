@@ -26,7 +26,7 @@ from parcheck.script.pairing.partials import with_partials
 from parcheck.script.pairing.renaming import Renaming
 from parcheck.script.pairing.search import LayoutSearch
 from parcheck.script.pairing.weights import WeightPairs
-from parcheck.script.recording import NO_STEP, Habit
+from parcheck.script.recording import NO_STEP, Habit, RunOptions
 from parcheck.script.reference import OtherMasks, ScriptReference, hands_masks_over
 from parcheck.script.rules import (
     change,
@@ -41,7 +41,7 @@ from parcheck.script.rules import (
     start,
     structure,
 )
-from parcheck.script.rules.ending import compare_ending
+from parcheck.script.rules.ending import SAME_SHUFFLE, compare_ending, repeats_shuffle, short_epochs
 from parcheck.script.runs import EpochEnd, ScriptRun, ScriptRunner
 from parcheck.script.step import Recordings
 from parcheck.script.verifying import StepVerifier, may_have_masks
@@ -101,6 +101,7 @@ class ScriptComparison:
 
     def _compare_steps(self) -> None:
         runs, request, one_rank = self._runs, self._request, self._one_rank
+        self._require(structure.compare_recomputation(runs))
         if change.has_same_bits(runs):
             self.account.has_same_bits = True
             self.account.curves = curves_of(runs, runs.own)
@@ -124,6 +125,7 @@ class ScriptComparison:
             self._verify(data, reference)
         except Mismatch:
             self.cell.warnings += search.require_fair() if search else []
+            self.cell.warnings += samples.may_be_peers(self._runs, self.outcomes)
             raise
         self.cell.warnings += dict.fromkeys(reference.notes)
         if not runs.own.infers:
@@ -199,7 +201,10 @@ class ScriptComparison:
     def _judge_ending(self, ending: EpochEnd | None) -> None:
         if ending is None:
             return
-        if excuse := blame.excuse(ending, self.cell.device, self._one_rank):
+        excuse = blame.excuse(ending, self.cell.device, self._one_rank)
+        if excuse and (shortened := self._with_short_epochs(ending)):
+            ending, excuse = shortened, blame.excuse(shortened, self.cell.device, self._one_rank)
+        if excuse:
             self.cell.warnings.append(f"The end of an epoch was not reached: {excuse}")
         elif failure := ending.failure:
             self._fail(failure)
@@ -207,8 +212,21 @@ class ScriptComparison:
             later = self._runs.with_ranks(ending.recordings)
             self._require(compare_ending(self._runs, later.ranks, self._one_rank))
             self.account.has_ended_epoch = True
+            self.cell.warnings += [SAME_SHUFFLE] if repeats_shuffle(later.ranks) else []
             if all(rank.has_stepped_on for rank in later.ranks):
                 self._verify_last_step(later)
+
+    def _with_short_epochs(self, cut: EpochEnd) -> EpochEnd | None:
+        """A script that counts its steps by its loader's length expects no earlier end."""
+        runs, lengths = self._runs, short_epochs(self._runs.ranks)
+        has_raised = cut.failure is not None and cut.failure.unraised is None
+        counts = any(Habit.ASKS_FOR_LENGTH in each.habits for each in cut.recordings)
+        if not (lengths and has_raised and counts):
+            return None
+        options = RunOptions(ends_epoch=True, short_epochs=lengths)
+        ending = self._runner.run("again, with short epochs", options, on_ranks=True).ending
+        self._one_rank.short_epochs = short_epochs([runs.own])
+        return ending
 
     def _verify_last_step(self, later: Recordings) -> None:
         """Have one rank follow through the end of the epoch, and compare the pass that follows."""

@@ -20,6 +20,7 @@ class OneRank:
         self._runner, self.steps = runner, runner.request.steps
         self.where = "as the oracle" if runner.request.is_change else "at one rank"
         self.with_another_seed = cache(self._with_another_seed)
+        self.short_epochs: list[tuple[int, int]] = []  # where the ranks have been given theirs
 
     def on_own_data(self, how: str, steps: int = 0) -> ScriptRecording:
         advice = "If it needs other arguments there, give them with --one-rank-args."
@@ -32,7 +33,7 @@ class OneRank:
 
     def past_an_epoch(self) -> ScriptRecording | None:
         """Run the script to the end of an epoch as the ranks were, if it gets through that."""
-        options = RunOptions(data_only=True, ends_epoch=True)
+        options = RunOptions(data_only=True, ends_epoch=True, short_epochs=self.short_epochs)
         ending = self._runner.run(f"{self.where}, to the end of an epoch", options).ending
         return ending.recordings[0] if ending and not ending.failure else None
 

@@ -194,6 +194,10 @@ class Habit(StrEnum):
     STEPS_UNSEEN = auto()  # by hand or on slices: the gradients are recorded as backward made them
     STEPS_BESIDE = auto()  # changes weights that have gradients, and that its optimizers lack
     DROPS_UNSEEN = auto()  # has dropout whose masks cannot be handed over
+    REDRAWS = auto()  # masks in backward that no forward pass has had
+    HAS_SHORT_EPOCHS = auto()  # its loaders have been given other lengths
+    REPEATS_SHUFFLE = auto()  # in the next epoch
+    RESHUFFLES = auto()
     CHOOSES = auto()  # in a ReLU, a top-k or the like
     SCHEDULES_BY_BATCH = auto()  # steps its scheduler for each rank's batch, by design
 
@@ -314,6 +318,7 @@ class RunOptions(Struct, frozen=True):
     tries_collator: bool = False  # whether it can be given stored samples
     uncompiled: bool = False  # even where a change is tested
     ends_epoch: bool = False  # after the steps, and goes on for one more
+    short_epochs: list[tuple[int, int]] = []  # a loader's length, and the one that it is to have
     own_hashes: bool = False  # rank 1 is a new interpreter, where forks share one hash seed
     plan: Plan | None = None
     weights: list[dict[str, Key]] = []  # by rank: shards to start from, in place of its own

@@ -40,7 +40,8 @@ def test_a_change_that_alters_nothing_passes(script, change, shown):
 @pytest.mark.parametrize(
     ("change", "cause", "claim"),
     [
-        ("recompute other-masks", None, None),
+        ("recompute other-masks", Cause.WRONG_DRAW, Claim.REDRAWN),
+        ("recompute other-masks accumulate", Cause.WRONG_DRAW, Claim.REDRAWN),
         ("accumulate undivided", Cause.ACCUMULATION, None),
         ("fused swapped", None, None),
         ("compile miscompiled", Cause.COMPILED, Claim.RIGHT_UNCOMPILED),

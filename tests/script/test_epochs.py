@@ -14,7 +14,10 @@ from parcheck.results import Cause
         ("epochs.py own-data own-seed tally export own-clip", "counts for itself in 3.positive"),
         ("epochs.py replacement mirrored own-average", "the DataLoader's samples"),
         ("epochs.py stream same-noise", "draw the same noise"),
-        ("epochs.py counts", "not reached: the script does not get through"),
+        ("--strict epochs.py counts", "and the end of an epoch, using"),
+        ("--strict epochs.py next", "losses (4)"),
+        ("epochs.py next by-size", "more --steps than an epoch has"),
+        ("epochs.py no-set-epoch", "HiddenBugWarning: The next epoch has the same batches"),
         ("epochs.py exit", "for 3 optimizer steps, using"),
         ("--ignore 'Sequential*' epochs.py stale-average", "left out update: --ignore"),
     ],
@@ -45,6 +48,9 @@ def test_correct_habits_pass(script, words, shown):
         ("later", Cause.SCALED, Claim.TIMES),
         ("summed own-clip", Cause.SCALED, Claim.HIDDEN_BY_CLIP),
         ("barrier", Cause.COLLECTIVE_MISMATCH, None),
+        ("next barrier", Cause.COLLECTIVE_MISMATCH, None),
+        ("next no-train", Cause.STALE_STATE, Claim.LEFT_IN_EVAL_MODE),
+        ("set-epoch-alone", Cause.SAME_SAMPLES, Claim.SAME_SHUFFLE),
     ],
 )
 def test_faults_are_named(script, habit, cause, claim):

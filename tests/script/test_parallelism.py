@@ -61,6 +61,8 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
     ("words", "cause", "claim", "value"),
     [
         (f"{MODEL} --tp 2 --layers 1 --fault backward", Cause.MISSING_REDUCTION, None, "head"),
+        (f"{MODEL} --tp 2 --layers 1 --clip --fault feed", None, Claim.THROUGH_THE_NORM, "layers"),
+        (f"{MODEL} --tp 2 --layers 1 --fault data", None, None, "give them the same batch"),
         (f"{MODEL} --tp 2 --layers 1 --fault scale", None, None, "the fault is the script's"),
         (f"{MODEL} --tp 2 --layers 1 --fault seed", Cause.IDENTICAL_SHARDS, Claim.SAME_SHARDS, ""),
         (

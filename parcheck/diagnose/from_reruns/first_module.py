@@ -195,7 +195,7 @@ class _Walk:
             if caller and not self.backward:
                 facts = [Claim.BEFORE_CALL(caller=caller, module=module)]
             module = caller or module
-        return Onset(facts, module, _at_module(module, finding))
+        return Onset(facts, module, self._at_spot(culprit.spot, finding))
 
     def _diagnosed(self, culprit: _Activation) -> tuple[WrongTensor, Finding]:
         known = dict(self.search.wrong.clues.known)
@@ -243,10 +243,10 @@ class _Walk:
             return None
         module = maker.spot.module
         claim = Claim.GRADIENT_UNSUMMED if self.backward else Claim.OUTPUT_UNSUMMED
-        finding = _at_module(module, Finding(Cause.MISSING_REDUCTION, [Claim.TERMS_USED()]))
+        finding = self._at_spot(maker.spot, Finding(Cause.MISSING_REDUCTION, [Claim.TERMS_USED()]))
         return Onset([claim(module=module, layout=maker.cases[0].sharded.layout)], module, finding)
 
-
-def _at_module(module: str, finding: Finding) -> Finding:
-    first, *rest = finding.facts
-    return replace(finding, facts=[Claim.AT_MODULE(module=module, fact=first), *rest])
+    def _at_spot(self, spot: Spot, finding: Finding) -> Finding:
+        claim = Claim.AT_GRADIENT if self.backward else Claim.AT_MODULE
+        fact = claim(side=spot.side, module=spot.module, fact=finding.facts[0])
+        return replace(finding, facts=[fact, *finding.facts[1:]])

@@ -15,6 +15,7 @@ from parcheck.judge.case import Case, Subject
 from parcheck.results import Cause, Kind
 
 _WHOLE = 1e-5  # relative: a divisor this close to a whole number counts something, and is no norm
+_MOST_DIAGNOSED = 16
 
 
 def by_hand(search: Search) -> Finding | None:
@@ -40,25 +41,31 @@ def by_hand(search: Search) -> Finding | None:
 
 
 def _by_common_factor(search: Search, wrongs: Sequence[WrongTensor]) -> Finding | None:
-    """Undo the factor that most gradients share. Those that are still wrong have caused it."""
-    sizes = ((each.case.actual, each.baseline.truth) for each in wrongs)
-    factor = statistics.median(float(a.norm() / t.norm()) for a, t in sizes if a is not None)
+    """Undo the factor that the mere multiples share. Those that are still wrong have caused it."""
 
-    def undone(wrong: WrongTensor) -> Case:
+    def undone(wrong: WrongTensor, factor: float) -> Case:
         shards = {id(p): p / factor for p in wrong.sharded.shards if p is not None}
         sharded = replace(wrong.sharded, shards=[shards.get(id(p)) for p in wrong.sharded.shards])
         return Case.judged(sharded, wrong.baseline)
 
-    left = [(each, case) for each in wrongs if not (case := undone(each)).measure.passes]
-    covers = [wrong.subject for wrong in wrongs]
-    if len(wrongs) < len(search.seen.gradients) / 2 or 2 * len(left) >= len(wrongs):
+    sizes = {each: float(each.actual.norm() / each.truth.norm()) for each in wrongs}
+    multiples = [size for each, size in sizes.items() if undone(each, size).measure.passes]
+    if not multiples or len(wrongs) < len(search.seen.gradients) / 2:
         return None
+    factor = statistics.median_low(multiples)
+    left = [(each, case) for each in wrongs if not (case := undone(each, factor)).measure.passes]
+    covers = [wrong.subject for wrong in wrongs]
     if not left:
         return Finding(Cause.CLIPPING, [Claim.OTHER_NORM(factor=factor)], covers)
-    wrong, case = left[0]
-    if not (found := search.from_values(WrongTensor(case, wrong.clues))).proven:
+    if len(wrongs) - len(left) < 2:
         return None
-    fact = Claim.THROUGH_THE_NORM(name=wrong.subject.name, fact=found.facts[0])
+    # Backward spreads a fault to the earlier weights, so the last ones show it most plainly.
+    findings = [
+        (search.from_values(WrongTensor(case, wrong.clues)), wrong.subject.name)
+        for wrong, case in left[::-1][:_MOST_DIAGNOSED]
+    ]
+    found, name = max(findings, key=lambda each: each[0].proven)
+    fact = Claim.THROUGH_THE_NORM(name=name, fact=found.facts[0])
     return Finding(found.cause, [fact, *found.facts[1:]], covers)
 
 

@@ -305,7 +305,8 @@ class Rebatcher:
         """End epochs where the ranks do: schedules are made from the number of their steps."""
         ended = self._ranks[0].ended_epochs
         plan.ended_epochs += [(source, epoch) for name, epoch in ended if name == theirs.source]
-        if theirs.length and ours.length and self.growth != 1:
+        is_short = Habit.HAS_SHORT_EPOCHS in self._ranks[0].habits
+        if theirs.length and ours.length and (self.growth != 1 or is_short):
             loaders = sum(bool(_sources(self._ranks[rank])) for rank in self._loaders)
             plan.lengths.append((ours.length, math.ceil(theirs.length * loaders / joined)))
 

@@ -43,10 +43,12 @@ class Loaders:
         self._store, self._options, self._plan = store, options, options.plan
         planned = self._plan.batches if self._plan else {}
         self._planned = {source: deque(own) for source, own in planned.items()}
+        self._lengths = dict(self._plan.lengths if self._plan else options.short_epochs)
+        recording.habits.update([Habit.HAS_SHORT_EPOCHS] if options.short_epochs else [])
         self._numbers: Counter[str] = Counter()
         self._passes: dict[tuple[str, int], LoaderPass] = {}  # by source and epoch
         self._of_iterator: weakref.WeakKeyDictionary[Any, LoaderPass] = weakref.WeakKeyDictionary()
-        self._cut_sources: set[str] = set()
+        self._cut_sources: dict[str, LoaderPass] = {}  # each with the pass that was trained on
         self.has_restarted = False  # training has begun an epoch since one was cut
 
     def install(self, from_loaders: bool) -> None:
@@ -62,17 +64,25 @@ class Loaders:
         for batch in trained_on:
             current = self._passes.get((batch.source, batch.epoch))
             if current and batch.source not in self._cut_sources:
-                self._cut_sources.add(batch.source)
+                self._cut_sources[batch.source] = current
+                self._recording.has_ended_epoch |= self._is_at_short_end(current)
                 self._recording.epochs[batch.source] = current.read_to_end(self._store)
         for current in self._passes.values():
-            current.is_cut = current.source in self._cut_sources
+            current.is_cut = current.source in self._cut_sources and not self._is_short(current)
         return bool(self._cut_sources)
+
+    def _is_short(self, current: LoaderPass) -> bool:
+        """Whether it has been given a length at which the script will end it by itself."""
+        return any(current.length == short for _, short in self._options.short_epochs)
+
+    def _is_at_short_end(self, current: LoaderPass) -> bool:
+        return self._is_short(current) and current.given == current.length
 
     def _length(self, original: patches.Original, loader: DataLoader[Any]) -> int:
         if frames.owner_of(frames.patched_from()) is frames.Owner.USER:
             self._recording.habits.add(Habit.ASKS_FOR_LENGTH)
         length: int = original(loader)
-        return dict(self._plan.lengths).get(length, length) if self._plan else length
+        return self._lengths.get(length, length)
 
     def _begin(
         self, original: patches.Original, iterator: Any, loader: Any, *args: Any, **kwargs: Any
@@ -99,7 +109,11 @@ class Loaders:
 
     def _indices(self, original: patches.Original, iterator: Any) -> Any:
         indices = original(iterator)
-        self._of_iterator[iterator].note_indices(indices)
+        current = self._of_iterator[iterator]
+        current.note_indices(indices)
+        if (earlier := self._cut_sources.get(current.source, current)) is not current:
+            self._recording.habits.difference_update([Habit.RESHUFFLES, Habit.REPEATS_SHUFFLE])
+            self._recording.habits.update(current.order_after(earlier))
         return indices
 
     def _next(self, original: patches.Original, iterator: Any) -> Any:
@@ -119,11 +133,15 @@ class Loaders:
                 self._recording.ended_epochs.append((current.source, current.epoch))
             raise
         current.given += 1
+        if current.source in self._cut_sources:
+            self._recording.has_ended_epoch |= self._is_at_short_end(current)
         # What is not followed is a loader within a dataset, or comes after the recording.
         return self._loaded(collated, current) if is_followed else collated.batch
 
     def _ends_early(self, current: LoaderPass) -> bool:
         """Cut evaluation short. At one rank, end an epoch where it ended on the ranks."""
+        if self._is_at_short_end(current):
+            return True
         if self._cut_sources:
             return current.source not in self._cut_sources and current.given >= _EVALUATED_BATCHES
         if self._plan is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 import weakref
 from collections.abc import Callable, Sized
@@ -15,11 +16,13 @@ from torch.utils.data import IterableDataset, default_collate, default_convert
 from parcheck.hooks import torch_private
 from parcheck.script import samples
 from parcheck.script.rank import collators
-from parcheck.script.recording import Epoch
+from parcheck.script.recording import Epoch, Habit
 from parcheck.script.store import Store
 
 # How far an epoch is read ahead. A sampler gives a million indices a second.
 _MOST_SECONDS, _MOST_SAMPLES = 3.0, 10_000_000
+# Two shuffles may begin alike by chance, but not against these odds.
+_COMPARED_SAMPLES, _ODDS = 16, 100_000
 
 
 @dataclass(eq=False)
@@ -30,6 +33,7 @@ class LoaderPass:
     batch_size: int | None = None
     size: int | None = None  # of the dataset
     workers: int = 0
+    shuffles: bool = False  # by a sampler that has to be told the epoch
     dataset: Any = None
     iterator: Callable[[], Any] = lambda: None  # a weak reference, as it keeps workers alive
     collate: Callable[[Any], Any] | None = None
@@ -46,12 +50,14 @@ class LoaderPass:
         with suppress(TypeError):
             size = len(loader.dataset) if isinstance(loader.dataset, Sized) else None
             length = len(loader)
+        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         return cls(
             f"{type(loader.dataset).__name__} {size} {type(loader.sampler).__name__}",
             length=length,
             batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
             size=size,
             workers=loader.num_workers,
+            shuffles=hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", False) is True,
             dataset=loader.dataset,
             iterator=weakref.ref(iterator),
             collate=loader.collate_fn,
@@ -60,6 +66,14 @@ class LoaderPass:
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
+
+    def order_after(self, earlier: LoaderPass) -> list[Habit]:
+        """Say how its first samples compare with those of an earlier epoch."""
+        count = min(len(self.read), len(earlier.read), _COMPARED_SAMPLES)
+        if self.read[:count] != earlier.read[:count]:
+            return [Habit.RESHUFFLES]
+        is_telling = math.perm(len(earlier.read), count) > _ODDS
+        return [Habit.REPEATS_SHUFFLE] if self.shuffles and is_telling else []
 
     def note_indices(self, indices: Any) -> None:
         if not self.is_stream:

@@ -38,7 +38,7 @@ class Tracer:
         self._hooks.close()
 
     def end_backward(self) -> None:
-        """Store earlier traces again too: a loss in chunks reaches the model only in a later pass."""
+        """Store earlier traces again too: a loss in chunks reaches the model in a later pass."""
         if self._kept:
             self._traces[:] = [self._stored(each.trace()) for each in self._kept]
             if len(self._kept) < self._count:

@@ -11,7 +11,7 @@ import xxhash
 
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding
-from parcheck.core.outcome import Outcome
+from parcheck.core.outcome import Outcome, failures
 from parcheck.errors import HiddenBugWarning
 from parcheck.judge.case import Subject
 from parcheck.launch.failure import name_ranks
@@ -80,6 +80,17 @@ def compare_peers(runs: Recordings) -> Iterator[Outcome]:
     if peers := split_with_other_data(runs.ranks):
         finding = Finding(Cause.DIFFERENT_SAMPLES, [Claim.OTHER_TOKENS(ranks=peers)])
         yield Outcome.failure(_SAMPLES, finding)
+
+
+def may_be_peers(runs: Recordings, outcomes: Sequence[Outcome]) -> list[str]:
+    """Only equal batches show that ranks which cut weights by hand share a layer."""
+    is_loss_wrong = any(each.record.kind == Kind.LOSS for each in failures(outcomes))
+    if not (is_loss_wrong and runs.cut_by_hand and runs.peers == 1):
+        return []
+    return [
+        "Ranks that hold shards of one weight read different samples, as with ZeRO or experts. If "
+        "they are tensor-parallel, that is the fault: give them the same batch."
+    ]
 
 
 def shared_noise(data: Rebatcher) -> list[str]:

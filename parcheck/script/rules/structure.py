@@ -119,6 +119,14 @@ def compare_dropout(runs: Recordings) -> Iterator[Outcome]:
         yield Outcome.failure(DROPOUT, Finding(Cause.WRONG_DRAW, [fact]))
 
 
+def compare_recomputation(runs: Recordings) -> Iterator[Outcome]:
+    """Find masks that one side alone draws anew in backward. With dropout off, none would show."""
+    redraws = any(Habit.REDRAWS in rank.habits for rank in runs.ranks)
+    if redraws != (Habit.REDRAWS in runs.own.habits):
+        claim = Claim.REDRAWN if redraws else Claim.REDRAWN_BY_ORACLE
+        yield Outcome.failure(DROPOUT, Finding(Cause.WRONG_DRAW, [claim()]))
+
+
 def _out_of_step(runs: Recordings) -> Fact | None:
     ranks = runs.ranks
     groups = group_by(range(len(ranks)), lambda rank: len(ranks[rank].steps))

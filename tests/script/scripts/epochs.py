@@ -99,6 +99,13 @@ def loss_of(batch):
     return F.cross_entropy(logits, batch["class"])
 
 
+def batches():
+    if "next" not in on:
+        return loader
+    iterator, count = iter(loader), len(dataset) // 8 if "by-size" in on else len(loader)
+    return (next(iterator) for _ in range(count))
+
+
 if "fork" in on:
     if os.fork() == 0:
         sys.exit(0)
@@ -106,10 +113,11 @@ if "fork" in on:
 
 exported = []
 for epoch in range(3):
-    sampler.set_epoch(epoch)
+    if not ("no-set-epoch" in on or ("set-epoch-alone" in on and world > 1)):
+        sampler.set_epoch(epoch)
     if not (("no-train" in on or ("eval" in on and rank == 0)) and world > 1 and epoch):
         model.train()
-    for step, batch in enumerate(loader):
+    for step, batch in enumerate(batches()):
         optimizer.zero_grad()
         (loss_of(batch) * (world if "summed" in on or ("later" in on and epoch) else 1)).backward()
         if "own-clip" in on:

@@ -20,6 +20,7 @@ parser.add_argument("--data", choices=["loader", "collator", "dataset", "inline"
 parser.add_argument("--layers-a-stage", type=int, help="so that the model grows with the world")
 parser.add_argument("--odd-fusion", action="store_true")
 parser.add_argument("--dropout", type=float, default=0.0)
+parser.add_argument("--clip", action="store_true", help="by hand, with tensor parallelism alone")
 parser.add_argument("--dtype", default="float32")
 parser.add_argument("--fault", default="")
 args = parser.parse_args()
@@ -93,7 +94,7 @@ class Feed(nn.Module):
         self.down = linear(24 // tp.size, WIDTH, seed + 500)
 
     def forward(self, x):
-        gate, up, shift = self.gate_up(enter(x)).split(self.sizes, -1)
+        gate, up, shift = self.gate_up(x if fault == "feed" else enter(x)).split(self.sizes, -1)
         up = up + shift.repeat_interleave(4, -1) if args.odd_fusion else up
         return leave(self.down(F.silu(gate) * up))
 
@@ -179,7 +180,8 @@ def cut(rows):
 
 
 def batches():
-    rows = torch.randint(WORDS, (64, LENGTH + 1), generator=torch.Generator().manual_seed(dp.rank))
+    seed = dist.get_rank() if fault == "data" else dp.rank
+    rows = torch.randint(WORDS, (64, LENGTH + 1), generator=torch.Generator().manual_seed(seed))
     if args.data == "collator":
         return DataLoader(list(rows), 4, collate_fn=lambda samples: cut(torch.stack(samples)))
     if args.data == "dataset":
@@ -221,12 +223,22 @@ def reduce_gradients():
             tied.weight.grad = total
 
 
+def clip():
+    gradients = [weight.grad for weight in model.parameters()]
+    squares = sum(each.square().sum() / (1 if each.dim() > 1 else tp.size) for each in gradients)
+    factor = (0.1 / tp.sum(squares).sqrt()).clamp(max=1)
+    for each in gradients:
+        each *= factor
+
+
 model = Decoder().to(device, dtype)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
 torch.manual_seed(dist.get_rank() if fault == "masks" else dp.rank * 8 + cp.rank)
 for batch in batches():
     take_passes(*batch)
     reduce_gradients()
+    if args.clip:
+        clip()
     optimizer.step()
     optimizer.zero_grad()
     if is_last or fault != "schedule":

@@ -39,6 +39,7 @@ class DropoutSwitch(TorchFunctionMode):
         self.is_on, self._rates, self._habits = is_on, recording.dropout_rates, recording.habits
         self._hand_over = hand_over
         self._given: dict[str, Tensor] = {}  # by the generator's state, for a recomputation
+        self._states: set[str] = set()  # those from which forward passes have drawn
 
     def install(self) -> None:
         self.__enter__()
@@ -54,8 +55,21 @@ class DropoutSwitch(TorchFunctionMode):
         rate = args[place] if len(args) > place else kwargs.get(keyword, 0)
         if not rate or kwargs.get("training") is False:
             return func(*args, **kwargs)
-        if not torch.compiler.is_compiling():
-            self._rates.add(float(rate))
+        if torch.compiler.is_compiling():
+            return self._drop(func, name, place, rate, args, kwargs)
+        self._rates.add(float(rate))
+        devices = (each.device for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        device = next(devices, torch.device("cpu"))  # torch.fx passes proxies
+        state = generator_state(device)
+        result = self._drop(func, name, place, rate, args, kwargs)
+        if not torch_private.in_backward():
+            self._states.add(state)
+        elif state not in self._states and generator_state(device) != state:  # not from a cache
+            self._habits.add(Habit.REDRAWS)
+        return result
+
+    def _drop(self, func: Any, name: str, place: int, rate: float, args: Any, kwargs: Any) -> Any:
+        keyword = _RATES[name][1]
         if self.is_on and self._hand_over is None:
             return func(*args, **kwargs)
         if self.is_on and not torch.compiler.is_compiling():
@@ -101,4 +115,4 @@ def _can_hand_over(tensor: Tensor, times: float = 1) -> bool:
 
 
 def generator_state(device: torch.device) -> str:
-    return digest(torch.get_rng_state() if device.type == "cpu" else torch.cuda.get_rng_state())
+    return digest(torch.cuda.get_rng_state() if device.type == "cuda" else torch.get_rng_state())
