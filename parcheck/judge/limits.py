@@ -24,7 +24,8 @@ JITTERED_MULTIPLE = 2.5
 CAP, LOCAL_CAP = 4.0, 8.0
 
 # A large tensor this far past its limit has failed, whatever more samples show, so none are run.
-# It is a row's cap, times 4 for a first sample that was lucky.
+# It is a row's cap, times 4 for a first sample that was lucky. One row may be further off by
+# rounding alone, as where two large logits are nearly tied.
 DOUBT = 32.0
 
 # Below this many elements one run says little about the noise: the terms of every element may have

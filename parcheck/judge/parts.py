@@ -105,7 +105,7 @@ class Part:
         if shares[statistic] > 1 and self._may_be_residue(actual, rule):
             return Measure(error.rms, 0.0, unresolved=self.name)
         # The few rows that make up a tensor may all be saturated, and so have any noise.
-        is_far = shares[statistic] >= limits.DOUBT and self._weighty >= limits.SMALL
+        is_far = shares["tensor"] >= limits.DOUBT and self._weighty >= limits.SMALL
         in_doubt = shares[statistic] > 1 and (self._is_open(rule) or not is_far)
         return Measure(
             error.rms, shares[statistic], statistic, self.name, noise, allowed.rms, in_doubt

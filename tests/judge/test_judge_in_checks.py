@@ -183,6 +183,20 @@ def test_fused_attention_on_a_few_saturated_rows_passes_against_matmuls(ctx, tok
         check(lambda q, k, v: fused(2 * q - q.detach(), k, v), oracle, inputs)
 
 
+@dist_test(world=1, dtype="float16")
+def test_rounding_huge_logits_fails_for_its_precision_alone(ctx):
+    rounding, causes = partial(attention_by_matmuls, dtype=ctx.dtype), []
+    for seed, tokens in [(1008, 8), (3064, 64), (64, 64), (3016, 16)]:
+        generator = torch.Generator().manual_seed(seed)
+        drawn = [10 * torch.randn(1, 2, tokens, 32, generator=generator) for _ in "qkv"]
+        inputs = [each.to(ctx.device, ctx.dtype).requires_grad_() for each in drawn]
+        try:
+            check(rounding, F.scaled_dot_product_attention, inputs)
+        except Mismatch as mismatch:
+            causes.append(mismatch.cause)
+    assert set(causes) == {"precision"}
+
+
 @dist_test(world=1, dtype="bfloat16")
 def test_wrong_quiet_rows_of_a_gradient_are_no_plain_pass(ctx):
     gains = 10 ** -(4 * ctx.randint(1000, (24, 1)) / 1000).to(ctx.dtype)

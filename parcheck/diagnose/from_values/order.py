@@ -37,6 +37,9 @@ def permuted(wrong: WrongTensor) -> Finding | None:
         return None
     if abs(rms(wrong.actual) - wrong.baseline.size) > _SAME_SIZE * wrong.baseline.limit:
         return None
+    measure = wrong.case.measure
+    if measure.statistic == "factor" and measure.error <= measure.limit:  # any order is as near
+        return None
     searches = [_other_layouts, _regathered, _rows_moved, _dims_swapped, _sorted]
     if wrong.relative_error < _FEW_MOVED:
         searches = [_rows_moved, _sorted]
