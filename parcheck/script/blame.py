@@ -16,6 +16,7 @@ _OF_THE_MACHINE = {
     "cpu": re.compile(
         r"(?i)cuda|nccl|\bgpus?\b|accelerator|(gloo|cpu).* not (support|have|impl)"
         r"|not implemented|on a cpu"
+        r"|Pair is not connected .* <--> \[none\]"  # a send to oneself, which NCCL allows
     ),
     "cuda": re.compile(r"(?i)out of memory|invalid device ordinal"),
 }

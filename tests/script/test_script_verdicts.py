@@ -124,6 +124,7 @@ def test_faults_are_caught_and_named(script, words, cause, claim, value):
         ("odd.py broken", Reason.FAILS_AT_ONE_RANK),
         ("odd.py no-group", Reason.NO_PROCESS_GROUP),
         ("--device cpu odd.py gpus-only", Reason.NEEDS_GPUS),
+        ("--device cpu odd.py to-itself", Reason.NEEDS_GPUS),
         ("odd.py stale", Reason.NO_GRADIENT),
         ("odd.py infinite", Reason.OVERFLOW),
         ("odd.py no-step", Reason.NO_STEP),

@@ -18,6 +18,10 @@ rank, world = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 if "no-group" not in on:
     dist.init_process_group("gloo")
 
+if "to-itself" in on and world > 1:
+    pair = [dist.P2POp(each, torch.zeros(1), rank) for each in (dist.isend, dist.irecv)]
+    dist.batch_isend_irecv(pair)
+
 torch.manual_seed(0)
 model = nn.Sequential(nn.Embedding(20, 8), nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 20))
 if "atomics" in on:  # every rank reads the same batches, and rounds in its own way
