@@ -10,7 +10,7 @@ from parcheck.results import Cause
 @pytest.mark.parametrize(
     ("words", "shown"),
     [
-        ("--strict epochs.py workers fork", "and the end of an epoch, using"),
+        ("--strict epochs.py workers fork epoch-by-steps", "and the end of an epoch, using"),
         ("epochs.py own-data own-seed tally export own-clip", "counts for itself in 3.positive"),
         ("epochs.py replacement mirrored own-average", "the DataLoader's samples"),
         ("epochs.py stream same-noise", "draw the same noise"),

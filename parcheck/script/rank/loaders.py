@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from parcheck.errors import CannotTell, Reason
 from parcheck.hooks import frames, patches, torch_private
@@ -53,6 +53,7 @@ class Loaders:
 
     def install(self, from_loaders: bool) -> None:
         patches.wrap(DataLoader, "__len__", self._length)
+        patches.wrap(DistributedSampler, "set_epoch", self._set_epoch)
         if from_loaders:
             torch_private.wrap_loader_iterators(self._begin, self._again, self._next, self._indices)
 
@@ -83,6 +84,12 @@ class Loaders:
             self._recording.habits.add(Habit.ASKS_FOR_LENGTH)
         length: int = original(loader)
         return self._lengths.get(length, length)
+
+    def _set_epoch(self, original: patches.Original, *args: Any, **kwargs: Any) -> None:
+        """A script that counts epochs by its steps may set the same one again after a cut."""
+        for earlier in self._cut_sources.values():
+            earlier.may_repeat = False
+        original(*args, **kwargs)
 
     def _begin(
         self, original: patches.Original, iterator: Any, loader: Any, *args: Any, **kwargs: Any

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.data import IterableDataset, default_collate, default_convert
+from torch.utils.data import DistributedSampler, IterableDataset, default_collate, default_convert
 
 from parcheck.hooks import torch_private
 from parcheck.script import samples
@@ -33,7 +33,7 @@ class LoaderPass:
     batch_size: int | None = None
     size: int | None = None  # of the dataset
     workers: int = 0
-    shuffles: bool = False  # by a sampler that has to be told the epoch
+    may_repeat: bool = False  # its shuffle, until the sampler is told of another epoch
     dataset: Any = None
     iterator: Callable[[], Any] = lambda: None  # a weak reference, as it keeps workers alive
     collate: Callable[[Any], Any] | None = None
@@ -57,7 +57,8 @@ class LoaderPass:
             batch_size=loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
             size=size,
             workers=loader.num_workers,
-            shuffles=hasattr(sampler, "set_epoch") and getattr(sampler, "shuffle", False) is True,
+            may_repeat=isinstance(sampler, DistributedSampler)
+            and getattr(sampler, "shuffle", False),
             dataset=loader.dataset,
             iterator=weakref.ref(iterator),
             collate=loader.collate_fn,
@@ -73,7 +74,7 @@ class LoaderPass:
         if self.read[:count] != earlier.read[:count]:
             return [Habit.RESHUFFLES]
         is_telling = math.perm(len(earlier.read), count) > _ODDS
-        return [Habit.REPEATS_SHUFFLE] if self.shuffles and is_telling else []
+        return [Habit.REPEATS_SHUFFLE] if earlier.may_repeat and is_telling else []
 
     def note_indices(self, indices: Any) -> None:
         if not self.is_stream:

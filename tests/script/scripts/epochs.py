@@ -111,10 +111,10 @@ if "fork" in on:
         sys.exit(0)
     assert os.wait()[1] == 0
 
-exported = []
+exported, taken = [], 0
 for epoch in range(3):
     if not ("no-set-epoch" in on or ("set-epoch-alone" in on and world > 1)):
-        sampler.set_epoch(epoch)
+        sampler.set_epoch(taken // len(loader) if "epoch-by-steps" in on else epoch)
     if not (("no-train" in on or ("eval" in on and rank == 0)) and world > 1 and epoch):
         model.train()
     for step, batch in enumerate(batches()):
@@ -125,6 +125,7 @@ for epoch in range(3):
             for weight in net.parameters():
                 weight.grad *= (0.05 / norm).clamp(max=1)
         optimizer.step()
+        taken += 1
         if "plateau" not in on:
             schedule.step()
         if rank == (world - 1 if "stale-average" in on else 0):
