@@ -14,7 +14,6 @@ from parcheck.core.activations import ActivationTrace, Spot
 from parcheck.core.claims import Claim
 from parcheck.core.findings import Finding, Onset
 from parcheck.diagnose.from_reruns.experiments import control
-from parcheck.diagnose.from_values import places
 from parcheck.diagnose.from_values.factors import scaled_part
 from parcheck.diagnose.search import Search
 from parcheck.diagnose.wrong_tensor import Clues, WrongTensor
@@ -99,15 +98,16 @@ def onset(search: Search) -> Onset | None:
 
 def backward_alone(search: Search) -> Finding | None:
     """Where only a loss has matched, the modules' outputs must clear the forward pass."""
-    wrong = search.wrong
-    if not (wrong.clues.only_loss and places.is_after_forward(wrong)):
+    first, *detail = search.from_values(search.wrong).facts
+    if first.claim is not Claim.AFTER_LOSS:
         return None
     if search.recall(_traces):
         walk = search.recall(_forward)
         is_cleared = walk is not None and walk.has_found_only_right
     else:  # a function's one output is all that there is
         is_cleared = search.seen.is_check and search.has_time()
-    return places.in_backward(wrong) if is_cleared else None
+    facts = [Claim.AFTER_FORWARD(), *detail]
+    return Finding(Cause.WRONG_BACKWARD, facts, proven=False) if is_cleared else None
 
 
 def _traces(search: Search) -> tuple[ActivationTrace, ActivationTrace] | None:

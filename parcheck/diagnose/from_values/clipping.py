@@ -65,6 +65,8 @@ def _by_common_factor(search: Search, wrongs: Sequence[WrongTensor]) -> Finding 
         for wrong, case in left[::-1][:_MOST_DIAGNOSED]
     ]
     found, name = max(findings, key=lambda each: each[0].proven)
+    if not found.proven and search.of_kind(Kind.LOSS):
+        return None  # the forward pass will tell more
     fact = Claim.THROUGH_THE_NORM(name=name, fact=found.facts[0])
     return Finding(found.cause, [fact, *found.facts[1:]], covers)
 

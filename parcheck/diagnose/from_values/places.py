@@ -152,29 +152,19 @@ def _at_edges(wrong: WrongTensor, rows: _Rows, owners: Tensor) -> list[Fact]:
 def stage(wrong: WrongTensor, where: Finding | None = None) -> Finding | None:
     """Tell which stage of a step is at fault, from what matched before this tensor."""
     where = where or wrong.recall(confined)
-    detail = where.facts[:1] if where else []
+    detail, bound = where.facts[:1] if where else [], wrong.clues.forward_detects
     if wrong.kind == Kind.UPDATE:
         advice = [Claim.OVER_RESUME()] if wrong.clues.resumed else []
         return Finding(Cause.WRONG_UPDATE, [Claim.ANOTHER_STEP(), *detail, *advice], proven=False)
-    if not is_after_forward(wrong):
-        return where
-    if wrong.clues.only_loss:
-        return Finding(Cause.UNEXPLAINED, [Claim.AFTER_LOSS(), *detail], proven=False)
-    return in_backward(wrong, where)
-
-
-def is_after_forward(wrong: WrongTensor) -> bool:
-    """Whether it is a gradient with an error that the forward pass's results would have shown."""
-    bound = wrong.clues.forward_detects
-    if wrong.kind != Kind.GRADIENT or bound is None:
-        return False
-    return wrong.relative_error > _CLEARLY * bound
-
-
-def in_backward(wrong: WrongTensor, where: Finding | None = None) -> Finding:
-    where = where or wrong.recall(confined)
-    facts = [Claim.AFTER_FORWARD(), *(where.facts[:1] if where else [])]
-    return Finding(Cause.WRONG_BACKWARD, facts, proven=False)
+    if (
+        wrong.kind == Kind.GRADIENT
+        and bound is not None
+        and wrong.relative_error > _CLEARLY * bound
+    ):
+        if wrong.clues.only_loss:
+            return Finding(Cause.UNEXPLAINED, [Claim.AFTER_LOSS(), *detail], proven=False)
+        return Finding(Cause.WRONG_BACKWARD, [Claim.AFTER_FORWARD(), *detail], proven=False)
+    return where
 
 
 def unexplained(wrong: WrongTensor) -> Finding:

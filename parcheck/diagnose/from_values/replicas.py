@@ -113,7 +113,9 @@ def differ(wrong: WrongTensor) -> Finding | None:
     facts = [Claim.REPLICAS_APART(which=which), *_ADVICE.get(wrong.kind, [])]
     found = Finding(Cause.REPLICAS_DIFFER, facts, proven=False)
     is_proof = wrong.kind in _ADVICE or wrong.is_right_somewhere
-    return replace(found, proven=True) if is_proof else stage(wrong, found)
+    if is_proof or wrong.clues.only_loss:  # a loss does not tell the stage
+        return replace(found, proven=is_proof)
+    return stage(wrong, found)
 
 
 def identical_shards(wrong: WrongTensor) -> Finding | None:
