@@ -220,8 +220,7 @@ class ScriptComparison:
         """A script that counts its steps by its loader's length expects no earlier end."""
         runs, lengths = self._runs, short_epochs(self._runs.ranks)
         has_raised = cut.failure is not None and cut.failure.unraised is None
-        counts = any(Habit.ASKS_FOR_LENGTH in each.habits for each in cut.recordings)
-        if not (lengths and has_raised and counts):
+        if not (lengths and has_raised):
             return None
         options = RunOptions(ends_epoch=True, short_epochs=lengths)
         ending = self._runner.run("again, with short epochs", options, on_ranks=True).ending

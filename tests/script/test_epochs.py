@@ -13,7 +13,7 @@ from parcheck.results import Cause
         ("--strict epochs.py workers fork epoch-by-steps", "and the end of an epoch, using"),
         ("epochs.py own-data own-seed tally export own-clip", "counts for itself in 3.positive"),
         ("epochs.py replacement mirrored own-average", "the DataLoader's samples"),
-        ("epochs.py stream same-noise", "draw the same noise"),
+        ("epochs.py stream same-noise", "masks from the same seed"),
         ("--strict epochs.py counts", "and the end of an epoch, using"),
         ("--strict epochs.py next", "losses (4)"),
         ("epochs.py next by-size", "more --steps than an epoch has"),
@@ -25,7 +25,7 @@ from parcheck.results import Cause
 def test_correct_habits_pass(script, words, shown):
     answer = script(words)
     assert (answer.code, answer.cell["status"]) == (0, "pass"), answer.text
-    assert shown in answer.text and "out of reach" not in answer.text
+    assert shown in answer.text and "a whole epoch" not in answer.text
 
 
 @pytest.mark.parametrize(

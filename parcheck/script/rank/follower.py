@@ -26,8 +26,8 @@ from parcheck.script.store import Store
 
 _SUM_ROUNDINGS = 4
 _OUT_OF_STEP = (
-    "at one rank the script does not take its batches in the same way from run to run, so the "
-    "ranks' data cannot be given to it. Name the function that makes them with --batches."
+    "at one rank the script used a batch in another step than the ranks did, so their data "
+    "cannot be given to it. Name the function that makes them with --batches."
 )
 
 

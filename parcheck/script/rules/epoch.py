@@ -36,7 +36,7 @@ def compare_epochs(runs: Recordings) -> Iterator[Outcome]:
         if finding := _prepared_apart(theirs):
             yield Outcome.failure(EPOCH, finding)
         elif not all(each.is_whole for each in (own, *theirs.values())):
-            yield Outcome.noted(EPOCH, "ignored", "those of an epoch, whose end is out of reach")
+            yield Outcome.noted(EPOCH, "ignored", "those of a whole epoch, which is too long")
         elif theirs:
             finding = _left_out(runs, list(theirs.values()), own)
             if finding:

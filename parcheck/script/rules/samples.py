@@ -110,8 +110,8 @@ def shared_noise(data: Rebatcher) -> list[str]:
     if data.runs.peers > 1 or not any(a & b for a, b in itertools.combinations(draws, 2)):
         return []
     return [
-        f"{HiddenBugWarning.__name__}: Data-parallel ranks draw the same noise or dropout masks. "
-        "Once the model is made, seed each rank in its own way."
+        f"{HiddenBugWarning.__name__}: Data-parallel ranks draw noise or dropout masks from the "
+        "same seed. Once the model is made, seed each rank in its own way."
     ]
 
 
