@@ -1,6 +1,7 @@
 """`parcheck run`: pytest with the plugin, live progress and the reports."""
 
 import argparse
+import gc
 import shlex
 import sys
 from importlib.metadata import entry_points
@@ -8,6 +9,13 @@ from pathlib import Path
 
 from parcheck.plugin import pyproject
 from parcheck.plugin.options import OPTIONS
+
+
+class _KeepImports:
+    """Keeps the garbage collector off torch's modules, which cost it a second of each run."""
+
+    def pytest_collection_finish(self) -> None:
+        gc.freeze()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
             words += [flag, value]
     pyproject.allow_bom()
     try:
-        return int(pytest.main([*words, *args.paths, *args.pytest_args]))
+        return int(pytest.main([*words, *args.paths, *args.pytest_args], [_KeepImports()]))
     except (UnicodeDecodeError, RecursionError):  # pytest does not say which file it was reading
         for path in args.paths or ["."]:
             for file in pyproject.at_or_above(Path(path).absolute()):
