@@ -69,7 +69,7 @@ class Activations:
         self.values: dict[Spot, Tensor] = {}
         self.gradients: dict[Spot, Tensor] = {}
         self._nodes: dict[Spot, Node | None] = {}  # in the order in which they were reached
-        self._returned: list[Spot] = []
+        self.returned: list[Spot] = []  # as their gradients have come back
 
     @contextmanager
     def following(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
@@ -85,8 +85,8 @@ class Activations:
     def trace(self) -> ActivationTrace:
         reached = {spot: at for at, spot in enumerate(self._nodes)}
         # Spots that share a tensor return together; the one reached last comes first.
-        returned = {self._nodes[spot]: at for at, spot in enumerate(self._returned)}
-        backward = sorted(self._returned, key=lambda s: (returned[self._nodes[s]], -reached[s]))
+        returned = {self._nodes[spot]: at for at, spot in enumerate(self.returned)}
+        backward = sorted(self.returned, key=lambda s: (returned[self._nodes[s]], -reached[s]))
         flow = Flow(dict(self.calls), list(reached), backward, self._sources(), self._room >= 0)
         return ActivationTrace(flow, self.values, self.gradients)
 
@@ -134,7 +134,7 @@ class Activations:
             tensor.register_hook(partial(self._keep_gradient, spot))
 
     def _keep_gradient(self, spot: Spot, gradient: Tensor | None) -> None:
-        self._returned.append(spot)
+        self.returned.append(spot)
         if gradient is not None and self._room >= 0:
             self.gradients[spot] = _snapshot(gradient)
 

@@ -38,11 +38,14 @@ class Tracer:
         self._hooks.close()
 
     def end_backward(self) -> None:
-        """Store earlier traces again too: a loss in chunks reaches the model in a later pass."""
-        if self._kept:
-            self._traces[:] = [self._stored(each.trace()) for each in self._kept]
-            if len(self._kept) < self._count:
-                self._follow()
+        """Store each trace that has grown: a loss in chunks reaches the model in a later pass."""
+        for at, kept in enumerate(self._kept):
+            if at == len(self._traces):
+                self._traces.append(self._stored(kept.trace()))
+            elif len(kept.returned) > len(self._traces[at].flow.backward):
+                self._traces[at] = self._stored(kept.trace())
+        if 0 < len(self._kept) < self._count:
+            self._follow()
 
     def _follow(self) -> None:
         self._kept.append(Activations())
