@@ -106,6 +106,8 @@ class Diagnosis:
             self._module = search.recall(first_module.onset) or Onset([])
         if (nearer := self._module.nearer) and not found.covers:
             wrong, self.leading = self._wrongs[nearer.name], self._failed[nearer.name]
+            if found.facts[0].claim is Claim.AFTER_FORWARD:  # which holds for this gradient too
+                wrong = WrongTensor(wrong.given, replace(wrong.clues, only_loss=False))
             search = replace(search, wrong=wrong)
             found = self._module.finding or diagnose(wrong)
         if wrong.kind == Kind.GRADIENT and LOSS.name in self._failed and not self._module.finding:

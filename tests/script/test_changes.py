@@ -57,6 +57,11 @@ def test_a_change_that_alters_training_fails(script, change, cause, claim):
     assert "rank" not in answer.cell["message"].partition("rerun")[0], answer.text
 
 
+def test_mending_a_recomputation_with_other_masks_is_a_change(script):
+    answer = script("--world 1 --steps 1 --one-rank-args 'recompute other-masks' changes.py")
+    assert answer.code == 1 and says(answer.text, Claim.REDRAWN_BY_ORACLE), answer.text
+
+
 def test_a_forward_change_that_the_loss_hides_is_found_in_the_forward_pass(script):
     answer = script(f"--steps 1 {AGAINST_PLAIN} tilted")
     assert answer.code == 1 and "the loss matches" in answer.text, answer.text

@@ -88,6 +88,8 @@ def test_a_script_that_spawns_and_generates_has_its_outputs_compared(script):
         ("beside.py one-optimizer unreduced", Cause.MISSING_REDUCTION, None, "0.bias"),
         ("chunked_loss.py slope", Cause.WRONG_BACKWARD, Claim.LEAVES_FIRST, "leaves bend"),
         ("chunked_loss.py rolled", Cause.PERMUTED, Claim.OUTPUT_FIRST, "output of faint"),
+        ("chunked_loss.py rolled buried", Cause.UNEXPLAINED, Claim.AFTER_LOSS, "faint"),
+        ("chunked_loss.py rolled-gradient", Cause.WRONG_BACKWARD, Claim.WEIGHT_FIRST, "faint"),
         ("--device cpu generating.py cache", None, None, "step 3"),
         ("--device cpu generating.py order", Cause.WRONG_CHOICE, Claim.OTHER_TOKEN, "call 1"),
     ],

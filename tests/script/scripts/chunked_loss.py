@@ -19,7 +19,10 @@ class Faint(nn.Module):
         self.weight = nn.Parameter(1e-8 * torch.randn(8, 8))
 
     def forward(self, x):
-        return (x.roll(world - 1, 0) if "rolled" in sys.argv else x).detach() @ self.weight
+        rolled = x.roll(world - 1, 0).detach() @ self.weight
+        if "rolled-gradient" in sys.argv:
+            return (x @ self.weight).detach() + (rolled - rolled.detach())
+        return rolled if "rolled" in sys.argv else x.detach() @ self.weight
 
 
 class Bend(nn.Module):
@@ -33,10 +36,12 @@ class Model(nn.Module):
         super().__init__()
         self.first, self.bend = nn.Linear(8, 8), Bend()
         self.faint, self.head = Faint(), nn.Linear(8, 5)
+        self.last = nn.Tanh()
 
     def forward(self, x):
         x = self.bend(self.first(x))
-        return x + self.faint(x)
+        x = x + self.faint(x)
+        return self.last(x) if "buried" in sys.argv else x  # which matches, whatever faint gives
 
 
 torch.manual_seed(0)
